@@ -1,0 +1,1 @@
+"""Internal, but for what the top-level package exports. Admission, scheduling and outputs."""

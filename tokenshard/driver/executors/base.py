@@ -1,0 +1,35 @@
+"""What the engine needs from a group of workers, wherever they run."""
+
+from typing import Protocol
+
+from tokenshard.schema.steps import StepPlan, StepResult
+from tokenshard.schema.workers import WorkerInfo
+
+
+class Executor(Protocol):
+    """Started by its constructor, which leaves nothing behind if it fails.
+
+    One thread at a time calls it. Every wait has a deadline. When a rank dies, raises or hangs, a
+    method raises `WorkerError`, and only `restart` and `close` may follow. A `ConfigError` that a
+    starting worker raises reaches the caller as it is.
+    """
+
+    workers: list[WorkerInfo]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Give every rank its KV cache. Called once after each start."""
+
+    def launch(self, plan: StepPlan) -> None:
+        """Start a step on every rank. At most two are launched and not yet collected."""
+
+    def collect(self) -> list[StepResult]:
+        """Wait for the oldest launched step, and return each rank's result."""
+
+    def check_health(self) -> None:
+        """Raise `WorkerError` if a rank is gone. Called about once a second while idle."""
+
+    def restart(self) -> None:
+        """Replace all workers with fresh ones, on the same resources."""
+
+    def close(self) -> None:
+        """End the workers and release what they held. Safe to call again."""

@@ -1,0 +1,200 @@
+"""What a kernel backend provides.
+
+Two rules hold for every operation:
+
+- **Exact.** The bits of an output element depend on that element's own inputs alone: never on the
+  other rows, on how a sequence was chunked, on the KV block size, or on which other columns or
+  heads this rank holds.
+- **No host sync.** An operation never reads a device tensor on the host.
+
+Tensors are on the backend's device and contiguous unless stated. Activations have the model's
+dtype (always float32 on the CPU), and sums are taken in float32. Any row count may be zero.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+MASS_BITS = 40
+"""A token's mass is the integer `round(exp(gap) * 2**MASS_BITS)`, where
+`gap = float32((float64(score) - peak) * (1 / temperature))` and `peak` is the row's best score.
+Integer sums are the same in any order, and 40 bits resolve probabilities down to 1e-12."""
+
+BITMAP_WORD = 32
+"""In a bitmap, token `i` is bit `i % 32` of int32 word `i // 32`. Bits past the end are zero."""
+
+Linear = Callable[[Tensor], Tensor]
+"""Maps [rows, in_features] to [rows, out_features]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where each row of a forward pass stands. A sequence's rows are adjacent and in order."""
+
+    slots: Tensor  # int64 [rows]: the row's sequence, as an index into `block_tables`
+    positions: Tensor  # int64 [rows]
+    row_starts: Tensor  # int64 [sequences + 1]: each sequence's first row, then the row count
+    block_tables: Tensor  # int32 [slots, max_blocks]; entries past a sequence's end are stale
+    max_rows: int  # the most rows that one sequence has
+    max_length: int  # greater than every position
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One rank's attention heads. Query head `h` reads KV head `(h + offset) // group`."""
+
+    queries: int
+    kv: int
+    dim: int  # any even size
+    group: int  # query heads per KV head in the whole model
+    offset: int  # query heads of this rank's first KV head that earlier ranks hold
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """One layer's paged cache. Whatever was not written for this sequence may hold NaN."""
+
+    keys: Tensor  # [blocks, *Kernels.block_shapes()[0]]
+    values: Tensor  # [blocks, *Kernels.block_shapes()[1]]
+    block_size: int  # a multiple of 16
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """RMS norm of each query and key head, before the rotation."""
+
+    query_weight: Tensor  # float32 [head_dim]
+    key_weight: Tensor  # float32 [head_dim]
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """The tokens behind each logits row: `tokens[slots[r], :lengths[r]]`, prompt first."""
+
+    tokens: Tensor  # int32 [slots, max_length]
+    slots: Tensor  # int64 [rows]
+    lengths: Tensor  # int64 [rows]
+    prompt_lengths: Tensor  # int64 [rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    """Each is float32 [rows]."""
+
+    repetition: Tensor  # 1 is off
+    frequency: Tensor  # 0 is off
+    presence: Tensor  # 0 is off
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    """Which tokens a row keeps, in the order score descending, then id ascending.
+
+    Minus infinity is never kept. min_p keeps scores of at least
+    `float32(peak + temperature * log(min_p))`; top_k then keeps the first k; top_p then keeps the
+    shortest head whose mass reaches `max(1, ceil(top_p * float64(mass still kept)))`.
+    """
+
+    temperature: Tensor  # float64 [rows]: at least 1e-300, or 0 to keep the first token alone
+    min_p: Tensor  # float64 [rows]; 0 is off
+    top_k: Tensor  # int64 [rows]; 0 is off
+    top_p: Tensor  # float64 [rows]; 1 is off
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A row whose `peak` is not finite has token 0, an empty bitmap and a `log_mass` of 0."""
+
+    tokens: Tensor  # int32 [rows]
+    kept: Tensor  # int32 [rows, ceil(vocab / 32)]: bitmap of the tokens drawn from
+    counts: Tensor  # int32 [rows]: bits set in `kept`
+    peak: Tensor  # float32 [rows]: NaN if a score is NaN or +inf, -inf if all scores are
+    log_mass: Tensor  # float32 [rows]: log(kept mass / 2**MASS_BITS), rounded from float64
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """The other fields mean nothing for a row whose `peak` is not finite."""
+
+    peak: Tensor  # float32 [rows], as in Draw
+    log_mass: Tensor  # float32 [rows], with the bits that Draw has for the same kept set
+    scores: Tensor  # float32 [rows, n]: of the ids asked for; -inf for id -1
+    ranks: Tensor  # int32 [rows, n]: how many of the row's scores are at least that one
+    top_ids: Tensor  # int32 [rows, k]: score descending, then id ascending; -1 past the finite ones
+    top_scores: Tensor  # float32 [rows, k]; -inf past the finite ones
+
+
+class Kernels(Protocol):
+    """A backend is a module with these functions.
+
+    `scores` is always float32 [rows, vocab] with unit column stride and any row stride.
+    """
+
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype
+    ) -> Linear:
+        """`x @ weight.T + bias`, for a float32, float16 or bfloat16 `weight` [out, in].
+
+        `bias` is float32 [out]. On CUDA, `x` has the dtype of `weight`.
+        """
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` [rows, hidden] in place; return its norm times float32 `weight`."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """`silu(gate) * up` for [rows, 2 * width], whose first half is the gate."""
+
+    def block_shapes(
+        self, heads: Heads, block_size: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of one block of keys and one of values."""
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        norm: HeadNorm | None,
+        heads: Heads,
+        batch: Batch,
+        cache: KVCache,
+    ) -> Tensor:
+        """Rotate queries and keys, cache keys and values, and return the queries.
+
+        `qkv` is [rows, (queries + 2 * kv) * dim] and the result [rows, queries * dim]. `rotary` is
+        float32 [positions, dim], cosines then sines; element `i` pairs with `i + dim / 2`.
+        """
+
+    def attention(
+        self, queries: Tensor, heads: Heads, batch: Batch, cache: KVCache, window: int | None
+    ) -> Tensor:
+        """Causal attention, scaled by `dim ** -0.5`, over the last `window` positions or all."""
+
+    def penalise(self, scores: Tensor, history: History, penalties: Penalties) -> None:
+        """Apply the penalties in place, in float32, each operation rounded on its own.
+
+        A token of the prompt or output gets `x / repetition if x > 0 else x * repetition`. One that
+        the output holds `count > 0` times then loses `frequency * count`, and then `presence`.
+        """
+
+    def draw(self, scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
+        """Filter each row and draw from what it keeps, by inverting the cumulative mass.
+
+        `noise` is int64 [rows], read as unsigned. The token is the lowest kept id at which the mass
+        summed in id order exceeds `noise * kept mass >> 64`.
+        """
+
+    def rank(
+        self, scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, k: int
+    ) -> Ranking:
+        """Normalise each row, place `ids` (int32 [rows, n]) in it, and list its `k` best.
+
+        Scores outside the bitmap `kept` count as minus infinity. `temperature` (float64 [rows],
+        positive) affects `log_mass` alone. `k` may be anything from 0 to the vocabulary's size.
+        """
+
+    def bitmap_ids(self, bitmap: Tensor, width: int) -> Tensor:
+        """Each row's first `width` set bits, ascending, as int32 [rows, width] padded with -1."""

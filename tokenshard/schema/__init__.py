@@ -1,0 +1,1 @@
+"""Internal. Settings, requests, step messages and outputs, as msgspec types without torch."""

@@ -1,0 +1,118 @@
+"""Engine settings. A field here is also a command-line flag and a key of the TOML file."""
+
+import enum
+from typing import Annotated
+
+import msgspec
+
+from tokenshard.schema.fields import doc
+from tokenshard.schema.params import LogprobsMode
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+
+class ExecutorKind(enum.StrEnum):
+    AUTO = "auto"
+    RAY = "ray"
+    INLINE = "inline"
+
+
+class Device(enum.StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class DType(enum.StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+class Numerics(enum.StrEnum):
+    EXACT = "exact"
+
+
+class EngineConfig(msgspec.Struct, frozen=True):
+    """How to run a model. `Driver` checks the settings and reports all bad ones together."""
+
+    model: Annotated[str, doc("A Hugging Face hub name or a checkpoint folder.", min_length=1)]
+    tokenizer: Annotated[str | None, doc("Where to load the tokenizer from, if not the model.")] = (
+        None
+    )
+    served_model_name: Annotated[str | None, doc("The model's name in replies.")] = None
+    trust_remote_code: Annotated[
+        bool, doc("Accepted with a notice: code in a checkpoint is never run.")
+    ] = False
+
+    tensor_parallel_size: Annotated[
+        Positive, doc("Ranks to split the model over, up to its number of query heads.")
+    ] = 1
+    executor: Annotated[
+        ExecutorKind, doc("auto is ray for several ranks or inside a Ray cluster, else inline.")
+    ] = ExecutorKind.AUTO
+    device: Annotated[Device, doc("auto is cuda if the workers have it.")] = Device.AUTO
+    dtype: Annotated[
+        DType, doc("Arithmetic. auto is the checkpoint's on CUDA; the CPU has float32 only.")
+    ] = DType.AUTO
+    numerics: Annotated[
+        Numerics, doc("exact gives the same bits at any batch, schedule and TP size.")
+    ] = Numerics.EXACT
+    enforce_eager: Annotated[bool, doc("Use no CUDA graphs. Every step is eager either way.")] = (
+        False
+    )
+
+    enable_batch_sharded_sampling: Annotated[
+        bool, doc("Sample each request on its owner rank. Off, every rank samples every request.")
+    ] = True
+    return_sampling_mask: Annotated[bool, doc("The default for requests.")] = False
+    logprobs_mode: Annotated[LogprobsMode, doc("The default for requests.")] = (
+        LogprobsMode.RAW_LOGPROBS
+    )
+    max_logprobs: Annotated[
+        int, doc("The most scores a request may ask for per token; -1 is no limit.", ge=-1)
+    ] = 1024
+    max_output_bytes: Annotated[
+        int, doc("Refuse a request whose logits, scores and masks could be larger.", ge=1)
+    ] = 4 * 2**30
+    logits_processors: Annotated[
+        tuple[str, ...], doc("Logits processors, as module:Class, in the order they run.")
+    ] = ()
+    sampler: Annotated[str | None, doc("A custom sampler, as module:Class.")] = None
+
+    max_model_len: Annotated[
+        Positive | None, doc("The longest prompt plus output. The default is the model's.")
+    ] = None
+    max_num_seqs: Annotated[Positive, doc("The most sequences that run at once.")] = 256
+    max_num_batched_tokens: Annotated[
+        Positive, doc("The most tokens in one step. Longer prompts run in chunks.")
+    ] = 2048
+    async_scheduling: Annotated[bool, doc("Plan each step while the one before runs.")] = True
+    enable_prefix_caching: Annotated[bool, doc("Reuse KV blocks across requests.")] = True
+    num_speculative_tokens: Annotated[
+        int, doc("Tokens to draft per step by n-gram lookup.", ge=0, le=64)
+    ] = 0
+
+    block_size: Annotated[
+        int, doc("Tokens per KV block: a multiple of 16.", ge=16, le=4096, multiple_of=16)
+    ] = 16
+    num_kv_blocks: Annotated[
+        Positive | None, doc("Blocks in the KV cache. The default follows from free memory.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, doc("The share of each device's memory that the engine may fill.", gt=0, le=1)
+    ] = 0.92
+
+    startup_timeout: Annotated[
+        float, doc("Seconds that the workers may take to load the model.", gt=0, le=1e6)
+    ] = 1800.0
+    placement_timeout: Annotated[
+        float, doc("Seconds to wait for a Ray cluster to have room for the workers.", gt=0, le=1e6)
+    ] = 60.0
+    step_timeout: Annotated[
+        float, doc("Seconds that a step may take before its ranks count as hung.", gt=0, le=1e6)
+    ] = 300.0
+    max_restarts: Annotated[
+        int, doc("How often the workers are rebuilt after a failure.", ge=0)
+    ] = 3

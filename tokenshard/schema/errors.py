@@ -1,0 +1,25 @@
+"""The exceptions that Tokenshard raises on purpose. Each message is written for the user."""
+
+
+class TokenshardError(Exception):
+    """The base of them all."""
+
+
+class ConfigError(TokenshardError, ValueError):
+    """The engine cannot start with these settings or this checkpoint."""
+
+
+class InvalidRequestError(TokenshardError, ValueError):
+    """A request was refused at admission. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(TokenshardError, RuntimeError):
+    """The engine has failed or is closed."""
+
+
+class WorkerError(EngineError):
+    """A rank died, raised or missed its deadline. The message names the rank and the cause."""
