@@ -1,0 +1,38 @@
+"""Runs each kernel test on every backend: Triton on a GPU if there is one, else interpreted."""
+
+import importlib
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+
+MODULES = {"cpu": "tokenshard.kernels.cpu", "triton": "tokenshard.kernels.cuda"}
+ACTIVATIONS = [
+    ("cpu", "float32"),
+    ("triton", "float32"),
+    ("triton", "float16"),
+    ("triton", "bfloat16"),
+]
+
+
+@contextmanager
+def use_backend(name):
+    """Yield the backend's module, with its device as the default for new tensors."""
+    on_gpu = name == "triton" and torch.cuda.is_available()
+    torch.manual_seed(0)
+    with torch.device("cuda") if on_gpu else nullcontext():
+        yield importlib.import_module(MODULES[name])
+
+
+@pytest.fixture(params=MODULES)
+def kernels(request):
+    with use_backend(request.param) as module:
+        yield module
+
+
+@pytest.fixture(params=ACTIVATIONS, ids="-".join)
+def typed_kernels(request):
+    """A backend, and a dtype that it takes for activations."""
+    name, dtype = request.param
+    with use_backend(name) as module:
+        yield module, getattr(torch, dtype)

@@ -1,0 +1,66 @@
+"""An attention layer over a deliberately hostile cache, for the attention tests."""
+
+from itertools import accumulate
+
+import torch
+
+from tokenshard.kernels.interface import Batch, KVCache
+
+
+def rotary_table(positions, dim):
+    angles = torch.arange(positions)[:, None] * 10000 ** -(torch.arange(0, dim, 2) / dim)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class PagedLayer:
+    """Feeds `sequences`, each a qkv tensor [length, width], through rope and attention.
+
+    The cache starts as NaN, its blocks are shuffled, and the block table's entries past what a
+    sequence has been fed point at blocks that are not its own.
+    """
+
+    def __init__(self, kernels, heads, sequences, *, block_size=16, norm=None, window=None):
+        self.kernels, self.heads, self.sequences = kernels, heads, sequences
+        self.norm, self.window = norm, window
+        self.fed = [0] * len(sequences)
+        longest = max(map(len, sequences))
+        self.rotary = rotary_table(longest, heads.dim)
+        shape = (len(sequences) + 1, longest // block_size + 2)  # slot 0 is nobody's
+        self.tables = torch.randperm(shape[0] * shape[1], dtype=torch.int32).view(shape)
+        keys, values = (
+            torch.full((self.tables.numel(), *block), torch.nan, dtype=sequences[0].dtype)
+            for block in kernels.block_shapes(heads, block_size)
+        )
+        self.cache = KVCache(keys, values, block_size)
+
+    def step(self, counts, slack=0):
+        """Advance each sequence by its count; return (queries, outputs), each split by sequence.
+
+        `slack` loosens `max_length`, as a plan made ahead of time does.
+        """
+        spans = [(i, self.fed[i], self.fed[i] + n) for i, n in enumerate(counts) if n]
+        self.fed = [fed + n for fed, n in zip(self.fed, counts, strict=True)]
+        tables = self.tables.clone()
+        for i, fed in enumerate(self.fed):
+            used = -(-fed // self.cache.block_size)
+            tables[i + 1, used:] = self.tables[i, : tables.shape[1] - used]
+        rows = [(i + 1, position) for i, start, end in spans for position in range(start, end)]
+        batch = Batch(
+            slots=torch.tensor([slot for slot, _ in rows], dtype=torch.int64),
+            positions=torch.tensor([position for _, position in rows], dtype=torch.int64),
+            row_starts=torch.tensor([0, *accumulate(n for n in counts if n)]),
+            block_tables=tables,
+            max_rows=max(counts),
+            max_length=max(self.fed) + slack,
+        )
+        qkv = torch.cat([self.sequences[0][:0], *(self.sequences[i][a:b] for i, a, b in spans)])
+        kernels, heads, cache = self.kernels, self.heads, self.cache
+        queries = kernels.rope_and_cache(qkv, self.rotary, self.norm, heads, batch, cache)
+        outputs = kernels.attention(queries, heads, batch, cache, self.window)
+        return queries.split(counts), outputs.split(counts)
+
+    def run(self, *steps):
+        """Each sequence's outputs over these steps, or over one step that feeds everything."""
+        steps = steps or [[len(sequence) for sequence in self.sequences]]
+        outputs = [self.step(counts)[1] for counts in steps]
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]

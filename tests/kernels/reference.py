@@ -1,0 +1,123 @@
+"""Each kernel in plain float64. The sampler's references take one row, as a list of floats."""
+
+import math
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from tokenshard.kernels.interface import BITMAP_WORD, MASS_BITS
+
+
+def linear(x, weight, bias):
+    return x.double() @ weight.double().T + (0 if bias is None else bias.double())
+
+
+def rms_norm(x, weight, eps):
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
+
+
+def silu_mul(gate_up):
+    gate, up = gate_up.double().chunk(2, dim=-1)
+    return gate * gate.sigmoid() * up
+
+
+def rotate(x, rotary):
+    """`x` is [rows, heads, dim], and `rotary` [rows, dim] holds each row's cosines and sines."""
+    first, second = x.double().chunk(2, dim=-1)
+    cos, sin = rotary.double()[:, None].chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def rope(qkv, rotary, norm, heads):
+    """Queries, keys and values, each [rows, heads, dim], of one sequence from its start."""
+    split = qkv.double().unflatten(1, (-1, heads.dim))
+    queries, keys, values = split.split([heads.queries, heads.kv, heads.kv], dim=1)
+    if norm is not None:
+        queries = rms_norm(queries, norm.query_weight, norm.eps)
+        keys = rms_norm(keys, norm.key_weight, norm.eps)
+    return rotate(queries, rotary[: len(qkv)]), rotate(keys, rotary[: len(qkv)]), values
+
+
+def attention(queries, keys, values, heads, window):
+    """[rows, queries * dim] for one whole sequence, given as `rope` returns it."""
+    kv_head = (torch.arange(heads.queries) + heads.offset) // heads.group
+    scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) * heads.dim**-0.5
+    age = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
+    scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[:, kv_head]).flatten(1)
+
+
+def float32(x):
+    with np.errstate(over="ignore"):
+        return float(np.float32(x))
+
+
+def penalise(row, prompt, output, repetition, frequency, presence):
+    row = list(row)
+    for token in {*prompt, *output}:
+        x = float32(row[token] / repetition if row[token] > 0 else row[token] * repetition)
+        if token in output:
+            x = float32(float32(x - float32(frequency * output.count(token))) - presence)
+        row[token] = x
+    return row
+
+
+def best_first(row):
+    """The ids of the finite scores: score descending, then id ascending."""
+    return sorted((i for i, x in enumerate(row) if x > -math.inf), key=lambda i: -row[i])
+
+
+def masses(row, ids, temperature):
+    peak = max(row)
+    gaps = (float32((row[i] - peak) * (1 / (temperature or 1))) for i in ids)
+    return [round(math.exp(gap) * 2**MASS_BITS) for gap in gaps]
+
+
+def kept(row, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
+    """The ids that the filters keep, ascending."""
+    ids = best_first(row)
+    if temperature == 0:
+        return ids[:1]
+    if min_p > 0:
+        floor = float32(max(row) + temperature * math.log(min_p))
+        ids = [i for i in ids if row[i] >= floor]
+    if top_k > 0:
+        ids = ids[:top_k]
+    if top_p < 1:
+        sums = list(accumulate(masses(row, ids, temperature)))
+        ids = ids[: bisect_left(sums, max(1, math.ceil(top_p * sums[-1]))) + 1]
+    return sorted(ids)
+
+
+def token(row, ids, temperature, noise):
+    """The draw among the ascending `ids`, for `noise` in [0, 2**64)."""
+    sums = list(accumulate(masses(row, ids, temperature)))
+    return ids[bisect_right(sums, noise * sums[-1] >> 64)]
+
+
+def log_mass(row, ids, temperature):
+    return math.log(sum(masses(row, ids, temperature)) / 2**MASS_BITS)
+
+
+def place(row, token):
+    """A token's score and rank."""
+    score = row[token] if token >= 0 else -math.inf
+    return score, sum(x >= score for x in row)
+
+
+def bitmap(id_lists, vocab):
+    """int32 [rows, words] with these ids set."""
+    bits = np.zeros((len(id_lists), -(-vocab // BITMAP_WORD) * BITMAP_WORD), dtype=bool)
+    for row, ids in zip(bits, id_lists, strict=True):
+        row[list(ids)] = True
+    return torch.tensor(np.packbits(bits, axis=1, bitorder="little").view(np.int32))
+
+
+def bitmap_ids(words):
+    """The set bits of one row of a bitmap, ascending."""
+    return np.flatnonzero(
+        np.unpackbits(words.cpu().numpy().view(np.uint8), bitorder="little")
+    ).tolist()

@@ -1,0 +1,147 @@
+"""Rope and attention are tested together, since each backend lays out its cache its own way."""
+
+import pytest
+import torch
+
+from tests.kernels import reference
+from tests.kernels.checks import assert_near, assert_same_bits
+from tests.kernels.paged import PagedLayer
+from tokenshard.kernels.interface import HeadNorm, Heads
+
+SMALL = Heads(queries=2, kv=1, dim=24, group=2, offset=0)
+
+
+def sequences(heads, lengths, dtype=torch.float32):
+    width = (heads.queries + 2 * heads.kv) * heads.dim
+    return [torch.randn(length, width).to(dtype) for length in lengths]
+
+
+def head_norm(dim):
+    return HeadNorm(torch.rand(dim) + 0.5, torch.rand(dim) + 0.5, eps=0.01)
+
+
+def expected(layer, qkv):
+    queries, keys, values = reference.rope(qkv, layer.rotary, layer.norm, layer.heads)
+    return queries.flatten(1), reference.attention(queries, keys, values, layer.heads, layer.window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "normed"),
+    [
+        (Heads(queries=2, kv=2, dim=4, group=1, offset=0), False),
+        (Heads(queries=4, kv=2, dim=24, group=3, offset=2), True),
+        (Heads(queries=9, kv=3, dim=64, group=3, offset=0), False),
+        (Heads(queries=7, kv=1, dim=80, group=7, offset=0), True),
+        (Heads(queries=20, kv=1, dim=6, group=24, offset=3), False),
+        (Heads(queries=1, kv=1, dim=128, group=4, offset=1), True),
+    ],
+    ids=lambda value: f"dim{value.dim}" if isinstance(value, Heads) else f"norm{value:d}",
+)
+def test_matches_reference(typed_kernels, heads, normed):
+    kernels, dtype = typed_kernels
+    qkvs = sequences(heads, [19, 1, 5], dtype)
+    layer = PagedLayer(kernels, heads, qkvs, norm=head_norm(heads.dim) if normed else None)
+    for qkv, queries, outputs in zip(qkvs, *layer.step([19, 1, 5]), strict=True):
+        expected_queries, expected_outputs = expected(layer, qkv)
+        assert queries.dtype == outputs.dtype == dtype
+        assert_near(queries, expected_queries)
+        assert_near(outputs, expected_outputs)
+
+
+@pytest.mark.parametrize("window", [1, 5, 16, 70, 1000])
+def test_sliding_window_matches_reference(kernels, window):
+    [qkv] = sequences(SMALL, [150])
+    layer = PagedLayer(kernels, SMALL, [qkv], window=window)
+    assert_near(layer.run([100], [49], [1])[0], expected(layer, qkv)[1])
+
+
+@pytest.mark.parametrize("window", [None, 530])
+def test_long_context_matches_reference_and_decodes_to_the_same_bits(kernels, window):
+    heads = Heads(queries=1, kv=1, dim=8, group=1, offset=0)
+    [qkv] = sequences(heads, [1100])
+    layer = PagedLayer(kernels, heads, [qkv], window=window)
+    [whole] = layer.run()
+    assert_near(whole, expected(layer, qkv)[1])
+    for position in (511, 512, 1023, 1024, 1042, 1099):
+        layer.fed = [position]
+        assert_same_bits(layer.step([1])[1][0], whole[position : position + 1])
+
+
+def test_large_scores_do_not_overflow(kernels):
+    [qkv] = sequences(SMALL, [70])
+    qkv[:, : 3 * SMALL.dim] *= 100
+    layer = PagedLayer(kernels, SMALL, [qkv])
+    # Scores near 1e4 carry errors near 1e-3, which the softmax passes on.
+    torch.testing.assert_close(layer.run()[0].double(), expected(layer, qkv)[1], rtol=0, atol=0.02)
+
+
+def test_zero_rows(kernels):
+    [queries], [outputs] = PagedLayer(kernels, SMALL, sequences(SMALL, [3])).step([0])
+    assert queries.shape == outputs.shape == (0, SMALL.queries * SMALL.dim)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_any_chunking_gives_the_same_bits(typed_kernels, window):
+    kernels, dtype = typed_kernels
+    qkvs, norm = sequences(SMALL, [83], dtype), head_norm(SMALL.dim)
+    [whole] = PagedLayer(kernels, SMALL, qkvs, norm=norm, window=window).run()
+    for chunks in ([16, 16, 32, 19], [1, 2, 59, 1, 1, 1, 1, 13, 3, 1]):
+        layer = PagedLayer(kernels, SMALL, qkvs, norm=norm, window=window)
+        assert_same_bits(layer.run(*([n] for n in chunks))[0], whole)
+
+
+def test_a_sequence_has_the_same_bits_in_any_batch(typed_kernels):
+    kernels, dtype = typed_kernels
+    qkvs = sequences(SMALL, [35, 4, 18], dtype)
+    mixed = PagedLayer(kernels, SMALL, qkvs).run([33, 0, 1], [1, 3, 16], [1, 1, 1])
+    for qkv, outputs in zip(qkvs, mixed, strict=True):
+        assert_same_bits(outputs, PagedLayer(kernels, SMALL, [qkv]).run()[0])
+
+
+@pytest.mark.parametrize("block_size", [32, 48, 256])
+def test_any_block_size_gives_the_same_bits(kernels, block_size):
+    qkvs = sequences(SMALL, [101])
+    [whole] = PagedLayer(kernels, SMALL, qkvs, block_size=16).run()
+    layer = PagedLayer(kernels, SMALL, qkvs, block_size=block_size)
+    assert_same_bits(layer.run([100], [1])[0], whole)
+
+
+def test_a_loose_length_bound_changes_no_bits(kernels):
+    qkvs = sequences(SMALL, [20])
+    [whole] = PagedLayer(kernels, SMALL, qkvs).run()
+    layer = PagedLayer(kernels, SMALL, qkvs)
+    assert_same_bits(layer.step([19], slack=1500)[1][0], whole[:19])
+    assert_same_bits(layer.step([1], slack=1500)[1][0], whole[19:])
+
+
+@pytest.mark.parametrize(("first", "end"), [(0, 5), (5, 9), (2, 4), (4, 5), (3, 6)])
+def test_a_head_has_the_same_bits_in_any_shard(typed_kernels, first, end):
+    kernels, dtype = typed_kernels
+    heads = Heads(queries=9, kv=3, dim=24, group=3, offset=0)
+    [qkv], norm = sequences(heads, [18], dtype), head_norm(24)
+    [whole] = PagedLayer(kernels, heads, [qkv], norm=norm).run()
+
+    kv = range(first // 3, (end - 1) // 3 + 1)
+    shard = Heads(queries=end - first, kv=len(kv), dim=24, group=3, offset=first % 3)
+    held = [*range(first, end), *(9 + h for h in kv), *(12 + h for h in kv)]
+    layer = PagedLayer(kernels, shard, [qkv.view(18, -1, 24)[:, held].flatten(1)], norm=norm)
+    assert_same_bits(layer.run([17], [1])[0], whole[:, first * 24 : end * 24])
+
+
+def test_nan_in_one_sequence_reaches_no_other(kernels):
+    qkvs = sequences(SMALL, [7, 20, 7])
+    qkvs[1][:] = torch.nan
+    layer = PagedLayer(kernels, SMALL, qkvs)
+    outputs = layer.run([6, 19, 6], [1, 1, 1])
+    assert outputs[1].isnan().all()
+    for i in (0, 2):
+        assert_near(outputs[i], expected(layer, qkvs[i])[1])
+
+
+def test_rewritten_positions_forget_what_they_held(kernels):
+    """Rejected draft tokens leave keys and values behind, past the sequence's end."""
+    [qkv] = sequences(SMALL, [22])
+    layer = PagedLayer(kernels, SMALL, [torch.cat([qkv[:14], qkv[14:] * torch.nan])])
+    layer.run([14], [8])
+    layer.sequences, layer.fed = [qkv], [14]
+    assert_near(layer.run([1], [3], [4])[0], expected(layer, qkv)[1][14:])

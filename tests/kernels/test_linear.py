@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from tests.kernels import reference
+from tests.kernels.checks import assert_near, assert_same_bits
+
+
+def operands(rows, inputs, outputs, dtype):
+    weight = torch.randn(outputs, inputs) * inputs**-0.5
+    return torch.randn(rows, inputs).to(dtype), weight.to(dtype), torch.randn(outputs)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 1, 1), (0, 24, 10), (7, 131, 37), (33, 64, 144), (3, 2311, 70), (150, 1100, 19)],
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_matches_reference(typed_kernels, rows, inputs, outputs, biased):
+    kernels, dtype = typed_kernels
+    x, weight, bias = operands(rows, inputs, outputs, dtype)
+    bias = bias if biased else None
+    result = kernels.prepare_linear(weight, bias, dtype)(x)
+    assert result.dtype == dtype
+    assert_near(result, reference.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.float16, torch.bfloat16])
+def test_half_weights_give_float32_results_without_loss(kernels, weight_dtype):
+    x, weight, bias = operands(5, 203, 41, weight_dtype)
+    weight[0] *= 2**-14  # subnormal in float16
+    x = x.float() if kernels.__name__.endswith(".cpu") else x
+    result = kernels.prepare_linear(weight, None, torch.float32)(x)
+    expected = reference.linear(x, weight, None)
+    assert result.dtype == torch.float32
+    assert_near(result, expected)
+    assert_near(result[:, 0] * 2**14, expected[:, 0] * 2**14)
+    biased = kernels.prepare_linear(weight, bias, torch.float32)(x)
+    assert_near(biased, reference.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("inputs", [77, 2100])
+def test_a_row_has_the_same_bits_in_any_batch(typed_kernels, inputs):
+    kernels, dtype = typed_kernels
+    x, weight, bias = operands(140, inputs, 40, dtype)
+    linear = kernels.prepare_linear(weight, bias, torch.float32)
+    whole = linear(x)
+    for count in (1, 2, 5, 6, 17, 70):
+        rows = torch.randperm(len(x))[:count]
+        assert_same_bits(linear(x[rows]), whole[rows])
+    assert_same_bits(linear(x[3:10]), whole[3:10])
+
+
+@pytest.mark.parametrize("inputs", [77, 2100])
+def test_a_column_has_the_same_bits_in_any_shard(typed_kernels, inputs):
+    kernels, dtype = typed_kernels
+    x, weight, bias = operands(6, inputs, 150, dtype)
+    whole = kernels.prepare_linear(weight, bias, torch.float32)(x)
+    for columns in (slice(0, 75), slice(75, 150), slice(13, 14), slice(31, 98)):
+        shard = kernels.prepare_linear(weight[columns], bias[columns], torch.float32)
+        assert_same_bits(shard(x), whole[:, columns])
+
+
+def test_nan_stays_in_its_row_and_column(kernels):
+    x, weight, _ = operands(6, 37, 21, torch.float32)
+    x[2], weight[5] = torch.nan, torch.nan
+    result = kernels.prepare_linear(weight, None, torch.float32)(x)
+    assert torch.equal(result.isnan(), reference.linear(x, weight, None).isnan())
