@@ -1,0 +1,156 @@
+"""A `Group` over torch.distributed: NCCL between GPUs, gloo between CPUs."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed it, and warns about the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class CollectiveError(RuntimeError):
+    """A collective failed on this rank, most likely through another rank's fault."""
+
+
+class Rendezvous:
+    """Where the ranks find each other. Rank 0 opens it, shares its `url`, and keeps it alive."""
+
+    def __init__(self, host: str) -> None:
+        if _is_loopback(host):
+            # All ranks are on this machine, so a file will do. A TCPStore would also send a
+            # reverse look-up to the DNS server for each connection, even over loopback.
+            descriptor, path = tempfile.mkstemp(prefix="tokenshard-rendezvous-")
+            os.close(descriptor)
+            self.url = f"file://{path}"
+            return
+        # Left to itself the store listens on every interface. Handing it a bound socket also
+        # means that no one can take the port between choosing and using it.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.url = f"tcp://{host}:{port}"
+
+
+class TorchGroup:
+    """This process's rank. It takes torch's default process group, so a process has only one.
+
+    The constructor returns once all ranks have called it. `host` is this node's address, and
+    `timeout` bounds both that wait and each collective. `backend` overrides the device's own.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        rank: int,
+        size: int,
+        host: str,
+        device: torch.device,
+        timeout: float,
+        backend: str | None = None,
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.collectives = 0  # entered so far: a rank that holds the others up has the fewest
+        backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        _choose_interface(host)
+        limit = timedelta(seconds=timeout)
+        with _as_collective_error("joining the group"):
+            dist.init_process_group(
+                backend,
+                store=_open_store(url, size, limit),
+                rank=rank,
+                world_size=size,
+                timeout=limit,
+                # Given a device, NCCL connects now, so that its errors surface at start-up.
+                device_id=device if backend == "nccl" else None,
+            )
+        # NCCL allocates a connection's buffers on first use. That has to come before the KV
+        # cache is sized from the memory that is left.
+        ones = [1] * size
+        self.all_gather(self.all_to_all(torch.zeros(size, device=device), ones, ones))
+
+    def all_gather(self, block: Tensor) -> Tensor:
+        gathered = block.new_empty((self.size, *block.shape))
+        if block.numel() > 0:
+            self.collectives += 1
+            with _as_collective_error("all-gather"):
+                _all_gather(_as_bytes(gathered), _as_bytes(block))
+        return gathered
+
+    def all_to_all(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        arrived = flat.new_empty(sum(receive))
+        width = flat.element_size()
+        self.collectives += 1
+        with _as_collective_error("all-to-all"):
+            dist.all_to_all_single(
+                _as_bytes(arrived),
+                _as_bytes(flat),
+                output_split_sizes=[count * width for count in receive],
+                input_split_sizes=[count * width for count in send],
+            )
+        return arrived
+
+    def close(self) -> None:
+        """Leave the group. NCCL waits for all ranks to: after a failure, end the process."""
+        dist.destroy_process_group()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """These collectives only move bits, and each backend lacks some dtypes (int16, for one)."""
+    # Strides of one-element and empty tensors are arbitrary, and `view(dtype)` checks them.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@contextlib.contextmanager
+def _as_collective_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CollectiveError(f"{action} failed: {error}") from error
+
+
+def _open_store(url: str, size: int, timeout: timedelta) -> dist.Store:
+    scheme, _, place = url.partition("://")
+    if scheme == "file":
+        store = dist.FileStore(place, size)  # the last of `size` ranks to leave deletes the file
+        store.set_timeout(timeout)
+        return store
+    host, _, port = place.rpartition(":")
+    return dist.TCPStore(host, int(port), is_master=False, timeout=timeout)
+
+
+def _choose_interface(host: str) -> None:
+    """Keep both backends on the interface that has `host`; they would each guess their own."""
+    loopback = _is_loopback(host)
+    wanted = "127.0.0.1" if loopback else host
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == wanted for address in addresses):
+            # To NCCL a bare name is a prefix, and "=name" an exact match.
+            choice = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+            for variable, value in choice.items():
+                # An operator may know a faster network, but a loopback node stays on loopback.
+                if loopback or variable not in os.environ:
+                    os.environ[variable] = value
+            return
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
