@@ -1,0 +1,75 @@
+"""The residual norm and the gated activation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenshard.kernels.cuda import runtime
+
+SILU_TILE = tl.constexpr(1024)
+
+
+@runtime.kernel("x", "residual", "weight", "out")
+def _add_rms_norm(
+    x: tl.tensor,  # [rows, HIDDEN], as are `residual` and `out`
+    residual: tl.tensor,
+    weight: tl.tensor,  # float32 [HIDDEN]
+    out: tl.tensor,
+    eps: tl.float32,
+    HIDDEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    column = tl.arange(0, TILE)
+    inside = column < HIDDEN
+    at = tl.program_id(0).to(tl.int64) * HIDDEN + column
+    total = tl.load(x + at, inside, 0.0).to(tl.float32)
+    total += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    # Normalise the sum as it is stored, which is what the next layer will add to.
+    stored = total.to(residual.dtype.element_ty)
+    total = stored.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(total * total) / HIDDEN + eps)
+    tl.store(residual + at, stored, inside)
+    tl.store(out + at, total * scale * tl.load(weight + column, inside), inside)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, hidden = x.shape
+    out, updated = x.new_empty(rows, hidden), runtime.align(residual)
+    tile = triton.next_power_of_2(hidden)
+    runtime.launch(
+        _add_rms_norm,
+        (rows,),
+        runtime.align(x),
+        updated,
+        runtime.align(weight),
+        out,
+        eps,
+        HIDDEN=hidden,
+        TILE=tile,
+        num_warps=min(max(tile // 512, 1), 16),
+    )
+    if updated is not residual:
+        residual.copy_(updated)
+    return out
+
+
+@runtime.kernel("gate_up", "out")
+def _silu_mul(
+    gate_up: tl.tensor,  # [rows, 2 * WIDTH]
+    out: tl.tensor,  # [rows, WIDTH]
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * SILU_TILE + tl.arange(0, SILU_TILE)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + column, inside).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, tl.div_rn(gate, 1 + tl.exp(-gate)) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    grid = (rows, triton.cdiv(width, SILU_TILE.value))
+    runtime.launch(_silu_mul, grid, runtime.align(gate_up), out, WIDTH=width)
+    return out

@@ -1,0 +1,120 @@
+"""The KV cache's layout, and the kernel that norms, rotates and caches heads."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
+
+TILE_HEADS = tl.constexpr(16)
+
+
+def block_shapes(heads: Heads, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape = (heads.kv, block_size, heads.dim)
+    return shape, shape
+
+
+@triton.jit
+def cache_index(
+    block: tl.tensor,
+    kv_head: tl.tensor,
+    position: tl.tensor,
+    kv_heads: tl.tensor,
+    block_size: tl.tensor,
+) -> tl.tensor:
+    """Where a head's vector lies in the cache, counted in vectors."""
+    return (block.to(tl.int64) * kv_heads + kv_head) * block_size + position % block_size
+
+
+@runtime.kernel("qkv", "rotary", "queries", "keys", "values")
+def _rope_and_cache(
+    qkv: tl.tensor,  # [rows, query_heads + 2 * kv_heads, 2 * HALF]
+    rotary: tl.tensor,  # float32 [positions, 2 * HALF]
+    query_weight: tl.tensor,  # float32 [2 * HALF], or None; likewise `key_weight`
+    key_weight: tl.tensor,
+    queries: tl.tensor,  # [rows, query_heads, 2 * HALF]
+    keys: tl.tensor,  # [blocks, kv_heads, block_size, 2 * HALF]; likewise `values`
+    values: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
+    max_blocks: tl.int32,
+    block_size: tl.int32,
+    query_heads: tl.int32,
+    kv_heads: tl.int32,
+    eps: tl.float32,
+    HALF: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    i = tl.arange(0, TILE_HALF)[None, :]
+    all_heads = query_heads + 2 * kv_heads
+    inside = (head < all_heads) & (i < HALF)
+    is_query, is_value = head < query_heads, head >= query_heads + kv_heads
+
+    source = qkv + (row * all_heads + head) * (2 * HALF) + i
+    raw_low, raw_high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if query_weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        low = low * scale * _pick_weight(is_query, query_weight + i, key_weight + i, i < HALF)
+        j = i + HALF
+        high = high * scale * _pick_weight(is_query, query_weight + j, key_weight + j, i < HALF)
+
+    position = tl.load(positions + row)
+    angles = rotary + position * (2 * HALF) + i
+    cos, sin = tl.load(angles, i < HALF), tl.load(angles + HALF, i < HALF)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    block = tl.load(block_tables + tl.load(slots + row) * max_blocks + position // block_size)
+    kv_head = head - query_heads - tl.where(is_value, kv_heads, 0)
+    cached = cache_index(block, kv_head, position, kv_heads, block_size) * (2 * HALF) + i
+    query = (row * query_heads + head) * (2 * HALF) + i
+    _store_halves(queries + query, low, high, inside & is_query, HALF)
+    _store_halves(keys + cached, low, high, inside & ~is_query & ~is_value, HALF)
+    _store_halves(values + cached, raw_low, raw_high, inside & is_value, HALF)
+
+
+@triton.jit
+def _pick_weight(
+    is_query: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.where(is_query, tl.load(query_weight, mask), tl.load(key_weight, mask))
+
+
+@triton.jit
+def _store_halves(
+    target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> None:
+    tl.store(target, low, mask)
+    tl.store(target + HALF, high, mask)
+
+
+def rope_and_cache(
+    qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, heads: Heads, batch: Batch, cache: KVCache
+) -> Tensor:
+    queries = qkv.new_empty(len(qkv), heads.queries * heads.dim)
+    runtime.launch(
+        _rope_and_cache,
+        (len(qkv), triton.cdiv(heads.queries + 2 * heads.kv, TILE_HEADS.value)),
+        runtime.align(qkv),
+        runtime.align(rotary),
+        norm.query_weight if norm else None,
+        norm.key_weight if norm else None,
+        queries,
+        cache.keys,
+        cache.values,
+        batch.slots,
+        batch.positions,
+        batch.block_tables,
+        batch.block_tables.stride(0),
+        cache.block_size,
+        heads.queries,
+        heads.kv,
+        norm.eps if norm else 0.0,
+        HALF=heads.dim // 2,
+        TILE_HALF=triton.next_power_of_2(heads.dim // 2),
+    )
+    return queries

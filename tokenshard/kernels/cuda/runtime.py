@@ -1,0 +1,63 @@
+"""How kernels are declared and launched, and all that differs in Triton's interpreter."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+ALIGNMENT = 16  # bytes; what Triton needs to know of a pointer to vectorise its loads
+# With fusion on, the compiler would choose which products to round, kernel by kernel.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], triton.JITFunction]:
+    """`triton.jit`, specialised on constants and on the `aligned` pointers alone.
+
+    Triton's default also compiles a variant when an integer is 1 or a multiple of 16, or a pointer
+    loses its alignment. That stalls a step, and the variant may sum in another order.
+    """
+
+    def declare(function: Callable[..., None]) -> triton.JITFunction:
+        parameters = inspect.signature(function).parameters.values()
+        free = [
+            parameter.name
+            for parameter in parameters
+            if parameter.annotation is not tl.constexpr and parameter.name not in aligned
+        ]
+        return triton.jit(function, do_not_specialize=free)
+
+    return declare
+
+
+def align(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is a view that starts off the alignment."""
+    return tensor.clone() if tensor.storage_offset() * tensor.itemsize % ALIGNMENT else tensor
+
+
+def launch(
+    function: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any
+) -> None:
+    """Run a kernel on the device of its first argument. An empty grid only compiles it.
+
+    Call it as `runtime.launch`, so that a test can replace it in this one place.
+    """
+    # The interpreter computes with NumPy, which warns of infinities that the kernels intend.
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(first.device):
+        function[grid](first, *rest, **constants, **OPTIONS)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b` in float32: on tensor cores for half types, and never through TF32."""
+    if INTERPRETED:
+        # The interpreter's `tl.dot` misreads bfloat16, and sums in whatever order BLAS likes.
+        total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
