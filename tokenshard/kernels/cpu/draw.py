@@ -1,0 +1,186 @@
+"""The filters and the draw."""
+
+import math
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from tokenshard.kernels.cpu import rows, simd
+from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.rows import BUCKETS, GROUP, LOWEST
+from tokenshard.kernels.cpu.simd import LANES, first, load
+from tokenshard.kernels.interface import BITMAP_WORD, MASS_BITS, Draw, Filters
+
+
+def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
+    count, vocab = scores.shape
+    result = Draw(
+        tokens=torch.zeros(count, dtype=torch.int32),
+        kept=torch.zeros(count, -(-vocab // BITMAP_WORD), dtype=torch.int32),
+        counts=torch.zeros(count, dtype=torch.int32),
+        peak=torch.empty(count, dtype=torch.float32),
+        log_mass=torch.zeros(count, dtype=torch.float32),
+    )
+    _draw(
+        rows.flat_rows(scores),
+        filters.temperature.numpy(),
+        filters.min_p.numpy(),
+        filters.top_k.numpy(),
+        filters.top_p.numpy(),
+        noise.numpy(),
+        result.tokens.numpy(),
+        result.kept.numpy().view(np.uint16),
+        result.counts.numpy(),
+        result.peak.numpy(),
+        result.log_mass.numpy(),
+        threads(),
+    )
+    return result
+
+
+def bitmap_ids(bitmap: Tensor, width: int) -> Tensor:
+    ids = torch.full((len(bitmap), width), -1, dtype=torch.int32)
+    _bitmap_ids(ids.numpy(), bitmap.numpy().view(np.uint32), threads())
+    return ids
+
+
+@kernel
+def _draw(
+    scores: tuple[np.ndarray, int, int],
+    temperature: np.ndarray,
+    min_p: np.ndarray,
+    top_k: np.ndarray,
+    top_p: np.ndarray,
+    noise: np.ndarray,
+    tokens: np.ndarray,
+    kept: np.ndarray,
+    counts: np.ndarray,
+    peaks: np.ndarray,
+    log_masses: np.ndarray,
+    parts: int,
+) -> None:
+    flat, stride, vocab = scores
+    all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
+    ids = np.empty((parts, vocab), np.int32)
+    values = np.empty((parts, vocab), np.float32)
+    masses = np.empty((parts, vocab + LANES), np.int64)
+    work = np.empty((parts, vocab + BUCKETS), np.int64)
+    for part in prange(parts):
+        maxima, scratch = all_maxima[part], (ids[part], values[part], masses[part], work[part])
+        for r in range(np.int64(part), len(tokens), parts):
+            row = flat[r * stride :][:vocab]
+            peaks[r] = peak = rows.find_maxima(maxima, row, kept[r, :0])
+            if not math.isfinite(peak):
+                continue
+            scale = 1 / temperature[r] if temperature[r] else 1.0
+            filters = temperature[r], min_p[r], top_k[r], top_p[r]
+            cut = _find_cut(row, kept[r, :0], maxima, peak, filters, scratch)
+            counts[r], mass = _keep(kept[r], masses[part], row, maxima, cut, peak, scale)
+            log_masses[r] = rows.log_mass(mass)
+            target = simd.multiply_high(noise[r], mass)
+            tokens[r] = _invert(row, kept[r], masses[part], target, peak, scale)
+
+
+@helper
+def _find_cut(
+    row: np.ndarray,
+    everything: np.ndarray,
+    maxima: np.ndarray,
+    peak: float,
+    filters: tuple[float, float, int, float],
+    scratch: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+) -> tuple[float, int]:
+    """The lowest score that is kept, and the highest id that is kept with exactly that score."""
+    temperature, min_p, top_k, top_p = filters
+    ids, values, masses, work = scratch
+    if temperature == 0:
+        temperature, min_p, top_k, top_p = 1.0, 1.0, 1, 1.0
+    floor, scale = np.float32(LOWEST), 1 / temperature
+    if min_p > 0:
+        floor = max(floor, np.float32(peak + temperature * np.log(min_p)))
+
+    mass = 0
+    if 0 < top_k < len(row):
+        count = rows.collect_best(ids, values, row, everything, maxima, floor, top_k, work)
+    elif top_p < 1:
+        # Tokens lighter than this weigh less than the tail that top_p drops, all of them together.
+        mass = rows.total_mass(row, everything, maxima, floor, peak, scale)
+        light = ((1 - top_p) * mass / len(row) / 2 - 1) / 2.0**MASS_BITS
+        if light > 0:
+            floor = max(floor, np.float32(peak + temperature * np.log(light)))
+        count = rows.collect(ids, values, row, everything, maxima, floor)
+    else:
+        return floor, len(row)
+
+    if top_p == 1:
+        last = rows.select(values[:count], masses[:0], count, work)
+    else:
+        listed_mass = 0
+        for i in range(0, count, LANES):
+            weights = rows.weights(load(values, i, first(count - i), -np.inf), peak, scale)
+            simd.store_masses(masses, i, weights)
+            listed_mass += simd.mass_sum(weights)
+        target = max(1, math.ceil(top_p * max(mass, listed_mass)))
+        last = rows.select(values[:count], masses, min(target, listed_mass), work)
+    return values[last], np.int64(ids[last])
+
+
+@helper
+def _keep(
+    kept: np.ndarray,
+    group_masses: np.ndarray,
+    row: np.ndarray,
+    maxima: np.ndarray,
+    cut: tuple[float, int],
+    peak: float,
+    scale: float,
+) -> tuple[int, int]:
+    """Mark the tokens inside the cut and weigh each group of them. Returns their count and mass."""
+    lowest, last_id = cut
+    count = total = 0
+    for group in range(len(maxima)):
+        mass = 0
+        if maxima[group] >= lowest:
+            for i in rows.group_range(row, group):
+                scores = rows.read(row, kept[:0], i)
+                ties = simd.at_least(scores, lowest) & first(last_id + 1 - i)
+                if lanes := simd.above(scores, lowest) | ties:
+                    kept[i // LANES] = lanes
+                    count += simd.count_bits(lanes)
+                    mass += simd.mass_sum(simd.where(lanes, rows.weights(scores, peak, scale), 0.0))
+        group_masses[group] = mass
+        total += mass
+    return count, total
+
+
+@helper
+def _invert(
+    row: np.ndarray, kept: np.ndarray, masses: np.ndarray, target: int, peak: float, scale: float
+) -> int:
+    """The token at which the cumulative mass passes `target`. Overwrites the groups' `masses`."""
+    group = 0
+    while masses[group] <= target:
+        target -= masses[group]
+        group += 1
+    for i in rows.group_range(row, group):
+        simd.store_masses(masses, i % GROUP, rows.weights(rows.read(row, kept, i), peak, scale))
+    place = 0
+    while masses[place] <= target:
+        target -= masses[place]
+        place += 1
+    return group * GROUP + place
+
+
+@kernel
+def _bitmap_ids(ids: np.ndarray, bitmap: np.ndarray, parts: int) -> None:
+    for part in prange(parts):
+        for r in share(len(ids), np.int64(part), parts):
+            count = 0
+            for word in range(bitmap.shape[1]):
+                bits = np.int64(bitmap[r, word])
+                while bits and count < ids.shape[1]:
+                    ids[r, count] = word * BITMAP_WORD + simd.lowest_bit(bits)
+                    count += 1
+                    bits &= bits - 1

@@ -1,0 +1,71 @@
+"""The norm and the activation."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.simd import LANES, first, load, store
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    _add_rms_norm(out.numpy(), x.numpy(), residual.numpy(), weight.numpy(), eps, threads())
+    return out
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape
+    out = torch.empty(rows, width // 2, dtype=torch.float32)
+    _silu_mul(out.numpy(), gate_up.numpy(), threads())
+    return out
+
+
+@helper
+def normalise(out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float) -> None:
+    """The RMS norm of one row."""
+    squares = simd.splat(0.0)
+    for i in range(0, len(x), LANES):
+        values = load(x, i, first(len(x) - i), 0.0)
+        squares = simd.fma(values, values, squares)
+    scale = 1.0 / np.sqrt(simd.lane_sum(squares) / len(x) + eps)
+    for i in range(0, len(x), LANES):
+        lanes = first(len(x) - i)
+        store(out, i, lanes, load(x, i, lanes, 0.0) * scale * load(weight, i, lanes, 0.0))
+
+
+@kernel
+def _add_rms_norm(
+    out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float, parts: int
+) -> None:
+    for part in prange(parts):
+        for row in share(len(x), np.int64(part), parts):
+            _add(residual[row], x[row])
+            normalise(out[row], residual[row], weight, eps)
+
+
+@helper
+def _add(total: np.ndarray, x: np.ndarray) -> None:
+    for i in range(0, len(x), LANES):
+        lanes = first(len(x) - i)
+        store(total, i, lanes, load(total, i, lanes, 0.0) + load(x, i, lanes, 0.0))
+
+
+@kernel
+def _silu_mul(out: np.ndarray, gate_up: np.ndarray, parts: int) -> None:
+    for part in prange(parts):
+        for row in share(len(out), np.int64(part), parts):
+            _silu_mul_row(out[row], gate_up[row])
+
+
+@helper
+def _silu_mul_row(out: np.ndarray, gate_up: np.ndarray) -> None:
+    width = len(out)
+    for i in range(0, width, LANES):
+        lanes = first(width - i)
+        gate, up = load(gate_up, i, lanes, 0.0), load(gate_up, width + i, lanes, 0.0)
+        decay = simd.exp(0.0 - simd.maximum(gate, 0.0 - gate))
+        sigmoid = simd.where(simd.above(gate, 0.0), 1.0, decay) / (decay + 1.0)
+        store(out, i, lanes, gate * sigmoid * up)

@@ -1,0 +1,51 @@
+"""How the CPU kernels are compiled, cached and spread over threads."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+# Numba checks a cached function against its own file only, but kernels inline code from others.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FINGERPRINT = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+# No fastmath: it would let LLVM reorder sums by a loop's length or alignment.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_pool = threading.local()
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a function that Python calls, whose `prange` loop runs over `threads()` parts."""
+    function.__qualname__ += f"_{_FINGERPRINT}"
+    return numba.njit(function, parallel=True, cache=True, **_OPTIONS)
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that kernels call. It cannot allocate, so it counts no references."""
+    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that is always merged into its caller, so that vectors stay in registers."""
+    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)
+
+
+def threads() -> int:
+    """How many threads a kernel runs on: as many as torch uses in the calling thread."""
+    count = torch.get_num_threads()
+    if getattr(_pool, "size", None) != count:
+        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(count)  # starting Numba's pool resets the OpenMP size they share
+        _pool.size = count
+    return count
+
+
+@inlined
+def share(total: int, part: int, parts: int) -> range:
+    """One of `parts` even runs of `range(total)`."""
+    return range(total * part // parts, total * (part + 1) // parts)

@@ -1,0 +1,80 @@
+"""Linear layers, over weights packed in column panels and kept at the checkpoint's width."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
+from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
+from tokenshard.kernels.interface import Linear
+
+_BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels stream past
+
+
+def prepare_linear(weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
+    if output_dtype != torch.float32:
+        raise ValueError(f"the CPU computes in float32, not {output_dtype}")
+    panels, width = pack(weight), len(weight)
+    offsets = np.empty(0, np.float32) if bias is None else bias.numpy()
+
+    def linear(x: Tensor) -> Tensor:
+        out = torch.empty(x.shape[0], width, dtype=torch.float32)
+        _matmul(out.numpy(), x.numpy(), panels, offsets, threads())
+        return out
+
+    return linear
+
+
+def pack(weight: Tensor) -> np.ndarray:
+    """[out, in] as [panels, in, PANEL_WIDTH], so that a tile reads its weights in one stream.
+
+    Numba has no 16-bit floats, so float16 is held as int16, and bfloat16 as int32 pairs of columns
+    `j` and `j + PANEL_WIDTH / 2`: one shift and one mask then widen a whole panel row.
+    """
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL_WIDTH))
+    count, depth = len(padded) // PANEL_WIDTH, weight.shape[1]
+    if weight.dtype == torch.bfloat16:
+        pairs = padded.view(count, 2, PANEL_WIDTH // 2, depth).permute(0, 3, 2, 1)
+        return pairs.contiguous().view(count, depth, PANEL_WIDTH).view(torch.int32).numpy()
+    panels = padded.view(count, PANEL_WIDTH, depth).transpose(1, 2).contiguous()
+    return (panels.view(torch.int16) if weight.dtype == torch.float16 else panels).numpy()
+
+
+@kernel
+def _matmul(
+    out: np.ndarray, x: np.ndarray, panels: np.ndarray, bias: np.ndarray, parts: int
+) -> None:
+    scratch = np.empty((parts, PANEL_ROWS, PANEL_WIDTH), np.float32)
+    for part in prange(parts):
+        _multiply_panels(out, x, panels, bias, scratch[part], np.int64(part), parts)
+
+
+@helper
+def _multiply_panels(
+    out: np.ndarray,
+    x: np.ndarray,
+    panels: np.ndarray,
+    bias: np.ndarray,
+    tile: np.ndarray,
+    part: int,
+    parts: int,
+) -> None:
+    rows, width = out.shape
+    tiles = -(-rows // PANEL_ROWS)
+    tiles_per_block = max(1, _BLOCK_BYTES // (4 * PANEL_ROWS * x.shape[1]))
+    for block in range(0, tiles, tiles_per_block):
+        for panel in share(len(panels), part, parts):
+            for index in range(block, min(block + tiles_per_block, tiles)):
+                # Even tiles: a last one of a row or two would wait on its own sums.
+                start, stop = rows * index // tiles, rows * (index + 1) // tiles
+                panel_tile(tile, x[start:], panels[panel], stop - start)
+                for offset in range(0, PANEL_WIDTH, LANES):
+                    column = panel * PANEL_WIDTH + offset
+                    lanes = first(width - column)
+                    for row in range(start, stop):
+                        sums = load(tile, (row - start) * PANEL_WIDTH + offset, ALL, 0.0)
+                        if len(bias):
+                            sums = sums + load(bias, column, lanes, 0.0)
+                        store(out, row * width + column, lanes, sums)

@@ -1,0 +1,86 @@
+"""Normalisers, ranks and the best tokens of each row."""
+
+import math
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from tokenshard.kernels.cpu import rows, simd
+from tokenshard.kernels.cpu.jit import helper, kernel, threads
+from tokenshard.kernels.cpu.rows import BUCKETS, GROUP, LOWEST
+from tokenshard.kernels.cpu.simd import LANES
+from tokenshard.kernels.interface import Ranking
+
+
+def rank(scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, k: int) -> Ranking:
+    count = len(scores)
+    peak, log_mass = torch.zeros(2, count, dtype=torch.float32)
+    id_scores = torch.zeros(ids.shape, dtype=torch.float32)
+    ranks = torch.zeros(ids.shape, dtype=torch.int32)
+    top_ids = torch.full((count, k), -1, dtype=torch.int32)
+    top_scores = torch.full((count, k), -math.inf, dtype=torch.float32)
+    _rank(
+        rows.flat_rows(scores),
+        np.empty((count, 0), np.uint16) if kept is None else kept.numpy().view(np.uint16),
+        temperature.numpy(),
+        ids.numpy(),
+        *(out.numpy() for out in (peak, log_mass, id_scores, ranks, top_ids, top_scores)),
+        threads(),
+    )
+    # The kernel lists the best in id order, so a stable sort leaves equal scores in that order.
+    top_scores, order = top_scores.sort(dim=1, descending=True, stable=True)
+    return Ranking(peak, log_mass, id_scores, ranks, top_ids.gather(1, order), top_scores)
+
+
+@kernel
+def _rank(
+    scores: tuple[np.ndarray, int, int],
+    kept: np.ndarray,
+    temperature: np.ndarray,
+    ids: np.ndarray,
+    peaks: np.ndarray,
+    log_masses: np.ndarray,
+    id_scores: np.ndarray,
+    ranks: np.ndarray,
+    top_ids: np.ndarray,
+    top_scores: np.ndarray,
+    parts: int,
+) -> None:
+    flat, stride, vocab = scores
+    k = top_ids.shape[1]
+    all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
+    all_ids = np.empty((parts, vocab), np.int32)
+    all_values = np.empty((parts, vocab), np.float32)
+    work = np.empty((parts, vocab + BUCKETS), np.int64)
+    for part in prange(parts):
+        maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
+        for r in range(np.int64(part), len(peaks), parts):
+            row, floor = flat[r * stride :][:vocab], np.float32(LOWEST)
+            peaks[r] = peak = rows.find_maxima(maxima, row, kept[r])
+            if not math.isfinite(peak):
+                continue
+            mass = rows.total_mass(row, kept[r], maxima, floor, peak, 1 / temperature[r])
+            log_masses[r] = rows.log_mass(mass)
+            for j in range(ids.shape[1]):
+                id_scores[r, j], ranks[r, j] = _place(row, kept[r], maxima, ids[r, j])
+            if k:
+                count = rows.collect_best(best, values, row, kept[r], maxima, floor, k, work[part])
+                for j in range(count):
+                    top_ids[r, j], top_scores[r, j] = best[j], values[j]
+
+
+@helper
+def _place(row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, token: int) -> tuple[float, int]:
+    """A token's score, and how many scores are at least as high."""
+    if token < 0 or (len(kept) and not kept[token // LANES] >> token % LANES & 1):
+        return np.float32(-np.inf), len(row)
+    score, count = row[token], 0
+    if score == -np.inf:
+        return score, len(row)
+    for group in range(len(maxima)):
+        if maxima[group] >= score:
+            for i in rows.group_range(row, group):
+                count += simd.count_bits(simd.at_least(rows.read(row, kept, i), score))
+    return score, count

@@ -1,0 +1,182 @@
+"""Passes over one row of scores, shared by the draw and the ranking.
+
+A row is read whole once, for the maximum of each group of GROUP scores. Later passes skip the
+groups whose maximum is too low to matter, so a narrow filter costs little more than that one read.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.jit import helper, inlined
+from tokenshard.kernels.cpu.simd import ALL, LANES, Vector, first, load
+from tokenshard.kernels.interface import MASS_BITS
+
+GROUP = 256
+LOWEST = float(np.finfo(np.float32).min)
+_RADIX_BITS = 8
+BUCKETS = 1 << _RADIX_BITS
+
+
+def flat_rows(scores: Tensor) -> tuple[np.ndarray, int, int]:
+    """The memory under a matrix with any row stride, that stride, and the row length."""
+    (rows, vocab), stride = scores.shape, scores.stride(0)
+    return scores.as_strided((rows and (rows - 1) * stride + vocab,), (1,)).numpy(), stride, vocab
+
+
+@inlined
+def read(row: np.ndarray, kept: np.ndarray, i: int) -> Vector:
+    """16 scores from `i`: minus infinity past the end, and outside `kept` (uint16) if given."""
+    if len(kept):
+        return load(row, i, kept[i // LANES], -np.inf)
+    if i + LANES <= len(row):
+        return load(row, i, ALL, 0.0)
+    return load(row, i, first(len(row) - i), -np.inf)
+
+
+@inlined
+def group_range(row: np.ndarray, group: int) -> range:
+    return range(group * GROUP, min((group + 1) * GROUP, len(row)), LANES)
+
+
+@inlined
+def weights(scores: Vector, peak: float, scale: float) -> Vector:
+    # At scale 1 the float32 difference is the float64 one, rounded.
+    return simd.exp(scores - peak if scale == 1 else simd.scaled_gap(scores, peak, scale))
+
+
+@inlined
+def log_mass(mass: int) -> float:
+    return np.log(mass / 2.0**MASS_BITS)
+
+
+@helper
+def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> float:
+    """Fill in each group's best score, and return the row's: NaN if any is NaN or +inf."""
+    peak, sound = np.float32(-np.inf), ALL
+    for group in range(len(maxima)):
+        best = simd.splat(-np.inf)
+        for i in group_range(row, group):
+            scores = read(row, kept, i)
+            best = simd.maximum(scores, best)
+            sound &= simd.above(np.inf, scores)
+        maxima[group] = simd.lane_max(best)
+        peak = max(peak, maxima[group])
+    return peak if sound == ALL else np.float32(np.nan)
+
+
+@helper
+def total_mass(
+    row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, floor: float, peak: float, scale: float
+) -> int:
+    """The mass of the scores that are at least `floor`."""
+    mass = 0
+    for group in range(len(maxima)):
+        if maxima[group] >= floor:
+            for i in group_range(row, group):
+                scores = read(row, kept, i)
+                chosen = simd.where(simd.at_least(scores, floor), weights(scores, peak, scale), 0.0)
+                mass += simd.mass_sum(chosen)
+    return mass
+
+
+@helper
+def collect(
+    ids: np.ndarray,
+    values: np.ndarray,
+    row: np.ndarray,
+    kept: np.ndarray,
+    maxima: np.ndarray,
+    floor: float,
+) -> int:
+    """List the scores that are at least `floor`, in id order, and return how many there are."""
+    count = 0
+    for group in range(len(maxima)):
+        if maxima[group] >= floor:
+            for i in group_range(row, group):
+                lanes = simd.at_least(read(row, kept, i), floor)
+                while lanes:
+                    ids[count] = i + simd.lowest_bit(lanes)
+                    values[count] = row[ids[count]]
+                    count += 1
+                    lanes &= lanes - 1
+    return count
+
+
+@inlined
+def descending_key(value: float) -> int:
+    """An integer that is smaller for a greater score, and the same for both zeros."""
+    bits = simd.float_bits(value + np.float32(0.0))
+    return -bits if bits >= 0 else bits & 0x7FFFFFFF
+
+
+@helper
+def select(values: np.ndarray, masses: np.ndarray, target: int, work: np.ndarray) -> int:
+    """The index at which the masses reach `target`, taken by value descending, then by index.
+
+    Without `masses`, each value counts 1. This is a radix select: it narrows the range of keys to
+    one bucket at a time, and sorts nothing. `work` is int64, BUCKETS longer than `values`.
+    """
+    histogram, open_ = work[:BUCKETS], work[BUCKETS:]
+    count = len(values)
+    low = high = descending_key(values[0])
+    for index in range(count):
+        key = descending_key(values[index])
+        low, high = min(low, key), max(high, key)
+        open_[index] = key << 31 | index
+    while low < high:
+        shift = 0
+        while (high - low) >> shift >= BUCKETS:
+            shift += 1
+        histogram[:] = 0
+        for item in open_[:count]:
+            histogram[((item >> 31) - low) >> shift] += _mass_of(item, masses)
+        bucket = 0
+        while histogram[bucket] < target:
+            target -= histogram[bucket]
+            bucket += 1
+        low += bucket << shift
+        high = low + (1 << shift) - 1
+        left = 0
+        for item in open_[:count]:
+            open_[left] = item
+            left += low <= item >> 31 <= high
+        count = left
+        if count == 1:
+            break
+    for item in open_[:count]:
+        target -= _mass_of(item, masses)
+        if target <= 0:
+            break
+    return item & 0x7FFFFFFF
+
+
+@inlined
+def _mass_of(item: int, masses: np.ndarray) -> int:
+    return masses[item & 0x7FFFFFFF] if len(masses) else 1
+
+
+@helper
+def collect_best(
+    ids: np.ndarray,
+    values: np.ndarray,
+    row: np.ndarray,
+    kept: np.ndarray,
+    maxima: np.ndarray,
+    floor: float,
+    k: int,
+    work: np.ndarray,
+) -> int:
+    """As `collect`, but only the `k` best, lowest ids first among equals."""
+    if k <= len(maxima):  # k groups each hold a score this high
+        floor = max(floor, maxima[select(maxima, work[:0], k, work)])
+    count = collect(ids, values, row, kept, maxima, floor)
+    if count <= k:
+        return count
+    last = select(values[:count], work[:0], k, work)
+    cut, left = values[last], 0
+    for index in range(count):
+        if values[index] > cut or (values[index] == cut and index <= last):
+            ids[left], values[left] = ids[index], values[index]
+            left += 1
+    return left

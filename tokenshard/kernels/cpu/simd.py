@@ -1,0 +1,271 @@
+"""A vector of 16 float32 lanes for Numba code.
+
+The lane count is the same on every CPU (LLVM maps it to one AVX-512, two AVX2 or four NEON
+registers), so a sum over lanes has one order. A set of lanes is an integer with a bit for each.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from tokenshard.kernels.cpu.jit import inlined
+from tokenshard.kernels.interface import MASS_BITS
+
+LANES = 16
+ALL = (1 << LANES) - 1
+
+Vector = Any  # exists in compiled code only
+
+I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+FLOATS, DOUBLES, INTS, LONGS, FLAGS = (ir.VectorType(t, LANES) for t in (F32, F64, I32, I64, I1))
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+_vector = _VectorType()
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Call an LLVM intrinsic."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def spread(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+    """`scalar` in every lane."""
+    undefined = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(undefined, scalar, I32(0))
+    return builder.shuffle_vector(first, undefined, ir.VectorType(I32, lanes)(None))
+
+
+def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    """A pointer to element `index` of an array, counted flat from its start."""
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def _operation(result: Any, *params: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)` into a function for compiled code.
+
+    Arguments are cast to `params`, a scalar given for a vector is spread, and an array arrives as a
+    pointer to its first element.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            values = []
+            for param, given, value in zip(params, signature.args, args, strict=True):
+                if param is types.Array:
+                    value = address(context, builder, given, value, I64(0))
+                elif param is _vector and given is not _vector:
+                    value = spread(builder, context.cast(builder, value, given, types.float32))
+                else:
+                    value = context.cast(builder, value, given, param)
+                values.append(value)
+            return emit(builder, *values)
+
+        # Numba reads an intrinsic's arity from its signature.
+        typers = {
+            1: lambda _, a: (result(a), generate),
+            2: lambda _, a, b: (result(a, b), generate),
+            3: lambda _, a, b, c: (result(a, b, c), generate),
+            4: lambda _, a, b, c, d: (result(a, b, c, d), generate),
+        }
+        return intrinsic(typers[len(params)])
+
+    return decorate
+
+
+def _flags(builder: Any, lanes: Any) -> Any:
+    return builder.bitcast(builder.trunc(lanes, I16), FLAGS)
+
+
+def _lanes(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, I16), I64)
+
+
+def _at(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine all lanes, by halves."""
+    width = LANES
+    while width > 1:
+        width //= 2
+        halves = [ir.VectorType(I32, width)(list(range(s, s + width))) for s in (0, width)]
+        vector = combine(*(builder.shuffle_vector(vector, vector, half) for half in halves))
+    return builder.extract_element(vector, I32(0))
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_operation(_vector, _vector)
+def splat(builder: Any, value: Any) -> Any:
+    return value
+
+
+@_operation(_vector, types.Array, types.int64, types.int64, _vector)
+def load(builder: Any, array: Any, index: Any, lanes: Any, fill: Any) -> Any:
+    """`array[index + lane]` in the given lanes, `fill` in the others, which are not read."""
+    args = _at(builder, array, index), I32(4), _flags(builder, lanes), fill
+    return call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *args)
+
+
+@_operation(types.void, types.Array, types.int64, types.int64, _vector)
+def store(builder: Any, array: Any, index: Any, lanes: Any, value: Any) -> None:
+    args = value, _at(builder, array, index), I32(4), _flags(builder, lanes)
+    call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *args)
+
+
+@_operation(_vector, _vector, _vector, _vector)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, "llvm.fma.v16f32", FLOATS, a, b, c)
+
+
+@_operation(_vector, _vector, _vector)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    """`b` where either is NaN."""
+    return _larger(builder, a, b)
+
+
+@_operation(_vector, types.int64, _vector, _vector)
+def where(builder: Any, lanes: Any, a: Any, b: Any) -> Any:
+    return builder.select(_flags(builder, lanes), a, b)
+
+
+@_operation(types.int64, _vector, _vector)
+def above(builder: Any, a: Any, b: Any) -> Any:
+    """The lanes in which `a > b`."""
+    return _lanes(builder, builder.fcmp_ordered(">", a, b))
+
+
+@_operation(types.int64, _vector, _vector)
+def at_least(builder: Any, a: Any, b: Any) -> Any:
+    """The lanes in which `a >= b`."""
+    return _lanes(builder, builder.fcmp_ordered(">=", a, b))
+
+
+@_operation(types.float32, _vector)
+def lane_sum(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, builder.fadd)
+
+
+@_operation(types.float32, _vector)
+def lane_max(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
+
+
+@_operation(types.int64, types.int64)
+def count_bits(builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
+@_operation(types.int64, types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, I1(0))
+
+
+@_operation(types.int64, types.float32)
+def float_bits(builder: Any, value: Any) -> Any:
+    return builder.sext(builder.bitcast(value, I32), I64)
+
+
+@_operation(types.int64, types.int64, types.int64)
+def multiply_high(builder: Any, a: Any, b: Any) -> Any:
+    """The top half of the unsigned 128-bit product."""
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(a, wide), builder.zext(b, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), I64)
+
+
+@_operation(_vector, _vector, types.float64, types.float64)
+def scaled_gap(builder: Any, vector: Any, origin: Any, scale: Any) -> Any:
+    """`(vector - origin) * scale`, taken in float64 so that no temperature overflows it."""
+    gap = builder.fsub(builder.fpext(vector, DOUBLES), spread(builder, origin))
+    return builder.fptrunc(builder.fmul(gap, spread(builder, scale)), FLOATS)
+
+
+def _masses(builder: Any, weights: Any) -> Any:
+    # Adding 2**12 leaves the weight, rounded to MASS_BITS binary places, in the low bits. Unlike a
+    # conversion to int64, this is a vector instruction on every CPU.
+    shift = spread(builder, F64(2.0 ** (52 - MASS_BITS)))
+    shifted = builder.fadd(builder.fpext(weights, DOUBLES), shift)
+    return builder.sub(builder.bitcast(shifted, LONGS), builder.bitcast(shift, LONGS))
+
+
+@_operation(types.int64, _vector)
+def mass_sum(builder: Any, weights: Any) -> Any:
+    """The sum of the integer masses of weights between 0 and 1."""
+    return _fold(builder, _masses(builder, weights), builder.add)
+
+
+@_operation(types.void, types.Array, types.int64, _vector)
+def store_masses(builder: Any, array: Any, index: Any, weights: Any) -> None:
+    """Write all 16 integer masses into an int64 array."""
+    pointer = builder.bitcast(builder.gep(array, [index]), LONGS.as_pointer())
+    builder.store(_masses(builder, weights), pointer, align=8)
+
+
+@_operation(_vector, _vector, _vector)
+def _times_power_of_two(builder: Any, value: Any, exponent: Any) -> Any:
+    """`exponent` holds an integer in the low bits of each lane."""
+    bits = builder.shl(builder.bitcast(exponent, INTS), spread(builder, I32(23)))
+    return builder.bitcast(builder.add(builder.bitcast(value, INTS), bits), FLOATS)
+
+
+def _overload_operator(python: Callable[[Any, Any], Any], llvm: str) -> None:
+    apply = _operation(_vector, _vector, _vector)(lambda builder, a, b: getattr(builder, llvm)(a, b))
+
+    @overload(python, jit_options={"forceinline": True})
+    def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants the annotations of both to match
+        return (lambda a, b: apply(a, b)) if _vector in (a, b) else None
+
+
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")
+
+
+@inlined
+def first(count: int) -> int:
+    """The first `count` lanes; none if it is negative, and all if there are fewer."""
+    return (1 << max(0, min(count, LANES))) - 1
+
+
+_ROUNDER = 1.5 * 2**23  # adding this to a small float32 rounds it to an integer
+_LN2_HIGH = float(np.float32(math.log(2)))
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """e to the `x <= 0`, within 2 units in the last place; 0 below -86, and NaN for NaN."""
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    twos = rounded - _ROUNDER
+    rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
+    series = splat(1 / 5040)
+    for coefficient in _TAYLOR:
+        series = fma(series, rest, coefficient)
+    # Outside the range the maximum gives 0, or passes a NaN on.
+    return where(at_least(x, -86.0), _times_power_of_two(series, rounded), maximum(0.0, x))

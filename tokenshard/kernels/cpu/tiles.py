@@ -1,0 +1,158 @@
+"""The inner loop of every matrix product: a tile of sums that stays in registers.
+
+Each sum is one chain of fused multiply-adds, taken in order of depth. Its bits therefore depend
+neither on the tile's shape nor on its place in the tile.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tokenshard.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, address, call, spread
+
+_FEATURES = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+_AVX512 = "+avx512f" in _FEATURES.split(",")
+
+# Tile shapes, in rows and vectors, that nearly fill the register file.
+PANEL_ROWS, PANEL_VECTORS = (12, 2) if _AVX512 else (6, 1)
+PANEL_WIDTH = PANEL_VECTORS * LANES
+CACHE_ROWS, CACHE_VECTORS = (4, 4) if _AVX512 else (4, 1)
+
+_PREFETCH_BYTES = 2048
+
+
+def _emit_tile(
+    builder: Any,
+    rows: tuple[Any, int],
+    a: tuple[Any, Any],
+    load_b: Callable[[Any], list[Any]],
+    c: tuple[Any, Any],
+    vectors: int,
+    depth: Any,
+    accumulate: Any,
+) -> None:
+    """Emit `c (+)= a @ b`, unrolled once for each row count.
+
+    `rows` is the count and its limit; `a` and `c` are each a pointer and a row stride.
+    """
+    done = builder.append_basic_block("tile.done")
+    switch = builder.switch(rows[0], done)
+    for count in range(1, rows[1] + 1):
+        block = builder.append_basic_block(f"tile.{count}")
+        switch.add_case(I64(count), block)
+        builder.position_at_end(block)
+
+        a_rows = [builder.gep(a[0], [builder.mul(a[1], I64(r))]) for r in range(count)]
+        c_rows = [builder.gep(c[0], [builder.mul(c[1], I64(r))]) for r in range(count)]
+        cells = [
+            builder.bitcast(builder.gep(row, [I64(v * LANES)]), FLOATS.as_pointer())
+            for row in c_rows
+            for v in range(vectors)
+        ]
+        sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in cells]
+        with builder.if_then(accumulate):
+            for total, cell in zip(sums, cells, strict=True):
+                builder.store(builder.load(cell, align=4), total)
+
+        with cgutils.for_range(builder, depth) as loop:
+            b_vectors = load_b(loop.index)
+            for r, row in enumerate(a_rows):
+                factor = spread(builder, builder.load(builder.gep(row, [loop.index])))
+                for total, b in zip(sums[r * vectors :], b_vectors, strict=False):
+                    fused = call(builder, "llvm.fma.v16f32", FLOATS, factor, b, builder.load(total))
+                    builder.store(fused, total)
+
+        for total, cell in zip(sums, cells, strict=True):
+            builder.store(builder.load(total), cell, align=4)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
+    """One depth step of a panel, widened to float32. See `matmul.pack` for the storage types."""
+
+    def read(element: Any, count: int) -> Any:
+        vector = ir.VectorType(element, count)
+        return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=2)
+
+    floats = ir.VectorType(F32, PANEL_WIDTH)
+    if dtype == types.float32:
+        row = read(F32, PANEL_WIDTH)
+    elif dtype == types.int16:
+        row = builder.fpext(read(ir.HalfType(), PANEL_WIDTH), floats)
+    else:
+        half = PANEL_WIDTH // 2
+        pairs = read(I32, half)
+        low = builder.shl(pairs, spread(builder, I32(16), half))
+        high = builder.and_(pairs, spread(builder, I32(-65536), half))
+        both = ir.VectorType(I32, PANEL_WIDTH)(list(range(PANEL_WIDTH)))
+        row = builder.bitcast(builder.shuffle_vector(low, high, both), floats)
+    starts = range(0, PANEL_WIDTH, LANES)
+    picks = [ir.VectorType(I32, LANES)(list(range(start, start + LANES))) for start in starts]
+    return [builder.shuffle_vector(row, row, pick) for pick in picks]
+
+
+@intrinsic
+def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
+    """`out[:rows, :PANEL_WIDTH] = x[:rows] @ panel`, for up to PANEL_ROWS rows."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        arrays = [
+            context.make_array(array_type)(context, builder, array)
+            for array_type, array in zip(signature.args[:3], args, strict=False)
+        ]
+        out_width, depth, panel_width = (builder.extract_value(a.shape, 1) for a in arrays)
+
+        def load_b(step: Any) -> list[Any]:
+            pointer = builder.gep(arrays[2].data, [builder.mul(step, panel_width)])
+            # Hardware prefetch stops at each page boundary, which starves a one-row product.
+            as_bytes = builder.bitcast(pointer, cgutils.voidptr_t)
+            ahead = builder.gep(as_bytes, [I64(_PREFETCH_BYTES)])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+            return _load_panel_row(builder, pointer, panel.dtype)
+
+        a, c = (arrays[1].data, depth), (arrays[0].data, out_width)
+        count = args[3], PANEL_ROWS
+        _emit_tile(builder, count, a, load_b, c, PANEL_VECTORS, depth, cgutils.false_bit)
+
+    return types.void(out, x, panel, types.int64), generate
+
+
+@intrinsic
+def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate: Any) -> Any:
+    """`c (+)= a @ b` for up to CACHE_ROWS rows and CACHE_VECTORS vectors, all float32.
+
+    `c` and `a` are (array, offset, row stride). `b` is (array, starts, step): vector `v` at depth
+    `k` begins at element `starts[v] + k * step`, so each vector may lie in its own KV block.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def unpack(index: int) -> list[Any]:
+            kinds, values = signature.args[index], cgutils.unpack_tuple(builder, args[index])
+            return [address(context, builder, kinds[0], values[0], I64(0)), *values[1:]]
+
+        c_data, c_offset, c_stride = unpack(0)
+        a_data, a_offset, a_stride = unpack(1)
+        b_data, starts, step = unpack(2)
+        starts = address(context, builder, b[1], starts, I64(0))
+        columns = [
+            builder.gep(b_data, [builder.load(builder.gep(starts, [I64(v)]))])
+            for v in range(CACHE_VECTORS)
+        ]
+
+        def load_b(k: Any) -> list[Any]:
+            pointers = [builder.gep(column, [builder.mul(k, step)]) for column in columns]
+            return [builder.load(builder.bitcast(p, FLOATS.as_pointer()), align=4) for p in pointers]
+
+        a_rows = builder.gep(a_data, [a_offset]), a_stride
+        c_rows = builder.gep(c_data, [c_offset]), c_stride
+        count = args[3], CACHE_ROWS
+        _emit_tile(builder, count, a_rows, load_b, c_rows, CACHE_VECTORS, args[4], args[5])
+
+    return types.void(c, a, b, types.int64, types.int64, types.boolean), generate

@@ -1,0 +1,82 @@
+"""The scores that a row reports. Only the few wanted columns are ever widened or normalised."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenshard.kernels.interface import Draw, Kernels, Ranking
+from tokenshard.kernels.transfer import upload
+from tokenshard.sampling.rows import Rows
+from tokenshard.schema.records import RowFormat, Status, first_prompt_row
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def report(
+    kernels: Kernels,
+    scores: Tensor,
+    kept: Tensor | None,
+    temperature: Tensor,
+    tokens: Tensor,
+    rows: Rows,
+    row_format: RowFormat,
+) -> dict[str, Tensor]:
+    """The score outputs of rows that share a format, and the status of the scores behind them."""
+    ids, k = tokens[:, None], row_format.listed or 0
+    if row_format.listed_by_id:
+        listed = rows.entries(lambda rules: rules.listed_ids)
+        assert listed is not None
+        ids, k = torch.cat([ids, listed[1].view(len(ids), -1)], dim=1), 0
+    elif row_format.given:
+        ids = torch.cat([ids, _given_ids(rows, row_format.given)], dim=1)
+
+    ranking = kernels.rank(scores, kept, temperature, ids.contiguous(), k)
+    values = torch.cat([ranking.scores, ranking.top_scores], dim=1)
+    if row_format.normalised:
+        values = logprobs(values, ranking, temperature)
+    else:
+        values = _saturate(values.double() / temperature[:, None], values)
+    own, named, best = values.split([1, ids.shape[1] - 1, k], dim=1)
+
+    columns = {"status": status(ranking.peak), "score": own, "rank": ranking.ranks[:, 0]}
+    if row_format.listed_by_id:
+        ranks = ranking.ranks[:, 1:]
+        return columns | {"top_ids": ids[:, 1:], "top_scores": named, "top_ranks": ranks}
+    places = torch.arange(1, k + 1, dtype=torch.int32, device=ids.device)
+    if k:  # among equal scores, a listed token has the rank that the list gives it
+        place = ((ranking.top_ids == ids[:, :1]) * places).amax(dim=1)
+        columns["rank"] = torch.where(place > 0, place, columns["rank"])
+    return columns | {
+        "top_ids": ranking.top_ids,
+        "top_scores": best,
+        "top_ranks": places * (ranking.top_ids >= 0),
+        "given_scores": named,
+    }
+
+
+def logprobs(values: Tensor, row: Draw | Ranking, temperature: Tensor) -> Tensor:
+    """Normalise `values` [rows, n], with the same gaps that the kernels weigh."""
+    gaps = (values.double() - row.peak[:, None].double()) * temperature[:, None].reciprocal()
+    return _saturate(gaps, values) - row.log_mass[:, None]
+
+
+def status(peak: Tensor) -> Tensor:
+    """int32 [rows]: whether each row has a distribution at all."""
+    return (peak.isnan() * Status.NOT_FINITE.value + peak.isneginf() * Status.EMPTY.value).int()
+
+
+def _saturate(scaled: Tensor, values: Tensor) -> Tensor:
+    """To float32, so that minus infinity always means masked, however small the temperature."""
+    return scaled.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).float().masked_fill(values.isneginf(), -math.inf)
+
+
+def _given_ids(rows: Rows, width: int) -> Tensor:
+    ids = []
+    for run, place in rows.each():
+        params = run.rules.params
+        assert params.prompt_logprob_token_ids is not None
+        index = first_prompt_row(params) + run.start + place - (params.prompt_logprob_start or 0)
+        ids.append(params.prompt_logprob_token_ids[index] if index >= 0 else [-1] * width)
+    return upload(ids, np.int32, rows.device)

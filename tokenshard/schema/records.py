@@ -1,0 +1,179 @@
+"""Every per-token output, declared once.
+
+A logits row becomes one record: the outputs that its request asked for, side by side, in 4-byte
+words. Everything between the sampler and the final result (padding, the gather, reordering,
+slicing per request, deltas) moves whole records, so none of it can lose or misalign an output.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenshard.schema.params import LogprobsMode, SamplingParams
+
+WORD_BYTES = 4
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    REJECTED = 1  # the row's draft, or one before it, was not the token drawn
+    UNUSED = 2  # the row was reserved for a draft that the drafter did not make
+    NOT_FINITE = 3
+    EMPTY = 4
+    EXTENSION_FAULT = 5
+    OUTSIDE_MASK = 6
+
+
+class Route(enum.Enum):
+    GATHERED = enum.auto()  # to every rank, in the step's one all-gather
+    DIRECT = enum.auto()  # from the owner to the driver
+
+
+class Source(enum.Enum):
+    """The scores that a row reports."""
+
+    RAW = enum.auto()
+    PROCESSED = enum.auto()  # over the kept set, at the row's temperature
+    UNFILTERED = enum.auto()  # a greedy row's processed scores: all tokens, at temperature 1
+
+
+@dataclass(frozen=True, eq=False)
+class RowFormat:
+    """What a row reports. `_shared` makes equal formats one object, so they compare by identity."""
+
+    vocab: int
+    drafts: int = 0
+    source: Source = Source.RAW
+    normalised: bool = True  # logprobs, not logits
+    listed: int | None = None  # entries scored beside the token itself; None scores nothing
+    listed_by_id: bool = False  # the entries are ids that the request names, not the best
+    given: int = 0  # ids that the request names per prompt position
+    mask_bound: int = 0  # the most ids that a mask can hold; 0 reports no mask
+    logits: bool = False
+
+    @property
+    def needs_raw(self) -> bool:
+        return self.logits or (self.listed is not None and self.source is Source.RAW)
+
+    @property
+    def bitmap_words(self) -> int:
+        return -(-self.vocab // 32)
+
+    @property
+    def mask_as_ids(self) -> bool:
+        return 0 < self.mask_bound <= self.bitmap_words
+
+    @property
+    def mask_as_bitmap(self) -> bool:
+        return self.mask_bound > self.bitmap_words
+
+    @functools.cached_property
+    def gathered(self) -> np.dtype:
+        return self._record(Route.GATHERED)
+
+    @functools.cached_property
+    def direct(self) -> np.dtype:
+        return self._record(Route.DIRECT)
+
+    def _record(self, route: Route) -> np.dtype:
+        wanted = [out for out in OUTPUTS if out.route is route and out.wanted(self)]
+        return np.dtype(
+            [(out.name, out.dtype, (out.width(self),) if out.width else ()) for out in wanted]
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: type[np.int32] | type[np.float32]
+    wanted: Callable[[RowFormat], object]
+    width: Callable[[RowFormat], int | None] | None = None  # None is one value a row
+    route: Route = Route.GATHERED
+
+
+def _scored(row: RowFormat) -> bool:
+    return row.listed is not None
+
+
+# The first four outputs steer the engine, which finds them at these words of a record.
+STATUS_WORD, TOKEN_WORD, DRAFT_COUNT_WORD, DRAFTS_WORD = range(4)
+
+OUTPUTS = (
+    Output("status", np.int32, lambda row: True),
+    Output("token", np.int32, lambda row: True),
+    Output("draft_count", np.int32, lambda row: row.drafts),
+    Output("drafts", np.int32, lambda row: row.drafts, lambda row: row.drafts),
+    Output("score", np.float32, _scored),
+    Output("rank", np.int32, _scored),
+    Output("top_ids", np.int32, _scored, lambda row: row.listed),
+    Output("top_scores", np.float32, _scored, lambda row: row.listed),
+    Output("top_ranks", np.int32, _scored, lambda row: row.listed),
+    Output("given_scores", np.float32, lambda row: row.given, lambda row: row.given),
+    Output("sampling_logprob", np.float32, lambda row: row.mask_bound),
+    Output("mask_size", np.int32, lambda row: row.mask_bound),
+    Output("mask_ids", np.int32, lambda row: row.mask_as_ids, lambda row: row.mask_bound),
+    Output("mask_bitmap", np.int32, lambda row: row.mask_as_bitmap, lambda row: row.bitmap_words),
+    Output("logits", np.float32, lambda row: row.logits, lambda row: row.vocab, Route.DIRECT),
+)
+
+_shared = functools.lru_cache(maxsize=4096)(RowFormat)
+
+_LOGPROB_MODES = (LogprobsMode.RAW_LOGPROBS, LogprobsMode.PROCESSED_LOGPROBS)
+PROCESSED_MODES = (LogprobsMode.PROCESSED_LOGPROBS, LogprobsMode.PROCESSED_LOGITS)
+
+
+def output_format(
+    params: SamplingParams, vocab: int, drafts: int, custom_sampler: bool
+) -> RowFormat:
+    """The format of a request's generated or traced rows."""
+    ids = params.logprob_token_ids
+    listed = len(ids) if ids else _listed(params.logprobs, vocab)
+    source = Source.RAW
+    if listed is not None and params.logprobs_mode in PROCESSED_MODES:
+        greedy = params.temperature == 0 and not custom_sampler
+        source = Source.UNFILTERED if greedy else Source.PROCESSED
+    return _shared(
+        vocab,
+        drafts=0 if params.trace_decode_token_ids else drafts,
+        source=source,
+        normalised=params.logprobs_mode in _LOGPROB_MODES,
+        listed=listed,
+        listed_by_id=bool(ids),
+        mask_bound=_mask_bound(params, vocab, custom_sampler) if params.return_sampling_mask else 0,
+        logits=params.return_sample_logits,
+    )
+
+
+def prompt_format(params: SamplingParams, vocab: int) -> RowFormat | None:
+    """The format of a request's prompt rows, if it wants any."""
+    given = params.prompt_logprob_token_ids
+    if params.prompt_logprobs is None and not given and not params.return_prompt_logits:
+        return None
+    return _shared(
+        vocab,
+        normalised=params.logprobs_mode in _LOGPROB_MODES,
+        listed=_listed(params.prompt_logprobs, vocab),
+        given=len(given[0]) if given else 0,
+        logits=params.return_prompt_logits,
+    )
+
+
+def first_prompt_row(params: SamplingParams) -> int:
+    """The first position whose logits a request's prompt outputs need."""
+    return 0 if params.return_prompt_logits else params.prompt_logprob_start or 0
+
+
+def _listed(count: int | None, vocab: int) -> int | None:
+    return vocab if count == -1 else count and min(count, vocab)
+
+
+def _mask_bound(params: SamplingParams, vocab: int, custom_sampler: bool) -> int:
+    if params.temperature == 0 and not custom_sampler:
+        return 1
+    if params.trace_sampling_mask:
+        return min(vocab, max(map(len, params.trace_sampling_mask)))
+    bound = min(vocab, len(params.allowed_token_ids or ()) or vocab)
+    return min(bound, params.top_k) if params.top_k > 0 and not custom_sampler else bound

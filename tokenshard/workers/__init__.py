@@ -1,0 +1,1 @@
+"""Internal. One rank: its slice of the model, its KV cache and its step."""

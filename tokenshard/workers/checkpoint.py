@@ -1,0 +1,94 @@
+"""Finds a checkpoint's files and reads slices of its tensors. Only safetensors are ever opened."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenshard.schema.errors import ConfigError
+
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
+    """The folder that holds a hub model's matching files. Its name is the commit."""
+    from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
+
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(files), ignore_patterns=["*/*"]
+        )
+    except Exception as error:  # the hub client's errors have no common base
+        reason = next((line for line in str(error).splitlines() if line.strip()), "")
+        raise ConfigError(
+            f"{name!r} is not a folder, and could not be fetched from the Hugging Face hub "
+            f"({type(error).__name__}: {reason})"
+        ) from error
+    return Path(str(folder))
+
+
+class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
+    """An open checkpoint, single-file or indexed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Any] = {}  # by tensor name
+        with contextlib.ExitStack() as stack:
+            for path in _weight_files(folder):
+                try:
+                    file = stack.enter_context(safe_open(path, framework="pt"))
+                except (SafetensorError, OSError) as error:
+                    raise ConfigError(f"{path} is missing or damaged: {error}") from error
+                names = file.keys()
+                if twice := self._files.keys() & names:
+                    raise ConfigError(f"{path} repeats {min(twice)}, which another file holds")
+                self._files |= dict.fromkeys(names, file)
+            self._stack = stack.pop_all()
+        # Older checkpoints store rotary frequencies, which follow from config.json.
+        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        """A copy of `part` of a tensor, which must have `shape`."""
+        if name not in self._files:
+            raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
+        stored = self._files[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            found = f"{name} in {self._folder} has shape {stored.get_shape()}"
+            raise ConfigError(f"{found}, but config.json implies {list(shape)}")
+        tensor = stored[part]
+        if tensor.dtype not in FLOAT_TYPES:
+            raise ConfigError(f"{name} is {tensor.dtype}; only 16- and 32-bit floats are supported")
+        self._unread.discard(name)
+        # A view would keep the file mapped, and change when someone overwrites it.
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            raise ConfigError(
+                f"the checkpoint in {self._folder} holds {len(self._unread)} tensors that its "
+                f"config.json does not account for, such as {min(self._unread)}"
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise ConfigError(f"{folder} has no {single.name} or {index.name}; only safetensors are read")
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{index} is damaged: {error!r}") from error

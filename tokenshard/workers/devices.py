@@ -1,0 +1,49 @@
+"""Which device and arithmetic a rank uses, and how much memory it has to spare."""
+
+import contextlib
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from tokenshard.schema.config import Device, DType, EngineConfig
+from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.model import ModelSpec
+
+_HOST_SHARE = 0.25  # a CPU engine shares the machine's memory with everything else on it
+
+
+def resolve_device(config: EngineConfig, index: int = 0) -> torch.device:
+    if config.device is not Device.CPU and torch.cuda.is_available():
+        return torch.device("cuda", index)
+    if config.device is Device.CUDA:
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} finds no CUDA device")
+    return torch.device("cpu")
+
+
+def resolve_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return getattr(torch, spec.dtype if config.dtype is DType.AUTO else config.dtype)
+    if config.dtype not in (DType.AUTO, DType.FLOAT32):
+        raise ConfigError(f"dtype is {config.dtype}, but the CPU computes in float32 only")
+    return torch.float32
+
+
+def platform_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def spare_bytes(config: EngineConfig, device: torch.device, working_bytes: int) -> int:
+    """What this rank may spend on its KV cache, if a step needs `working_bytes`."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device)
+        return int(min(free, allowed)) - working_bytes
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # no container limit
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(available * _HOST_SHARE * config.gpu_memory_utilization / config.tensor_parallel_size)

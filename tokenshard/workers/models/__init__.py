@@ -1,0 +1,1 @@
+"""Model definitions. They name tensors and order layers; `workers.layers` does the sharding."""

@@ -1,0 +1,88 @@
+"""One rank of the engine. It is a plain class: executors decide where it runs."""
+
+from collections import deque
+from pathlib import Path
+
+import torch
+
+from tokenshard.collectives.group import Group
+from tokenshard.kernels import kernels_for
+from tokenshard.kernels.transfer import Download
+from tokenshard.sampling.drafters import NgramDrafter
+from tokenshard.sampling.extensions import Extensions
+from tokenshard.sampling.sampler import Sampler
+from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.steps import StepPlan, StepResult
+from tokenshard.schema.workers import WorkerSetup
+from tokenshard.workers import devices
+from tokenshard.workers.checkpoint import WEIGHT_FILES, Checkpoint, download
+from tokenshard.workers.kv_cache import PagedCache
+from tokenshard.workers.layers import Layers
+from tokenshard.workers.models.llama import Llama
+from tokenshard.workers.readouts import TILE_ROWS, Readouts
+from tokenshard.workers.sequences import Sequences
+from tokenshard.workers.warmup import warmup_plan
+
+
+class Worker:
+    def __init__(self, setup: WorkerSetup, group: Group, device: torch.device) -> None:
+        self._setup, self._group, self._device = setup, group, device
+        self.platform = devices.platform_name(device)
+        self.runs_ahead = device.type == "cuda"  # whether `launch` returns before its step is done
+
+        kernels = kernels_for(device)
+        dtype = devices.resolve_dtype(setup.config, setup.spec, device)
+        folder = Path(setup.checkpoint)
+        if setup.revision:
+            folder = download(setup.checkpoint, WEIGHT_FILES, setup.revision)
+        with Checkpoint(folder) as checkpoint:
+            layers = Layers(checkpoint, kernels, group, device, dtype)
+            self._model = Llama(layers, setup.spec, setup.max_model_len)
+            checkpoint.check_all_read()
+
+        heads = self._model.cached_heads
+        self._cache = PagedCache(kernels, heads, setup.config.block_size, device, dtype)
+        self._sequences = Sequences(setup, device)
+        self._sampler = Sampler(kernels, Extensions(setup.config), setup.undrawable_ids, device)
+        self._drafter = NgramDrafter()
+        self._launched: deque[tuple[Download, Download, list[tuple[int, int, str]]]] = deque()
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> None:
+        """Start a step. Nothing here waits for the device."""
+        self._sequences.update(plan)
+        tokens, batch = self._sequences.advance(plan)
+        hidden = self._model(tokens, batch, self._cache.layers)
+        self._cache.copy(plan.copies)
+
+        readouts = Readouts(plan, batch.positions, self._sequences, self._group, self._setup)
+        for tile in readouts.exchange(hidden, self._model.head):
+            readouts.record(tile, self._sampler(tile.logits, tile.rows))
+        gathered = readouts.gather(self._drafter)
+        readouts.commit(gathered)
+
+        reply = gathered if self._group.rank == 0 else gathered[:0]
+        self._launched.append((Download(reply), Download(readouts.direct()), readouts.faults))
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest launched step."""
+        gathered, direct, faults = self._launched.popleft()
+        return StepResult(gathered=gathered.wait(), direct=direct.wait(), faults=faults)
+
+    def max_kv_blocks(self) -> int:
+        config, spec = self._setup.config, self._setup.spec
+        # An upper estimate: a few float32 copies of the widest activations and of a logits tile.
+        activations = config.max_num_batched_tokens * 4 * (spec.hidden_size + spec.intermediate_size)
+        working_bytes = 4 * (activations + 6 * TILE_ROWS * spec.vocab_size)
+        spare = devices.spare_bytes(config, self._device, working_bytes)
+        return max(0, spare // self._cache.block_bytes)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Get ready to run. All ranks call this together."""
+        try:
+            self._cache.resize(num_blocks)
+        except RuntimeError as error:
+            size = f"{num_blocks} blocks ({num_blocks * self._cache.block_bytes / 2**30:.1f} GiB)"
+            raise ConfigError(f"no memory for a KV cache of {size}; lower num_kv_blocks") from error
+        self.launch(warmup_plan(self._setup.config))
+        self.collect()
