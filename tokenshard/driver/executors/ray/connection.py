@@ -1,0 +1,83 @@
+"""This process's connection to Ray: the host's if it has one, else one that executors share."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+
+import ray
+from ray.util.client import ray as ray_client
+
+from tokenshard.driver.executors.placement import cluster_address, is_listening
+from tokenshard.driver.executors.ray import guest
+from tokenshard.driver.executors.ray.private import PrivateRay
+from tokenshard.schema.errors import ConfigError
+
+NO_CLIENT = "Ray Client (ray://) is not supported: run on the cluster with `ray job submit`"
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    is_private: bool  # started by this process, so that it has no other users and cannot grow
+    connection_id: str | None
+
+    @property
+    def is_connected(self) -> bool:
+        """Ask before calling Ray: after `ray.shutdown()`, any call would start a new cluster."""
+        return guest.connection_id() == self.connection_id
+
+
+class _SharedConnection:
+    """Ray allows a process one connection, so the first executor opens it and the last closes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._private_id: str | None = None
+        self._opened = contextlib.ExitStack()  # what we started; empty on the host's connection
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[Cluster]:
+        with self._lock:
+            if ray_client.is_connected():
+                raise ConfigError(NO_CLIENT)
+            if not ray.is_initialized():
+                self._opened.close()  # if we had a connection, the host has shut it down
+                self._open()
+            current = guest.connection_id()
+            self._users += 1
+        try:
+            yield Cluster(is_private=current == self._private_id, connection_id=current)
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._opened.close()
+
+    def _open(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if (address := cluster_address()) is not None:
+                _join(address, stack)
+            else:
+                private = PrivateRay()
+                stack.callback(private.stop)
+                stack.enter_context(guest.connected(private.address, private.token))
+                self._private_id = guest.connection_id()
+            self._opened = stack.pop_all()
+
+
+def _join(address: str, stack: contextlib.ExitStack) -> None:
+    if "://" in address:
+        raise ConfigError(NO_CLIENT)
+    try:
+        if address != "auto" and not is_listening(address):  # Ray would keep trying for minutes
+            raise ConnectionError("nothing answers there")
+        stack.enter_context(guest.connected(address))
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
+            "Set RAY_ADDRESS=local to run on a private Ray instead."
+        ) from error
+
+
+connect = _SharedConnection()
