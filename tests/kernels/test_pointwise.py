@@ -31,10 +31,12 @@ def test_norm_has_the_same_bits_in_any_batch(typed_kernels, hidden):
     kernels, dtype = typed_kernels
     x, residual = torch.randn(2, 9, hidden).to(dtype)
     weight = torch.randn(hidden)
-    whole = kernels.add_rms_norm(x, residual.clone(), weight, 1e-5)
+    total = residual.clone()
+    whole = kernels.add_rms_norm(x, total, weight, 1e-5)
     for rows in (slice(0, 1), slice(3, 4), slice(1, 8)):
-        part = kernels.add_rms_norm(x[rows], residual.clone()[rows], weight, 1e-5)
-        assert_same_bits(part, whole[rows])
+        view = residual.clone()[rows]
+        assert_same_bits(kernels.add_rms_norm(x[rows], view, weight, 1e-5), whole[rows])
+        assert_same_bits(view, total[rows])
 
 
 @pytest.mark.parametrize(("rows", "width"), SHAPES)

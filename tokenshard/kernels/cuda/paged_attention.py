@@ -19,6 +19,7 @@ from tokenshard.kernels.cuda.rope import cache_index
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch, Heads, KVCache
 
+TILE_KEYS = tl.constexpr(64)
 SPAN = tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a lane that has seen nothing never takes inf - inf
 NO_WINDOW = 2**30
@@ -84,7 +85,6 @@ def _attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     TILE_DIM: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     first_lane, end_lane = _find_lanes(row_starts, sequences, GROUP, LANES)
@@ -180,9 +180,9 @@ def attention(
 ) -> Tensor:
     rows, sequences = len(queries), len(batch.row_starts) - 1
     window = min(window or NO_WINDOW, NO_WINDOW)
-    # The tile follows from the model alone. Wide vectors get fewer keys, to fit shared memory.
+    # The tile follows from the model alone. Wide vectors get a smaller one, to fit in registers.
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
-    lanes, tile_keys = 64, 64 if tile_dim * queries.itemsize <= 256 else 32
+    lanes, stages = (64, 2) if tile_dim * queries.itemsize <= 256 else (32, 1)
 
     spans = triton.cdiv(batch.max_length, SPAN.value)
     decoding = batch.max_rows * heads.group <= lanes
@@ -217,10 +217,9 @@ def attention(
         GROUP=heads.group,
         DIM=heads.dim,
         TILE_DIM=tile_dim,
-        TILE_KEYS=tile_keys,
         LANES=lanes,
-        num_warps=4,
-        num_stages=2,
+        num_warps=8,  # with 4, the two running sums spill
+        num_stages=stages,
     )
     # Launched even when idle, so that the first call compiles all that a later one can need.
     runtime.launch(

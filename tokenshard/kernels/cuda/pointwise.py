@@ -1,5 +1,6 @@
 """The residual norm and the gated activation."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -49,7 +50,8 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Ten
         num_warps=min(max(tile // 512, 1), 16),
     )
     if updated is not residual:
-        residual.copy_(updated)
+        # Unlike the method, the operator also runs on fake CUDA tensors in a CPU build of torch.
+        torch.ops.aten.copy_(residual, updated)
     return out
 
 

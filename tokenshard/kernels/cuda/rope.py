@@ -7,7 +7,7 @@ from torch import Tensor
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
-TILE_HEADS = tl.constexpr(16)
+TILE_VECTORS = tl.constexpr(16)  # (row, head) pairs
 
 
 def block_shapes(heads: Heads, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -39,6 +39,7 @@ def _rope_and_cache(
     slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
+    rows: tl.int32,
     max_blocks: tl.int32,
     block_size: tl.int32,
     query_heads: tl.int32,
@@ -47,14 +48,15 @@ def _rope_and_cache(
     HALF: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    i = tl.arange(0, TILE_HALF)[None, :]
     all_heads = query_heads + 2 * kv_heads
-    inside = (head < all_heads) & (i < HALF)
+    vector = tl.program_id(0) * TILE_VECTORS + tl.arange(0, TILE_VECTORS)[:, None]
+    row, head = (vector // all_heads).to(tl.int64), vector % all_heads
+    i = tl.arange(0, TILE_HALF)[None, :]
+    live = row < rows
+    inside = live & (i < HALF)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
 
-    source = qkv + (row * all_heads + head) * (2 * HALF) + i
+    source = qkv + vector.to(tl.int64) * (2 * HALF) + i
     raw_low, raw_high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_weight is not None:
@@ -63,12 +65,13 @@ def _rope_and_cache(
         j = i + HALF
         high = high * scale * _pick_weight(is_query, query_weight + j, key_weight + j, i < HALF)
 
-    position = tl.load(positions + row)
-    angles = rotary + position * (2 * HALF) + i
-    cos, sin = tl.load(angles, i < HALF), tl.load(angles + HALF, i < HALF)
+    position = tl.load(positions + row, live, 0).to(tl.int32)
+    angles = rotary + position.to(tl.int64) * (2 * HALF) + i
+    cos, sin = tl.load(angles, inside), tl.load(angles + HALF, inside)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    block = tl.load(block_tables + tl.load(slots + row) * max_blocks + position // block_size)
+    table = block_tables + tl.load(slots + row, live, 0) * max_blocks
+    block = tl.load(table + position // block_size, live, 0)
     kv_head = head - query_heads - tl.where(is_value, kv_heads, 0)
     cached = cache_index(block, kv_head, position, kv_heads, block_size) * (2 * HALF) + i
     query = (row * query_heads + head) * (2 * HALF) + i
@@ -98,7 +101,7 @@ def rope_and_cache(
     queries = qkv.new_empty(len(qkv), heads.queries * heads.dim)
     runtime.launch(
         _rope_and_cache,
-        (len(qkv), triton.cdiv(heads.queries + 2 * heads.kv, TILE_HEADS.value)),
+        (triton.cdiv(qkv.numel() // heads.dim, TILE_VECTORS.value),),
         runtime.align(qkv),
         runtime.align(rotary),
         norm.query_weight if norm else None,
@@ -109,6 +112,7 @@ def rope_and_cache(
         batch.slots,
         batch.positions,
         batch.block_tables,
+        len(qkv),
         batch.block_tables.stride(0),
         cache.block_size,
         heads.queries,

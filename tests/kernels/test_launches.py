@@ -1,0 +1,50 @@
+"""The Triton backend's host code, on fake CUDA tensors: these raise if the host reads them."""
+
+import importlib
+import inspect
+import pkgutil
+
+import pytest
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tests.kernels.launches import MODELS, STEPS, Rank
+from tokenshard.kernels import cuda
+from tokenshard.kernels.cuda import runtime
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """(kernel, grid, arguments) of each launch, for an uneven shard over all kinds of step."""
+    recorded = []
+    monkeypatch.setattr(
+        runtime, "launch", lambda kernel, grid, *args, **_: recorded.append((kernel, grid, args))
+    )
+    with FakeTensorMode():
+        rank = Rank(MODELS["Qwen3-32B"], torch.bfloat16, "cuda", size=3, index=1)
+        for step in STEPS:
+            rank.run(step)
+    return recorded
+
+
+def test_every_launch_has_device_tensors_and_a_legal_grid(launches):
+    for kernel, grid, arguments in launches:
+        devices = {argument.device.type for argument in arguments if torch.is_tensor(argument)}
+        assert devices == {"cuda"}, kernel
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), kernel
+
+
+def test_these_steps_launch_every_kernel(launches):
+    """A kernel that they missed would escape the compile tests too."""
+    declared = {
+        value
+        for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")
+        for value in vars(importlib.import_module(module.name)).values()
+        if "@runtime.kernel" in source_of(value)
+    }
+    assert {kernel for kernel, grid, _ in launches if all(grid)} == declared
+
+
+def source_of(value):
+    return inspect.getsource(value.fn) if isinstance(value, triton.KernelInterface) else ""
