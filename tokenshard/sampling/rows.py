@@ -27,7 +27,11 @@ class Rules:
         self._device = device
         self._output_format = output_format(params, vocab, drafts, settings.custom_sampler)
         self._prompt_format = prompt_format(params, vocab)
-        self.penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.penalties = (
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
         self.penalised = self.penalties != (1, 0, 0)
         self.extended = bool(settings.processors or settings.custom_sampler)
 
@@ -134,7 +138,9 @@ class Rows:
         present = [entries for entries in tables if entries is not None]
         if present[0].dim() == 2:
             width = max(entries.shape[1] for entries in present)
-            present = [torch.nn.functional.pad(t, (0, width - t.shape[1]), value=-1) for t in present]
+            present = [
+                torch.nn.functional.pad(t, (0, width - t.shape[1]), value=-1) for t in present
+            ]
         return rows, torch.cat(present)
 
     def next_tokens(self) -> Tensor:

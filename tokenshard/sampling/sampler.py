@@ -90,7 +90,9 @@ class Sampler:
                 columns |= {"sampling_logprob": drawn[where], "mask_size": draw.counts[where]}
                 columns["mask_bitmap"] = draw.kept[where]
             if row_format.mask_as_ids:
-                columns["mask_ids"] = self._kernels.bitmap_ids(draw.kept[where], row_format.mask_bound)
+                columns["mask_ids"] = self._kernels.bitmap_ids(
+                    draw.kept[where], row_format.mask_bound
+                )
             if row_format.drafts:  # filled in once all of a sequence's rows are sampled
                 drafts = tokens.new_zeros(len(tokens[where]), row_format.drafts)
                 columns |= {"drafts": drafts, "draft_count": drafts[:, 0]}
@@ -123,7 +125,8 @@ def _outcome(draw: Draw, rows: Rows, faults: dict[int, str]) -> tuple[Tensor, Te
         word = draw.kept.gather(1, (tokens // BITMAP_WORD).long()[:, None])[:, 0]
         outside = (word >> tokens % BITMAP_WORD) & 1 == 0
         masked = rows.column(
-            lambda run: bool(run.format.mask_bound or run.rules.params.trace_sampling_mask), np.bool_
+            lambda run: bool(run.format.mask_bound or run.rules.params.trace_sampling_mask),
+            np.bool_,
         )
         status.masked_fill_(outside & masked & (status == 0), Status.OUTSIDE_MASK.value)
     if faults:

@@ -69,7 +69,9 @@ def status(peak: Tensor) -> Tensor:
 
 def _saturate(scaled: Tensor, values: Tensor) -> Tensor:
     """To float32, so that minus infinity always means masked, however small the temperature."""
-    return scaled.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).float().masked_fill(values.isneginf(), -math.inf)
+    return (
+        scaled.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).float().masked_fill(values.isneginf(), -math.inf)
+    )
 
 
 def _given_ids(rows: Rows, width: int) -> Tensor:

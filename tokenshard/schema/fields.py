@@ -8,10 +8,13 @@ import reprlib
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-import numpy as np
+
+from tokenshard.schema.errors import InvalidRequestError
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,24 @@ def check_fields(
     good, problems = {}, []
     for name, value in values.items():
         if name not in types:
-            message = f"unknown or unsupported {noun} {name!r}{suggestion(name, types)}"
-            problems.append(Problem(name, message))
+            message = f"unknown or unsupported {noun} {name!r}{suggestion(str(name), types)}"
+            problems.append(Problem(str(name), message))
             continue
         try:
             good[name] = _convert(value, types[name])
-        except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
+        except (msgspec.ValidationError, OverflowError, UnicodeError, RecursionError) as error:
             reason = _choices(types[name]) or str(error).replace("`", "")
             message = f"{name}={reprlib.repr(value)}: {reason[0].lower()}{reason[1:]}"
             problems.append(Problem(name, message))
     return good, problems
+
+
+def checked(struct: type[S], values: Mapping[str, Any], noun: str) -> S:
+    """A part of a request, built from `values` if they are all good."""
+    good, problems = check_fields(struct, values, noun)
+    if problems:
+        raise InvalidRequestError("; ".join(p.message for p in problems), problems[0].field)
+    return struct(**good)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -69,7 +80,7 @@ def plain(value: Any) -> Any:
 def _convert(value: Any, annotation: Any) -> Any:
     # JSON spells the ids that key a mapping as strings.
     converted = msgspec.convert(plain(_integer_keys(value, annotation)), annotation, str_keys=True)
-    if isinstance(converted, float | np.floating) and not math.isfinite(converted):
+    if isinstance(converted, float) and not math.isfinite(converted):
         raise msgspec.ValidationError("Expected a finite number")
     return converted
 

@@ -23,6 +23,14 @@ class LogprobsMode(enum.StrEnum):
     PROCESSED_LOGPROBS = "processed_logprobs"
     PROCESSED_LOGITS = "processed_logits"
 
+    @property
+    def processed(self) -> bool:
+        return self in (self.PROCESSED_LOGPROBS, self.PROCESSED_LOGITS)
+
+    @property
+    def normalised(self) -> bool:
+        return self in (self.RAW_LOGPROBS, self.PROCESSED_LOGPROBS)
+
 
 class RequestOutputKind(enum.IntEnum):
     CUMULATIVE = 0

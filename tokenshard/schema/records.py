@@ -78,6 +78,12 @@ class RowFormat:
     def direct(self) -> np.dtype:
         return self._record(Route.DIRECT)
 
+    @property
+    def score_bytes(self) -> int:
+        """A row's size without its mask, which is never more than a bit per token id."""
+        masks = self.bitmap_words if self.mask_as_bitmap else self.mask_bound
+        return self.gathered.itemsize + self.direct.itemsize - masks * WORD_BYTES
+
     def _record(self, route: Route) -> np.dtype:
         wanted = [out for out in OUTPUTS if out.route is route and out.wanted(self)]
         return np.dtype(
@@ -121,9 +127,6 @@ OUTPUTS = (
 
 _shared = functools.lru_cache(maxsize=4096)(RowFormat)
 
-_LOGPROB_MODES = (LogprobsMode.RAW_LOGPROBS, LogprobsMode.PROCESSED_LOGPROBS)
-PROCESSED_MODES = (LogprobsMode.PROCESSED_LOGPROBS, LogprobsMode.PROCESSED_LOGITS)
-
 
 def output_format(
     params: SamplingParams, vocab: int, drafts: int, custom_sampler: bool
@@ -132,14 +135,14 @@ def output_format(
     ids = params.logprob_token_ids
     listed = len(ids) if ids else _listed(params.logprobs, vocab)
     source = Source.RAW
-    if listed is not None and params.logprobs_mode in PROCESSED_MODES:
+    if listed is not None and _mode(params).processed:
         greedy = params.temperature == 0 and not custom_sampler
         source = Source.UNFILTERED if greedy else Source.PROCESSED
     return _shared(
         vocab,
         drafts=0 if params.trace_decode_token_ids else drafts,
         source=source,
-        normalised=params.logprobs_mode in _LOGPROB_MODES,
+        normalised=_mode(params).normalised,
         listed=listed,
         listed_by_id=bool(ids),
         mask_bound=_mask_bound(params, vocab, custom_sampler) if params.return_sampling_mask else 0,
@@ -154,7 +157,7 @@ def prompt_format(params: SamplingParams, vocab: int) -> RowFormat | None:
         return None
     return _shared(
         vocab,
-        normalised=params.logprobs_mode in _LOGPROB_MODES,
+        normalised=_mode(params).normalised,
         listed=_listed(params.prompt_logprobs, vocab),
         given=len(given[0]) if given else 0,
         logits=params.return_prompt_logits,
@@ -164,6 +167,11 @@ def prompt_format(params: SamplingParams, vocab: int) -> RowFormat | None:
 def first_prompt_row(params: SamplingParams) -> int:
     """The first position whose logits a request's prompt outputs need."""
     return 0 if params.return_prompt_logits else params.prompt_logprob_start or 0
+
+
+def _mode(params: SamplingParams) -> LogprobsMode:
+    assert params.logprobs_mode is not None, "admission fills in the engine's default"
+    return params.logprobs_mode
 
 
 def _listed(count: int | None, vocab: int) -> int | None:

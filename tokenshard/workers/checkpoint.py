@@ -87,8 +87,13 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if not index.exists():
-        raise ConfigError(f"{folder} has no {single.name} or {index.name}; only safetensors are read")
+        raise ConfigError(
+            f"{folder} has no {single.name} or {index.name}; only safetensors are read"
+        )
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        return [
+            folder / name
+            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{index} is damaged: {error!r}") from error

@@ -85,7 +85,9 @@ class Layers:
         linear = self.fan_out([self.columns(name, outputs)], sum(widths), bias)
         if group.size == 1:
             return linear
-        return lambda x: gather_columns(group, linear(gather_columns(group, x, widths)), output_widths)
+        return lambda x: gather_columns(
+            group, linear(gather_columns(group, x, widths)), output_widths
+        )
 
     def heads(self, queries: int, kv: int, dim: int) -> tuple[Heads, slice, slice]:
         """This rank's heads, and their columns in the query and in the key or value projection.

@@ -72,7 +72,9 @@ class Worker:
     def max_kv_blocks(self) -> int:
         config, spec = self._setup.config, self._setup.spec
         # An upper estimate: a few float32 copies of the widest activations and of a logits tile.
-        activations = config.max_num_batched_tokens * 4 * (spec.hidden_size + spec.intermediate_size)
+        activations = (
+            config.max_num_batched_tokens * 4 * (spec.hidden_size + spec.intermediate_size)
+        )
         working_bytes = 4 * (activations + 6 * TILE_ROWS * spec.vocab_size)
         spare = devices.spare_bytes(config, self._device, working_bytes)
         return max(0, spare // self._cache.block_bytes)

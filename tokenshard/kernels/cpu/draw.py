@@ -146,7 +146,8 @@ def _keep(
             for i in rows.group_range(row, group):
                 scores = rows.read(row, kept[:0], i)
                 ties = simd.at_least(scores, lowest) & first(last_id + 1 - i)
-                if lanes := simd.above(scores, lowest) | ties:
+                lanes = simd.above(scores, lowest) | ties
+                if lanes:
                     kept[i // LANES] = lanes
                     count += simd.count_bits(lanes)
                     mass += simd.mass_sum(simd.where(lanes, rows.weights(scores, peak, scale), 0.0))

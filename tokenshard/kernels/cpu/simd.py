@@ -233,7 +233,9 @@ def _times_power_of_two(builder: Any, value: Any, exponent: Any) -> Any:
 
 
 def _overload_operator(python: Callable[[Any, Any], Any], llvm: str) -> None:
-    apply = _operation(_vector, _vector, _vector)(lambda builder, a, b: getattr(builder, llvm)(a, b))
+    apply = _operation(_vector, _vector, _vector)(
+        lambda builder, a, b: getattr(builder, llvm)(a, b)
+    )
 
     @overload(python, jit_options={"forceinline": True})
     def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants the annotations of both to match

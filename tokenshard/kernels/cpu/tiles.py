@@ -148,7 +148,9 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
 
         def load_b(k: Any) -> list[Any]:
             pointers = [builder.gep(column, [builder.mul(k, step)]) for column in columns]
-            return [builder.load(builder.bitcast(p, FLOATS.as_pointer()), align=4) for p in pointers]
+            return [
+                builder.load(builder.bitcast(p, FLOATS.as_pointer()), align=4) for p in pointers
+            ]
 
         a_rows = builder.gep(a_data, [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride

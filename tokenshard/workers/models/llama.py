@@ -33,7 +33,9 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         kernels, heads = self._kernels, self.heads
-        queries = kernels.rope_and_cache(self._qkv(x), self._rotary, self._norm, heads, batch, cache)
+        queries = kernels.rope_and_cache(
+            self._qkv(x), self._rotary, self._norm, heads, batch, cache
+        )
         return self._out(kernels.attention(queries, heads, batch, cache, self._window))
 
 

@@ -1,0 +1,81 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+transformers.logging.disable_progress_bar()
+
+EOS = 1
+TOKENIZER_SIZE = 280
+VOCAB = 283  # the head has three ids that the tokenizer lacks, and no TP size divides it
+
+_MERGES = (
+    "Ġ t|h e|Ġ a|i n|Ġt he|e r|o n|r e|Ġ s|a t|e n|o r|Ġ w|e s|Ġ c|i s|i t|a n|Ġ o|e d|Ġ b|a r"
+)
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
+def tiny_tokenizer():
+    merges = [tuple(pair.split()) for pair in _MERGES.split("|")]
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    assert len(pieces) == TOKENIZER_SIZE
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    )
+
+
+def tiny_checkpoint(folder, family="llama", *, seed=0, dtype=torch.float32, shard=None, **config):
+    """Nine query and three KV heads, like SmolLM2, and widths that split unevenly."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "head_dim": 8,
+        "max_position_embeddings": 512,
+        "bos_token_id": 0,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **settings | config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():  # biases and norms too, so that they matter
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(1 + 0.2 * noise if "norm" in name else 0.2 * noise)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard or "1GB")
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def edit_weights(folder, edit):
+    """Rewrite a single-file checkpoint after `edit` has changed its dict of tensors."""
+    path = f"{folder}/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+    return str(folder)
+
+
+def constant_checkpoint(folder, row, vocab=VOCAB, rest=-1e30):
+    """A model whose logits are `row`, then `rest`, whatever its input."""
+
+    def edit(tensors):
+        for tensor in tensors.values():
+            tensor.zero_()
+        tensors["model.embed_tokens.weight"].fill_(1)
+        tensors["model.norm.weight"][0] = 1
+        tensors["lm_head.weight"][:, 0] = torch.tensor([*row, *[rest] * (vocab - len(row))])
+
+    tiny_checkpoint(folder, vocab_size=vocab, num_hidden_layers=1, rms_norm_eps=0.0)
+    return edit_weights(folder, edit)

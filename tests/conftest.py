@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from tests.checkpoints import tiny_checkpoint
+from tokenshard import Driver, EngineConfig
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def driver(checkpoint):
+    """An engine with default settings, shared by the tests that need nothing special."""
+    with Driver(EngineConfig(checkpoint, executor="inline")) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with Driver(EngineConfig("HuggingFaceTB/SmolLM2-135M-Instruct", executor="inline")) as driver:
+        yield driver

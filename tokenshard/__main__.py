@@ -1,0 +1,3 @@
+from tokenshard.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""Internal. The `tokenshard` command."""
+
+import logging
+import os
+import sys
+
+import click
+
+from tokenshard.cli.generate import generate
+from tokenshard.cli.terminal import LogHandler, printable
+from tokenshard.schema.errors import ConfigError, InvalidRequestError, TokenshardError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+def cli() -> None:
+    """A tensor-parallel LLM engine that returns the numbers behind each token."""
+
+
+cli.add_command(generate)
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 if a request or the engine failed, 2 for bad usage or settings."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("tokenshard")
+    logger.addHandler(LogHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        cli(prog_name="tokenshard")
+    except (TokenshardError, OSError) as error:
+        click.echo(f"error: {printable(str(error))}", err=True)
+        sys.exit(2 if isinstance(error, ConfigError | InvalidRequestError) else 1)

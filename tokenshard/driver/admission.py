@@ -1,0 +1,240 @@
+"""Checks a request once, for every front. Nothing that passes can upset a worker."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from tokenshard.driver import prompts
+from tokenshard.driver.requests import Request
+from tokenshard.driver.settings import ServedModel
+from tokenshard.sampling.extensions import Extensions, describe
+from tokenshard.schema import codec
+from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.fields import checked
+from tokenshard.schema.params import SamplingParams
+from tokenshard.schema.prompts import PromptLike
+from tokenshard.schema.records import (
+    Source,
+    first_prompt_row,
+    output_format,
+    prompt_format,
+)
+from tokenshard.schema.steps import SequenceSettings
+
+ParamsLike = SamplingParams | Mapping[str, Any]
+
+
+class Admission:
+    def __init__(self, model: ServedModel, cache_tokens: int) -> None:
+        self._model, self._config = model, model.setup.config
+        self._vocab, self._max_length = model.setup.spec.vocab_size, model.setup.max_model_len
+        self._cache_tokens = cache_tokens
+        self._undrawable = frozenset(model.setup.undrawable_ids)
+        self._extensions = Extensions(self._config)
+
+    def admit(self, prompt: PromptLike, params: ParamsLike, request_id: str) -> Request:
+        """The request, ready to schedule, or an InvalidRequestError that says what is wrong."""
+        values = msgspec.structs.asdict(params) if isinstance(params, SamplingParams) else params
+        if not isinstance(values, Mapping):
+            raise InvalidRequestError(f"expected SamplingParams, got {type(params).__name__}")
+        params = checked(SamplingParams, values, "sampling parameter")
+        parsed = prompts.parse(prompt)
+        text, tokens = prompts.tokenize(parsed, self._model.tokenizer)
+
+        self._check_prompt(tokens)
+        params = self._with_defaults(params, len(tokens))
+        self._check_ids(params)
+        self._check_scores(params, len(tokens))
+        self._check_trace(params)
+        settings = SequenceSettings(
+            params=_as_workers_see(params),
+            prompt_length=len(tokens),
+            end_ids=sorted({*self._model.eos_token_ids, *(params.stop_token_ids or ())}),
+            bad_word_ids=self._spell(params.bad_words or ()),
+            processors=[i for i, p in enumerate(self._extensions.processors) if _uses(p, params)],
+            custom_sampler=self._uses_sampler(params),
+        )
+        self._check_drawable(settings)
+        self._check_size(settings)
+        return Request(request_id, text, tokens, parsed.cache_salt, settings, self._model)
+
+    def _check_prompt(self, tokens: list[int]) -> None:
+        if not tokens:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        if len(tokens) >= self._max_length:
+            raise InvalidRequestError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room for output within "
+                f"max_model_len {self._max_length}",
+                "prompt",
+            )
+        self._check_range("token_ids", tokens)
+
+    def _with_defaults(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+        """Settle everything that a request may leave open, so that later code need not ask."""
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            message = f"min_tokens={params.min_tokens} exceeds max_tokens={params.max_tokens}"
+            raise InvalidRequestError(message, "min_tokens")
+        if params.stop and not (params.detokenize and self._model.tokenizer):
+            raise InvalidRequestError("stop strings need detokenize and a tokenizer", "stop")
+        room = self._max_length - prompt_length
+        if params.max_tokens is None:
+            room = min(room, max(1, self._cache_tokens + 1 - prompt_length))
+        max_tokens = min(
+            room, params.max_tokens or room, len(params.trace_decode_token_ids or ()) or room
+        )
+        if prompt_length + max_tokens - 1 > self._cache_tokens:
+            raise InvalidRequestError(
+                f"{prompt_length} prompt tokens and {max_tokens} more do not fit the KV cache of "
+                f"{self._cache_tokens} tokens; lower max_tokens or raise num_kv_blocks",
+                "max_tokens",
+            )
+        mask = params.return_sampling_mask
+        return msgspec.structs.replace(
+            params,
+            # 53 bits survive any JSON reader.
+            seed=secrets.randbits(52) if params.seed in (None, -1) else params.seed,
+            top_k=params.top_k if 0 < params.top_k < self._vocab else 0,
+            max_tokens=max_tokens,
+            stop=[params.stop] if isinstance(params.stop, str) else params.stop,
+            logprobs_mode=params.logprobs_mode or self._config.logprobs_mode,
+            return_sampling_mask=self._config.return_sampling_mask if mask is None else mask,
+        )
+
+    def _check_ids(self, params: SamplingParams) -> None:
+        lists = "logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"
+        for name in (*lists, "trace_decode_token_ids"):
+            self._check_range(name, getattr(params, name) or ())
+        for mask in params.trace_sampling_mask or ():
+            self._check_range("trace_sampling_mask", mask)
+        for row in params.prompt_logprob_token_ids or ():
+            self._check_range("prompt_logprob_token_ids", (token for token in row if token != -1))
+
+    def _check_range(self, name: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self._vocab:
+                message = (
+                    f"{name} holds id {token}, outside the vocabulary (0 to {self._vocab - 1})"
+                )
+                raise InvalidRequestError(message, name)
+
+    def _check_scores(self, params: SamplingParams, prompt_length: int) -> None:
+        given = params.prompt_logprob_token_ids
+        counts = {
+            "logprobs": params.logprobs,
+            "prompt_logprobs": params.prompt_logprobs,
+            "logprob_token_ids": len(params.logprob_token_ids or ()),
+            "prompt_logprob_token_ids": len(given[0]) if given else 0,
+        }
+        limit = self._config.max_logprobs
+        for name, count in counts.items():
+            wanted = self._vocab if count == -1 else count or 0
+            if 0 <= limit < wanted:
+                message = f"{name} asks for {wanted} scores a token, but max_logprobs is {limit}"
+                raise InvalidRequestError(message, name)
+
+        start = params.prompt_logprob_start or 0
+        if start and params.prompt_logprobs is None and given is None:
+            message = "prompt_logprob_start needs prompt_logprobs or prompt_logprob_token_ids"
+            raise InvalidRequestError(message, "prompt_logprob_start")
+        rows = prompt_length - 1 - start
+        if start and rows < 1:
+            message = f"prompt_logprob_start={start} leaves none of {prompt_length} tokens to score"
+            raise InvalidRequestError(message, "prompt_logprob_start")
+        if given is not None and (
+            len(given) != rows or any(not 0 < len(r) == len(given[0]) for r in given)
+        ):
+            message = f"prompt_logprob_token_ids needs {rows} rows of one length, padded with -1"
+            raise InvalidRequestError(message, "prompt_logprob_token_ids")
+
+    def _check_trace(self, params: SamplingParams) -> None:
+        trace, masks = params.trace_decode_token_ids or [], params.trace_sampling_mask
+        if masks is None:
+            return
+        if not trace or len(masks) != len(trace):
+            raise InvalidRequestError(
+                f"trace_sampling_mask has {len(masks)} masks for the {len(trace)} tokens of "
+                "trace_decode_token_ids",
+                "trace_sampling_mask",
+            )
+        for index, (token, mask) in enumerate(zip(trace, masks, strict=True)):
+            if token not in mask:
+                message = f"traced token {token} at index {index} is outside its mask"
+                raise InvalidRequestError(message, "trace_sampling_mask")
+
+    def _spell(self, words: Iterable[str]) -> list[list[int]]:
+        spellings = set()
+        for word in words:
+            if self._model.tokenizer is None:
+                raise InvalidRequestError("bad_words needs a tokenizer", "bad_words")
+            bare = word.lstrip()
+            for text in (bare, " " + bare) if bare else (word,):
+                spellings.add(tuple(self._model.tokenizer.encode(text, add_special_tokens=False)))
+        # A word with an id that the head lacks can never be output.
+        return sorted(list(ids) for ids in spellings if ids and max(ids) < self._vocab)
+
+    def _uses_sampler(self, params: SamplingParams) -> bool:
+        sampler = self._extensions.sampler
+        if sampler is None or not _uses(sampler, params):
+            return False
+        source = output_format(params, self._vocab, 0, custom_sampler=True).source
+        needs_distribution = {
+            "return_sampling_mask": params.return_sampling_mask,
+            "trace_sampling_mask": params.trace_sampling_mask,
+            "logprobs_mode": source is not Source.RAW,
+        }
+        for name, wanted in needs_distribution.items():
+            if wanted and self._extensions.picks_token:
+                raise InvalidRequestError(
+                    f"{name}: the sampler {type(sampler).__name__} picks the token itself, so "
+                    "there is no sampling mask and there are no processed scores",
+                    name,
+                )
+        return True
+
+    def _check_drawable(self, settings: SequenceSettings) -> None:
+        params = settings.params
+        if not params.allowed_token_ids or settings.processors or settings.custom_sampler:
+            return
+        left = set(params.allowed_token_ids) - self._undrawable
+        left.difference_update(word[0] for word in settings.bad_word_ids if len(word) == 1)
+        left.difference_update(settings.end_ids if params.min_tokens else ())
+        if not left:
+            raise InvalidRequestError(
+                "no token can be drawn: every one of allowed_token_ids is a bad word, is held back "
+                "by min_tokens, or is unknown to the tokenizer",
+                "allowed_token_ids",
+            )
+
+    def _check_size(self, settings: SequenceSettings) -> None:
+        params = settings.params
+        output = output_format(params, self._vocab, 0, settings.custom_sampler)
+        size = params.n * (params.max_tokens or 0) * output.score_bytes
+        if prompt := prompt_format(params, self._vocab):
+            size += (settings.prompt_length - 1 - first_prompt_row(params)) * prompt.score_bytes
+        if size > self._config.max_output_bytes:
+            raise InvalidRequestError(
+                f"this request's logits and scores could take {size:,} bytes, but max_output_bytes "
+                f"is {self._config.max_output_bytes:,}"
+            )
+
+
+def _uses(extension: Any, params: SamplingParams) -> bool:
+    try:
+        if hasattr(extension, "applies_to") and not extension.applies_to(params):
+            return False
+        if hasattr(extension, "validate_params"):
+            extension.validate_params(params)
+    except Exception as error:
+        raise InvalidRequestError(describe(extension, error), "extra_args") from error
+    return True
+
+
+def _as_workers_see(params: SamplingParams) -> SamplingParams:
+    """A copy that has been over the wire, which proves that it can go."""
+    try:
+        return codec.decode(codec.encode(params), SamplingParams)
+    except (NotImplementedError, ValueError, OverflowError, RecursionError) as error:
+        message = f"the sampling parameters cannot be sent to the workers: {error}"
+        raise InvalidRequestError(message) from error

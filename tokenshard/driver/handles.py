@@ -1,0 +1,70 @@
+"""The caller's end of a submitted request."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from tokenshard.driver.requests import Cursor, Request
+from tokenshard.schema.outputs import RequestOutput
+from tokenshard.schema.params import RequestOutputKind
+
+
+class RequestHandle:
+    """Wait with `result()` or `await`, or stream with `for` or `async for`.
+
+    Items of a stream follow the request's `output_kind`. A reader that is slower than the engine
+    gets fewer and larger items. Leaving a stream early does not abort the request.
+    """
+
+    def __init__(self, request: Request, abort: Callable[[str], object]) -> None:
+        self._request, self._abort = request, abort
+        self._kind = request.params.output_kind
+
+    @property
+    def request_id(self) -> str:
+        return self._request.id
+
+    def done(self) -> bool:
+        return self._request.done.done()
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """The whole output, once the request has ended. Raises TimeoutError after `timeout` s."""
+        self._request.done.result(timeout)
+        return self._request.read(Cursor(), whole=True)
+
+    def abort(self) -> None:
+        """End the request. What it has generated stays in its result."""
+        if not self.done():
+            self._abort(self.request_id)
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        yield from asyncio.wrap_future(self._request.done).__await__()
+        return self.result()
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        cursor = Cursor()
+        while True:
+            while pending := self._pending(cursor):
+                pending.result()
+            yield (output := self._read(cursor))
+            if output.finished:
+                return
+
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        cursor = Cursor()
+        while True:
+            while pending := self._pending(cursor):
+                await asyncio.wrap_future(pending)
+            yield (output := self._read(cursor))
+            if output.finished:
+                return
+
+    def _pending(self, cursor: Cursor) -> Future[None] | None:
+        if self._kind is not RequestOutputKind.FINAL_ONLY and not self._request.finished:
+            return self._request.news(cursor)
+        # The last item waits until the engine has let go of the request, and its id is free again.
+        return None if self.done() else self._request.done
+
+    def _read(self, cursor: Cursor) -> RequestOutput:
+        return self._request.read(cursor, whole=self._kind is not RequestOutputKind.DELTA)

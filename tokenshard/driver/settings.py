@@ -1,0 +1,102 @@
+"""Start-up: checks the settings against each other and the model, before any worker starts."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from tokenshard.driver.model_files import ModelFiles
+from tokenshard.driver.tokenizer import Tokenizer
+from tokenshard.sampling import extensions
+from tokenshard.schema.config import Device, EngineConfig, ExecutorKind
+from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.fields import check_fields
+from tokenshard.schema.model import ModelSpec
+from tokenshard.schema.workers import WorkerSetup
+from tokenshard.workers.devices import resolve_dtype
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    setup: WorkerSetup
+    tokenizer: Tokenizer | None
+    eos_token_ids: frozenset[int]
+    generation_config: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.setup.config.served_model_name or self.setup.config.model
+
+
+def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
+    """Raises one ConfigError that lists all that is wrong."""
+    values = msgspec.structs.asdict(settings) if isinstance(settings, EngineConfig) else settings
+    good, bad = check_fields(EngineConfig, values, "setting")
+    problems = [problem.message for problem in bad]
+
+    def attempt(step: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return step(*args)
+        except ConfigError as error:
+            problems.append(str(error))
+            return None
+
+    if "model" not in good:
+        raise _all_of(problems or ["no model is given"])
+    # Bad settings stand at their defaults meanwhile, so that the others still get checked.
+    config = EngineConfig(**good)
+    if config.executor is ExecutorKind.INLINE and config.tensor_parallel_size > 1:
+        problems.append(
+            "the inline executor runs one rank; tensor_parallel_size needs executor ray"
+        )
+    for path in filter(None, [*config.logits_processors, config.sampler]):
+        attempt(extensions.load, path)
+    files = attempt(ModelFiles, config.model)
+    if files:
+        problems += _conflicts(config, files.spec)
+        if config.device is Device.CPU:
+            attempt(resolve_dtype, config, files.spec, torch.device("cpu"))
+        tokenizer = attempt(files.load_tokenizer, config.tokenizer)
+    if problems or not files:
+        raise _all_of(problems)
+
+    if config.trust_remote_code:
+        logger.warning("trust_remote_code changes nothing: code in a checkpoint is never run")
+    checkpoint, revision = files.fetch_weights()
+    setup = WorkerSetup(
+        config=config,
+        spec=files.spec,
+        checkpoint=checkpoint,
+        revision=revision,
+        max_model_len=config.max_model_len or files.spec.max_positions,
+        undrawable_ids=tokenizer.missing_ids(files.spec.vocab_size) if tokenizer else [],
+    )
+    eos = {*files.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ())}
+    eos = {token for token in eos if 0 <= token < files.spec.vocab_size}
+    return ServedModel(setup, tokenizer, frozenset(eos), files.generation_config)
+
+
+def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
+    problems = []
+    if config.tensor_parallel_size > spec.query_heads:
+        problems.append(
+            f"tensor_parallel_size={config.tensor_parallel_size}: the model has only "
+            f"{spec.query_heads} query heads to split"
+        )
+    if (config.max_model_len or 0) > spec.max_positions:
+        problems.append(
+            f"max_model_len={config.max_model_len}: the model allows {spec.max_positions}"
+        )
+    return problems
+
+
+def _all_of(problems: list[str]) -> ConfigError:
+    if len(problems) == 1:
+        return ConfigError(problems[0])
+    return ConfigError("\n  ".join([f"{len(problems)} problems with the settings:", *problems]))

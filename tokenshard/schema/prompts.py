@@ -1,0 +1,23 @@
+"""A request's input."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+
+class Prompt(msgspec.Struct, frozen=True, kw_only=True):
+    """Exactly one of `prompt`, `token_ids` and `messages`, and how to read it."""
+
+    prompt: str | None = None
+    token_ids: list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+    cache_salt: str | None = None  # only requests with the same salt share KV blocks
+    add_special_tokens: bool | None = None  # by default for text, and not for messages
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""Text, token ids, chat messages, or a mapping with the fields of `Prompt`."""

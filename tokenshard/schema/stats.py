@@ -1,0 +1,24 @@
+"""What an engine has done since it started, and what it holds now."""
+
+import msgspec
+
+
+class EngineStats(msgspec.Struct, kw_only=True):
+    steps: int = 0
+    prefill_tokens: int = 0  # run through the model, including again after a preemption
+    cached_tokens: int = 0  # found in the prefix cache, or shared with an identical prompt
+    generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    preemptions: int = 0
+    restarts: int = 0
+
+    running: int = 0  # sequences
+    waiting: int = 0
+    kv_blocks: int = 0
+    kv_blocks_in_use: int = 0
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of drafted tokens that were kept; None before any was drafted."""
+        return self.accepted_draft_tokens / self.draft_tokens if self.draft_tokens else None
