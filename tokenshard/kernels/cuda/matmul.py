@@ -19,6 +19,7 @@ from tokenshard.kernels.interface import Linear
 MIN_SEGMENT = 1024
 MAX_SEGMENTS = 8
 STEP_BYTES = 128  # of each row, per turn of the inner loop
+STORE_WIDTH = 8
 BUSY_PROGRAMS = 256  # with this many column tiles, spreading the segments gains nothing
 BAND = tl.constexpr(8)  # row tiles that run together, and so share a weight tile in L2
 SUM_TILE = tl.constexpr(512)
@@ -39,19 +40,21 @@ TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 3))
 @runtime.kernel("x", "weight", "out")
 def _multiply(
     x: tl.tensor,  # [rows, INPUTS]
-    weight: tl.tensor,  # [OUTPUTS, INPUTS]
-    bias: tl.tensor,  # float32 [OUTPUTS], or None
-    out: tl.tensor,  # [programs on axis 1, rows, OUTPUTS]
+    weight: tl.tensor,  # [outputs, INPUTS]
+    bias: tl.tensor,  # float32 [outputs], or None
+    out: tl.tensor,  # [programs on axis 1, rows, outputs]
     rows: tl.int32,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
     SEGMENT: tl.constexpr,
     SEGMENTS_EACH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    band_programs = BAND * tl.cdiv(OUTPUTS, TILE_COLUMNS)
+    outputs = units * UNIT
+    band_programs = BAND * tl.cdiv(outputs, TILE_COLUMNS)
     band_start, within = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
     band_height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - band_start, BAND)
     row = (band_start + within % band_height) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
@@ -67,34 +70,35 @@ def _multiply(
         partial = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
         for step in range(0, SEGMENT, STEP):
             k = start + step + tl.arange(0, STEP)
-            left = tl.load(weight + k[None, :], (column < OUTPUTS) & (k[None, :] < INPUTS), 0.0)
+            left = tl.load(weight + k[None, :], (column < outputs) & (k[None, :] < INPUTS), 0.0)
             right = tl.load(x + k[:, None], (row < rows) & (k[:, None] < INPUTS), 0.0)
             partial = dot(left, right, partial)
         total += partial
 
     if bias is not None:
-        total += tl.load(bias + column, column < OUTPUTS, 0.0)
-    out += (tl.program_id(1) * rows + row).to(tl.int64) * OUTPUTS + column
-    tl.store(out, total, (row < rows) & (column < OUTPUTS))
+        total += tl.load(bias + column, column < outputs, 0.0)
+    out += (tl.program_id(1) * rows + row).to(tl.int64) * outputs + column
+    tl.store(out, total, (row < rows) & (column < outputs))
 
 
 @runtime.kernel("partials", "out")
 def _add_segments(
-    partials: tl.tensor,  # float32 [SEGMENTS, rows, OUTPUTS]
-    bias: tl.tensor,  # float32 [OUTPUTS], or None
-    out: tl.tensor,  # [rows, OUTPUTS]
+    partials: tl.tensor,  # float32 [SEGMENTS, rows, outputs]
+    bias: tl.tensor,  # float32 [outputs], or None
+    out: tl.tensor,  # [rows, outputs]
     rows: tl.int32,
-    OUTPUTS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, outputs = tl.program_id(0).to(tl.int64), units * UNIT
     column = tl.program_id(1) * SUM_TILE + tl.arange(0, SUM_TILE)
     total = tl.zeros((SUM_TILE,), tl.float32)
     for segment in tl.static_range(SEGMENTS):
-        total += tl.load(partials + (segment * rows + row) * OUTPUTS + column, column < OUTPUTS)
+        total += tl.load(partials + (segment * rows + row) * outputs + column, column < outputs)
     if bias is not None:
-        total += tl.load(bias + column, column < OUTPUTS)
-    tl.store(out + row * OUTPUTS + column, total, column < OUTPUTS)
+        total += tl.load(bias + column, column < outputs)
+    tl.store(out + row * outputs + column, total, column < outputs)
 
 
 class TiledLinear:
@@ -103,6 +107,8 @@ class TiledLinear:
         self.bias = bias
         self.output_dtype = output_dtype
         self.outputs, self.inputs = weight.shape
+        # Given as a count of units, the width lets stores vectorise without a binary per shard.
+        self.unit = 1 if self.outputs % STORE_WIDTH else STORE_WIDTH
         self.step = STEP_BYTES // weight.itemsize
         self.segments = min(triton.cdiv(self.inputs, MIN_SEGMENT), MAX_SEGMENTS)
         self.segment = triton.cdiv(self.inputs, self.segments * self.step) * self.step
@@ -127,8 +133,9 @@ class TiledLinear:
             None if spread else self.bias,
             sums,
             rows,
+            self.outputs // self.unit,
+            UNIT=self.unit,
             INPUTS=self.inputs,
-            OUTPUTS=self.outputs,
             SEGMENT=self.segment,
             SEGMENTS_EACH=1 if spread else self.segments,
             TILE_ROWS=tiling.rows,
@@ -136,6 +143,7 @@ class TiledLinear:
             STEP=self.step,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=255,  # or the assembler spills a little, to fit one more program
         )
         if spread:
             runtime.launch(
@@ -145,7 +153,8 @@ class TiledLinear:
                 self.bias,
                 out,
                 rows,
-                OUTPUTS=self.outputs,
+                self.outputs // self.unit,
+                UNIT=self.unit,
                 SEGMENTS=self.segments,
             )
         return out
