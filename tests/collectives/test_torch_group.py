@@ -33,7 +33,6 @@ def run_ranks(body, size, *, device="cpu", host=LOOPBACK, timeout=60.0):
     futures = [pool.submit(run, rank) for rank, pool in enumerate(pools)]
     for pool in pools:
         pool.shutdown()
-    Path(rendezvous.url.removeprefix("file://")).unlink(missing_ok=True)
     return [pickle.loads(future.result()) for future in futures]
 
 

@@ -29,7 +29,9 @@ class Rendezvous:
             # All ranks are on this machine, so a file will do. A TCPStore would also send a
             # reverse look-up to the DNS server for each connection, even over loopback.
             descriptor, path = tempfile.mkstemp(prefix="tokenshard-rendezvous-")
-            os.close(descriptor)
+            if os.path.exists(unnamed := f"/proc/{os.getpid()}/fd/{descriptor}"):
+                os.unlink(path)  # the file now goes with this process, however that ends
+                path = unnamed
             self.url = f"file://{path}"
             return
         # Left to itself the store listens on every interface. Handing it a bound socket also

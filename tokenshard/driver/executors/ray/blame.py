@@ -1,5 +1,7 @@
-"""Which rank is at fault. When one fails the others fail or wait too, so the first to complain is
-often a victim."""
+"""Which rank is at fault.
+
+When one fails the others fail or wait too, so the first to complain is often a victim.
+"""
 
 import dataclasses
 import re
@@ -49,7 +51,8 @@ def cause_of_loss(account: str) -> str:
     if "Traceback" in account or "creation task" in account:
         return lines[-1].strip()
     line = lines[1] if len(lines) > 1 and lines[0].startswith("The actor died") else lines[0]
-    return re.sub(r"^(The actor is dead because |.*Worker exit detail: )+", "", line)
+    line = re.sub(r"^(.*Worker exit detail: |The actor (died|is dead) because )", "", line)
+    return re.sub(r"\. [\w ]+ [Ii]d: .*", "", line)  # Ray's ids mean nothing to the user
 
 
 def _faults(reports: Sequence[Report]) -> list[tuple[Report, Fault]]:

@@ -69,7 +69,7 @@ class RayExecutor:
         self._reservation.wait_until_free(self._config.placement_timeout)
         deadline = self._startup_deadline()
         places = ranks.create(self._setup, deadline)
-        _check_devices(places)
+        check_devices(places)
         url = None
         if len(places) > 1:
             [url] = ranks.wait([ranks.call_one(0, "open_rendezvous")], str, deadline)
@@ -94,7 +94,7 @@ def thread_counts(places: Sequence[Location], cpus_per_worker: float | None) -> 
     return [max(1, min(int(share), p.cores)) for share, p in zip(shares, places, strict=True)]
 
 
-def _check_devices(places: Sequence[Location]) -> None:
+def check_devices(places: Sequence[Location]) -> None:
     """Both of these would otherwise show as a hang, or as an error deep inside NCCL."""
     on_cpu = [rank for rank, place in enumerate(places) if place.device == "cpu"]
     if on_cpu:

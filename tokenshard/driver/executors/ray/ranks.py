@@ -53,7 +53,7 @@ class Ranks:
     def create(self, setup: WorkerSetup, deadline: Deadline) -> list[Location]:
         """Apart from the constructor, so that `end` can clear up after a failure halfway."""
         threads: dict[str, Any] = {"concurrency_groups": {STATUS_THREAD: 1}}
-        actor_class = ray.remote(**threads)(RankActor)
+        actor_class: Any = ray.remote(**threads)(RankActor)
         encoded = encode(setup)
         for rank in range(setup.config.tensor_parallel_size):
             options = self._reservation.actor_options(rank)
