@@ -10,6 +10,11 @@ from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig
 
 
+def pytest_addoption(parser):
+    parser.addoption("--requests", type=int, default=400, help="for the composition test")
+    parser.addoption("--first-seed", type=int, default=0, help="for the composition test")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("llama"))

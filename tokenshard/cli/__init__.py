@@ -7,6 +7,7 @@ import sys
 import click
 
 from tokenshard.cli.generate import generate
+from tokenshard.cli.serve import serve
 from tokenshard.cli.terminal import LogHandler, printable
 from tokenshard.schema.errors import ConfigError, InvalidRequestError, TokenshardError
 
@@ -17,6 +18,7 @@ def cli() -> None:
 
 
 cli.add_command(generate)
+cli.add_command(serve)
 
 
 def main() -> None:

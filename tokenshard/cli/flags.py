@@ -17,7 +17,7 @@ from tokenshard.schema.errors import ConfigError
 CONFIG_VERSION = 1
 
 
-class _Lenient(click.ParamType):  # type: ignore[type-arg]
+class _Lenient(click.ParamType):
     """Leaves what it cannot parse as text, for the check that reports all bad values together."""
 
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:

@@ -184,7 +184,9 @@ def _writer(stack: contextlib.ExitStack, output: Path, keep: int) -> Sink:
 
 def _viewer(service: "Service") -> Sink:
     tokenizer = service.model.tokenizer
-    view = View(tokenizer and tokenizer.decode, logits=not service.config.logprobs_mode.normalised)
+    view = View(
+        tokenizer.decode if tokenizer else None, logits=not service.config.logprobs_mode.normalised
+    )
 
     def show(_: Entry, result: RequestOutput | Failure) -> Failure | None:
         if isinstance(result, Failure):

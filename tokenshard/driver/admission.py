@@ -160,7 +160,7 @@ class Admission:
             )
         for index, (token, mask) in enumerate(zip(trace, masks, strict=True)):
             if token not in mask:
-                message = f"traced token {token} at index {index} is outside its mask"
+                message = f"traced token {token} is outside its mask, trace_sampling_mask[{index}]"
                 raise InvalidRequestError(message, "trace_sampling_mask")
 
     def _spell(self, words: Iterable[str]) -> list[list[int]]:

@@ -9,6 +9,9 @@ from tokenshard.driver.requests import Cursor, Request
 from tokenshard.schema.outputs import RequestOutput
 from tokenshard.schema.params import RequestOutputKind
 
+# Detokenising or copying more than this would hold up an event loop.
+_INLINE_ROWS, _INLINE_BYTES = 256, 2**20
+
 
 class RequestHandle:
     """Wait with `result()` or `await`, or stream with `for` or `async for`.
@@ -40,7 +43,7 @@ class RequestHandle:
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
         yield from asyncio.wrap_future(self._request.done).__await__()
-        return self.result()
+        return (yield from self._read_async(Cursor(), whole=True).__await__())
 
     def __iter__(self) -> Iterator[RequestOutput]:
         cursor = Cursor()
@@ -52,11 +55,11 @@ class RequestHandle:
                 return
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
-        cursor = Cursor()
+        cursor, whole = Cursor(), self._kind is not RequestOutputKind.DELTA
         while True:
             while pending := self._pending(cursor):
                 await asyncio.wrap_future(pending)
-            yield (output := self._read(cursor))
+            yield (output := await self._read_async(cursor, whole))
             if output.finished:
                 return
 
@@ -68,3 +71,9 @@ class RequestHandle:
 
     def _read(self, cursor: Cursor) -> RequestOutput:
         return self._request.read(cursor, whole=self._kind is not RequestOutputKind.DELTA)
+
+    async def _read_async(self, cursor: Cursor, whole: bool) -> RequestOutput:
+        rows, size = self._request.unread(Cursor() if whole else cursor)
+        if rows <= _INLINE_ROWS and size <= _INLINE_BYTES:
+            return self._request.read(cursor, whole)
+        return await asyncio.to_thread(self._request.read, cursor, whole)

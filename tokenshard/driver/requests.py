@@ -4,6 +4,7 @@ Nothing is queued for a reader: one that falls behind gets a larger delta, and c
 """
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,10 +42,11 @@ class Request:
         self.params = params = settings.params
         self.choices = [Choice(index, prompt, settings, model) for index in range(params.n)]
         row_format = prompt_format(params, model.setup.spec.vocab_size)
-        self.prompt_log = row_format and RowLog(row_format)
+        self.prompt_log = RowLog(row_format) if row_format else None
         self.num_cached_tokens: int | None = None
         self.lock = threading.Lock()  # held to change or to read the choices and the logs
         self.done = _signal()
+        self.watcher: Callable[[Request], None] | None = None  # told of news, by the engine
         self._text = text
         self._change: Future[None] | None = None
 
@@ -68,6 +70,8 @@ class Request:
 
     def publish(self) -> None:
         """Wake whoever waits for news or for the end."""
+        if self.watcher and not self.done.done():
+            self.watcher(self)
         with self.lock:
             change, self._change = self._change, None
         if change:
@@ -82,6 +86,15 @@ class Request:
                 return None
             self._change = self._change or _signal()
             return self._change
+
+    def unread(self, cursor: Cursor) -> tuple[int, int]:
+        """About how many rows come after `cursor`, and their bytes."""
+        logs = [(c.log, cursor.choices.get(c.index, Sent()).tokens) for c in self.choices]
+        if self.prompt_log and not cursor.prompt:
+            logs.append((self.prompt_log, 0))
+        unread = [(log.rows - sent, log.format) for log, sent in logs]
+        size = sum(rows * (row.gathered.itemsize + row.direct.itemsize) for rows, row in unread)
+        return sum(rows for rows, _ in unread), size
 
     def read(self, cursor: Cursor, whole: bool) -> RequestOutput:
         """What is new after `cursor`, or the whole request so far. The cursor moves to the end."""

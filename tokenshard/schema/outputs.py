@@ -129,7 +129,8 @@ class RequestOutput(_Result, kw_only=True):
         outputs = [_join(choices[index]) for index in sorted(choices)]
         # Of a request's own fields, each is either sent once or repeated whole.
         fields = {name: _last(_values(deltas, name)) for name in cls.__struct_fields__}
-        return cls(**fields | {"outputs": outputs})
+        fields["outputs"] = outputs
+        return cls(**fields)
 
 
 def _values(structs: Sequence[Any], name: str) -> list[Any]:

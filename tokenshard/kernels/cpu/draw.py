@@ -91,7 +91,7 @@ def _find_cut(
     peak: float,
     filters: tuple[float, float, int, float],
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
-) -> tuple[float, int]:
+) -> tuple[np.float32, int]:
     """The lowest score that is kept, and the highest id that is kept with exactly that score."""
     temperature, min_p, top_k, top_p = filters
     ids, values, masses, work = scratch
@@ -124,7 +124,7 @@ def _find_cut(
             listed_mass += simd.mass_sum(weights)
         target = max(1, math.ceil(top_p * max(mass, listed_mass)))
         last = rows.select(values[:count], masses, min(target, listed_mass), work)
-    return values[last], np.int64(ids[last])
+    return values[last], ids[last]
 
 
 @helper
@@ -133,7 +133,7 @@ def _keep(
     group_masses: np.ndarray,
     row: np.ndarray,
     maxima: np.ndarray,
-    cut: tuple[float, int],
+    cut: tuple[np.float32, int],
     peak: float,
     scale: float,
 ) -> tuple[int, int]:

@@ -72,7 +72,9 @@ def _rank(
 
 
 @helper
-def _place(row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, token: int) -> tuple[float, int]:
+def _place(
+    row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, token: int
+) -> tuple[np.float32, int]:
     """A token's score, and how many scores are at least as high."""
     if token < 0 or (len(kept) and not kept[token // LANES] >> token % LANES & 1):
         return np.float32(-np.inf), len(row)

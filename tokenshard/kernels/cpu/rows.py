@@ -51,7 +51,7 @@ def log_mass(mass: int) -> float:
 
 
 @helper
-def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> float:
+def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> np.float32:
     """Fill in each group's best score, and return the row's: NaN if any is NaN or +inf."""
     peak, sound = np.float32(-np.inf), ALL
     for group in range(len(maxima)):

@@ -1,0 +1,247 @@
+import base64
+import io
+import json
+import logging
+import signal
+import struct
+import sys
+
+import numpy as np
+import pytest
+
+from tests.compare import assert_same
+from tokenshard import GenerateReply, decode
+from tokenshard.cli import main
+
+PARAMS = {"seed": 3, "max_tokens": 3, "ignore_eos": True, "top_k": 3, "logprobs": 1}
+LINES = [
+    json.dumps({"request_id": "a", "token_ids": [4, 5, 6], "sampling_params": PARAMS}),
+    json.dumps({"prompt": "thé \u2028 tea", "sampling_params": PARAMS}, ensure_ascii=False),
+    json.dumps({"messages": [{"role": "user", "content": "hi"}], "sampling_params": PARAMS}),
+]
+
+
+@pytest.fixture
+def tokenshard(capsys, monkeypatch, checkpoint, tmp_path):
+    """Runs `tokenshard generate` in this process, and returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    logger = logging.getLogger("tokenshard")
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def run(*args, model=checkpoint):
+        monkeypatch.setattr(logger, "handlers", [])
+        monkeypatch.setattr(
+            sys, "argv", ["tokenshard", "generate", model, "--executor=inline", *args]
+        )
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def requests(tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n".join(LINES) + "\n", encoding="utf-8")
+    return "--input=in.jsonl"
+
+
+def test_the_view_shows_text_probabilities_and_masks(tokenshard, driver):
+    params = {"seed": 1, "top_k": 3, "logprobs": 2, "return_sampling_mask": True, "max_tokens": 2}
+    choice = driver.generate("the", params)[0].outputs[0]
+    flags = "--seed=1 --top-k=3 --logprobs=2 --return-sampling-mask --max-tokens=2"
+    status, out, err = tokenshard("--prompt=the", *flags.split())
+    assert (status, err.split(";")[0]) == (0, "1 done, 0 failed")
+    rows = [line for line in out.splitlines() if "%" in line]
+    for row, logprob, mask in zip(
+        rows, choice.logprobs.logprobs, choice.sampling_mask, strict=True
+    ):
+        assert f"{logprob:.4f}" in row
+        assert ", ".join(map(str, mask)) in row
+
+
+def test_text_reaches_the_terminal_as_text(tokenshard):
+    status, out, _ = tokenshard("--prompt=[bold]\x1b[2J:smile:\x9b", "--prompt-logprobs=0")
+    assert status == 0
+    assert r"[bold]\x1b[2J:smile:\x9b" in out
+    assert not {"\x1b", "\x9b"} & set(out)
+
+
+def test_a_reply_has_the_documented_shape_and_the_same_floats(tokenshard, requests, driver):
+    flags = "--prompt-logprobs=0 --return-sampling-mask --return-sample-logits --top-k=9"
+    status, out, _ = tokenshard(requests, *flags.split())
+    reply = json.loads(out.split("\n")[0])
+    wanted = {"prompt_logprobs": 0, "return_sampling_mask": True, "return_sample_logits": True}
+    (result,) = driver.generate([4, 5, 6], PARAMS | wanted)
+    choice, expected = reply["choices"][0], result.outputs[0]
+
+    assert (status, reply["request_id"], reply["format_version"]) == (0, "a", 1)
+    assert reply["usage"] == {"prompt_tokens": 3, "completion_tokens": 3, "total_tokens": 6}
+    scores = result.prompt_logprobs
+    first = {"5": {"logprob": scores.logprobs[0], "rank": scores.ranks[0]}}
+    assert reply["prompt_logprobs"][:2] == [None, first]
+    scores = expected.logprobs
+    best = {"token_id": scores.top_token_ids[0, 0], "logprob": scores.top_logprobs[0, 0], "rank": 1}
+    own = {
+        "token_id": expected.token_ids[0],
+        "logprob": scores.logprobs[0],
+        "rank": scores.ranks[0],
+    }
+    assert choice.pop("logprobs")["content"][0] == own | {"top_logprobs": [best]}
+    logits = np.load(io.BytesIO(base64.b64decode(choice.pop("sample_logits"))))
+    assert_same(logits, expected.sample_logits)
+    assert choice == {
+        "index": 0,
+        "seed": 3,
+        "token_ids": expected.token_ids,
+        "text": expected.text,
+        "finish_reason": "length",
+        "stop_reason": None,
+        "sampling_mask": expected.sampling_mask.tolist(),
+        "sampling_logprobs": expected.sampling_logprobs.tolist(),
+        "weight_versions": [{"version": "default", "start": 0, "end": 3}],
+    }
+
+
+def test_msgpack_output_is_framed_replies(tokenshard, requests, tmp_path, driver):
+    assert tokenshard(requests, "--output=out.msgpack")[:2] == (0, "")
+    data, replies = (tmp_path / "out.msgpack").read_bytes(), []
+    while data:
+        (length,) = struct.unpack_from(">I", data)
+        replies.append(decode(data[4 : 4 + length], GenerateReply))
+        data = data[4 + length :]
+    assert [reply.request_id for reply in replies] == ["a", "line-2", "line-3"]
+    assert_same(replies[0].choices, driver.generate([4, 5, 6], PARAMS)[0].outputs)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "separator"),
+    [
+        ("utf-8-sig", "\n"),
+        ("utf-8", "\r\n"),
+        ("utf-8", "\n \n\n"),
+        ("utf-16", "\r\n"),
+        ("utf-8", "\n\ufeff"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(
+    tokenshard, requests, tmp_path, encoding, separator
+):
+    def choices():
+        return [json.loads(line)["choices"] for line in tokenshard(requests)[1].split("\n")[:-1]]
+
+    expected = choices()
+    (tmp_path / "in.jsonl").write_bytes(separator.join(LINES).encode(encoding))
+    assert choices() == expected
+    assert len(expected) == 3
+
+
+def test_a_bad_line_costs_only_itself(tokenshard, tmp_path):
+    bad = {
+        b'{"prompt": "a"': "not valid JSON",
+        b'{"prompt": "\xe9"}': "not valid UTF-8",
+        b'{"request_id": "\\ud800"}': "not valid UTF-8",
+        b"[1]": "JSON object",
+        b"[" * 100_000: "not valid JSON",
+        b'{"token_ids": [999]}': "id 999",
+        b'{"prompt": "a", "sampling_params": {"temperature": NaN}}': "temperature=nan",
+        b'{"prompt": "a", "sampling_params": {"top_kk": 1}}': "did you mean 'top_k'",
+        b'{"prompt": "a", "max_tokens": 1}': "'max_tokens'",
+        b'{"prompt": "a", "stream": true}': "stream",
+        b'{"prompt": "a", "model": "other"}': "not 'other'",
+        json.dumps({"token_ids": [4] * 600}).encode(): "600 tokens",
+    }
+    good = LINES[0].encode()
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join([good, b"", *bad, good]))
+    status, out, err = tokenshard("--input=in.jsonl", "--max-num-seqs=1")
+    first, *failures, last = map(json.loads, out.split("\n")[:-1])
+    assert (status, first) == (1, last)
+    for number, (failure, cause) in enumerate(zip(failures, bad.values(), strict=True), 3):
+        assert failure["error"]["message"].startswith(f"line {number}: ")
+        assert cause in failure["error"]["message"]
+        assert (failure["request_id"], failure["error"]["code"]) == (f"line-{number}", 400)
+    assert f"14 done, {len(bad)} failed" in err
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.msgpack"])
+def test_resume_finishes_a_file_cut_anywhere(tokenshard, requests, tmp_path, name):
+    output = tmp_path / name
+    tokenshard(requests, f"--output={name}", "--resume")
+    whole = output.read_bytes()
+    for size in 0, 2, 9, len(whole) // 2, len(whole) - 1, len(whole):
+        output.write_bytes(whole[:size])
+        status, _, err = tokenshard(requests, f"--output={name}", "--resume")
+        assert (status, output.read_bytes()) == (0, whole)
+    assert "3 done, 0 failed; 0 tokens" in err
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.msgpack"])
+def test_resume_leaves_a_file_alone_that_does_not_answer_this_input(
+    tokenshard, requests, tmp_path, name
+):
+    tokenshard("--prompt=other", f"--output={name}")
+    for content in (tmp_path / name).read_bytes(), b"my notes":
+        (tmp_path / name).write_bytes(content)
+        status, _, err = tokenshard(requests, f"--output={name}", "--resume")
+        assert (status, (tmp_path / name).read_bytes()) == (2, content)
+        assert "cannot resume" in err
+
+
+def test_a_long_file_is_read_only_a_little_ahead(driver):
+    from tokenshard.cli.batch import run_batch
+    from tokenshard.cli.request_files import read_entries
+
+    entries = read_entries(io.BytesIO(b'{"token_ids": [4]}\n' * 5000))
+    results = run_batch(driver._service, entries, {"max_tokens": 1})
+    next(results)
+    assert next(entries).place == f"line {4 * driver.config.max_num_seqs + 1}"
+
+
+def test_flags_win_over_the_settings_file(tokenshard, tmp_path):
+    (tmp_path / "a.toml").write_text("\ufeffmax_model_len = 4\nreturn_sampling_mask = true\n")
+    flags = "--config=a.toml", "--prompt=a", "--output=-", "--ignore-eos"
+    choice = json.loads(tokenshard(*flags)[1])["choices"][0]
+    assert len(choice["sampling_mask"]) == 3
+    choice = json.loads(tokenshard(*flags, "--max-model-len=6", "--no-return-sampling-mask")[1])[
+        "choices"
+    ][0]
+    assert (len(choice["token_ids"]), choice["sampling_mask"]) == (5, None)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "--prompt or --input"),
+        (["--prompt=a", "--temperature=nan"], "temperature=nan"),
+        (["--prompt=a", "--top-k=many"], "top_k='many'"),
+        (["--prompt=a", "--topk=1"], "--top-k"),
+        (["--prompt=a", "--max-num-seqs=0", "--block-size=x"], "2 problems"),
+        (["--prompt=a", "--config=in.jsonl"], "as TOML"),
+        (["--prompt=a", "--return-sample-logits"], "add --output"),
+        (["--prompt=a", "--output=no/such.jsonl"], "Cannot write"),
+        (["--input=in.jsonl", "--output=./in.jsonl"], "would overwrite"),
+        (["--input=in.jsonl", "--resume"], "needs an --output"),
+        (["--input=missing.jsonl"], "does not exist"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_the_cause(tokenshard, requests, args, message):
+    status, out, err = tokenshard(*args)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./nowhere", "no folder './nowhere'"),
+        ("nobody/nothing", "not a folder, and could not be fetched"),
+    ],
+)
+def test_a_wrong_model_name_keeps_the_old_output(tokenshard, tmp_path, monkeypatch, model, message):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (tmp_path / "out.jsonl").write_text("old")
+    status, _, err = tokenshard("--prompt=a", "--output=out.jsonl", model=model)
+    assert (status, (tmp_path / "out.jsonl").read_text()) == (2, "old")
+    assert message in err
+    assert err.count("\n") == 1

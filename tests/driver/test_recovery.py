@@ -1,0 +1,57 @@
+"""The engine's side of a rank failure. tests/integration kills real ranks."""
+
+import pytest
+
+from tests.compare import assert_same
+from tests.ranks import threaded_driver
+from tokenshard import EngineError, SamplingParams
+from tokenshard.schema.errors import WorkerError
+
+PARAMS = SamplingParams(
+    seed=4, n=2, ignore_eos=True, logprobs=2, prompt_logprobs=1, return_sampling_mask=True
+)
+PROMPTS = [list(range(10, 50)), [7, 8, 9]]
+
+
+@pytest.mark.parametrize("failing_steps", [{0}, {1}, {2}, {9}, {4, 6}])
+def test_requests_go_on_with_the_same_bits_after_a_failure(checkpoint, driver, failing_steps):
+    steps = iter(range(1000))
+
+    def fail(plan):
+        if next(steps) in failing_steps:
+            raise WorkerError("rank 1 died")
+
+    settings = {
+        "tensor_parallel_size": 2,
+        "max_num_batched_tokens": 16,
+        "num_speculative_tokens": 2,
+    }
+    with threaded_driver(checkpoint, fail, **settings) as failing:
+        assert_same(failing.generate(PROMPTS, PARAMS), driver.generate(PROMPTS, PARAMS))
+        assert failing.stats().restarts == len(failing_steps)
+        failing.check_health()
+
+
+def test_a_request_that_kills_the_workers_fails_alone(checkpoint, driver):
+    def fail(plan):
+        if any(join.tokens == [66] for join in plan.joins):
+            raise WorkerError("rank 0 died: poisoned")
+
+    with threaded_driver(checkpoint, fail) as failing:
+        first, poison, last = failing.generate([PROMPTS[0], [66], PROMPTS[1]], PARAMS)
+        assert failing.stats().restarts == 3
+    assert "even when it runs alone: rank 0 died: poisoned" in poison.outputs[0].error
+    assert_same([first, last], driver.generate(PROMPTS, PARAMS))
+
+
+def test_past_max_restarts_everything_fails_with_the_cause(checkpoint):
+    def fail(plan):
+        raise WorkerError("rank 0 died: no luck")
+
+    with threaded_driver(checkpoint, fail, max_restarts=1) as driver:
+        for result in driver.generate(PROMPTS, PARAMS):
+            assert result.outputs[0].finish_reason == "error"
+            assert "no luck (max_restarts=1 are used up)" in result.outputs[0].error
+        for call in driver.check_health, lambda: driver.submit("a"):
+            with pytest.raises(EngineError, match="no luck"):
+                call()

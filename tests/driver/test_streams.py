@@ -1,0 +1,138 @@
+import asyncio
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from tests.compare import assert_same
+from tests.ranks import threaded_driver
+from tokenshard import (
+    EngineError,
+    InvalidRequestError,
+    RequestOutput,
+    RequestOutputKind,
+    SamplingParams,
+    decode,
+    encode,
+)
+
+PARAMS = SamplingParams(
+    seed=2,
+    n=2,
+    max_tokens=6,
+    ignore_eos=True,
+    logprobs=2,
+    prompt_logprobs=1,
+    return_sampling_mask=True,
+    return_prompt_logits=True,
+    return_sample_logits=True,
+)
+ENDLESS = SamplingParams(seed=1, max_tokens=400, ignore_eos=True, logprobs=1)
+
+
+@pytest.fixture
+def stepped(checkpoint):
+    """A driver that takes a step each time it is allowed one."""
+    permits = threading.Semaphore(0)
+    with threaded_driver(checkpoint, lambda _: permits.acquire(), async_scheduling=False) as driver:
+        yield driver, permits.release
+        permits.release(1000)
+
+
+@pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.CUMULATIVE])
+def test_a_stream_yields_each_step(stepped, driver, kind):
+    slow, allow = stepped
+    items = []
+    allow()
+    for item in slow.submit("a prompt", replace(PARAMS, output_kind=kind)):
+        items.append(item)
+        allow()
+    delta = kind is RequestOutputKind.DELTA
+    for step, item in enumerate(items, 1):
+        for choice in item.outputs:
+            parts = choice.token_ids, choice.logprobs, choice.sampling_mask, choice.sample_logits
+            assert [len(part) for part in parts] == [1 if delta else step] * 4
+        prompt_parts = item.prompt_token_ids, item.prompt_logprobs, item.prompt_logits
+        assert [part is None for part in prompt_parts] == [delta and step > 1] * 3
+        assert item.finished == (step == 6)
+    whole = RequestOutput.join(items) if delta else items[-1]
+    assert_same(whole, driver.generate("a prompt", PARAMS)[0])
+
+
+def test_a_reader_that_falls_behind_gets_one_larger_delta(driver):
+    handle = driver.submit("a prompt", replace(PARAMS, output_kind=RequestOutputKind.DELTA))
+    whole = handle.result()
+    assert list(handle) == [whole]
+
+
+def test_asyncio_streams_and_awaits(driver):
+    async def stream(kind):
+        return [item async for item in driver.stream("a prompt", replace(PARAMS, output_kind=kind))]
+
+    async def main():
+        return await asyncio.gather(
+            driver.submit("a prompt", PARAMS), *map(stream, RequestOutputKind)
+        )
+
+    whole, cumulative, deltas, final = asyncio.run(main())
+    assert_same([cumulative[-1], RequestOutput.join(deltas), *final], [whole] * 3)
+
+
+def test_cancelling_an_asyncio_stream_aborts_its_request(stepped):
+    driver, allow = stepped
+
+    async def main():
+        stream = driver.stream("a", ENDLESS, request_id="mine")
+        allow()
+        await anext(stream)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.01)
+
+    asyncio.run(main())
+    allow(1000)
+    driver.generate("b", {"max_tokens": 1})
+    assert driver.stats().generated_tokens <= 3
+
+
+def test_abort_returns_what_was_generated(stepped, driver):
+    slow, allow = stepped
+    handle = slow.submit("a", ENDLESS, request_id="mine")
+    with pytest.raises(InvalidRequestError, match="'mine' is already in use"):
+        slow.submit("b", request_id="mine")
+    allow(3)
+    next(itertools.dropwhile(lambda item: len(item.outputs[0].token_ids) < 3, handle))
+    assert (slow.abort("mine"), slow.abort("other")) == (1, 0)
+    allow()
+    choice = handle.result().outputs[0]
+    whole = driver.generate("a", replace(ENDLESS, max_tokens=len(choice.token_ids)))[0].outputs[0]
+    assert choice.finish_reason == "abort"
+    assert_same(choice.logprobs, whole.logprobs)
+    assert slow.stats().kv_blocks_in_use == 0
+
+
+def test_threads_share_a_driver(driver):
+    prompts = [f"prompt {number}" for number in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda prompt: driver.generate(prompt, PARAMS)[0], prompts))
+    assert_same(results, driver.generate(prompts, PARAMS))
+
+
+def test_closing_ends_open_requests_and_refuses_new_ones(checkpoint):
+    with threaded_driver(checkpoint, max_num_seqs=1) as driver:
+        handle = driver.submit("a", replace(ENDLESS, n=500))
+    assert handle.result().outputs[-1].finish_reason == "abort"
+    with pytest.raises(EngineError, match="closed"):
+        driver.generate("a")
+
+
+def test_a_result_encodes_with_raw_arrays_and_compares_by_bits(driver):
+    (result,) = driver.generate("a prompt", PARAMS)
+    data = encode(result)
+    assert result.prompt_logits.tobytes() in data
+    copy = decode(data, RequestOutput)
+    assert_same(copy, result)
+    assert copy == result
+    copy.outputs[0].sample_logits[0, 0] += 1
+    assert copy != result

@@ -1,0 +1,125 @@
+"""Real workers on threads of the test's process. They start in milliseconds, where Ray takes
+seconds, so that many TP configurations can be tried. tests/integration runs the real thing."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+
+from tokenshard import ConfigError, Driver, EngineConfig, decode, encode
+from tokenshard.schema.errors import WorkerError
+from tokenshard.schema.steps import StepPlan, StepResult
+from tokenshard.schema.workers import WorkerInfo, WorkerSetup
+from tokenshard.workers.worker import Worker
+
+PLAINEST = {"async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
+
+
+class ThreadGroup:
+    """Collectives through shared memory, as strict about shapes as a real backend."""
+
+    def __init__(self, rank, board, barrier):
+        self.rank, self.size = rank, len(board)
+        self._board, self.barrier = board, barrier
+        self.calls = []
+
+    def _swap(self, name, value):
+        self.calls.append(name)
+        self._board[self.rank] = name, value
+        self.barrier.wait()
+        names, values = zip(*self._board, strict=True)
+        self.barrier.wait()
+        assert set(names) == {name}
+        return values
+
+    def all_gather(self, block):
+        return torch.stack(self._swap("all_gather", block.clone()))
+
+    def all_to_all(self, flat, send, receive):
+        parts = [sent[self.rank] for sent in self._swap("all_to_all", flat.clone().split(send))]
+        assert [len(part) for part in parts] == list(receive)
+        return torch.cat(parts)
+
+
+class Ranks:
+    """Runs a function on every rank of a group at once."""
+
+    def __init__(self, size):
+        board, barrier = [None] * size, threading.Barrier(size, timeout=120)
+        self.groups = [ThreadGroup(rank, board, barrier) for rank in range(size)]
+        self._pool = ThreadPoolExecutor(size, initializer=torch.set_num_threads, initargs=(1,))
+
+    def run(self, function):
+        errors = []
+
+        def guarded(group):
+            try:
+                return function(group)
+            except Exception as error:
+                errors.append(error)
+                group.barrier.abort()
+
+        results = list(self._pool.map(guarded, self.groups))
+        if errors:
+            raise errors[0]
+        return results
+
+
+class ThreadExecutor:
+    def __init__(self, setup, on_launch):
+        self._setup, self._on_launch = decode(encode(setup), WorkerSetup), on_launch
+        self.restart()
+
+    def restart(self):
+        self._ranks = Ranks(self._setup.config.tensor_parallel_size)
+        self._workers = self._ranks.run(lambda g: Worker(self._setup, g, torch.device("cpu")))
+        self.workers = [
+            WorkerInfo(rank=rank, node="", pid=0, device="cpu", platform="", max_kv_blocks=4096)
+            for rank in range(len(self._workers))
+        ]
+
+    def _each(self, call):
+        try:
+            return self._ranks.run(lambda group: call(self._workers[group.rank]))
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise WorkerError(f"a rank raised {error!r}") from error
+
+    def allocate_cache(self, num_blocks):
+        self._each(lambda worker: worker.allocate_cache(num_blocks))
+        for worker in self._workers:  # what a block held before must never matter
+            for layer in worker._cache.layers:
+                layer.keys.fill_(torch.nan), layer.values.fill_(torch.nan)
+
+    def launch(self, plan):
+        self._on_launch(plan)
+        message = encode(plan)
+        self._each(lambda worker: worker.launch(decode(message, StepPlan)))
+
+    def collect(self):
+        return [decode(encode(worker.collect()), StepResult) for worker in self._workers]
+
+    def check_health(self):
+        pass
+
+    def close(self):
+        self._workers = []
+
+
+def threaded_driver(model, on_launch=lambda plan: None, **settings):
+    """`on_launch` runs on the engine's thread before each step, which makes timing repeatable."""
+    threads = torch.get_num_threads()
+    with mock.patch(
+        "tokenshard.driver.service.start_executor",
+        lambda setup, placement: ThreadExecutor(setup, on_launch),
+    ):
+        driver = Driver(EngineConfig(model, **settings))
+    torch.set_num_threads(threads)
+    return driver
+
+
+def run(model, prompts, params, **settings):
+    with threaded_driver(model, **settings) as driver:
+        return driver.generate(prompts, params)

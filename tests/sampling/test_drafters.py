@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from tokenshard.kernels.interface import History
+from tokenshard.sampling.drafters import NgramDrafter
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([5], []),
+        ([5, 6, 7], []),
+        ([1, 2, 3, 4, 5, 1], [2, 3, 4]),
+        ([1, 7, 1, 8, 9, 1], [8, 9, 1]),  # the latest match
+        ([2, 1, 7, 6, 3, 1, 8, 2, 1], [7, 6, 3]),  # but the longest first
+        ([4, 5, 4], [5, 4, 5]),
+    ],
+)
+def test_ngram_drafts(tokens, drafts):
+    stale = [tokens[-1], 99] * 6  # what an earlier sequence left in the slot
+    table = torch.tensor([stale, (tokens + stale)[:12]], dtype=torch.int32)
+    history = History(table, torch.tensor([1]), torch.tensor([len(tokens)]), torch.tensor([1]))
+    proposed, counts = NgramDrafter().propose(history, 12, 3)
+    assert proposed[0, : counts[0]].tolist() == drafts

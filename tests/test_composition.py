@@ -1,0 +1,184 @@
+"""Every output survives every feature.
+
+Random requests arrive and abort at random steps of an engine with random settings. Each must have
+the bits of the same request run alone on the plainest engine. `make fuzz` runs 10,000 of them.
+"""
+
+import collections
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+
+from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
+from tests.compare import assert_same
+from tests.ranks import PLAINEST, threaded_driver
+from tokenshard import InvalidRequestError, RequestOutput, SamplingParams
+from tokenshard.schema.params import LogprobsMode
+from tokenshard.schema.records import OUTPUTS, output_format, prompt_format
+
+PER_ENGINE = 20
+EXTENSIONS = {
+    "logits_processors": ("tests.extensions:Echo", "tests.extensions:Misbehave"),
+    "sampler": "tests.extensions:WithinTwo",
+}
+
+
+def random_settings(rng):
+    block_size = rng.choice([16, 16, 32])
+    return {
+        "tensor_parallel_size": rng.choice([1, 1, 2, 3]),
+        "enable_batch_sharded_sampling": rng.random() < 0.75,
+        "async_scheduling": rng.random() < 0.7,
+        "num_speculative_tokens": rng.choice([0, 1, 3, 5]),
+        "max_num_batched_tokens": rng.choice([7, 16, 33, 2048]),
+        "max_num_seqs": rng.choice([3, 8, 64]),
+        "enable_prefix_caching": rng.random() < 0.75,
+        "block_size": block_size,
+        "num_kv_blocks": rng.choice([128, 192, 4096]) // block_size,
+    }
+
+
+def random_request(rng, stems):
+    def ids(low, high):
+        return rng.sample(range(TOKENIZER_SIZE), rng.randint(low, high))
+
+    prompt = rng.choice(stems)
+    if rng.random() < 0.6:
+        prompt = prompt[: rng.randint(1, len(prompt))] + ids(0, 9)
+    max_tokens = rng.choice([1, 2, 9, 24, 40])
+    options = {
+        "n": (0.2, rng.randint(2, 4)),
+        "temperature": (0.7, rng.choice([0, 0, 1e-40, 0.3, 0.8, 2.5])),
+        "top_k": (0.4, rng.choice([1, 3, 9, 10, 200])),
+        "top_p": (0.4, rng.choice([1e-8, 0.5, 0.95])),
+        "min_p": (0.2, rng.choice([0.02, 0.5])),
+        "repetition_penalty": (0.25, rng.choice([0.5, 1.3])),
+        "frequency_penalty": (0.2, rng.choice([-1.0, 0.7])),
+        "presence_penalty": (0.2, rng.choice([-2.0, 1.5])),
+        "logit_bias": (0.2, {token: rng.uniform(-3, 6) for token in ids(1, 9)}),
+        "allowed_token_ids": (0.25, ids(2, rng.choice([3, 120]))),
+        "bad_words": (0.15, rng.sample(["the", "a", "e", "in", "he re", "sat"], 3)),
+        "min_tokens": (0.2, rng.randint(0, max_tokens)),
+        "stop": (0.2, rng.sample(["e", "t", " a", "\ufffdA", "in"], 2)),
+        "stop_token_ids": (0.2, ids(1, 12)),
+        "include_stop_str_in_output": (0.2, True),
+        "ignore_eos": (0.3, True),
+        "logprobs_mode": (1, rng.choice(list(LogprobsMode))),
+        "logprobs": (0.6, rng.choice([0, 1, 5, -1])),
+        "logprob_token_ids": (0.2, ids(1, 4)),
+        "prompt_logprobs": (0.25, rng.choice([0, 2])),
+        "return_sampling_mask": (0.6, True),
+        "return_prompt_logits": (0.1, True),
+        "return_sample_logits": (0.2, True),
+        "trace_decode_token_ids": (0.08, ids(1, 40)),
+        "skip_reading_prefix_cache": (0.05, True),
+        "output_kind": (1, rng.choice([0, 1, 1, 2])),
+        "extra_args": (
+            0.2,
+            rng.choice([{"echo": 4}, {"within_two": 1}, {"misbehave": ["raise", 3], "echo": 9}]),
+        ),
+    }
+    params = {name: value for name, (chance, value) in options.items() if rng.random() < chance}
+    if len(prompt) > 2 and rng.random() < 0.15:
+        start = params["prompt_logprob_start"] = rng.randrange(len(prompt) - 1)
+        params["prompt_logprob_token_ids"] = [[*ids(2, 2), -1] for _ in prompt[start + 1 :]]
+    if (trace := params.get("trace_decode_token_ids")) and rng.random() < 0.6:
+        params["trace_sampling_mask"] = [sorted({token, *ids(0, 20)}) for token in trace]
+    salted = {"token_ids": prompt, "cache_salt": rng.choice([None, None, None, "pepper"])}
+    return salted, SamplingParams(seed=rng.getrandbits(63), max_tokens=max_tokens, **params)
+
+
+def play(model, settings, requests, rng):
+    """Each request's streamed items, and the engine's statistics."""
+    events, handles, streams = collections.deque(), {}, {}
+    for index in range(len(requests)):
+        events += [("submit", index)] + [("wait", None)] * rng.choice([0, 0, 0, 1, 4])
+        if rng.random() < 0.1:
+            events.append(("abort", rng.randint(0, index)))
+
+    def next_events(plan=None):
+        while events and (event := events.popleft())[0] != "wait":
+            action, index = event
+            if action == "abort":
+                handles[index].abort()
+            else:
+                handles[index] = driver.submit(*requests[index])
+                streams[index] = readers.submit(list, handles[index])
+
+    with (
+        ThreadPoolExecutor(len(requests)) as readers,
+        threaded_driver(model, next_events, **settings, **EXTENSIONS) as driver,
+    ):
+        while len(streams) < len(requests):  # a one-step request keeps the engine stepping
+            driver.generate([[5]], SamplingParams(max_tokens=1))
+        items = [streams[index].result() for index in range(len(requests))]
+        return items, driver.stats()
+
+
+def head(value, tokens):
+    """The first tokens of a per-token output."""
+    if isinstance(value, msgspec.Struct):
+        return type(value)(**{n: head(getattr(value, n), tokens) for n in value.__struct_fields__})
+    return value[:tokens] if isinstance(value, np.ndarray | list) else value
+
+
+def assert_same_until_abort(got, alone):
+    if all(choice.finish_reason != "abort" for choice in got.outputs):
+        return assert_same(got, alone)
+    for partial, whole in zip(got.outputs, alone.outputs, strict=True):
+        for name in "token_ids", "logprobs", "sampling_mask", "sampling_logprobs", "sample_logits":
+            expected = head(getattr(whole, name), len(partial.token_ids))
+            assert_same(getattr(partial, name), expected, name)
+    return None
+
+
+@pytest.mark.timeout(0)
+def test_every_request_has_the_bits_of_its_solo_run(request, tmp_path):
+    model = tiny_checkpoint(tmp_path, "mistral", sliding_window=40)
+    first = request.config.getoption("--first-seed")
+    seen, outputs_seen = collections.Counter(), set()
+    with threaded_driver(model, **PLAINEST, **EXTENSIONS) as plain:
+        for seed in itertools.count(first):
+            if seen["requests"] >= request.config.getoption("--requests"):
+                break
+            rng = random.Random(seed)
+            stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (32, 49, 70)]
+            requests, expected = [], []
+            while len(requests) < PER_ENGINE:
+                candidate = random_request(rng, stems)
+                try:
+                    expected += plain.generate([candidate[0]], candidate[1])
+                except InvalidRequestError:
+                    continue
+                requests.append(candidate)
+
+            settings = random_settings(rng)
+            streams, stats = play(model, settings, requests, rng)
+            for items, alone, (prompt, params) in zip(streams, expected, requests, strict=True):
+                got = RequestOutput.join(items) if params.output_kind == 1 else items[-1]
+                try:
+                    assert_same_until_abort(got, alone)
+                except AssertionError as error:
+                    error.add_note(f"--first-seed {seed}: {settings}\n{prompt}\n{params}")
+                    raise
+                seen.update(str(choice.finish_reason) for choice in got.outputs)
+                seen.update(requests=1, deltas=params.output_kind == 1 and len(items) > 1)
+                drafts = settings["num_speculative_tokens"]
+                for row in output_format(params, 283, drafts, False), prompt_format(params, 283):
+                    outputs_seen.update(row.gathered.names + row.direct.names if row else ())
+            assert (stats.kv_blocks_in_use, stats.running, stats.restarts) == (0, 0, 0)
+            seen.update(
+                preemptions=stats.preemptions,
+                cached_tokens=stats.cached_tokens,
+                accepted_drafts=stats.accepted_draft_tokens,
+                rejected_drafts=stats.draft_tokens - stats.accepted_draft_tokens,
+            )
+
+    print(dict(seen))
+    features = "preemptions", "cached_tokens", "accepted_drafts", "rejected_drafts", "deltas"
+    assert all(seen[name] for name in (*features, "stop", "length", "abort", "error")), seen
+    assert outputs_seen == {output.name for output in OUTPUTS}

@@ -1,0 +1,190 @@
+"""The models against transformers, and across tensor-parallel sizes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.checkpoints import edit_weights, tiny_checkpoint
+from tests.compare import assert_same
+from tests.ranks import PLAINEST, run, threaded_driver
+from tokenshard import ConfigError, Driver, EngineConfig, SamplingParams
+from tokenshard.kernels import cuda
+from tokenshard.workers.checkpoint import Checkpoint
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "llama-biased-tied": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama-bfloat16-indexed": ("llama", {"dtype": torch.bfloat16, "shard": "40KB"}),
+    "llama-float16-one-kv-head": ("llama", {"dtype": torch.float16, "num_key_value_heads": 1}),
+    "mistral-window": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+}
+PROMPT = [(7 * i * i + 3) % 280 for i in range(70)]
+EVERYTHING = SamplingParams(
+    seed=5,
+    max_tokens=12,
+    ignore_eos=True,
+    top_p=0.9,
+    logprobs=5,
+    prompt_logprobs=1,
+    return_sampling_mask=True,
+    return_prompt_logits=True,
+    return_sample_logits=True,
+)
+
+
+def assert_close_to_transformers(model, result):
+    choice = result.outputs[0]
+    tokens = torch.tensor(result.prompt_token_ids + choice.token_ids)
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        logits = oracle(tokens[None]).logits[0, :-1]
+    expected = logits.log_softmax(-1)
+    ours = np.concatenate([result.prompt_logprobs.logprobs, choice.logprobs.logprobs])
+    np.testing.assert_allclose(ours, expected.gather(1, tokens[1:, None])[:, 0], atol=1e-3, rtol=0)
+    best = expected[-len(choice.token_ids) :].topk(5)
+    np.testing.assert_allclose(choice.logprobs.top_logprobs, best.values, atol=1e-3, rtol=0)
+    dense = np.concatenate([result.prompt_logits, choice.sample_logits])
+    np.testing.assert_allclose(dense, logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_transformers_with_the_same_bits_at_any_tp_size(name, tmp_path):
+    family, config = MODELS[name]
+    model = tiny_checkpoint(tmp_path, family, **config)
+    (alone,) = run(model, [PROMPT], EVERYTHING, **PLAINEST)
+    assert_close_to_transformers(model, alone)
+    for size, sharded in (2, True), (3, False), (4, True):
+        batch = run(
+            model,
+            [PROMPT[:9], PROMPT, PROMPT[5:]],
+            EVERYTHING,
+            tensor_parallel_size=size,
+            enable_batch_sharded_sampling=sharded,
+            max_num_batched_tokens=32,
+        )
+        assert_same(batch[1], alone)
+
+
+def test_runs_with_one_query_head_per_rank(checkpoint, driver):
+    (split,) = run(checkpoint, [PROMPT], EVERYTHING, tensor_parallel_size=9)
+    assert_same(split, driver.generate([PROMPT], EVERYTHING)[0])
+
+
+def test_smollm_matches_transformers_with_the_same_bits_at_tp_2_and_3(smollm):
+    prompt = "The capital of France is Paris. The capital of Italy is Rome. The capital of Spain is"
+    (alone,) = smollm.generate(prompt, EVERYTHING)
+    assert_close_to_transformers(smollm.config.model, alone)
+    for size in 2, 3:
+        batch = run(smollm.config.model, ["Hello", prompt], EVERYTHING, tensor_parallel_size=size)
+        assert_same(batch[1], alone)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off when there is a GPU")
+def test_a_whole_model_runs_through_the_triton_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenshard.workers.worker.kernels_for", lambda device: cuda)
+    model = tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=1)
+    params = {"max_tokens": 3, "repetition_penalty": 1.2, "top_k": 4}
+    params = {name: getattr(EVERYTHING, name) for name in EVERYTHING.__struct_fields__} | params
+    with Driver(EngineConfig(model, executor="inline", num_kv_blocks=32)) as driver:
+        (result,) = driver.generate([PROMPT[:18]], params)
+    assert_close_to_transformers(model, result)
+
+
+def test_reads_the_older_spelling_of_rope_settings(tmp_path):
+    model = tiny_checkpoint(tmp_path, rope_parameters=LLAMA3_ROPE)
+    expected = run(model, [PROMPT], EVERYTHING)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same(run(model, [PROMPT], EVERYTHING), expected)
+
+
+def test_each_rank_reads_only_its_slice(checkpoint, monkeypatch):
+    read, sizes = Checkpoint.read, []
+
+    def counted(self, name, shape, part):
+        tensor = read(self, name, shape, part)
+        sizes.append(tensor.numel() if tensor.dim() == 2 else 0)
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "read", counted)
+    threaded_driver(checkpoint).close()
+    whole = sum(sizes)
+    threaded_driver(checkpoint, tensor_parallel_size=3).close()
+    assert sum(sizes) == 2 * whole
+
+
+def set_config(**changes):
+    def damage(folder):
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return damage
+
+
+def set_tensor(name, value):
+    return lambda folder: edit_weights(folder, lambda tensors: tensors.update({name: value}))
+
+
+def write(name, content):
+    return lambda folder: Path(folder, name).write_bytes(content(Path(folder, name).read_bytes()))
+
+
+DAMAGE = {
+    "GPT2LMHeadModel.*supported are": set_config(
+        model_type="gpt2", architectures=["GPT2LMHeadModel"]
+    ),
+    "LlamaForSequenceClassification": set_config(architectures=["LlamaForSequenceClassification"]),
+    "'yarn' is not supported": set_config(rope_parameters={"rope_type": "yarn", "factor": 2.0}),
+    "'gelu' is not supported": set_config(hidden_act="gelu"),
+    r"quantised model \(awq\)": set_config(quantization_config={"quant_method": "awq"}),
+    "cannot use .*config.json": set_config(hidden_size="wide"),
+    r"gate_proj.* \[101, 72\], but config.json implies": set_config(intermediate_size=100),
+    "does not account for, such as model.layers.1": set_config(num_hidden_layers=1),
+    "no tensor model.layers.2": set_config(num_hidden_layers=3),
+    "such as extra": set_tensor("extra", torch.ones(1)),
+    "model.norm.weight is torch.int8": set_tensor("model.norm.weight", torch.ones(72).char()),
+    "model.safetensors is missing or damaged": write("model.safetensors", lambda data: data[:-99]),
+    "config.json is not valid JSON": write("config.json", lambda data: data[:40]),
+    "cannot load the tokenizer": write("tokenizer.json", lambda data: data[:40]),
+    "only safetensors are read": lambda folder: Path(folder, "model.safetensors").unlink(),
+    "cannot read .*config.json": lambda folder: Path(folder, "config.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_checkpoint_that_would_run_wrongly_is_refused_with_the_cause(message, tmp_path):
+    DAMAGE[message](tiny_checkpoint(tmp_path))
+    with pytest.raises(ConfigError, match=message):
+        Driver(EngineConfig(str(tmp_path), executor="inline"))
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    tiny_checkpoint(tmp_path, shard="40KB")
+    shard = max(tmp_path.glob("model-*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ConfigError, match=f"{shard.name} is missing"):
+        Driver(EngineConfig(str(tmp_path), executor="inline"))
