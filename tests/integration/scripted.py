@@ -1,0 +1,113 @@
+"""Ranks with a real process group and no model, that fail when a plan tells them to."""
+
+import collections
+import enum
+import os
+import signal
+import time
+
+import msgspec
+import torch
+
+from tokenshard.driver.executors.ray.actor import RankActor
+from tokenshard.schema.config import DType, EngineConfig
+from tokenshard.schema.model import ModelSpec
+from tokenshard.schema.steps import StepPlan, StepResult
+from tokenshard.schema.workers import WorkerSetup
+
+
+class Act(enum.IntEnum):
+    NOTHING = 0
+    RAISE = 1
+    DIE = 2
+    FREEZE = 3
+    DAWDLE = 4
+
+
+def plan(number, act=Act.NOTHING, rank=0, padding=0):
+    """Step `number`, in which `rank` does `act` while the others wait in a collective."""
+    script = [act, rank, *[0] * padding]
+    return StepPlan(
+        left=script, joins=[], grants=[], chunks=[], copies=[], readouts=[], max_length=number
+    )
+
+
+def calls_seen(result):
+    return bytes(result.direct).decode()
+
+
+def worker_setup(**config):
+    unused = dict.fromkeys(ModelSpec.__struct_fields__, 1)
+    flags = {f.name: False for f in msgspec.structs.fields(ModelSpec) if f.type is bool}
+    spec = unused | flags | {"windows": (), "rope_scaling": None, "dtype": DType.FLOAT32}
+    return WorkerSetup(
+        config=msgspec.convert({"model": "none"} | config, EngineConfig),
+        spec=ModelSpec(**spec),
+        checkpoint="none",
+        revision=None,
+        max_model_len=1,
+        undrawable_ids=[],
+    )
+
+
+class ScriptedWorker:
+    def __init__(self, group, device, runs_ahead):
+        print("a worker's chatter", flush=True)
+        self.runs_ahead = runs_ahead
+        self.platform = f"{torch.get_num_threads()} threads"
+        self._group, self._device = group, device
+        self._calls, self._gathered = [], collections.deque()
+
+    def max_kv_blocks(self):
+        return 1
+
+    def allocate_cache(self, num_blocks):
+        pass
+
+    def launch(self, plan):
+        self._calls.append(f"launch{plan.max_length}")
+        act, rank = plan.left[:2]
+        if rank == self._group.rank:
+            perform(act)
+        block = torch.tensor([plan.max_length, self._group.rank], device=self._device)
+        self._gathered.append((plan.max_length, self._group.all_gather(block)))
+
+    def collect(self):
+        number, gathered = self._gathered.popleft()
+        self._calls.append(f"collect{number}")
+        return StepResult(
+            gathered=memoryview(bytes(gathered.flatten().tolist())),
+            direct=memoryview(" ".join(self._calls).encode()),
+            faults=[],
+        )
+
+
+def perform(act):
+    match act:
+        case Act.RAISE:
+            raise ZeroDivisionError("as scripted")
+        case Act.DIE:
+            os.kill(os.getpid(), signal.SIGKILL)
+        case Act.FREEZE:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case Act.DAWDLE:
+            time.sleep(600)
+
+
+class InOrderActor(RankActor):
+    def build_worker(self, setup, group, device):
+        return ScriptedWorker(group, device, runs_ahead=False)
+
+
+class RunAheadActor(RankActor):
+    def build_worker(self, setup, group, device):
+        return ScriptedWorker(group, device, runs_ahead=True)
+
+
+class RunAheadModelActor(RankActor):
+    """The real worker, called in the order that it is on CUDA."""
+
+    def build_worker(self, setup, group, device):
+        worker = super().build_worker(setup, group, device)
+        worker.runs_ahead = True
+        return worker

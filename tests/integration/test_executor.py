@@ -1,0 +1,163 @@
+"""The Ray executor by itself, over ranks that fail on cue."""
+
+import contextlib
+import os
+import signal
+import time
+
+import pytest
+import ray
+import torch
+
+from tests.integration.clusters import live_groups
+from tests.integration.processes import assert_ended, eventually
+from tests.integration.scripted import (
+    Act,
+    InOrderActor,
+    RunAheadActor,
+    calls_seen,
+    plan,
+    worker_setup,
+)
+from tokenshard.driver.executors.ray import RayExecutor, ranks
+from tokenshard.schema.errors import ConfigError, WorkerError
+
+pytestmark = pytest.mark.usefixtures("private_ray")
+
+STEP_TIMEOUT = 3
+
+
+@pytest.fixture
+def start(monkeypatch, device):
+    with contextlib.ExitStack() as stack:
+
+        def start(actor, size, **config):
+            if device == "cuda" and torch.cuda.device_count() < size:
+                pytest.skip(f"needs {size} GPUs")
+            monkeypatch.setattr(ranks, "RankActor", actor)
+            executor = RayExecutor(worker_setup(tensor_parallel_size=size, device=device, **config))
+            stack.callback(executor.close)
+            executor.allocate_cache(1)
+            return executor
+
+        yield start
+
+
+def run_three_steps(executor):
+    """As the engine does, with one step in flight. The second plan is too large to go inline."""
+    executor.launch(plan(1))
+    executor.launch(plan(2, padding=200_000))
+    results = [executor.collect()]
+    executor.launch(plan(3))
+    results += [executor.collect(), executor.collect()]
+    size = len(executor.workers)
+    for number, by_rank in enumerate(results, start=1):
+        everyone = bytes(value for rank in range(size) for value in (number, rank))
+        assert [bytes(result.gathered) for result in by_rank] == [everyone] * size
+    return {calls_seen(result) for result in results[-1]}
+
+
+def failure_of(executor, act, rank):
+    """The error from a step in which `rank` does `act`, and the seconds it took to come."""
+    started = time.monotonic()
+    executor.launch(plan(8, act, rank))
+    executor.launch(plan(9))
+    with pytest.raises(WorkerError) as raised:
+        executor.collect()
+    return raised.value, time.monotonic() - started
+
+
+def name(executor, rank):
+    return f"rank {rank} (pid {executor.workers[rank].pid} on 127.0.0.1)"
+
+
+def restart(executor):
+    old = [worker.pid for worker in executor.workers]
+    executor.restart()
+    executor.allocate_cache(1)
+    assert_ended(old)
+
+
+def test_a_rank_that_raises_is_named_while_its_peers_wait(start, device):
+    executor = start(InOrderActor, 3)
+    cores = min(ray.cluster_resources()["CPU"], len(os.sched_getaffinity(0)))
+    assert {w.platform for w in executor.workers} == {f"{max(1, int(cores // 3))} threads"}
+    assert run_three_steps(executor) == {"launch1 collect1 launch2 collect2 launch3 collect3"}
+
+    error, seconds = failure_of(executor, Act.RAISE, rank=2)
+    assert str(error) == f"{name(executor, 2)} raised ZeroDivisionError: as scripted"
+    assert "in perform" in error.__notes__[0]
+    assert seconds < 5
+
+    executor.close()
+    executor.close()
+    assert_ended(worker.pid for worker in executor.workers)
+
+
+def test_ranks_that_run_ahead_launch_early_fail_loudly_and_restart_in_place(start):
+    executor = start(RunAheadActor, 2)
+    [group] = live_groups()
+    error, seconds = failure_of(executor, Act.RAISE, rank=1)
+    assert str(error) == f"{name(executor, 1)} raised ZeroDivisionError: as scripted"
+    assert seconds < 5
+
+    restart(executor)
+    assert [g["placement_group_id"] for g in live_groups()] == [group["placement_group_id"]]
+    assert run_three_steps(executor) == {"launch1 launch2 collect1 launch3 collect2 collect3"}
+
+    # Over gloo rank 0 fails too, and is the first to say so.
+    error, seconds = failure_of(executor, Act.DIE, rank=1)
+    assert str(error).startswith(f"{name(executor, 1)} died: its process crashed or was killed")
+    assert "rank 0" not in str(error)
+    assert seconds < 5
+
+
+def test_a_hung_rank_is_told_from_the_one_that_waits_for_it(start):
+    executor = start(InOrderActor, 2, step_timeout=STEP_TIMEOUT)
+    missed = f", and missed step_timeout ({STEP_TIMEOUT} s)"
+    error, seconds = failure_of(executor, Act.DAWDLE, rank=1)
+    assert str(error).startswith(f"{name(executor, 1)} got stuck in perform (")
+    assert str(error).endswith(missed)
+    assert STEP_TIMEOUT < seconds < STEP_TIMEOUT + 3
+
+    restart(executor)
+    error, seconds = failure_of(executor, Act.FREEZE, rank=0)
+    assert str(error) == f"{name(executor, 0)} stopped answering{missed}"
+    assert STEP_TIMEOUT < seconds < STEP_TIMEOUT + 4
+
+    executor.close()
+    assert_ended(worker.pid for worker in executor.workers)
+
+
+def health_error(executor):
+    try:
+        executor.check_health()
+    except WorkerError as error:
+        return str(error)
+    return None
+
+
+def test_the_health_check_finds_an_idle_rank_that_was_stopped_or_killed(start):
+    executor = start(InOrderActor, 1, step_timeout=1)
+    assert [health_error(executor) for _ in range(3)] == [None] * 3
+    os.kill(executor.workers[0].pid, signal.SIGSTOP)
+    error = eventually(lambda: health_error(executor), timeout=8)
+    assert error.startswith(f"{name(executor, 0)} stopped answering")
+
+    restart(executor)
+    assert health_error(executor) is None
+    os.kill(executor.workers[0].pid, signal.SIGKILL)
+    error = eventually(lambda: health_error(executor), timeout=5)
+    assert error.startswith(f"{name(executor, 0)} died")
+
+
+def test_a_start_that_misses_its_deadline_leaves_nothing(start):
+    with pytest.raises(WorkerError, match=r"missed startup_timeout \(0.1 s\)"):
+        start(InOrderActor, 1, startup_timeout=0.1)
+
+
+def test_a_machine_with_too_few_gpus_is_refused_without_waiting():
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    setup = worker_setup(device="cuda", tensor_parallel_size=gpus + 1, placement_timeout=600)
+    with pytest.raises(ConfigError, match=f"they need {gpus + 1} GPU, and Ray has {gpus},"):
+        RayExecutor(setup)
