@@ -44,11 +44,12 @@ def kill_family(popen):
     eventually(lambda: not any(is_running(process.pid) for process in members))
 
 
-def socket_hosts(processes):
-    """Every address that these processes are bound or connected to."""
+def assert_on_loopback(processes):
+    """No socket of these processes is bound or connected to any other address."""
     hosts = set()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             for socket in process.net_connections("inet"):
                 hosts |= {ipaddress.ip_address(e.ip) for e in (socket.laddr, socket.raddr) if e}
-    return {str(getattr(host, "ipv4_mapped", None) or host) for host in hosts}
+    assert hosts
+    assert [h for h in hosts if not (getattr(h, "ipv4_mapped", None) or h).is_loopback] == []

@@ -15,7 +15,7 @@ import ray
 from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
 from tests.integration.host import running_host
-from tests.integration.processes import assert_ended, eventually, family, socket_hosts
+from tests.integration.processes import assert_ended, assert_on_loopback, eventually, family
 from tests.integration.scripted import InOrderActor, plan, worker_setup
 from tokenshard.driver.executors.placement import cluster_is_present
 from tokenshard.driver.executors.ray import RayExecutor, private, ranks
@@ -30,7 +30,7 @@ def test_it_keeps_to_loopback_and_to_itself_and_dies_with_a_killed_host(tmp_path
     with running_host("thread", environment) as (host, report):
         members = family(host.pid)
         assert set(report["workers"]) < {process.pid for process in members}
-        assert socket_hosts(members) == {"127.0.0.1"}
+        assert_on_loopback(members)
         # This is the process that would ask cloud metadata addresses where it is.
         assert not [p for p in members if any("dashboard.py" in part for part in p.cmdline())]
         assert report["after"] == report["before"]

@@ -12,7 +12,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from tests.integration.clusters import assert_nothing_is_left, live_actors, live_groups
 from tests.integration.host import running_host
-from tests.integration.processes import assert_ended, family, socket_hosts
+from tests.integration.processes import assert_ended, assert_on_loopback, family
 from tests.integration.scripted import InOrderActor, ScriptedWorker, worker_setup
 from tokenshard.driver.executors.placement import Placement
 from tokenshard.driver.executors.ray import RayExecutor, ranks
@@ -37,7 +37,7 @@ def test_a_host_joins_the_cluster_from_ray_start_and_leaves_no_worker_when_kille
     with running_host("main", environment) as (host, report):
         assert report["address"] == cluster.address
         assert report["after"] == report["before"]
-        assert socket_hosts(family(cluster.pid) + family(host.pid)) == {"127.0.0.1"}
+        assert_on_loopback(family(cluster.pid) + family(host.pid))
         assert len(live_groups()) == 1
         host.kill()
         assert_ended(report["workers"])
