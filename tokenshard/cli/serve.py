@@ -97,5 +97,6 @@ def _run(server: "Server", service: "Service", drain_timeout: float) -> None:
     except KeyboardInterrupt:
         with contextlib.suppress(KeyboardInterrupt):  # a second signal ends the wait
             logger.info("draining: requests have %g s to finish", drain_timeout)
-            if not server.drain(drain_timeout):
-                logger.warning("aborting the requests that have not finished")
+            if server.drain(drain_timeout):
+                return
+        logger.warning("aborting the %d requests that have not finished", service.abort())

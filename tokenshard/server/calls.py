@@ -1,0 +1,93 @@
+"""What a route's handler gets, and what it returns."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from tokenshard.driver.service import Service
+from tokenshard.schema.bodies import parse_json
+from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.fields import checked
+from tokenshard.server.config import ServerConfig
+from tokenshard.server.encoding import Piece, json_pieces
+from tokenshard.server.errors import HttpError
+from tokenshard.server.metrics import Metrics
+from tokenshard.server.pending import Pending, Place
+from tokenshard.server.vocabulary import Vocabulary
+
+T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
+
+MAX_NESTING = 32
+_LARGE_BODY = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Reply:
+    pieces: Iterable[Piece] = ()
+    media_type: str = "application/json"
+
+    @classmethod
+    def json(cls, document: Any) -> Self:
+        return cls(json_pieces(document))
+
+
+@dataclass(frozen=True)
+class Stream:
+    messages: AsyncGenerator[Iterable[Piece], None]
+    media_type: str
+
+
+class Backend:
+    """What all calls share."""
+
+    def __init__(self, service: Service, config: ServerConfig) -> None:
+        self.service, self.config = service, config
+        self.started = int(time.time())
+        self.pending = Pending(config)
+        self.metrics = Metrics(service, self.pending)
+        self.vocabulary = Vocabulary(service.model.tokenizer)
+        # Tokenising megabytes takes seconds and much memory, so large bodies queue on their own.
+        self.small_bodies = ThreadPoolExecutor(4, "tokenshard-admit")
+        self.large_bodies = ThreadPoolExecutor(1, "tokenshard-admit-large")
+
+
+class Call:
+    def __init__(self, backend: Backend, request: Request, body: bytes, place: Place) -> None:
+        self.backend, self.service = backend, backend.service
+        self.request, self.body, self.place = request, body, place
+        self.arrived = time.monotonic()
+
+    async def aside(self, work: Callable[..., T], *args: Any) -> T:
+        """Do work that grows with the body, off the event loop."""
+        backend = self.backend
+        threads = backend.large_bodies if len(self.body) > _LARGE_BODY else backend.small_bodies
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *args)
+
+    async def parse(self, read: Callable[[dict[str, Any]], T]) -> T:
+        """What `read` makes of the JSON body. No body counts as an empty object."""
+        return await self.aside(lambda: read(_shallow(parse_json(self.body or b"{}"))))
+
+    async def fields(self, struct: type[S]) -> S:
+        """The body as `struct`, whose fields all have defaults. Any other is refused by name."""
+        return await self.parse(lambda body: checked(struct, body, "field"))
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, served := self.service.model.name):
+            raise HttpError(404, f"this server has the model {served!r}, not {name!r}", "model")
+
+
+def _shallow(body: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        members = (value.values() if type(value) is dict else value for value in level)
+        level = [item for items in members for item in items if type(item) in (dict, list)]
+        if not level:
+            return body
+    raise InvalidRequestError(f"the body nests deeper than {MAX_NESTING} levels")

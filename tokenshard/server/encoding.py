@@ -1,0 +1,120 @@
+"""Encodes a document in small pieces, each made only when the client is ready for it.
+
+An encoder holds the GIL, so a thread would not keep a large reply from stalling everyone else. And
+as Python objects, masks and scores are tens to hundreds of times the size of their arrays.
+"""
+
+import base64
+import io
+import secrets
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenshard.schema import codec
+from tokenshard.schema.errors import InvalidRequestError
+
+CHUNK_BYTES = 64 * 1024
+_BASE64_BYTES = CHUNK_BYTES // 4 * 3  # a multiple of 3, so that the pieces need no padding
+_GAP = b"\0"  # JSON never holds a bare NUL
+_LENGTH = struct.Struct(">I")
+_BIN32 = b"\xc6"
+
+Piece = bytes | memoryview
+
+
+class Deferred:
+    """A JSON value that is encoded when its turn comes, once."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self.pieces = pieces
+
+
+def array(items: Iterable[Any]) -> Deferred:
+    def pieces() -> Iterator[bytes]:
+        yield b"["
+        for index, item in enumerate(items):
+            yield b"," if index else b""
+            yield from json_pieces(item)
+        yield b"]"
+
+    return Deferred(pieces())
+
+
+def npy(values: np.ndarray | None) -> Deferred | None:
+    """Base64 of a .npy file."""
+
+    def pieces(values: np.ndarray) -> Iterator[bytes]:
+        description = np.lib.format.header_data_from_array_1_0(values)
+        np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
+        data, start = _raw(values), -header.tell() % 3
+        yield b'"' + base64.b64encode(header.getvalue() + data[:start])
+        yield from map(base64.b64encode, _slices(data[start:], _BASE64_BYTES))
+        yield b'"'
+
+    return None if values is None else Deferred(pieces(np.ascontiguousarray(values)))
+
+
+def json_pieces(document: Any) -> Iterator[bytes]:
+    held: list[Deferred] = []
+
+    def leave_gap(value: Deferred) -> msgspec.Raw:
+        held.append(value)
+        return msgspec.Raw(_GAP)
+
+    *parts, last = msgspec.json.encode(document, enc_hook=leave_gap).split(_GAP)
+    for part, value in zip(parts, held, strict=True):
+        yield part
+        yield from value.pieces
+    yield last
+
+
+def msgpack_pieces(document: Any) -> list[Piece]:
+    """What `codec.encode` gives, with views of the large arrays in place of copies."""
+    held: list[memoryview] = []
+    gap = secrets.token_bytes(16)
+
+    def leave_gap(values: np.ndarray) -> Any:
+        if values.nbytes < 2**16:
+            return msgspec.Raw(codec.encode(values))
+        held.append(_raw(values))
+        data = msgspec.Raw(_BIN32 + _length(values.nbytes) + gap)
+        return {"dtype": values.dtype.str, "shape": values.shape, "data": data}
+
+    first, *parts = msgspec.msgpack.encode(document, enc_hook=leave_gap).split(gap)
+    pieces: list[Piece] = [first]
+    for data, part in zip(held, parts, strict=True):
+        pieces += [*_slices(data, CHUNK_BYTES), part]
+    return pieces
+
+
+def framed(pieces: list[Piece]) -> list[Piece]:
+    return [_length(sum(map(len, pieces))), *pieces]
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """Pieces joined into chunks, of which only the last is under `CHUNK_BYTES`."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def _raw(values: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _slices(data: memoryview, size: int) -> Iterator[memoryview]:
+    return (data[start : start + size] for start in range(0, len(data), size))
+
+
+def _length(size: int) -> bytes:
+    if size >= 2**32:
+        raise InvalidRequestError("the reply exceeds the 4 GiB of a MessagePack value")
+    return _LENGTH.pack(size)

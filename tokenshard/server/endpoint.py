@@ -1,0 +1,110 @@
+"""One HTTP exchange: read the body, run the handler, and send its reply at the client's pace."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenshard.server.calls import Backend, Call, Reply, Stream
+from tokenshard.server.encoding import CHUNK_BYTES, chunks
+from tokenshard.server.errors import HttpError
+from tokenshard.server.pending import Place
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[Call], Awaitable[Reply | Stream]]
+
+
+def route(method: str, path: str, handler: Handler, queued: bool = False) -> Route:
+    """A `queued` route takes a place among the pending, and answers 429 when there is none."""
+    return Route(path, _Endpoint(handler, queued), methods=[method], name=handler.__name__)
+
+
+class _Endpoint:
+    def __init__(self, handler: Handler, queued: bool) -> None:
+        self._handler, self._queued = handler, queued
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        backend: Backend = request.app.state.backend
+        with contextlib.suppress(ClientDisconnect), backend.pending.place() as place:
+            call = Call(backend, request, await self._read(request, backend, place), place)
+            answer = asyncio.create_task(self._answer(call, send))
+            # After the body, the only message left to receive is that the client has gone.
+            gone = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                gone.cancel()
+                answer.cancel()
+                if place.request_ids:
+                    backend.service.abort(place.request_ids)
+            await asyncio.wait([answer])
+            if not answer.cancelled():
+                answer.result()
+
+    async def _read(self, request: Request, backend: Backend, place: Place) -> bytes:
+        limit, patience = backend.config.max_body_bytes, backend.config.client_timeout
+        too_large = f"the body is larger than max_body_bytes ({limit:,})"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise HttpError(413, too_large)
+        if self._queued:
+            backend.pending.grow(place, sequences=1)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(patience):
+                async for piece in request.stream():
+                    body += piece
+                    if len(body) > limit:
+                        raise HttpError(413, too_large)
+                    if self._queued:
+                        backend.pending.grow(place, size=len(piece))
+        except TimeoutError:
+            raise HttpError(408, f"the body took over client_timeout ({patience:g} s)") from None
+        return bytes(body)
+
+    async def _answer(self, call: Call, send: Send) -> None:
+        reply = await self._handler(call)
+        sender = _Sender(send, call.backend.config.client_timeout)
+        if isinstance(reply, Stream):
+            await sender.start(reply.media_type, (b"cache-control", b"no-cache"))
+            async with contextlib.aclosing(reply.messages) as messages:
+                async for pieces in messages:
+                    await sender.write(chunks(pieces))
+        else:
+            rest = chunks(reply.pieces)
+            size = len(first := next(rest))
+            length = [(b"content-length", b"%d" % size)] if size < CHUNK_BYTES else []
+            await sender.start(reply.media_type, *length)
+            await sender.write(chain([first], rest))
+        await sender.end()
+
+
+class _Sender:
+    def __init__(self, send: Send, patience: float) -> None:
+        self._send, self._patience = send, patience
+
+    async def start(self, media_type: str, *headers: tuple[bytes, bytes]) -> None:
+        listed = [(b"content-type", media_type.encode()), *headers]
+        await self._put({"type": "http.response.start", "status": 200, "headers": listed})
+
+    async def write(self, body: Iterable[bytes]) -> None:
+        for chunk in body:
+            await self._put({"type": "http.response.body", "body": chunk, "more_body": True})
+            await asyncio.sleep(0)  # sending does not yield while the client keeps up
+
+    async def end(self) -> None:
+        await self._put({"type": "http.response.body"})
+
+    async def _put(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._send(message)
+        except TimeoutError:
+            logger.warning("dropped a client that read nothing for %g s", self._patience)
+            raise ClientDisconnect from None

@@ -1,0 +1,74 @@
+"""Every failure, as the one JSON shape that all routes share."""
+
+from collections.abc import Mapping
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenshard.schema.errors import EngineError, InvalidRequestError
+from tokenshard.schema.replies import Failure
+
+_LONGEST_TEXT = 2000  # a message may quote a body, which may have megabytes
+_TYPES = {
+    400: "BadRequestError",
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    405: "MethodNotAllowedError",
+    408: "RequestTimeoutError",
+    413: "RequestTooLargeError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+class HttpError(Exception):
+    def __init__(self, code: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = Failure(_shorten(message), _TYPES[code], param and _shorten(param), code)
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        code = self.failure.code
+        body = msgspec.json.encode({"error": self.failure})
+        return Response(body, code, headers or _HEADERS.get(code), "application/json")
+
+
+def as_http_error(error: Exception) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case InvalidRequestError():
+            return HttpError(400, Failure.refused(error).message, error.param)
+        case EngineError():
+            return HttpError(503, str(error))
+    return HttpError(500, "the server failed on this request; its log has the cause")
+
+
+async def _answer(_: Request, error: Exception) -> Response:
+    return as_http_error(error).response()
+
+
+async def _answer_unrouted(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"there is no route {request.method} {request.scope['path']!r}"
+    return HttpError(error.status_code, message).response(error.headers)
+
+
+HANDLERS = {
+    HTTPException: _answer_unrouted,
+    **dict.fromkeys([HttpError, InvalidRequestError, EngineError], _answer),
+    Exception: _answer,  # Starlette raises these again afterwards, so that they are logged
+}
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."

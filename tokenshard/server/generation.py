@@ -1,0 +1,205 @@
+"""Runs a call's requests and answers with their results, for all three generating routes.
+
+A result is a list of parts. A stream has one part in each message and a whole reply has all in one,
+and the same code spells both, so they cannot differ.
+"""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from tokenshard.driver.handles import RequestHandle
+from tokenshard.driver.requests import Request
+from tokenshard.schema.errors import InvalidRequestError, TokenshardError
+from tokenshard.schema.fields import checked
+from tokenshard.schema.outputs import CompletionOutput, RequestOutput
+from tokenshard.schema.params import RequestOutputKind, SamplingParams
+from tokenshard.schema.replies import Failure, Usage
+from tokenshard.server.calls import Call, Reply, Stream
+from tokenshard.server.encoding import Piece, json_pieces
+from tokenshard.server.errors import HttpError, as_http_error
+from tokenshard.server.pending import output_bytes
+
+DELTAS = {"output_kind": RequestOutputKind.DELTA}  # a whole result is read the same under any kind
+_LONGEST_ID = 512  # every message of a stream repeats it
+
+
+@dataclass(frozen=True)
+class Part:
+    """One choice, or its next tokens."""
+
+    index: int  # among the choices of all the call's prompts
+    choice: CompletionOutput
+    prompt: RequestOutput  # the output that has the prompt's fields
+    params: SamplingParams
+    opens_choice: bool
+    opens_prompt: bool
+
+
+class StreamOptions(msgspec.Struct, frozen=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+    @classmethod
+    def parse(cls, stream: bool, options: Mapping[str, Any] | None) -> Self | None:
+        """None if the reply is not streamed."""
+        if options and not stream:
+            raise InvalidRequestError("stream_options needs stream", "stream_options")
+        return checked(cls, options or {}, "stream option") if stream else None
+
+
+class Wire:
+    """How documents travel: as JSON, and in a stream as server-sent events."""
+
+    media_type, stream_media_type = "application/json", "text/event-stream"
+    end: Sequence[Piece] = (b"data: [DONE]\n\n",)
+
+    def whole(self, document: Any) -> Iterable[Piece]:
+        return json_pieces(document)
+
+    def message(self, document: Any) -> Iterable[Piece]:
+        yield b"data: "
+        yield from json_pieces(document)
+        yield b"\n\n"
+
+    def failure(self, failure: Failure) -> Iterable[Piece]:
+        return self.message({"error": failure})
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a route answers."""
+
+    names: Sequence[str]  # the ids by which the call can be aborted
+    document: Callable[[list[Part], Usage | None], Any]
+    stream: StreamOptions | None
+    wire: Wire
+    # What to report in place of each choice
+    edit: Callable[[CompletionOutput], CompletionOutput] = lambda choice: choice
+
+
+def client_id(call: Call, given: str | None) -> str:
+    chosen = call.request.headers.get("x-request-id") or given
+    if chosen and len(chosen) > _LONGEST_ID:
+        raise InvalidRequestError(f"request_id has over {_LONGEST_ID} characters", "request_id")
+    return uuid.uuid4().hex if chosen is None else chosen
+
+
+async def respond(
+    call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], dialect: Dialect
+) -> Reply | Stream:
+    requests, size = await call.aside(_admit_all, call, prompts, admit)
+    handles = _start(call, requests, size, dialect.names)
+    results, wire = _Results(call, requests, dialect), dialect.wire
+    if dialect.stream:
+        return Stream(_messages(handles, results, dialect, dialect.stream), wire.stream_media_type)
+    parts = [p for number, handle in enumerate(handles) for p in results.add(number, await handle)]
+    return Reply(wire.whole(dialect.document(parts, results.usage)), wire.media_type)
+
+
+def _admit_all(
+    call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request]
+) -> tuple[list[Request], int]:
+    """Refuses what could never run here, as soon as that shows."""
+    config, requests, size = call.backend.config, [], 0
+    byte_limits = {
+        "max_output_bytes": call.service.config.max_output_bytes,
+        "max_pending_bytes": config.max_pending_bytes - len(call.body),
+    }
+    for number, prompt in enumerate(prompts):
+        try:
+            requests.append(request := admit(prompt))
+        except InvalidRequestError as error:
+            place = f"prompt {number}: " if len(prompts) > 1 else ""
+            raise InvalidRequestError(f"{place}{error}", error.param) from None
+        if (count := len(prompts) * request.params.n) > config.max_pending_sequences:
+            limit = f"max_pending_sequences is {config.max_pending_sequences:,}"
+            raise InvalidRequestError(f"this asks for {count:,} choices, but {limit}", "n")
+        size += output_bytes(request)
+        for name, room in byte_limits.items():
+            if size > room:
+                message = f"logits and scores could take {size:,} bytes, but {name} leaves {room:,}"
+                raise InvalidRequestError(f"this request's {message}")
+    return requests, size
+
+
+def _start(
+    call: Call, requests: list[Request], size: int, names: Sequence[str]
+) -> list[RequestHandle]:
+    more = sum(request.params.n for request in requests) - call.place.sequences
+    call.backend.pending.grow(call.place, more, size)
+    call.place.names, call.place.request_ids = names, [request.id for request in requests]
+    for request in requests:
+        request.watcher = call.backend.metrics.watcher(call.arrived)
+    return call.service.start(requests)
+
+
+class _Results:
+    """Cuts outputs into parts, and counts their tokens."""
+
+    def __init__(self, call: Call, requests: list[Request], dialect: Dialect) -> None:
+        self._engine, self._requests, self._edit = call.service.engine, requests, dialect.edit
+        self._prompt_tokens, self._tokens = sum(len(request.prompt) for request in requests), 0
+        self._prompts: dict[int, RequestOutput] = {}
+        self._opened: set[int] = set()
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._tokens, self._prompt_tokens + self._tokens)
+
+    def add(self, number: int, output: RequestOutput) -> Iterator[Part]:
+        if failure := Failure.of(output):
+            self._engine.check_alive()  # if the engine is what failed, another server may do
+            raise HttpError(failure.code, failure.message)
+        params = self._requests[number].params
+        for choice in map(self._edit, output.outputs):
+            index = number * params.n + choice.index
+            opens = index not in self._opened, number not in self._prompts
+            self._opened.add(index)
+            self._tokens += len(choice.token_ids)
+            yield Part(index, choice, self._prompts.setdefault(number, output), params, *opens)
+
+
+async def _messages(
+    handles: list[RequestHandle], results: _Results, dialect: Dialect, options: StreamOptions
+) -> AsyncGenerator[Iterable[Piece], None]:
+    wire = dialect.wire
+    try:
+        async with contextlib.aclosing(_merged(handles)) as deltas:
+            async for number, delta in deltas:
+                for part in results.add(number, delta):
+                    usage = results.usage if options.continuous_usage_stats else None
+                    yield wire.message(dialect.document([part], usage))
+        if options.include_usage:
+            yield wire.message(dialect.document([], results.usage))
+    except (HttpError, TokenshardError) as error:
+        yield wire.failure(as_http_error(error).failure)
+    yield wire.end
+
+
+async def _merged(handles: list[RequestHandle]) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    """All handles' deltas as they come. Each is read again only once its last has been taken."""
+    streams = [aiter(handle) for handle in handles]
+    reads: dict[int, asyncio.Future[RequestOutput]] = {}
+    ready: asyncio.Queue[int] = asyncio.Queue()
+
+    def read(number: int) -> None:
+        reads[number] = asyncio.ensure_future(anext(streams[number]))
+        reads[number].add_done_callback(lambda _: ready.put_nowait(number))
+
+    try:
+        for number in range(len(streams)):
+            read(number)
+        while reads:
+            delta = reads.pop(number := await ready.get()).result()
+            yield number, delta
+            if not delta.finished:
+                read(number)
+    finally:
+        for unfinished in reads.values():
+            unfinished.cancel()

@@ -1,0 +1,109 @@
+"""Prometheus metrics. Those that vLLM has keep its names, so that its dashboards work."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenshard.driver.requests import Request
+from tokenshard.driver.service import Service
+from tokenshard.schema.outputs import FinishReason
+from tokenshard.server.pending import Pending
+
+_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+
+# By field of EngineStats
+_COUNTERS = {
+    "generated_tokens": ("vllm:generation_tokens", "Tokens generated."),
+    "preemptions": ("vllm:num_preemptions", "Sequences that gave up their KV blocks."),
+    "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens drafted."),
+    "accepted_draft_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafts kept."),
+    "steps": ("tokenshard:steps", "Steps run."),
+    "prefill_tokens": ("tokenshard:prefill_tokens", "Tokens prefilled, recomputed ones included."),
+    "cached_tokens": ("tokenshard:cached_tokens", "Tokens whose KV was already there."),
+    "restarts": ("tokenshard:worker_restarts", "Times that the workers were rebuilt."),
+}
+_GAUGES = {
+    "running": ("vllm:num_requests_running", "Sequences that are running."),
+    "waiting": ("vllm:num_requests_waiting", "Sequences that wait to run."),
+    "kv_blocks": ("tokenshard:kv_blocks", "Blocks in the KV cache."),
+    "kv_blocks_in_use": ("tokenshard:kv_blocks_in_use", "Blocks that sequences hold."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service, pending: Pending) -> None:
+        self._engine, self._pending = service.engine, pending
+        self._labels = {"model_name": service.model.name, "engine": "0"}
+        self.registry = prometheus.CollectorRegistry()  # its own: a process may have two servers
+        self.registry.register(self)
+        prometheus.ProcessCollector(registry=self.registry)
+
+        self._first_token = self._histogram("time_to_first_token", "From arrival to a token.")
+        self._next_token = self._histogram("inter_token_latency", "Between a request's steps.")
+        self._last_token = self._histogram("e2e_request_latency", "From arrival to the end.")
+        self._prompt_tokens = self._counter("vllm:prompt_tokens", "Tokens of prompts that ran.")
+        self._ended = self._counter("vllm:request_success", "Choices ended.", "finished_reason")
+        self._responses = self._counter("tokenshard:http_responses", "Replies.", "route", "status")
+        self._prompt_tokens.labels(**self._labels)  # so that a series begins at 0
+        for reason in FinishReason:
+            self._ended.labels(**self._labels, finished_reason=reason.value)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, pending = self._engine.stats(), self._pending
+        gauges = [(*names, getattr(stats, field)) for field, names in _GAUGES.items()] + [
+            ("vllm:kv_cache_usage_perc", "1 is full.", stats.kv_blocks_in_use / stats.kv_blocks),
+            ("tokenshard:pending_sequences", "Held for clients.", pending.sequences),
+            ("tokenshard:pending_bytes", "Set aside for bodies and outputs.", pending.bytes),
+        ]
+        counters = [(*names, getattr(stats, field)) for field, names in _COUNTERS.items()]
+        for family, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, text, value in rows:
+                metric = family(name, text, labels=list(self._labels))
+                metric.add_metric(list(self._labels.values()), value)
+                yield metric
+
+    def watcher(self, arrived: float) -> Callable[[Request], None]:
+        """Follows one request from the engine's thread, so a slow reader does not skew times."""
+        tokens, latest = 0, arrived
+
+        def watch(request: Request) -> None:
+            nonlocal tokens, latest
+            now, count = time.monotonic(), sum(len(choice.tokens) for choice in request.choices)
+            if count > tokens:
+                (self._next_token if tokens else self._first_token).observe(now - latest)
+                if not tokens:
+                    self._prompt_tokens.labels(**self._labels).inc(len(request.prompt))
+                tokens, latest = count, now
+            if request.finished:
+                self._last_token.observe(now - arrived)
+                for choice in request.choices:
+                    self._ended.labels(**self._labels, finished_reason=choice.finish_reason).inc()
+
+        return watch
+
+    def counting(self, app: ASGIApp, paths: Collection[str]) -> ASGIApp:
+        """Count `app`'s replies. Labels come from `paths`, never from what a client wrote."""
+
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            async def count(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    route = scope["path"] if scope["path"] in paths else "other"
+                    status = message["status"]
+                    self._responses.labels(**self._labels, route=route, status=status).inc()
+                await send(message)
+
+            await app(scope, receive, count)
+
+        return counted
+
+    def _counter(self, name: str, text: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, text, [*self._labels, *labels], registry=self.registry)
+
+    def _histogram(self, name: str, text: str) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            f"vllm:{name}_seconds", text, self._labels, registry=self.registry, buckets=_SECONDS
+        ).labels(**self._labels)

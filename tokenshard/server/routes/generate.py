@@ -1,0 +1,92 @@
+"""Tokens in, tokens out: the generate request and reply, as in files."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from tokenshard.schema import replies
+from tokenshard.schema.bodies import GenerateRequest
+from tokenshard.schema.outputs import CompletionOutput, RequestOutput
+from tokenshard.schema.replies import Failure, GenerateReply, Usage
+from tokenshard.server import outputs
+from tokenshard.server.calls import Call, Reply, Stream
+from tokenshard.server.encoding import Piece, array, framed, msgpack_pieces
+from tokenshard.server.endpoint import route
+from tokenshard.server.generation import (
+    DELTAS,
+    Dialect,
+    Part,
+    StreamOptions,
+    Wire,
+    client_id,
+    respond,
+)
+
+_MSGPACK_TYPES = {"application/msgpack", "application/x-msgpack", "application/vnd.msgpack"}
+
+
+class _MessagePack(Wire):
+    """A stream is framed as a .msgpack file is, and ends with the HTTP body."""
+
+    media_type = stream_media_type = "application/msgpack"
+    end = ()
+
+    def __init__(self, request_id: str) -> None:
+        self._request_id = request_id
+
+    def whole(self, document: Any) -> Iterable[Piece]:
+        return msgpack_pieces(document)
+
+    def message(self, document: Any) -> Iterable[Piece]:
+        return framed(msgpack_pieces(document))
+
+    def failure(self, failure: Failure) -> Iterable[Piece]:
+        return self.message(replies.failed_reply(self._request_id, failure))
+
+
+async def generate(call: Call) -> Reply | Stream:
+    body = await call.parse(GenerateRequest.parse)
+    call.check_model(body.model)
+    body = msgspec.structs.replace(body, sampling_params=(body.sampling_params or {}) | DELTAS)
+    request_id, raw = client_id(call, body.request_id), _accepts_msgpack(call)
+    dialect = Dialect(
+        names=[request_id],
+        document=functools.partial(_reply if raw else _json, request_id, body.return_token_ids),
+        stream=await call.aside(StreamOptions.parse, body.stream, body.stream_options),
+        wire=_MessagePack(request_id) if raw else Wire(),
+    )
+    return await respond(call, [body], lambda body: call.service.admit_body(body, {}), dialect)
+
+
+def _accepts_msgpack(call: Call) -> bool:
+    accepted = call.request.headers.get("accept", "").lower().split(",")
+    return any(item.partition(";")[0].strip() in _MSGPACK_TYPES for item in accepted)
+
+
+def _reply(request_id: str, echo: bool, parts: list[Part], usage: Usage | None) -> GenerateReply:
+    choices = [part.choice for part in parts]
+    output = RequestOutput(request_id=request_id, outputs=choices, finished=False)
+    if parts and parts[0].opens_prompt:
+        output = msgspec.structs.replace(parts[0].prompt, outputs=choices)
+    return replies.reply(request_id, output, usage, echo)
+
+
+def _json(request_id: str, echo: bool, parts: list[Part], usage: Usage | None) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(_reply(request_id, echo, parts, usage))
+    del fields["error"]
+    if parts and parts[0].opens_prompt:
+        fields |= outputs.prompt_fields(parts[0].prompt, parts[0].params)
+    return fields | {"choices": array(_choice(part.choice) for part in parts)}
+
+
+def _choice(choice: CompletionOutput) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(choice) | outputs.sampling_fields(choice)
+    del fields["error"]
+    if choice.logprobs is not None:
+        fields["logprobs"] = {"content": array(outputs.entries(choice.logprobs))}
+    return fields
+
+
+ROUTES = [route("POST", "/inference/v1/generate", generate, queued=True)]

@@ -1,0 +1,124 @@
+"""What OpenAI's completions and chat routes have in common, going in and coming out."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.fields import checked, field_types, suggestion
+from tokenshard.schema.params import SamplingParams
+from tokenshard.server import outputs
+from tokenshard.server.calls import Call
+from tokenshard.server.generation import DELTAS, Part, StreamOptions, client_id
+
+# Options that we lack, with the values that ask for nothing: clients send those unprompted.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "functions": ([],),
+    "function_call": ("none",),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "modalities": (["text"],),
+    "store": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "truncate_prompt_tokens": (),
+    "spaces_between_special_tokens": (True,),
+    "priority": (0,),
+    "echo": (False,),  # in chat
+}
+_FROM_CHECKPOINT = (
+    *("temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+_LARGEST_BIAS = 100
+
+
+class Body(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields that a route reads itself. All of `SamplingParams` may stand beside them."""
+
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool = False
+    stream_options: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
+    vllm_xargs: dict[str, Any] | None = None
+    user: str | None = None  # this and `metadata` are the caller's labels, and ask for nothing
+    metadata: dict[str, Any] | None = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> tuple[Self, StreamOptions | None, dict[str, Any]]:
+        """The body, how to stream, and the sampling parameters, which admission will check."""
+        own, params = {}, {}
+        for name, value in fields.items():
+            if value is None:  # to OpenAI, null is the same as absent
+                continue
+            if name in field_types(cls):
+                own[name] = value
+            elif name in field_types(SamplingParams):
+                params[name] = value
+            elif name not in _LACKING:
+                nearest = suggestion(name, [*field_types(cls), *field_types(SamplingParams)])
+                raise InvalidRequestError(f"unknown or unsupported field {name!r}{nearest}", name)
+            elif value not in _LACKING[name]:
+                raise InvalidRequestError(f"{name} is not supported", name)
+        body = checked(cls, own, "field")
+        if body.vllm_xargs is not None:
+            put(params, "extra_args", body.vllm_xargs, "vllm_xargs")
+        if isinstance(bias := params.get("logit_bias"), dict):
+            params["logit_bias"] = {token: _clamped(value) for token, value in bias.items()}
+        return body, StreamOptions.parse(body.stream, body.stream_options), params | DELTAS
+
+
+def put(params: dict[str, Any], name: str, value: Any, alias: str) -> None:
+    if params.setdefault(name, value) != value:
+        raise InvalidRequestError(f"{alias} and {name} disagree; give one of them", alias)
+
+
+def checkpoint_defaults(call: Call) -> dict[str, Any]:
+    given = call.service.model.generation_config
+    return {name: given[name] for name in _FROM_CHECKPOINT if given.get(name) is not None}
+
+
+def heading(call: Call, body: Body, prefix: str, kind: str) -> tuple[dict[str, Any], list[str]]:
+    """The fields that begin a reply or each chunk, and the call's id with and without `prefix`."""
+    call.check_model(body.model)
+    given = client_id(call, body.request_id)
+    fields = {"id": prefix + given, "object": kind, "created": int(time.time())}
+    return fields | {"model": call.service.model.name}, [given, prefix + given]
+
+
+def choice_fields(part: Part, body: Body) -> dict[str, Any]:
+    choice = part.choice
+    return {
+        "index": part.index,
+        "finish_reason": choice.finish_reason,
+        "stop_reason": choice.stop_reason,
+        "seed": choice.seed,
+        "token_ids": choice.token_ids if body.return_token_ids else None,
+        "weight_versions": choice.weight_versions if body.return_weight_versions else None,
+        **outputs.sampling_fields(choice),
+    }
+
+
+def prompt_fields(part: Part, body: Body, due: bool) -> dict[str, Any]:
+    ids = part.prompt.prompt_token_ids if due and body.return_token_ids else None
+    fields = outputs.prompt_fields(part.prompt if due else None, part.params)
+    return {"prompt_token_ids": ids, **fields}
+
+
+def _clamped(bias: Any) -> Any:
+    """As in vLLM. What is no finite number is left for admission to name."""
+    if type(bias) is int or (type(bias) is float and math.isfinite(bias)):
+        return max(-_LARGEST_BIAS, min(_LARGEST_BIAS, bias))
+    return bias

@@ -1,0 +1,42 @@
+"""Who may call what."""
+
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenshard.schema.errors import ConfigError
+from tokenshard.server.config import ServerConfig
+from tokenshard.server.errors import HttpError
+
+_OPEN_PATH = "/health"
+
+
+def check_access(config: ServerConfig, on_loopback: bool) -> None:
+    key = config.api_key
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        raise ConfigError("the API key must be one or more ASCII characters, with no spaces")
+    if config.enable_admin_routes and key is None and not on_loopback:
+        raise ConfigError(
+            f"--enable-admin-routes needs --api-key, since host {config.host!r} is not loopback"
+        )
+
+
+def is_authorised(scope: Scope, key: str | None) -> bool:
+    if key is None:
+        return True
+    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())
+
+
+def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
+    """Sits in front of the router, so that no route can be left out."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == _OPEN_PATH or is_authorised(scope, key):
+            await app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            await HttpError(401, message).response()(scope, receive, send)
+
+    return guard
