@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from tokenshard.driver.model_files import ModelFiles
+from tokenshard.driver.tokenizer import Tokenizer
+from tokenshard.schema import replies
+from tokenshard.server.encoding import CHUNK_BYTES, array, chunks, json_pieces, npy
+from tokenshard.server.vocabulary import Vocabulary
+
+
+def test_a_document_is_made_only_as_far_as_it_is_read():
+    rows = iter(range(100_000))
+    document = {"text": "\0", "rows": array({"row": array([row])} for row in rows)}
+    body = chunks(json_pieces(document))
+    first = next(body)
+    assert len(first) < 2 * CHUNK_BYTES and rows.__length_hint__() > 90_000
+    expected = {"text": "\0", "rows": [{"row": [row]} for row in range(100_000)]}
+    assert json.loads(first + b"".join(body)) == expected
+
+
+@pytest.mark.parametrize("shape", [(0, 283), (1, 1), (1, 2), (3, 1), (200, 283)])
+def test_an_array_in_pieces_is_the_same_file(shape):
+    values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    pieces = list(json_pieces(npy(values)))
+    assert json.loads(b"".join(pieces)) == replies.npy(values)
+    assert max(map(len, pieces)) <= CHUNK_BYTES
+
+
+def test_byte_level_tokens_spell_their_text(service):
+    tokenizer, text = service.model.tokenizer, "<s> the\n\0 café \xad\ufffd 🌶"
+    tokens = list(map(Vocabulary(tokenizer).token, tokenizer.encode(text, False)))
+    assert b"".join(token.data for token in tokens) == text.encode()
+    assert [token.name for token in tokens if token.is_special] == ["<s>"]
+    assert Vocabulary(tokenizer).token(282) == ("token_id:282", b"", False)
+
+
+def test_sentencepiece_tokens_keep_their_space_and_their_bytes(tmp_path):
+    pieces = ["a", "▁b", "<0xF0>", "<0x0A>", "é", "\ufffd"]
+    backend = Backend(models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    vocabulary = Vocabulary(Tokenizer(tmp_path))
+    expected = [b"a", b" b", b"\xf0", b"\n", "é".encode(), "\ufffd".encode()]
+    assert [vocabulary.token(token).data for token in range(6)] == expected
+
+
+def test_a_real_vocabulary_keeps_the_bytes_of_part_of_a_character():
+    tokenizer = ModelFiles("HuggingFaceTB/SmolLM2-135M-Instruct").load_tokenizer(None)
+    vocabulary = Vocabulary(tokenizer)
+    data = [list(vocabulary.token(token).data) for token in (10813, 230, 131)]
+    assert data == [[240, 159], [140], [182]]
