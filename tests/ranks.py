@@ -71,7 +71,8 @@ class ThreadExecutor:
         self._setup, self._on_launch = decode(encode(setup), WorkerSetup), on_launch
         self.restart()
 
-    def restart(self):
+    def restart(self, setup=None):
+        self._setup = setup or self._setup
         self._ranks = Ranks(self._setup.config.tensor_parallel_size)
         self._workers = self._ranks.run(lambda g: Worker(self._setup, g, torch.device("cpu")))
         self.workers = [
@@ -100,6 +101,9 @@ class ThreadExecutor:
 
     def collect(self):
         return [decode(encode(worker.collect()), StepResult) for worker in self._workers]
+
+    def call(self, method, *args):
+        return self._each(lambda worker: getattr(worker.upkeep, method)(*args))
 
     def check_health(self):
         pass

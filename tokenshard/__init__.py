@@ -1,6 +1,7 @@
 """A tensor-parallel LLM engine that returns the numbers behind each token.
 
-The names exported here are the public interface. Every submodule is internal.
+The names exported here are the public interface. So are those of `tokenshard.training`; every
+other submodule is internal.
 """
 
 import importlib
@@ -8,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from tokenshard.schema.codec import decode, encode
 from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError, EngineError, InvalidRequestError, TokenshardError
+from tokenshard.schema.errors import (
+    ConfigError,
+    EngineError,
+    InvalidRequestError,
+    TokenshardError,
+    WeightUpdateError,
+)
 from tokenshard.schema.outputs import CompletionOutput, RequestOutput, SamplingMask, Scores
 from tokenshard.schema.params import RequestOutputKind, SamplingParams
 from tokenshard.schema.replies import GenerateReply
@@ -48,6 +55,7 @@ __all__ = [
     "SamplingParams",
     "Scores",
     "TokenshardError",
+    "WeightUpdateError",
     "decode",
     "encode",
 ]

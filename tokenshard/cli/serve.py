@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import resource
 import signal
@@ -27,6 +28,13 @@ _KEY_VARIABLES = "TOKENSHARD_API_KEY", "VLLM_API_KEY"
 _COUNT = click.IntRange(min=1)
 
 
+class _Seconds(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail("nan is not a number of seconds.", param, ctx)
+        return seconds
+
+
 def _option(name: str, text: str, **options: Any) -> Callable[[Any], Any]:
     default = getattr(ServerConfig, name.replace("-", "_"))
     return click.option(f"--{name}", default=default, show_default=True, help=text, **options)
@@ -44,12 +52,12 @@ def _option(name: str, text: str, **options: Any) -> Callable[[Any], Any]:
 @_option(
     "client-timeout",
     "Seconds that a client may take to send its body, or go without reading its reply.",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=_Seconds(0, 1e6, min_open=True),
 )
 @_option(
     "drain-timeout",
     "Seconds that requests get to finish after SIGTERM.",
-    type=click.FloatRange(0, 1e6),
+    type=_Seconds(0, 1e6),
 )
 def serve(**values: Any) -> None:
     """Serve MODEL over HTTP: a hub name or a folder."""

@@ -35,6 +35,7 @@ class Choice:
         self.settings = msgspec.structs.replace(settings, params=own)
 
         self.tokens: list[int] = []
+        self._versions: list[tuple[str, int]] = []  # each with its first token
         vocab, drafts = model.setup.spec.vocab_size, model.setup.config.num_speculative_tokens
         self.log = RowLog(output_format(params, vocab, drafts, settings.custom_sampler))
         self.finish_reason: FinishReason | None = None
@@ -52,8 +53,10 @@ class Choice:
         if params.detokenize and model.tokenizer:
             self._text = TextStream(model.tokenizer, prompt, params)
 
-    def extend(self, tokens: Sequence[int]) -> int:
+    def extend(self, tokens: Sequence[int], version: str) -> int:
         """Take tokens until one ends the choice, and return how many were taken."""
+        if tokens and (not self._versions or self._versions[-1][0] != version):
+            self._versions.append((version, len(self.tokens)))
         for taken, token in enumerate(tokens, 1):
             self.tokens.append(token)
             if token in self._stop_ids:
@@ -78,7 +81,6 @@ class Choice:
         """All that comes after `sent`, which moves to the end."""
         columns, text = self.log.columns(sent.tokens), self._read_text()
         finished = self.finish_reason is not None
-        versions = [WeightVersion("default", 0, len(self.tokens))] if self.tokens else []
         output = CompletionOutput(
             index=self.index,
             seed=self._seed,
@@ -91,10 +93,14 @@ class Choice:
             sampling_mask=row_log.sampling_mask(columns),
             sampling_logprobs=columns.get("sampling_logprob"),
             sample_logits=columns.get("logits"),
-            weight_versions=versions if finished else None,
+            weight_versions=self._spans() if finished else None,
         )
         sent.tokens, sent.characters, sent.finished = len(self.tokens), len(text), finished
         return output
+
+    def _spans(self) -> list[WeightVersion]:
+        ends = [start for _, start in self._versions[1:]] + [len(self.tokens)]
+        return [WeightVersion(*span, end) for span, end in zip(self._versions, ends, strict=False)]
 
     def _stop(self, reason: int | str | None) -> None:
         self.finish(FinishReason.STOP)

@@ -8,6 +8,7 @@ from tokenshard.driver.executors.placement import Placement
 from tokenshard.driver.handles import RequestHandle
 from tokenshard.driver.prompts import is_single
 from tokenshard.driver.service import Service
+from tokenshard.driver.updates import WeightSource
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.outputs import RequestOutput
@@ -83,6 +84,49 @@ class Driver:
     def abort(self, request_ids: str | Iterable[str] | None = None) -> int:
         """End these requests, or all, with what they have so far. Returns how many were running."""
         return self._service.abort(request_ids)
+
+    def update_weights(self, source: WeightSource, version: str | None = None) -> str:
+        """Swap in new weights on every rank, or raise WeightUpdateError and change nothing.
+
+        `source` is a checkpoint folder; (name, tensor) pairs or a dict of some or all tensors, with
+        Ray object references in any place; or what `WeightSender.send` returned. Open requests go
+        on under the new weights. Returns the version, which by default counts the updates.
+        """
+        return self._service.updates.apply(source, version)
+
+    @property
+    def weight_version(self) -> str:
+        return self._service.engine.fleet.version
+
+    def pause(self, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Stop generating: "abort" the open requests, "wait" for them, or "keep" them frozen.
+
+        Under "keep", new requests queue. Under the others they raise EngineError.
+        """
+        self._service.controls.pause(mode, clear_cache)
+
+    def resume(self) -> None:
+        self._service.controls.resume()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._service.controls.is_paused
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Pause, and free the KV cache. Level 1 moves the weights to the host, and 2 drops them."""
+        self._service.controls.sleep(level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take back "weights", "kv_cache" or, by default, both. With both, generation goes on."""
+        self._service.controls.wake_up(tags)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._service.controls.is_sleeping
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests compute theirs again."""
+        self._service.controls.reset_prefix_cache(running_too=True)
 
     @property
     def workers(self) -> list[WorkerInfo]:

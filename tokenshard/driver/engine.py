@@ -1,39 +1,45 @@
 """The driver's loop, on a thread of its own. Other threads reach it through its inbox."""
 
+import enum
 import logging
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 import msgspec
 
-from tokenshard.driver.executors.base import Executor
+from tokenshard.driver.fleet import Fleet
 from tokenshard.driver.requests import Request
 from tokenshard.driver.scheduler import ISOLATE_AFTER, Scheduler
 from tokenshard.driver.steps import Step
+from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import ConfigError, EngineError, InvalidRequestError, WorkerError
 from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.stats import EngineStats
-from tokenshard.schema.workers import WorkerInfo, WorkerSetup
 
 logger = logging.getLogger(__name__)
 
 _HEALTH_INTERVAL = 1.0  # seconds between checks of idle workers
 
+T = TypeVar("T")
+
+
+class PauseMode(enum.StrEnum):
+    ABORT = "abort"  # end the open requests, and refuse new ones
+    WAIT = "wait"  # let them finish, and refuse new ones
+    KEEP = "keep"  # freeze them, and queue new ones
+
 
 class Engine:
-    def __init__(self, setup: WorkerSetup, executor: Executor) -> None:
-        """Takes over `executor`, and closes it in the end."""
-        self._config, self.executor = setup.config, executor
-        try:
-            self.num_blocks = _count_blocks(setup, executor.workers)
-            self._prepare_workers()
-        except BaseException:
-            executor.close()
-            raise
-        self._stats = EngineStats(kv_blocks=self.num_blocks)
-        self._scheduler = Scheduler(setup.config, self.num_blocks, self._stats)
+    def __init__(self, config: EngineConfig, fleet: Fleet) -> None:
+        """Takes over `fleet`, and closes it in the end."""
+        self._config, self.fleet, self.executor = config, fleet, fleet.executor
+        self._stats = EngineStats(kv_blocks=fleet.num_blocks)
+        self.scheduler = Scheduler(config, fleet.num_blocks, self._stats)
+        self.holds: dict[str, PauseMode] = {}  # by cause, such as "paused"
         self._in_flight: deque[Step] = deque()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -50,6 +56,8 @@ class Engine:
         """Queue requests, all or none, so that they reach the scheduler together."""
         with self._lock:
             self.check_alive()
+            if refusal := self._refusal():
+                raise EngineError(refusal)
             for request in requests:
                 if request.id in self._requests:
                     message = f"request id {request.id!r} is already in use"
@@ -68,13 +76,41 @@ class Engine:
             self._inbox.put(lambda: self._end(requests, FinishReason.ABORT))
         return len(requests)
 
+    def between_steps(self, action: Callable[[], T]) -> T:
+        """Run `action` on the engine's thread with no step in flight, and wait for it."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                while self._in_flight:
+                    self._collect()
+            except WorkerError:
+                self._inbox.put(run)  # again, once the workers are back
+                raise
+            try:
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+                if isinstance(error, WorkerError):
+                    raise
+
+        self._inbox.put(run)
+        while not wait([outcome], timeout=_HEALTH_INTERVAL).done:
+            if not self._thread.is_alive() and not outcome.done():
+                self.check_alive()
+        return outcome.result()
+
+    def open_requests(self) -> list[Request]:
+        with self._lock:
+            return list(self._requests.values())
+
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         return msgspec.structs.replace(
             self._stats,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_blocks_in_use=self.num_blocks - scheduler.blocks.free,
+            kv_blocks_in_use=self.fleet.num_blocks - scheduler.blocks.free,
         )
 
     def check_alive(self) -> None:
@@ -83,8 +119,8 @@ class Engine:
 
     def check_health(self) -> None:
         self.check_alive()
-        if rebuilding := self._rebuilding:
-            raise EngineError(rebuilding)
+        if problem := self._rebuilding or self._lack_of_weights():
+            raise EngineError(problem)
 
     def close(self) -> None:
         with self._lock:
@@ -92,6 +128,19 @@ class Engine:
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _refusal(self) -> str | None:
+        refusing = [cause for cause, mode in list(self.holds.items()) if mode is not PauseMode.KEEP]
+        return f"the engine is {refusing[0]}" if refusing else self._lack_of_weights()
+
+    def _lack_of_weights(self) -> str | None:
+        """While the engine is held, there is still time for them to come."""
+        if self.fleet.has_weights or self.holds:
+            return None
+        return (
+            f"the engine needs its weights again: the workers no longer hold version "
+            f"{self.fleet.version!r}, and no unchanged folder does; update the weights"
+        )
 
     # The engine's thread
 
@@ -109,27 +158,30 @@ class Engine:
         finally:
             with self._lock:
                 self._ended = message or self._ended or "the engine has failed"
-            self._end(list(self._requests.values()), reason, message)
+            self._end(self.open_requests(), reason, message)
             self.executor.close()
 
     def _turn(self) -> None:
         """Launch the next step, then take in the one before, so that the workers never wait."""
         while not self._inbox.empty():
             self._inbox.get()()
-        step = self._scheduler.plan(self._in_flight)
+        if lack := self._lack_of_weights():
+            self._end(self.open_requests(), FinishReason.ERROR, lack)
+        frozen = PauseMode.KEEP in self.holds.values() or not self.fleet.ready
+        step = None if frozen else self.scheduler.plan(self._in_flight)
         if step:
             self._in_flight.append(step)
             self.executor.launch(step.plan)
         if len(self._in_flight) > bool(step and self._config.async_scheduling):
             self._collect()
-        elif not step and not self._scheduler.waiting:
+        elif not step and (frozen or not self.scheduler.waiting):
             self._idle()
 
     def _collect(self) -> None:
         results = self.executor.collect()
         step = self._in_flight.popleft()
-        step.deliver(results, self._stats)
-        self._scheduler.confirm(step)
+        step.deliver(results, self.fleet.version, self._stats)
+        self.scheduler.confirm(step)
         self._stats.steps += 1
         self._publish({member.sequence.request: None for member in step.members})
 
@@ -142,7 +194,8 @@ class Engine:
 
     def _schedule(self, requests: list[Request]) -> None:
         for request in requests:
-            self._scheduler.add(request)
+            if not request.finished:
+                self.scheduler.add(request)
 
     def _end(
         self, requests: Iterable[Request], reason: FinishReason, error: str | None = None
@@ -154,7 +207,7 @@ class Engine:
     def _publish(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if request.finished and not request.done.done():
-                self._scheduler.remove(request)
+                self.scheduler.remove(request)
                 with self._lock:
                     del self._requests[request.id]
             request.publish()
@@ -169,7 +222,7 @@ class Engine:
             self._end(requests, FinishReason.ERROR, message)
         for sequence in suspects:
             sequence.crashes += 1
-        self._scheduler.forget_cache()
+        self.scheduler.forget_cache()
 
         while not self._ended:
             if self._stats.restarts == self._config.max_restarts:
@@ -178,36 +231,9 @@ class Engine:
             self._rebuilding = f"rebuilding the workers: {error}"
             logger.warning(self._rebuilding)
             try:
-                self.executor.restart()
-                self._prepare_workers()
+                self.fleet.rebuild()
             except WorkerError as again:
                 error = again
             else:
                 self._rebuilding = None
                 return
-
-    def _prepare_workers(self) -> None:
-        platforms = {worker.platform for worker in self.executor.workers}
-        if len(platforms) > 1:
-            mixed = ", ".join(sorted(platforms))
-            raise ConfigError(f"exact numerics need one kind of device, but the ranks have {mixed}")
-        self.executor.allocate_cache(self.num_blocks)
-
-
-def _count_blocks(setup: WorkerSetup, workers: list[WorkerInfo]) -> int:
-    config = setup.config
-    per_sequence = -(-setup.max_model_len // config.block_size)
-    affordable = min(worker.max_kv_blocks for worker in workers)
-    blocks = config.num_kv_blocks or min(affordable, config.max_num_seqs * per_sequence)
-    if not blocks:
-        raise ConfigError(
-            "no memory is left for the KV cache; raise gpu_memory_utilization or "
-            "tensor_parallel_size, or lower max_num_batched_tokens"
-        )
-    if blocks < per_sequence:
-        logger.warning(
-            "the KV cache holds %d tokens, under max_model_len %d; longer requests are refused",
-            blocks * config.block_size,
-            setup.max_model_len,
-        )
-    return blocks

@@ -11,7 +11,7 @@ from tokenshard.driver.tokenizer import Tokenizer
 from tokenshard.schema.config import DType
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.model import Llama3Scaling, ModelSpec
-from tokenshard.workers.checkpoint import WEIGHT_FILES, Checkpoint, download
+from tokenshard.workers.checkpoint import download, open_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +50,9 @@ class ModelFiles:
 
     def fetch_weights(self) -> tuple[str, str | None]:
         """What workers load: a folder, or a hub name and its commit."""
-        if self._on_hub:
-            download(self._name, WEIGHT_FILES, self._folder.name)
-        with Checkpoint(self._folder):  # a missing or truncated file shows before workers start
-            return (self._name, self._folder.name) if self._on_hub else (str(self._folder), None)
+        source = (self._name, self._folder.name) if self._on_hub else (str(self._folder), None)
+        with open_checkpoint(*source):  # a missing or truncated file shows before workers start
+            return source
 
 
 def _locate(name: str) -> tuple[Path, bool]:

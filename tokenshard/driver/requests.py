@@ -68,6 +68,12 @@ class Request:
             for choice in self.choices:
                 choice.finish(reason, error)
 
+    def forget_prompt_rows(self) -> None:
+        """The weights have changed. A prompt that is only partly scored starts over."""
+        with self.lock:
+            if self.prompt_log and not any(c.tokens or c.finish_reason for c in self.choices):
+                self.prompt_log = RowLog(self.prompt_log.format)
+
     def publish(self) -> None:
         """Wake whoever waits for news or for the end."""
         if self.watcher and not self.done.done():

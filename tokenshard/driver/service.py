@@ -1,17 +1,21 @@
 """A running engine and its admission: what `Driver`, the command line and the server build on."""
 
+import atexit
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenshard.driver.admission import Admission, ParamsLike
+from tokenshard.driver.controls import Controls
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.executors import start_executor
 from tokenshard.driver.executors.placement import Placement
+from tokenshard.driver.fleet import Fleet
 from tokenshard.driver.handles import RequestHandle
 from tokenshard.driver.requests import Request
 from tokenshard.driver.settings import prepare
+from tokenshard.driver.updates import Updates
 from tokenshard.schema.bodies import GenerateRequest
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import InvalidRequestError
@@ -24,9 +28,13 @@ class Service:
     ) -> None:
         self.model = prepare(settings)
         self.config = self.model.setup.config
-        self.engine = Engine(self.model.setup, start_executor(self.model.setup, placement))
+        fleet = Fleet(self.model.setup, lambda setup: start_executor(setup, placement))
+        self.engine = Engine(self.config, fleet)
+        self.controls = Controls(self.engine)
+        self.updates = Updates(self.engine)
         self._finalizer = weakref.finalize(self, self.engine.close)
-        self._admission = Admission(self.model, self.engine.num_blocks * self.config.block_size)
+        atexit.register(self._finalizer)  # after Ray's own exit hook, so that it runs before it
+        self._admission = Admission(self.model, fleet.num_blocks * self.config.block_size)
 
     def admit(
         self, prompt: PromptLike, params: ParamsLike | None, request_id: str | None = None
@@ -58,3 +66,4 @@ class Service:
 
     def close(self) -> None:
         self._finalizer()
+        atexit.unregister(self._finalizer)

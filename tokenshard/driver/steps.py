@@ -50,7 +50,7 @@ class Step:
             self.plan.readouts.append(readout)
             self._readers.append((sequence, seat))
 
-    def deliver(self, results: list[StepResult], stats: EngineStats) -> None:
+    def deliver(self, results: list[StepResult], version: str, stats: EngineStats) -> None:
         """Hand each readout's records to its sequence."""
         gathered, start = results[0].gathered, 0
         direct_starts = [0] * len(results)
@@ -80,7 +80,9 @@ class Step:
                 if readout.kind is RowKind.PROMPT:
                     log.append(records, direct, good)
                 else:
-                    taken = choice.extend(words[TOKEN_WORD : good * stride : stride].tolist())
+                    taken = choice.extend(
+                        words[TOKEN_WORD : good * stride : stride].tolist(), version
+                    )
                     log.append(records, direct, taken)
                     stats.generated_tokens += taken
                 if error:

@@ -26,8 +26,15 @@ Integer sums are the same in any order, and 40 bits resolve probabilities down t
 BITMAP_WORD = 32
 """In a bitmap, token `i` is bit `i % 32` of int32 word `i // 32`. Bits past the end are zero."""
 
-Linear = Callable[[Tensor], Tensor]
+Layer = Callable[[Tensor], Tensor]
 """Maps [rows, in_features] to [rows, out_features]."""
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def unpack(self) -> Tensor:
+        """The weight that this was prepared from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +129,7 @@ class Ranking:
 
     peak: Tensor  # float32 [rows], as in Draw
     log_mass: Tensor  # float32 [rows], with the bits that Draw has for the same kept set
-    scores: Tensor  # float32 [rows, n]: of the ids asked for; -inf for id -1
+    scores: Tensor  # float32 [rows, n]: of the ids asked for; id -1 scores -inf
     ranks: Tensor  # int32 [rows, n]: how many of the row's scores are at least that one
     top_ids: Tensor  # int32 [rows, k]: score descending, then id ascending; -1 past the finite ones
     top_scores: Tensor  # float32 [rows, k]; -inf past the finite ones
@@ -139,7 +146,7 @@ class Kernels(Protocol):
     ) -> Linear:
         """`x @ weight.T + bias`, for a float32, float16 or bfloat16 `weight` [out, in].
 
-        `bias` is float32 [out]. On CUDA, `x` has the dtype of `weight`.
+        `bias` is float32 [out], and is read at each call. On CUDA, `x` has the dtype of `weight`.
         """
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -17,8 +17,12 @@ class InvalidRequestError(TokenshardError, ValueError):
         self.param = param
 
 
+class WeightUpdateError(TokenshardError, ValueError):
+    """An update was refused or cut short. Every rank still has the weights it had."""
+
+
 class EngineError(TokenshardError, RuntimeError):
-    """The engine has failed or is closed."""
+    """The engine cannot take a request: it has failed, or is closed, paused or asleep."""
 
 
 class WorkerError(EngineError):

@@ -9,7 +9,9 @@ from tokenshard.schema.model import ModelSpec
 class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     config: EngineConfig
     spec: ModelSpec
-    checkpoint: str  # an absolute folder, or a hub name if `revision` is set
+    checkpoint: (
+        str | None
+    )  # an absolute folder; a hub name, with `revision`; or None for no weights
     revision: str | None  # the hub commit that the driver saw, so that every node loads the same
     max_model_len: int
     undrawable_ids: list[int]  # the head has them and the tokenizer does not

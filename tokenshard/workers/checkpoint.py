@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,6 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         """A copy of `part` of a tensor, which must have `shape`."""
         if name not in self._files:
@@ -74,12 +71,34 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         # A view would keep the file mapped, and change when someone overwrites it.
         return tensor.clone(memory_format=torch.contiguous_format)
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, aliases: Mapping[str, str]) -> None:
+        """A tied tensor may be stored under both of its names, if both are the same."""
+        for alias, name in aliases.items():
+            if alias in self._unread:
+                self._unread.remove(alias)
+                if not torch.equal(*(self._files[n].get_tensor(n) for n in (alias, name))):
+                    raise ConfigError(
+                        f"the checkpoint in {self._folder} ties {alias} to {name}, but they "
+                        "differ; set tie_word_embeddings to false in config.json"
+                    )
         if self._unread:
             raise ConfigError(
                 f"the checkpoint in {self._folder} holds {len(self._unread)} tensors that its "
                 f"config.json does not account for, such as {min(self._unread)}"
             )
+
+
+def open_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    """A folder, or with a revision, a hub model."""
+    if not revision:
+        return Checkpoint(Path(name))
+    from huggingface_hub import try_to_load_from_cache
+
+    # A commit never changes, so a node that has all of it need not ask the hub.
+    if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+        with contextlib.suppress(ConfigError):
+            return Checkpoint(Path(config).parent)
+    return Checkpoint(download(name, WEIGHT_FILES, revision))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Which device and arithmetic a rank uses, and how much memory it has to spare."""
 
 import contextlib
+import ctypes
 import platform
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def platform_name(device: torch.device) -> str:
     if device.type == "cuda":
         return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def return_free_memory(device: torch.device) -> None:
+    """Hand back what the allocators keep for reuse, so that another process can have it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def spare_bytes(config: EngineConfig, device: torch.device, working_bytes: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenshard.collectives.columns import exchange_rows, gather_columns, split
 from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.owners import OwnerPlan, Piece, offsets
-from tokenshard.kernels.interface import Linear
+from tokenshard.kernels.interface import Layer
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling.drafters import Drafter
 from tokenshard.sampling.rows import Rows, Run
@@ -59,7 +59,7 @@ class Readouts:
         self._records, self._direct = [nothing], [nothing]
         self.faults: list[tuple[int, int, str]] = []
 
-    def exchange(self, hidden: Tensor, head: Linear) -> Iterator[Tile]:
+    def exchange(self, hidden: Tensor, head: Layer) -> Iterator[Tile]:
         """Compute the logits tile by tile, and bring each row whole to its owner."""
         readouts, group = self._readouts, self._group
         for shares in self._owners.tiles([readout.rows for readout in readouts], TILE_ROWS):

@@ -1,7 +1,6 @@
 """One rank of the engine. It is a plain class: executors decide where it runs."""
 
 from collections import deque
-from pathlib import Path
 
 import torch
 
@@ -15,13 +14,15 @@ from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.steps import StepPlan, StepResult
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers import devices
-from tokenshard.workers.checkpoint import WEIGHT_FILES, Checkpoint, download
+from tokenshard.workers.checkpoint import open_checkpoint
 from tokenshard.workers.kv_cache import PagedCache
 from tokenshard.workers.layers import Layers
 from tokenshard.workers.models.llama import Llama
 from tokenshard.workers.readouts import TILE_ROWS, Readouts
 from tokenshard.workers.sequences import Sequences
+from tokenshard.workers.upkeep import Upkeep
 from tokenshard.workers.warmup import warmup_plan
+from tokenshard.workers.weights import Weights
 
 
 class Worker:
@@ -32,16 +33,18 @@ class Worker:
 
         kernels = kernels_for(device)
         dtype = devices.resolve_dtype(setup.config, setup.spec, device)
-        folder = Path(setup.checkpoint)
-        if setup.revision:
-            folder = download(setup.checkpoint, WEIGHT_FILES, setup.revision)
-        with Checkpoint(folder) as checkpoint:
-            layers = Layers(checkpoint, kernels, group, device, dtype)
-            self._model = Llama(layers, setup.spec, setup.max_model_len)
-            checkpoint.check_all_read()
+        layers = Layers(kernels, group, device, dtype)
+        self._model = Llama(layers, setup.spec, setup.max_model_len)
+        self._weights = Weights(layers.parameters, self._model.aliases, device, dtype)
+        if setup.checkpoint:
+            with open_checkpoint(setup.checkpoint, setup.revision) as checkpoint:
+                self._weights.load(checkpoint)
 
         heads = self._model.cached_heads
         self._cache = PagedCache(kernels, heads, setup.config.block_size, device, dtype)
+        self.upkeep = Upkeep(
+            self._weights, self._cache, group.rank, device, setup.config.step_timeout
+        )
         self._sequences = Sequences(setup, device)
         self._sampler = Sampler(kernels, Extensions(setup.config), setup.undrawable_ids, device)
         self._drafter = NgramDrafter()
@@ -86,5 +89,6 @@ class Worker:
         except RuntimeError as error:
             size = f"{num_blocks} blocks ({num_blocks * self._cache.block_bytes / 2**30:.1f} GiB)"
             raise ConfigError(f"no memory for a KV cache of {size}; lower num_kv_blocks") from error
-        self.launch(warmup_plan(self._setup.config))
-        self.collect()
+        if self._weights.on_device:
+            self.launch(warmup_plan(self._setup.config))
+            self.collect()

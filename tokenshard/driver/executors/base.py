@@ -1,9 +1,9 @@
 """What the engine needs from a group of workers, wherever they run."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenshard.schema.steps import StepPlan, StepResult
-from tokenshard.schema.workers import WorkerInfo
+from tokenshard.schema.workers import WorkerInfo, WorkerSetup
 
 
 class Executor(Protocol):
@@ -28,8 +28,11 @@ class Executor(Protocol):
     def check_health(self) -> None:
         """Raise `WorkerError` if a rank is gone. Called about once a second while idle."""
 
-    def restart(self) -> None:
-        """Replace all workers with fresh ones, on the same resources."""
+    def call(self, method: str, *args: object) -> list[Any]:
+        """Each rank's answer to a method of its `Upkeep`. No step may be in flight."""
+
+    def restart(self, setup: WorkerSetup | None = None) -> None:
+        """Replace all workers with fresh ones, on the same resources, perhaps with a new setup."""
 
     def close(self) -> None:
         """End the workers and release what they held. Safe to call again."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 from tokenshard.collectives.group import SoloGroup
 from tokenshard.schema.errors import ConfigError, WorkerError
@@ -35,7 +36,12 @@ class InlineExecutor:
     def check_health(self) -> None:
         """A rank in this process cannot die alone."""
 
-    def restart(self) -> None:
+    def call(self, method: str, *args: object) -> list[Any]:
+        with _as_rank_failure():
+            return [getattr(self._worker.upkeep, method)(*args)]
+
+    def restart(self, setup: WorkerSetup | None = None) -> None:
+        self._setup = setup or self._setup
         self.close()
         self._start()
 

@@ -16,15 +16,24 @@ _BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels st
 def prepare_linear(weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
     if output_dtype != torch.float32:
         raise ValueError(f"the CPU computes in float32, not {output_dtype}")
-    panels, width = pack(weight), len(weight)
-    offsets = np.empty(0, np.float32) if bias is None else bias.numpy()
+    return PackedLinear(weight, bias)
 
-    def linear(x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], width, dtype=torch.float32)
-        _matmul(out.numpy(), x.numpy(), panels, offsets, threads())
+
+class PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._panels, self._width, self._dtype = pack(weight), len(weight), weight.dtype
+        self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = torch.empty(x.shape[0], self._width, dtype=torch.float32)
+        _matmul(out.numpy(), x.numpy(), self._panels, self._bias, threads())
         return out
 
-    return linear
+    def unpack(self) -> Tensor:
+        panels = torch.from_numpy(self._panels).view(self._dtype)
+        if self._dtype == torch.bfloat16:
+            panels = panels.unflatten(2, (-1, 2)).transpose(2, 3).flatten(2)
+        return panels.transpose(1, 2).flatten(0, 1)[: self._width].contiguous()
 
 
 def pack(weight: Tensor) -> np.ndarray:

@@ -116,6 +116,9 @@ class TiledLinear:
         for tiling in TILINGS:
             self._run(weight.new_empty(0, self.inputs), tiling)
 
+    def unpack(self) -> Tensor:
+        return self.weight
+
     def __call__(self, x: Tensor) -> Tensor:
         tiling = next((tiling for tiling in TILINGS if len(x) <= tiling.rows), TILINGS[-1])
         return self._run(runtime.align(x), tiling)

@@ -71,7 +71,8 @@ class Llama:
         self._embed = layers.embedding("model.embed_tokens", vocab, hidden)
         self._blocks = [Block(layers, index, spec, rotary) for index in range(len(spec.windows))]
         self._norm = layers.norm("model.norm", hidden, spec.norm_eps)
-        tied = spec.tied_embeddings and not layers.has("lm_head")
+        tied = spec.tied_embeddings
+        self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if tied else {}
         self.head = layers.head("model.embed_tokens" if tied else "lm_head", vocab, hidden)
         self.cached_heads = [block.attention.heads for block in self._blocks]
 

@@ -143,6 +143,10 @@ class RankActor:
         return self._worker.collect()
 
     @on_step_thread
+    def upkeep(self, method: str, args: tuple[object, ...]) -> object:
+        return getattr(self._worker.upkeep, method)(*args)
+
+    @on_step_thread
     def leave_group(self) -> None:
         if isinstance(self._group, TorchGroup):
             self._group.close()

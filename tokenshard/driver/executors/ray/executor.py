@@ -4,6 +4,7 @@ import collections
 import contextlib
 from collections.abc import Sequence
 from types import NoneType
+from typing import Any
 
 import ray
 
@@ -56,7 +57,12 @@ class RayExecutor:
     def check_health(self) -> None:
         self._ranks.check_alive(self._step_deadline())
 
-    def restart(self) -> None:
+    def call(self, method: str, *args: object) -> list[Any]:
+        replies = self._ranks.call("upkeep", method, ray.put(args))  # stored once for all ranks
+        return self._ranks.wait(replies, object, self._startup_deadline())
+
+    def restart(self, setup: WorkerSetup | None = None) -> None:
+        self._setup = setup or self._setup
         self._ranks.end()
         self._ranks = Ranks(self._reservation)
         self._start()

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from tests.checkpoints import tiny_checkpoint
+from tests.compare import assert_same
+from tests.driver.test_weight_updates import PARAMS, PROMPT, assert_serves, freeze_after, tensors_of
+from tests.ranks import run, threaded_driver
+from tokenshard import EngineError, InvalidRequestError
+from tokenshard.schema.outputs import FinishReason
+
+
+def test_pause_abort_returns_the_partial_rollout_whole_and_refuses_new_requests(checkpoint):
+    driver, handle = freeze_after(3, checkpoint, PROMPT, PARAMS)
+    with driver:
+        driver.pause("abort")
+        assert handle.done()
+        expected = run(checkpoint, [PROMPT], replace(PARAMS, max_tokens=3))[0].outputs[0]
+        assert_same(handle.result().outputs[0], replace(expected, finish_reason=FinishReason.ABORT))
+        with pytest.raises(EngineError, match="is paused"):
+            driver.submit(PROMPT)
+        driver.resume()
+        assert not driver.is_paused
+        assert_serves(driver, checkpoint)
+
+
+def test_pause_wait_lets_open_requests_finish(checkpoint):
+    with threaded_driver(checkpoint) as driver:
+        handle = driver.submit(PROMPT, replace(PARAMS, max_tokens=100))
+        driver.pause("wait")
+        assert (handle.done(), driver.is_paused) == (True, True)
+        assert handle.result().outputs[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("clear_cache", [False, True])
+def test_pause_keep_freezes_and_queues(checkpoint, clear_cache):
+    driver, running = freeze_after(2, checkpoint, PROMPT, PARAMS)
+    with driver:
+        driver.pause("keep", clear_cache)
+        queued = driver.submit(PROMPT, PARAMS)
+        driver.pause("keep", clear_cache=False)  # a round trip through the engine's loop
+        assert (driver.stats().steps, driver.stats().running) == (2, 0 if clear_cache else 1)
+        driver.resume()
+        assert_same([running.result(), queued.result()], run(checkpoint, [PROMPT] * 2, PARAMS))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_a_request_sleeps_through_with_the_same_bits(checkpoint, level, size):
+    driver, handle = freeze_after(2, checkpoint, PROMPT, PARAMS, tensor_parallel_size=size)
+    with driver:
+        driver.sleep(level, "keep")
+        driver.resume()
+        with pytest.raises(InvalidRequestError, match="frozen"):
+            driver.pause("wait")
+        driver.wake_up(["weights"])
+        assert driver.is_sleeping == bool(level)  # level 0 released nothing, so it is awake
+        driver.wake_up()
+        assert_same([handle.result()], run(checkpoint, [PROMPT], PARAMS))
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("wake_weights_first", [False, True])
+def test_weights_can_be_updated_during_sleep(checkpoint, tmp_path, level, wake_weights_first):
+    newer = tiny_checkpoint(tmp_path, seed=1)
+    with threaded_driver(checkpoint, tensor_parallel_size=2) as driver:
+        driver.sleep(level)
+        with pytest.raises(EngineError, match="is asleep"):
+            driver.submit(PROMPT)
+        if wake_weights_first:
+            driver.wake_up(["weights"])
+        driver.update_weights(tensors_of(newer))
+        driver.wake_up()
+        assert_serves(driver, newer)
+
+        driver.sleep(2)  # and now no folder holds them
+        driver.wake_up()
+        with pytest.raises(EngineError, match="needs its weights again"):
+            driver.submit(PROMPT)
+
+
+def test_bad_arguments_change_nothing(driver):
+    for call, name in [
+        (lambda: driver.pause("halt"), "mode"),
+        (lambda: driver.sleep(3), "level"),
+        (lambda: driver.wake_up(["cache"]), "tags"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=name):
+            call()
+    assert (driver.is_paused, driver.is_sleeping) == (False, False)
+
+
+SCRIPT = """
+import psutil
+from tokenshard import Driver, EngineConfig
+
+config = EngineConfig("HuggingFaceTB/SmolLM2-135M-Instruct", executor="inline", device="cpu")
+with Driver(config) as driver:
+    driver.generate([[token] for token in range(128)], {"max_tokens": 1})  # touches 94 MB of KV
+    for level in 0, 1, 2:
+        driver.sleep(level)
+        print(psutil.Process().memory_info().rss)
+"""
+
+
+def test_sleep_gives_the_memory_back_to_the_system():
+    output = subprocess.run([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, check=True)
+    awake, without_cache, without_weights = map(int, output.stdout.split())
+    assert awake - without_cache > 40e6
+    assert without_cache - without_weights > 0.9 * 269e6

@@ -1,0 +1,281 @@
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file
+
+from tests.checkpoints import edit_weights, tiny_checkpoint
+from tests.compare import assert_same
+from tests.ranks import run, threaded_driver
+from tokenshard import ConfigError, EngineError, SamplingParams, WeightUpdateError
+from tokenshard.collectives import broadcast
+from tokenshard.driver.engine import PauseMode
+from tokenshard.schema.errors import WorkerError
+from tokenshard.training import WeightSender
+
+PROMPT = list(range(20, 84))
+PARAMS = SamplingParams(
+    seed=1, max_tokens=6, ignore_eos=True, logprobs=2, return_sampling_mask=True
+)
+V_PROJ = "model.layers.0.self_attn.v_proj.weight"
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("newer"), seed=1, dtype=torch.bfloat16)
+
+
+def tensors_of(folder):
+    return load_file(f"{folder}/model.safetensors")
+
+
+def unversioned(results):
+    for result in results:
+        for choice in result.outputs:
+            choice.weight_versions = None
+    return results
+
+
+def assert_serves(driver, folder):
+    assert_same(
+        unversioned(driver.generate([PROMPT], PARAMS)), unversioned(run(folder, [PROMPT], PARAMS))
+    )
+
+
+def through_one_buffer(folder):
+    buffer = torch.empty(100_000)
+    for name, tensor in tensors_of(folder).items():
+        yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+SOURCES = {
+    "folder": lambda folder, ranks: folder,
+    "dict": lambda folder, ranks: tensors_of(folder),
+    "numpy": lambda folder, ranks: [(n, t.float().numpy()) for n, t in tensors_of(folder).items()],
+    "generator": lambda folder, ranks: through_one_buffer(folder),
+}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("kind", [*SOURCES, "broadcast"])
+def test_an_update_gives_the_bits_of_a_fresh_engine(checkpoint, newer, kind, size):
+    sender = WeightSender(size)
+    with threaded_driver(checkpoint, tensor_parallel_size=size) as driver:
+        assert_serves(driver, checkpoint)  # which fills the prefix cache
+        for version, folder in ("1", newer), ("2", checkpoint):
+            source = (
+                SOURCES[kind](folder, size) if kind in SOURCES else sender.send(tensors_of(folder))
+            )
+            assert driver.update_weights(source) == driver.weight_version == version
+            sender.wait()
+            assert_serves(driver, folder)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_one_tensor_can_be_updated_alone_and_at_another_width(tmp_path, size, dtype):
+    with threaded_driver(
+        tiny_checkpoint(tmp_path, dtype=dtype), tensor_parallel_size=size
+    ) as driver:
+        driver.generate([PROMPT], PARAMS)
+        changed = tensors_of(tmp_path)[V_PROJ].float() / 3
+        driver.update_weights([(V_PROJ, changed)])
+        edit_weights(tmp_path, lambda tensors: tensors.update({V_PROJ: changed}))
+        changed.zero_()  # the trainer's memory is its own again
+        assert_serves(driver, str(tmp_path))
+
+
+def test_a_tied_head_follows_the_embedding_under_either_name(tmp_path):
+    old, new = (
+        tiny_checkpoint(tmp_path / str(s), seed=s, tie_word_embeddings=True) for s in (0, 1)
+    )
+    tensors = tensors_of(new)
+    embedding = tensors["model.embed_tokens.weight"]
+    with threaded_driver(old, tensor_parallel_size=2) as driver:
+        with pytest.raises(WeightUpdateError, match="two different values"):
+            driver.update_weights(tensors | {"lm_head.weight": embedding + 1})
+        driver.update_weights(tensors | {"lm_head.weight": embedding})
+        assert_serves(driver, edit_weights(new, lambda t: t.update({"lm_head.weight": embedding})))
+    with pytest.raises(ConfigError, match="but they differ"):
+        threaded_driver(edit_weights(new, lambda t: t.update({"lm_head.weight": embedding + 1})))
+
+
+def spoilt(tensors, value):
+    """Only in the last rank's slice."""
+    return tensors | {V_PROJ: tensors[V_PROJ].index_fill(0, torch.tensor([23]), value)}
+
+
+def truncated(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    os.truncate(copy / "model.safetensors", 20_000)
+    return copy
+
+
+def interrupted(tensors):
+    yield from list(tensors.items())[:5]
+    raise WeightUpdateError("the trainer gave up")
+
+
+BAD_UPDATES = {
+    "no tensor 'model.norm.weights'; did you mean": lambda t, *_: t | {NORM + "s": t[NORM]},
+    r"has shape \[72, 24\], but the model's has \[24, 72\]": lambda t, *_: (
+        t | {V_PROJ: t[V_PROJ].T}
+    ),
+    "v_proj.weight holds NaN": lambda t, *_: spoilt(t, torch.nan),
+    "v_proj.weight holds NaN, infinity": lambda t, *_: spoilt(t, -torch.inf),
+    "is int64": lambda t, *_: t | {NORM: t[NORM].long()},
+    "not a whole, plain tensor": lambda t, *_: t | {NORM: t[NORM].to("meta")},
+    "holds no tensors": lambda *_: [],
+    "expected .name, tensor. pairs": lambda t, *_: list(t.values()),
+    "the trainer gave up": lambda t, *_: interrupted(t),
+    "missing or damaged": lambda _, folder, tmp_path: truncated(folder, tmp_path),
+    "no folder": lambda _, folder, tmp_path: tmp_path / "nowhere",
+    "no tensor model.layers.1": lambda _, f, tmp_path: tiny_checkpoint(
+        tmp_path, num_hidden_layers=1
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_UPDATES)
+def test_a_bad_update_changes_nothing_and_leaves_nothing_staged(
+    checkpoint, newer, tmp_path, message
+):
+    with threaded_driver(checkpoint, tensor_parallel_size=2) as driver:
+        with pytest.raises(WeightUpdateError, match=message):
+            driver.update_weights(BAD_UPDATES[message](tensors_of(newer), newer, tmp_path), "bad")
+        assert (driver.weight_version, driver.stats().restarts) == ("default", 0)
+        driver.update_weights({NORM: tensors_of(checkpoint)[NORM]})
+        assert_serves(driver, checkpoint)
+
+
+def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatch):
+    def dying(init, offer, tensors, *rest):
+        send(init, offer, interrupted_values(tensors), *rest)
+
+    def interrupted_values(tensors):
+        return (tensor for _, tensor in interrupted(dict(enumerate(tensors))))
+
+    sender, send = WeightSender(2, timeout=20), broadcast.send
+    with threaded_driver(checkpoint, tensor_parallel_size=2, step_timeout=20) as driver:
+        with pytest.raises(WeightUpdateError, match="holds NaN"):
+            driver.update_weights(sender.send(spoilt(tensors_of(newer), torch.nan)))
+        sender.wait()
+        monkeypatch.setattr(broadcast, "send", dying)
+        with pytest.raises(WeightUpdateError, match="the broadcast failed") as caught:
+            driver.update_weights(sender.send(tensors_of(newer)))
+        assert "timed out" not in str(caught.value).lower()
+        with pytest.raises(WeightUpdateError, match="gave up"):
+            sender.wait()
+        assert_serves(driver, checkpoint)
+        monkeypatch.undo()
+        driver.update_weights(sender.send(tensors_of(newer)))
+        assert_serves(driver, newer)
+
+
+def freeze_after(steps, model, prompt, params, **settings):
+    """A driver that is paused, and a request that it has run for exactly `steps` steps."""
+    plans, frozen = [], threading.Event()
+
+    def on_launch(plan):
+        plans.append(plan)
+        if len(plans) == steps:
+            driver._service.engine.holds["paused"] = PauseMode.KEEP
+            frozen.set()
+
+    driver = threaded_driver(model, on_launch, **settings)
+    handle = driver.submit(prompt, params)
+    frozen.wait()
+    return driver, handle
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_request_in_mid_prefill_starts_over_on_the_new_weights(checkpoint, newer, size):
+    params = replace(PARAMS, prompt_logprobs=1)
+    settings = {"max_num_batched_tokens": 16, "tensor_parallel_size": size}
+    driver, handle = freeze_after(2, checkpoint, PROMPT, params, **settings)
+    with driver:
+        driver.update_weights(newer, "default")
+        driver.resume()
+        assert_same([handle.result()], run(newer, [PROMPT], params))
+
+
+def test_a_kept_request_goes_on_under_the_new_weights_and_reports_both_spans(checkpoint, newer):
+    driver, handle = freeze_after(2, checkpoint, PROMPT, PARAMS)
+    with driver:
+        driver.update_weights(newer, version="step 7")
+        driver.resume()
+        choice = handle.result().outputs[0]
+    spans = [(span.version, span.start, span.end) for span in choice.weight_versions]
+    assert spans == [("default", 0, 2), ("step 7", 2, 6)]
+    before = run(checkpoint, [PROMPT], replace(PARAMS, max_tokens=2))[0].outputs[0]
+    after = run(newer, [PROMPT + before.token_ids], replace(PARAMS, max_tokens=4))[0].outputs[0]
+    assert choice.token_ids == before.token_ids + after.token_ids
+    assert_same(choice.logprobs.logprobs[2:], after.logprobs.logprobs)
+
+
+@pytest.fixture
+def fragile(checkpoint, tmp_path):
+    """A driver on a copy of the checkpoint, and a way to fail its next step."""
+    failures = []
+
+    def on_launch(plan):
+        if failures:
+            raise failures.pop()
+
+    start = shutil.copytree(checkpoint, tmp_path / "start")
+    with threaded_driver(str(start), on_launch, tensor_parallel_size=2) as driver:
+        yield driver, lambda: failures.append(WorkerError("rank 1 died"))
+
+
+def assert_needs_weights(driver, newer):
+    choice = driver.generate([PROMPT], PARAMS)[0].outputs[0]
+    assert (choice.token_ids, "needs its weights again" in choice.error) == ([], True)
+    for call in driver.check_health, lambda: driver.submit(PROMPT):
+        with pytest.raises(EngineError, match="needs its weights again"):
+            call()
+    with pytest.raises(WeightUpdateError, match="needs every tensor"):
+        driver.update_weights({NORM: torch.ones(72)})
+    driver.update_weights(tensors_of(newer))
+    assert_serves(driver, newer)
+
+
+def test_rebuilt_ranks_load_the_committed_folder(fragile, newer):
+    driver, fail = fragile
+    driver.update_weights(newer, "new")
+    fail()
+    assert_serves(driver, newer)
+    assert (driver.stats().restarts, driver.weight_version) == (1, "new")
+
+
+def test_rebuilt_ranks_never_fall_back_from_weights_that_came_from_memory(fragile, newer):
+    driver, fail = fragile
+    driver.update_weights(tensors_of(newer))
+    fail()
+    assert_needs_weights(driver, newer)
+
+
+@pytest.mark.parametrize("change", [shutil.rmtree, lambda folder: tiny_checkpoint(folder, seed=9)])
+def test_rebuilt_ranks_never_load_a_folder_that_has_changed(fragile, newer, change):
+    driver, fail = fragile
+    change(driver.config.model)
+    fail()
+    assert_needs_weights(driver, newer)
+
+
+def test_an_update_that_spans_a_rebuild_is_refused(fragile, checkpoint, newer):
+    driver, fail = fragile
+
+    def source():
+        for index, pair in enumerate(tensors_of(newer).items()):
+            if index == 3:
+                fail()
+                driver.generate([PROMPT], PARAMS)
+            yield pair
+
+    with pytest.raises(WeightUpdateError, match="send it again"):
+        driver.update_weights(source())
+    assert_serves(driver, checkpoint)

@@ -1,0 +1,146 @@
+"""Whole tensors from a trainer to the workers, over a process group made for one transfer.
+
+A group per transfer costs a little time, and in return a dead peer or a rebuilt rank leaves
+nothing behind that the next transfer could trip over. Neither side's default group is touched.
+"""
+
+import contextlib
+import os
+import socket
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenshard.schema.errors import WeightUpdateError
+from tokenshard.schema.weights import WEIGHT_DTYPES, TransferContents, TransferInit
+
+_OFFER_KEY = "offer"
+_CONNECT_TIMEOUT = timedelta(seconds=10)  # the sender's store is up before anyone is told of it
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What the sender is about to broadcast, as it stands in the store."""
+
+    id: str
+    cuda: bool
+    world_size: int
+    contents: TransferContents
+
+
+def open_store(init: TransferInit) -> dist.Store:
+    if init.master_address.startswith("file://"):
+        path = init.master_address.removeprefix("file://")
+        if not os.path.isfile(path):  # a FileStore would create it
+            raise RuntimeError(f"no sender is at {init.master_address}")
+        return dist.FileStore(path, -1)
+    return dist.TCPStore(init.master_address, init.master_port, timeout=_CONNECT_TIMEOUT)
+
+
+def publish(store: dist.Store, contents: TransferContents, cuda: bool, world_size: int) -> Offer:
+    offer = Offer(uuid.uuid4().hex, cuda, world_size, contents)
+    store.set(_OFFER_KEY, msgspec.json.encode(offer).decode())
+    return offer
+
+
+def send(
+    init: TransferInit,
+    offer: Offer,
+    tensors: Iterable[Tensor],
+    device: torch.device,
+    timeout: float,
+) -> None:
+    with _joined(open_store(init), init, offer, 0, timeout) as broadcast:
+        for tensor in tensors:
+            broadcast(tensor.to(device).contiguous())
+
+
+def receive(
+    init: TransferInit, contents: TransferContents, rank: int, device: torch.device, timeout: float
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a broadcast, one at a time, on this engine's `rank`."""
+    with _as_update_error("reaching the sender"):
+        store = open_store(init)
+        offered = store.check([_OFFER_KEY]) and msgspec.json.decode(
+            store.get(_OFFER_KEY), type=Offer
+        )
+    if not offered or (offered.contents, offered.world_size) != (contents, init.world_size):
+        raise WeightUpdateError("the sender is not offering these tensors to this many ranks")
+    if offered.cuda and device.type != "cuda":
+        raise WeightUpdateError("the sender uses NCCL, but the workers are on the CPU")
+    if unknown := set(contents.dtype_names).difference(WEIGHT_DTYPES):
+        raise WeightUpdateError(f"weights cannot be {min(unknown)}")
+    with _joined(store, init, offered, init.rank_offset + rank, timeout) as broadcast:
+        for name, dtype, shape in zip(
+            contents.names, contents.dtype_names, contents.shapes, strict=True
+        ):
+            tensor = torch.empty(
+                shape, dtype=getattr(torch, dtype), device=device if offered.cuda else "cpu"
+            )
+            broadcast(tensor)
+            yield name, tensor
+
+
+@contextlib.contextmanager
+def _joined(
+    store: dist.Store, init: TransferInit, offer: Offer, rank: int, timeout: float
+) -> Iterator[Callable[[Tensor], None]]:
+    limit = timedelta(seconds=timeout)
+    store.set_timeout(limit)
+    own = dist.PrefixStore(offer.id, store)
+    with _as_update_error("joining the broadcast"):
+        group = (
+            _nccl(own, rank, offer, limit) if offer.cuda else _gloo(own, rank, offer, limit, init)
+        )
+
+    def broadcast(tensor: Tensor) -> None:
+        with _as_update_error("the broadcast"):
+            group.broadcast([tensor.view(-1).view(torch.uint8)]).wait(limit)
+
+    try:
+        yield broadcast
+        with _as_update_error("the broadcast"):  # nobody hangs up on data that is still in transit
+            group.barrier().wait(limit)
+    finally:
+        group.abort()
+        # Gloo hangs up only when the group is destroyed, and a traceback would keep it alive.
+        group = None
+
+
+def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = 2 * limit  # at this the watchdog ends the process, so our wait ends first
+    return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
+
+
+def _gloo(store: dist.Store, rank: int, offer: Offer, limit: timedelta, init: TransferInit) -> Any:
+    backend: Any = dist.ProcessGroupGloo
+    options = backend._Options()
+    options._devices = [backend.create_device(hostname=_own_address(init))]
+    options._timeout = limit
+    return backend(store, rank, offer.world_size, options)
+
+
+def _own_address(init: TransferInit) -> str:
+    """This machine's address on the way to the sender, so that gloo listens there and no wider."""
+    if init.master_address.startswith("file://"):
+        return "127.0.0.1"
+    family, kind, _, _, address = socket.getaddrinfo(
+        init.master_address, init.master_port, type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # for UDP this only looks up the route
+        return probe.getsockname()[0]
+
+
+@contextlib.contextmanager
+def _as_update_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, ValueError) as error:
+        raise WeightUpdateError(f"{action} failed: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,88 @@
+"""What the driver does to a rank between steps: updating its weights, and freeing its memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec
+
+import torch
+
+from tokenshard.collectives import broadcast
+from tokenshard.schema.errors import ConfigError, WeightUpdateError
+from tokenshard.schema.weights import HostTensor, WeightBroadcast
+from tokenshard.workers import devices
+from tokenshard.workers.checkpoint import open_checkpoint
+from tokenshard.workers.kv_cache import PagedCache
+from tokenshard.workers.weights import Weights
+
+P = ParamSpec("P")
+
+
+def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
+    """Return why an update is refused. Raised, it would count as a failure of the rank."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> str | None:
+        try:
+            method(*args, **kwargs)
+        except (WeightUpdateError, ConfigError) as error:
+            return str(error)
+        return None
+
+    return call
+
+
+class Upkeep:
+    """Its methods are what `Executor.call` can name."""
+
+    def __init__(
+        self, weights: Weights, cache: PagedCache, rank: int, device: torch.device, timeout: float
+    ) -> None:
+        self._weights, self._cache = weights, cache
+        self._rank, self._device, self._timeout = rank, device, timeout
+
+    @_refusable
+    def stage_checkpoint(self, name: str, revision: str | None) -> None:
+        with open_checkpoint(name, revision) as checkpoint:
+            self._weights.stage_checkpoint(checkpoint)
+
+    @_refusable
+    def stage_tensors(self, tensors: Sequence[HostTensor]) -> None:
+        for tensor in tensors:
+            # Ray's shared memory is read-only. DLPack, unlike from_numpy, takes that in silence.
+            whole = torch.from_dlpack(tensor.data).view(getattr(torch, tensor.dtype))
+            self._weights.stage_tensor(tensor.name, whole)
+
+    @_refusable
+    def stage_broadcast(self, source: WeightBroadcast) -> None:
+        refusal = None
+        arriving = broadcast.receive(
+            source.init_info, source.update_info, self._rank, self._device, self._timeout
+        )
+        for name, tensor in arriving:  # to the end whatever happens, or the peers would wait
+            try:
+                self._weights.stage_tensor(name, tensor)
+            except WeightUpdateError as error:
+                refusal = refusal or error
+        if refusal:
+            raise refusal
+
+    @_refusable
+    def check_staged(self) -> None:
+        self._weights.check_staged()
+
+    def discard_staged(self) -> None:
+        self._weights.discard_staged()
+
+    def commit_staged(self) -> None:
+        self._weights.commit()
+
+    def sleep(self, keep_weights: bool) -> None:
+        self._cache.resize(0)
+        self._weights.park(keep_weights)
+        devices.return_free_memory(self._device)
+
+    def wake_weights(self) -> None:
+        self._weights.unpark()
+
+    def wake_cache(self, num_blocks: int) -> None:
+        self._cache.resize(num_blocks)

@@ -1,0 +1,146 @@
+"""Loads a rank's parameters, and replaces them all or not at all.
+
+An update is staged on the host, slice by slice, and checked there. Committing swaps one parameter
+at a time, so the device never holds a second copy.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tokenshard.schema.errors import WeightUpdateError
+from tokenshard.schema.fields import suggestion
+from tokenshard.workers.checkpoint import Checkpoint
+from tokenshard.workers.parameters import Parameter, Part
+
+
+class Weights:
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        aliases: Mapping[str, str],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet."""
+        self._parameters, self._aliases = parameters, aliases
+        self._device, self._dtype = device, dtype
+        self._parts: dict[str, set[Part]] = {}
+        for parameter in parameters:
+            for part in parameter.parts:
+                self._parts.setdefault(part.name, set()).add(part)
+        self._staged: dict[Part, Tensor] = {}
+        self._parked: dict[Part, Tensor] | None = {}  # on the host, while the device holds none
+
+    @property
+    def on_device(self) -> bool:
+        return self._parked is None
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Straight to the device, with nothing to fall back on."""
+        self._fill(self._parameters, lambda p: checkpoint.read(p.name, p.shape, p.slices))
+        self._parked = None
+        checkpoint.check_all_read(self._aliases)
+
+    def stage_checkpoint(self, checkpoint: Checkpoint) -> None:
+        for parts in self._parts.values():
+            for part in parts:
+                self._stage(part.name, part, checkpoint.read(part.name, part.shape, part.slices))
+        checkpoint.check_all_read(self._aliases)
+
+    def stage_tensor(self, name: str, tensor: Tensor) -> None:
+        """Keep a copy of this rank's slices of a whole tensor."""
+        parts = self._parts.get(self._aliases.get(name, name))
+        if parts is None:
+            raise WeightUpdateError(
+                f"the model has no tensor {name!r}{suggestion(name, self._parts)}"
+            )
+        for part in parts:
+            if tensor.shape != part.shape:
+                shapes = f"{list(tensor.shape)}, but the model's has {list(part.shape)}"
+                raise WeightUpdateError(f"{name} has shape {shapes}")
+            copy = tensor[part.slices].to("cpu", memory_format=torch.contiguous_format, copy=True)
+            self._stage(name, part, copy)
+
+    def check_staged(self) -> None:
+        """An update may name only some tensors, if this rank still has the others."""
+        if not self._staged:
+            raise WeightUpdateError("the update holds no tensors")
+        if self._parked == {}:
+            missing = [name for name, parts in self._parts.items() if parts - self._staged.keys()]
+            if missing:
+                raise WeightUpdateError(
+                    f"the engine holds no weights, so it needs every tensor; {len(missing)} are "
+                    f"missing, such as {missing[0]}"
+                )
+
+    def discard_staged(self) -> None:
+        self._staged = {}
+
+    def commit(self) -> None:
+        staged, self._staged = self._staged, {}
+        if self._parked is not None:
+            self._parked |= staged
+            return
+        touched = [p for p in self._parameters if not staged.keys().isdisjoint(p.parts)]
+        for parameter in touched:
+            if not staged.keys() >= set(parameter.parts):
+                staged = _export(parameter) | staged
+        self._fill(touched, staged.__getitem__)
+
+    def park(self, keep: bool) -> None:
+        """Free the device, and `keep` the weights on the host or drop them."""
+        parked = (self._parked or {}) if keep else {}
+        for parameter in self._parameters if self.on_device else ():
+            if keep:
+                parked |= _export(parameter)
+            parameter.release()
+        self._parked = parked
+
+    def unpark(self) -> None:
+        """Move the weights to the device, if there are any."""
+        if self._parked:
+            self._fill(self._parameters, self._parked.__getitem__)
+            self._parked = None
+
+    def _stage(self, name: str, part: Part, value: Tensor) -> None:
+        # Each rank checks its own slices, in the dtype that it will use.
+        limit = torch.finfo(self._dtype).max
+        if not all(math.fabs(bound) <= limit for bound in value.aminmax()):
+            raise WeightUpdateError(f"{name} holds NaN, infinity or a value beyond {self._dtype}")
+        if part in self._staged and not torch.equal(self._staged[part].float(), value.float()):
+            tied = (
+                " (the model ties it to another tensor)"
+                if part.name in self._aliases.values()
+                else ""
+            )
+            raise WeightUpdateError(f"{name} was given two different values{tied}")
+        self._staged[part] = value
+
+    def _fill(self, parameters: Sequence[Parameter], read: Callable[[Part], Tensor]) -> None:
+        uses = Counter(parameter.parts for parameter in parameters)
+        shared: dict[tuple[Part, ...], Tensor] = {}  # on one rank, a tied head is the embedding
+        for parameter in parameters:
+            parameter.release()
+        for parameter in parameters:
+            value = shared.get(parameter.parts)
+            if value is None:
+                values = [read(part) for part in parameter.parts]
+                value = self._place(values[0] if len(values) == 1 else torch.cat(values))
+            if uses[parameter.parts] > 1:
+                shared[parameter.parts] = value
+            parameter.fill(value)
+
+    def _place(self, value: Tensor) -> Tensor:
+        # CPU kernels widen weights in registers, which is lossless and halves the memory read.
+        if self._device.type == "cpu" or value.dim() == 1:
+            return value
+        return value.to(self._device, self._dtype)
+
+
+def _export(parameter: Parameter) -> dict[Part, Tensor]:
+    pieces = parameter.read().cpu().split([len(part.ranges[0]) for part in parameter.parts])
+    return dict(zip(parameter.parts, pieces, strict=True))
