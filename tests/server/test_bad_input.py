@@ -127,6 +127,12 @@ def test_a_bad_value_is_named_and_a_concurrent_request_is_unchanged(
         (CHAT, {}, "messages is missing"),
         (
             CHAT,
+            {"messages": MESSAGES, "chat_template_kwargs": {"messages": []}},
+            "not set messages",
+        ),
+        (CHAT, {"messages": MESSAGES, "chat_template_kwargs": {"self": 1}}, "not set self"),
+        (
+            CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "text content",
         ),

@@ -11,6 +11,7 @@ from tokenshard.schema.prompts import Prompt, PromptLike
 _CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_template_kwargs"
 # Arguments of transformers' own, which would change what it does rather than reach the template.
 _RESERVED_KWARGS = {"chat_template", "conversation", "tokenize", "return_assistant_tokens_mask"}
+_RESERVED_KWARGS |= {"messages", "self"}  # and those of `render_chat`
 
 
 def is_single(prompts: Any) -> bool:
