@@ -45,6 +45,7 @@ def test_while_the_model_loads_health_is_503_and_requests_wait(service):
     [
         ([], {}, "Address already in use"),
         ([], {"TOKENSHARD_API_KEY": ""}, "the API key must be"),
+        (["--client-timeout=nan"], {}, "not a number of seconds"),
         (["--host=0.0.0.0", "--enable-admin-routes"], {}, "needs --api-key"),
     ],
 )

@@ -48,6 +48,9 @@ def test_nesting_is_limited(client):
 def test_what_could_never_fit_gets_400(small, client):
     error = small.refused(COMPLETIONS, {"prompt": ["a", "b", "c"], "n": 2})
     assert "6 choices, but max_pending_sequences is 4" in error["message"]
+    repeated = {"prompt": ["a", "b"], "allowed_token_ids": list(range(150))}
+    assert "once for each of 2 prompts" in small.refused(COMPLETIONS, repeated)["message"]
+    assert "over 1,048,576" in client.refused("/detokenize", {"tokens": [5] * 2**21})["message"]
     logits = {"return_sample_logits": True, "max_tokens": 500}
     assert "max_pending_bytes" in small.refused(CHAT, body_for(CHAT, n=2, **logits))["message"]
     batch = {"prompt": ["a", "b"], "n": 100, **logits}  # each prompt alone is under the limit

@@ -74,7 +74,7 @@ def fragile(checkpoint, monkeypatch):
             return collect()
 
         monkeypatch.setattr(executor, "collect", failing_collect)
-        monkeypatch.setattr(executor, "restart", lambda: rebuilt.wait(120) and restart())
+        monkeypatch.setattr(executor, "restart", lambda *args: rebuilt.wait(120) and restart(*args))
         try:
             yield service, failing, rebuilt
         finally:

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenshard.schema.errors import EngineError, InvalidRequestError
+from tokenshard.schema.errors import EngineError, InvalidRequestError, TokenshardError
 from tokenshard.schema.replies import Failure
 
 _LONGEST_TEXT = 2000  # a message may quote a body, which may have megabytes
@@ -50,6 +50,8 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(400, Failure.refused(error).message, error.param)
         case EngineError():
             return HttpError(503, str(error))
+        case TokenshardError():
+            return HttpError(400, str(error))
     return HttpError(500, "the server failed on this request; its log has the cause")
 
 
@@ -65,7 +67,7 @@ async def _answer_unrouted(request: Request, error: Exception) -> Response:
 
 HANDLERS = {
     HTTPException: _answer_unrouted,
-    **dict.fromkeys([HttpError, InvalidRequestError, EngineError], _answer),
+    **dict.fromkeys([HttpError, TokenshardError], _answer),
     Exception: _answer,  # Starlette raises these again afterwards, so that they are logged
 }
 

@@ -48,15 +48,23 @@ async def completions(call: Call) -> Reply | Stream:
     def edit(choice: CompletionOutput) -> CompletionOutput:
         return choice if body.max_tokens else _without_tokens(choice)
 
-    dialect = Dialect(names, document, stream, Wire(), edit)
-    return await respond(call, _prompts(body.prompt), admit, dialect)
+    prompts = await call.aside(_prompts, body.prompt, params, call.backend.config.max_body_bytes)
+    return await respond(call, prompts, admit, Dialect(names, document, stream, Wire(), edit))
 
 
-def _prompts(prompt: str | list[Any] | None) -> list[Any]:
+def _prompts(prompt: str | list[Any] | None, params: dict[str, Any], limit: int) -> list[Any]:
     if prompt is None:
         raise InvalidRequestError("prompt is missing", "prompt")
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return list(prompt) if is_batch else [prompt]
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return [prompt]
+    # Each prompt becomes a request, with a copy of such things as a whole vocabulary's logit_bias.
+    if len(prompt) * len(msgspec.json.encode(params)) > limit:
+        raise InvalidRequestError(
+            f"the sampling parameters, once for each of {len(prompt):,} prompts, exceed "
+            f"max_body_bytes ({limit:,}); send fewer prompts at a time",
+            "prompt",
+        )
+    return prompt
 
 
 def _without_tokens(choice: CompletionOutput) -> CompletionOutput:

@@ -43,7 +43,7 @@ async def info(call: Call) -> Reply:
             "model": service.model.name,
             "max_model_len": service.model.setup.max_model_len,
             "vocab_size": service.model.setup.spec.vocab_size,
-            "weight_version": "default",
+            "weight_version": service.engine.fleet.version,
             "settings": service.config,
             "server": server,
             "workers": service.engine.executor.workers,

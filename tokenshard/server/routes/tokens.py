@@ -10,6 +10,8 @@ from tokenshard.server.calls import Call, Reply
 from tokenshard.server.encoding import array
 from tokenshard.server.endpoint import route
 
+MAX_DETOKENIZED = 2**20  # decoding holds the GIL, and so every other client
+
 
 class TokenizeBody(Prompt, frozen=True, kw_only=True):
     model: str | None = None
@@ -45,6 +47,8 @@ async def detokenize(call: Call) -> Reply:
     def decode() -> str:
         if body.tokens is None:
             raise InvalidRequestError("tokens is missing", "tokens")
+        if len(body.tokens) > MAX_DETOKENIZED:
+            raise InvalidRequestError(f"tokens has over {MAX_DETOKENIZED:,} ids", "tokens")
         for token in body.tokens:
             if not 0 <= token < vocab:
                 message = f"tokens holds id {token}, outside the vocabulary (0 to {vocab - 1})"
