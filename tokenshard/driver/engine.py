@@ -12,13 +12,16 @@ from typing import TypeVar
 import msgspec
 
 from tokenshard.driver.fleet import Fleet
+from tokenshard.driver.profile import Profile
 from tokenshard.driver.requests import Request
 from tokenshard.driver.scheduler import ISOLATE_AFTER, Scheduler
 from tokenshard.driver.steps import Step
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import ConfigError, EngineError, InvalidRequestError, WorkerError
+from tokenshard.schema.laps import Stopwatch
 from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.stats import EngineStats
+from tokenshard.schema.steps import StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +37,10 @@ class PauseMode(enum.StrEnum):
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, fleet: Fleet) -> None:
-        """Takes over `fleet`, and closes it in the end."""
+    def __init__(self, config: EngineConfig, fleet: Fleet, profile: Profile | None) -> None:
+        """Takes over `fleet` and `profile`, and closes them in the end."""
         self._config, self.fleet, self.executor = config, fleet, fleet.executor
+        self._profile = profile
         self._stats = EngineStats(kv_blocks=fleet.num_blocks)
         self.scheduler = Scheduler(config, fleet.num_blocks, self._stats)
         self.holds: dict[str, PauseMode] = {}  # by cause, such as "paused"
@@ -160,6 +164,8 @@ class Engine:
                 self._ended = message or self._ended or "the engine has failed"
             self._end(self.open_requests(), reason, message)
             self.executor.close()
+            if self._profile:
+                self._profile.close()
 
     def _turn(self) -> None:
         """Launch the next step, then take in the one before, so that the workers never wait."""
@@ -168,22 +174,37 @@ class Engine:
         if lack := self._lack_of_weights():
             self._end(self.open_requests(), FinishReason.ERROR, lack)
         frozen = PauseMode.KEEP in self.holds.values() or not self.fleet.ready
+        watch = Stopwatch()
         step = None if frozen else self.scheduler.plan(self._in_flight)
         if step:
+            watch.lap("plan")
             self._in_flight.append(step)
             self.executor.launch(step.plan)
+            watch.lap("launch")
+            self._trace(watch, step)
         if len(self._in_flight) > bool(step and self._config.async_scheduling):
             self._collect()
         elif not step and (frozen or not self.scheduler.waiting):
             self._idle()
 
     def _collect(self) -> None:
+        watch = Stopwatch()
         results = self.executor.collect()
+        watch.lap("wait")
         step = self._in_flight.popleft()
         step.deliver(results, self.fleet.version, self._stats)
         self.scheduler.confirm(step)
         self._stats.steps += 1
         self._publish({member.sequence.request: None for member in step.members})
+        watch.lap("deliver")
+        self._trace(watch, step, results)
+
+    def _trace(self, watch: Stopwatch, step: Step, results: Iterable[StepResult] = ()) -> None:
+        if self._profile:
+            size = {"sequences": len(step.members), "tokens": step.rows}
+            self._profile.add(watch.laps, None, **size)
+            for rank, result in enumerate(results):
+                self._profile.add(result.laps, rank, **size)
 
     def _idle(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """A running engine and its admission: what `Driver`, the command line and the server build on."""
 
 import atexit
+import contextlib
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from tokenshard.driver.executors import start_executor
 from tokenshard.driver.executors.placement import Placement
 from tokenshard.driver.fleet import Fleet
 from tokenshard.driver.handles import RequestHandle
+from tokenshard.driver.profile import Profile
 from tokenshard.driver.requests import Request
 from tokenshard.driver.settings import prepare
 from tokenshard.driver.updates import Updates
@@ -28,8 +30,14 @@ class Service:
     ) -> None:
         self.model = prepare(settings)
         self.config = self.model.setup.config
-        fleet = Fleet(self.model.setup, lambda setup: start_executor(setup, placement))
-        self.engine = Engine(self.config, fleet)
+        with contextlib.ExitStack() as on_failure:
+            profile = None
+            if self.config.profile:
+                profile = Profile(self.config.profile, self.config.tensor_parallel_size)
+                on_failure.callback(profile.close)
+            fleet = Fleet(self.model.setup, lambda setup: start_executor(setup, placement))
+            self.engine = Engine(self.config, fleet, profile)
+            on_failure.pop_all()
         self.controls = Controls(self.engine)
         self.updates = Updates(self.engine)
         self._finalizer = weakref.finalize(self, self.engine.close)

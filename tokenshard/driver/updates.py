@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class Updates:
             update.stages += 1
             update.origin = None
             if isinstance(source, str | os.PathLike):
-                origin = self._stage_folder(Path(source).expanduser().resolve())
+                origin = self._stage_folder(os.path.expanduser(source))
                 update.origin = origin if update.stages == 1 else None
             elif isinstance(source, WeightBroadcast):
                 self._check_ranks(source)
@@ -102,11 +101,11 @@ class Updates:
                     raise WeightUpdateError(f"the update was cut short: {error}") from error
                 raise
 
-    def _stage_folder(self, folder: Path) -> Origin:
-        if not folder.is_dir():
-            raise WeightUpdateError(f"there is no folder {str(folder)!r}")
-        origin = Origin.of(str(folder))
-        self._call("stage_checkpoint", str(folder), None)
+    def _stage_folder(self, name: str) -> Origin:
+        if not os.path.isdir(name):
+            raise WeightUpdateError(f"there is no folder {name!r}")
+        origin = Origin.of(folder := os.path.realpath(name))
+        self._call("stage_checkpoint", folder, None)
         if not origin.unchanged:
             raise WeightUpdateError(f"{folder} changed while it was being read")
         return origin

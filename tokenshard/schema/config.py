@@ -103,6 +103,9 @@ class EngineConfig(msgspec.Struct, frozen=True):
     gpu_memory_utilization: Annotated[
         float, doc("The share of each device's memory that the engine may fill.", gt=0, le=1)
     ] = 0.92
+    profile: Annotated[
+        str | None, doc("Write a Chrome trace of each step's stages to this file.")
+    ] = None
 
     startup_timeout: Annotated[
         float, doc("Seconds that the workers may take to load the model.", gt=0, le=1e6)

@@ -4,6 +4,7 @@ import enum
 
 import msgspec
 
+from tokenshard.schema.laps import Lap
 from tokenshard.schema.params import SamplingParams
 
 
@@ -75,3 +76,4 @@ class StepResult(msgspec.Struct, array_like=True, gc=False, kw_only=True):
     gathered: memoryview  # of every readout, from rank 0 alone
     direct: memoryview  # of the readouts that this rank owns
     faults: list[tuple[int, int, str]]  # (readout, row in it, what an extension raised)
+    laps: list[Lap] = []

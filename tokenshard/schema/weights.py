@@ -1,6 +1,7 @@
 """What the driver and the workers exchange about weights."""
 
 import enum
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -27,7 +28,7 @@ class TransferInit(msgspec.Struct, frozen=True, kw_only=True):
     """Where a trainer's `WeightSender` waits. The trainer is rank 0 of `world_size`."""
 
     master_address: str
-    master_port: int
+    master_port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     world_size: int
     rank_offset: int = 1  # of this engine's first rank
 

@@ -1,6 +1,7 @@
 """One rank of the engine. It is a plain class: executors decide where it runs."""
 
 from collections import deque
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from tokenshard.sampling.drafters import NgramDrafter
 from tokenshard.sampling.extensions import Extensions
 from tokenshard.sampling.sampler import Sampler
 from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.laps import Stopwatch
 from tokenshard.schema.steps import StepPlan, StepResult
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers import devices
@@ -48,29 +50,36 @@ class Worker:
         self._sequences = Sequences(setup, device)
         self._sampler = Sampler(kernels, Extensions(setup.config), setup.undrawable_ids, device)
         self._drafter = NgramDrafter()
-        self._launched: deque[tuple[Download, Download, list[tuple[int, int, str]]]] = deque()
+        self._launched: deque[tuple[Download, Download, dict[str, Any]]] = deque()
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
         """Start a step. Nothing here waits for the device."""
+        watch = Stopwatch()
         self._sequences.update(plan)
         tokens, batch = self._sequences.advance(plan)
+        watch.lap("prepare")
         hidden = self._model(tokens, batch, self._cache.layers)
         self._cache.copy(plan.copies)
+        watch.lap("forward")
 
         readouts = Readouts(plan, batch.positions, self._sequences, self._group, self._setup)
         for tile in readouts.exchange(hidden, self._model.head):
+            watch.lap("logits")
             readouts.record(tile, self._sampler(tile.logits, tile.rows))
+            watch.lap("sample")
         gathered = readouts.gather(self._drafter)
         readouts.commit(gathered)
+        watch.lap("gather")
 
         reply = gathered if self._group.rank == 0 else gathered[:0]
-        self._launched.append((Download(reply), Download(readouts.direct()), readouts.faults))
+        notes = {"faults": readouts.faults, "laps": watch.laps}
+        self._launched.append((Download(reply), Download(readouts.direct()), notes))
 
     def collect(self) -> StepResult:
         """Wait for the oldest launched step."""
-        gathered, direct, faults = self._launched.popleft()
-        return StepResult(gathered=gathered.wait(), direct=direct.wait(), faults=faults)
+        gathered, direct, notes = self._launched.popleft()
+        return StepResult(gathered=gathered.wait(), direct=direct.wait(), **notes)
 
     def max_kv_blocks(self) -> int:
         config, spec = self._setup.config, self._setup.spec
