@@ -7,14 +7,14 @@ from tokenshard.driver.service import Service
 from tokenshard.server import errors
 from tokenshard.server.calls import Backend
 from tokenshard.server.config import ServerConfig
-from tokenshard.server.routes import admin, chat, completions, generate, status, tokens
+from tokenshard.server.routes import admin, chat, completions, generate, rl, status, tokens
 from tokenshard.server.security import guarded
 
 
 def create_app(service: Service, config: ServerConfig) -> ASGIApp:
     routes = [*generate.ROUTES, *completions.ROUTES, *chat.ROUTES, *tokens.ROUTES, *status.ROUTES]
     if config.enable_admin_routes:
-        routes += admin.ROUTES
+        routes += [*admin.ROUTES, *rl.ROUTES]
     app = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
     app.router.redirect_slashes = False  # a redirect would repeat the client's Host header
     app.state.backend = backend = Backend(service, config)

@@ -14,6 +14,7 @@ from tokenshard.driver.service import Service
 from tokenshard.schema.bodies import parse_json
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.fields import checked
+from tokenshard.schema.weights import TransferInit
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.encoding import Piece, json_pieces
 from tokenshard.server.errors import HttpError
@@ -52,6 +53,7 @@ class Backend:
         self.started = int(time.time())
         self.pending = Pending(config)
         self.metrics = Metrics(service, self.pending)
+        self.transfer: TransferInit | None = None  # where the trainer's WeightSender waits
         self.vocabulary = Vocabulary(service.model.tokenizer)
         # Tokenising megabytes takes seconds and much memory, so large bodies queue on their own.
         self.small_bodies = ThreadPoolExecutor(4, "tokenshard-admit")

@@ -1,8 +1,4 @@
-"""Routes that act on other clients' requests or on the engine: --enable-admin-routes.
-
-A handler here needs only `@_admin`. It reads its body with `call.fields` and its query from
-`call.request.query_params`, and waits for the engine in `asyncio.to_thread`.
-"""
+"""What guards every route of --enable-admin-routes, and the routes that abort requests."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +14,7 @@ from tokenshard.server.errors import HttpError
 ROUTES: list[Route] = []
 
 
-def _admin(method: str, path: str) -> Callable[[Handler], Handler]:
+def admin_route(routes: list[Route], method: str, path: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         @functools.wraps(handler)
         async def guarded(call: Call) -> Reply | Stream:
@@ -27,7 +23,7 @@ def _admin(method: str, path: str) -> Callable[[Handler], Handler]:
                 raise HttpError(403, "admin routes take calls from browsers only with an API key")
             return await handler(call)
 
-        ROUTES.append(route(method, path, guarded))
+        routes.append(route(method, path, guarded))
         return handler
 
     return register
@@ -37,14 +33,14 @@ class AbortBody(msgspec.Struct, frozen=True):
     request_ids: list[str] | None = None
 
 
-@_admin("POST", "/abort_requests")
+@admin_route(ROUTES, "POST", "/abort_requests")
 async def abort_some_or_all(call: Call) -> Reply:
     names = (await call.fields(AbortBody)).request_ids
     aborted = call.service.abort(call.backend.pending.request_ids(names) if names else None)
     return Reply.json({"status": "aborted", "aborted": aborted})
 
 
-@_admin("POST", "/inference/v1/abort_requests")
+@admin_route(ROUTES, "POST", "/inference/v1/abort_requests")
 async def abort_named(call: Call) -> Reply:
     names = (await call.fields(AbortBody)).request_ids
     if names is None:

@@ -1,0 +1,188 @@
+"""The admin routes of an RL loop, under vLLM's paths: pause, sleep, and weight updates."""
+
+import asyncio
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.routing import Route
+
+from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.fields import checked
+from tokenshard.schema.weights import Memory, TransferContents, TransferInit, WeightBroadcast
+from tokenshard.server.calls import Call, Reply
+from tokenshard.server.routes.admin import admin_route
+
+T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
+
+ROUTES: list[Route] = []
+
+
+class PauseQuery(msgspec.Struct):
+    mode: str = "abort"
+    clear_cache: bool = True
+
+
+class SleepQuery(msgspec.Struct):
+    level: int = 1
+    mode: str = "abort"
+
+
+class WakeQuery(msgspec.Struct):
+    tags: list[str] | None = None
+
+
+class ResetQuery(msgspec.Struct):
+    reset_running_requests: bool = False
+    reset_external: bool = False  # there is no cache outside the engine, so either way it is clear
+
+
+class InitBody(msgspec.Struct):
+    init_info: dict[str, Any] | None = None
+
+
+class UpdateBody(msgspec.Struct):
+    update_info: TransferContents | None = None
+
+
+class FinishBody(msgspec.Struct):
+    weight_version: str | None = None
+
+
+class DiskBody(FinishBody):
+    model_path: str | None = None
+
+
+class VersionBody(msgspec.Struct):
+    new_version: str | None = None
+
+
+@admin_route(ROUTES, "POST", "/pause")
+async def pause(call: Call) -> Reply:
+    query = _query(call, PauseQuery)
+    await asyncio.to_thread(call.service.controls.pause, query.mode, query.clear_cache)
+    return Reply.json({"status": "paused"})
+
+
+@admin_route(ROUTES, "POST", "/resume")
+async def resume(call: Call) -> Reply:
+    await asyncio.to_thread(call.service.controls.resume)
+    return Reply.json({"status": "resumed"})
+
+
+@admin_route(ROUTES, "GET", "/is_paused")
+async def is_paused(call: Call) -> Reply:
+    return Reply.json({"is_paused": call.service.controls.is_paused})
+
+
+@admin_route(ROUTES, "POST", "/sleep")
+async def sleep(call: Call) -> Reply:
+    query = _query(call, SleepQuery)
+    await asyncio.to_thread(call.service.controls.sleep, query.level, query.mode)
+    return Reply.json({"status": "sleeping", "level": query.level})
+
+
+@admin_route(ROUTES, "POST", "/wake_up")
+async def wake_up(call: Call) -> Reply:
+    tags, controls = _query(call, WakeQuery).tags, call.service.controls
+    await asyncio.to_thread(controls.wake_up, tags)
+    status = "sleeping" if controls.is_sleeping else "awake"
+    return Reply.json({"status": status, "tags": tags or list(Memory)})
+
+
+@admin_route(ROUTES, "GET", "/is_sleeping")
+async def is_sleeping(call: Call) -> Reply:
+    return Reply.json({"is_sleeping": call.service.controls.is_sleeping})
+
+
+@admin_route(ROUTES, "POST", "/reset_prefix_cache")
+async def reset_prefix_cache(call: Call) -> Reply:
+    running_too = _query(call, ResetQuery).reset_running_requests
+    success = await asyncio.to_thread(call.service.controls.reset_prefix_cache, running_too)
+    return Reply.json({"success": success})
+
+
+@admin_route(ROUTES, "POST", "/update_weights_from_disk")
+async def update_weights_from_disk(call: Call) -> Reply:
+    body = await call.fields(DiskBody)
+    folder = _required(body.model_path, "model_path")
+    return _updated(
+        await asyncio.to_thread(call.service.updates.apply, folder, body.weight_version)
+    )
+
+
+@admin_route(ROUTES, "POST", "/init_weight_transfer_engine")
+async def init_weight_transfer_engine(call: Call) -> Reply:
+    info = _required((await call.fields(InitBody)).init_info, "init_info")
+    if info.pop("packed", False):
+        raise InvalidRequestError("packed transfers are not supported", "packed")
+    for name in "master_address", "master_port", "world_size":
+        _required(info.get(name), name)
+    call.backend.transfer = checked(TransferInit, info, "field")
+    return Reply.json({"message": "the sender's address is set"})
+
+
+@admin_route(ROUTES, "POST", "/start_weight_update")
+async def start_weight_update(call: Call) -> Reply:
+    await asyncio.to_thread(call.service.updates.begin)
+    return Reply.json({"message": "an update is open"})
+
+
+@admin_route(ROUTES, "POST", "/update_weights")
+async def update_weights(call: Call) -> Reply:
+    contents = _required((await call.fields(UpdateBody)).update_info, "update_info")
+    if call.backend.transfer is None:
+        raise InvalidRequestError("call /init_weight_transfer_engine first")
+    broadcast = WeightBroadcast(init_info=call.backend.transfer, update_info=contents)
+    await asyncio.to_thread(call.service.updates.stage, broadcast)
+    return Reply.json({"message": f"{len(contents.names)} tensors are staged"})
+
+
+@admin_route(ROUTES, "POST", "/finish_weight_update")
+async def finish_weight_update(call: Call) -> Reply:
+    version = (await call.fields(FinishBody)).weight_version
+    return _updated(await asyncio.to_thread(call.service.updates.finish, version))
+
+
+@admin_route(ROUTES, "POST", "/update_weight_version")
+async def update_weight_version(call: Call) -> Reply:
+    version = _required((await call.fields(VersionBody)).new_version, "new_version")
+    await asyncio.to_thread(call.service.updates.rename, version)
+    return Reply.json({"success": True, "new_version": version})
+
+
+@admin_route(ROUTES, "GET", "/weight_info")
+async def weight_info(call: Call) -> Reply:
+    return Reply.json({"weight_version": call.service.engine.fleet.version})
+
+
+@admin_route(ROUTES, "GET", "/get_world_size")
+async def get_world_size(call: Call) -> Reply:
+    return Reply.json({"world_size": call.service.config.tensor_parallel_size})
+
+
+def _query(call: Call, struct: type[S]) -> S:
+    """The query string as `struct`. Its values are text, read as JSON where they are that."""
+    if call.body.strip() not in (b"", b"{}"):
+        raise InvalidRequestError("this route takes its arguments in the query, not in a body")
+    query, values = call.request.query_params, dict[str, Any]()
+    for name, text in query.items():
+        try:
+            values[name] = msgspec.json.decode(text.lower())
+        except msgspec.DecodeError:
+            values[name] = text
+    if "tags" in query:
+        values["tags"] = [tag for tag in query.getlist("tags") if tag]
+    return checked(struct, values, "argument")
+
+
+def _required(value: T | None, name: str) -> T:
+    if value is None:
+        raise InvalidRequestError(f"{name} is missing", name)
+    return value
+
+
+def _updated(version: str) -> Reply:
+    return Reply.json(
+        {"success": True, "message": "the weights are updated", "weight_version": version}
+    )
