@@ -15,6 +15,14 @@ def pytest_addoption(parser):
     parser.addoption("--first-seed", type=int, default=0, help="for the composition test")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several test processes, one takes all that needs Ray, and modules stay whole."""
+    for item in items:
+        module = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("ray" if "integration" in module else module))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("llama"))

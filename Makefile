@@ -1,0 +1,35 @@
+# Every target sets up its own virtual environment first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Two test processes share the cores, so a thread that waits for work must sleep, not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
+
+.PHONY: demo test lint fuzz bench
+
+demo: $(READY)
+	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 \
+		--prompt "The capital of France is" --top-k 5 --seed 123 --logprobs 5 --return-sampling-mask
+
+test: lint
+	$(PYTEST) -n 2 --dist loadgroup --durations 10 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: $(READY)
+	$(PYTEST) -s tests/test_composition.py --requests 10000 $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
