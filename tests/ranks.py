@@ -41,6 +41,9 @@ class ThreadGroup:
         assert [len(part) for part in parts] == list(receive)
         return torch.cat(parts)
 
+    def all_reduce(self, block):
+        return sum(self._swap("all_reduce", block.clone()))
+
 
 class Ranks:
     """Runs a function on every rank of a group at once."""

@@ -64,6 +64,9 @@ class ScriptedWorker:
     def allocate_cache(self, num_blocks):
         pass
 
+    def close(self):
+        pass
+
     def launch(self, plan):
         self._calls.append(f"launch{plan.max_length}")
         act, rank = plan.left[:2]

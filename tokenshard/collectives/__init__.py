@@ -1,1 +1,1 @@
-"""Internal. How ranks move tensors. No collective adds, so none can change a bit."""
+"""Internal. How ranks move tensors. In exact numerics none is added, so no bit can change."""

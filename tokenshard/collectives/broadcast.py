@@ -113,9 +113,15 @@ def _joined(
 
 
 def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
+    # NCCL would wait for a missing rank for ever, where the store gives up at its timeout.
+    store.set(f"present/{rank}", "")
+    store.wait([f"present/{peer}" for peer in range(offer.world_size)])
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = 2 * limit  # at this the watchdog ends the process, so our wait ends first
-    return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
+    options._timeout = limit
+    # By default a watchdog ends this process when a peer dies. A group that is built with blocking
+    # waits has none, and raises from `wait`. torch offers no option for it but the variable.
+    with _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+        return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
 
 
 def _gloo(store: dist.Store, rank: int, offer: Offer, limit: timedelta, init: TransferInit) -> Any:
@@ -136,6 +142,18 @@ def _own_address(init: TransferInit) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # for UDP this only looks up the route
         return probe.getsockname()[0]
+
+
+@contextlib.contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The two collectives that everything else is built from."""
+"""The collectives that everything else is built from."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -21,6 +21,9 @@ class Group(Protocol):
         `receive[r]` elements come from rank `r`. Any count may be zero.
         """
 
+    def all_reduce(self, block: Tensor) -> Tensor:
+        """The sum of every rank's `block`, which it may overwrite. The order of adding varies."""
+
 
 class SoloGroup:
     """A group of one rank, which needs no process group."""
@@ -33,3 +36,6 @@ class SoloGroup:
 
     def all_to_all(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         return flat
+
+    def all_reduce(self, block: Tensor) -> Tensor:
+        return block

@@ -81,8 +81,7 @@ class TorchGroup:
                 # Given a device, NCCL connects now, so that its errors surface at start-up.
                 device_id=device if backend == "nccl" else None,
             )
-        # NCCL allocates a connection's buffers on first use. That has to come before the KV
-        # cache is sized from the memory that is left.
+        # NCCL links two ranks on first use. A bad link should show before the model is loaded.
         ones = [1] * size
         self.all_gather(self.all_to_all(torch.zeros(size, device=device), ones, ones))
 
@@ -107,8 +106,17 @@ class TorchGroup:
             )
         return arrived
 
+    def all_reduce(self, block: Tensor) -> Tensor:
+        self.collectives += 1
+        with _as_collective_error("all-reduce"):
+            dist.all_reduce(block)
+        return block
+
     def close(self) -> None:
-        """Leave the group. NCCL waits for all ranks to: after a failure, end the process."""
+        """Leave the group. After a failure, end the process instead.
+
+        NCCL waits until all ranks leave, and until no CUDA graph holds one of its collectives.
+        """
         dist.destroy_process_group()
 
 

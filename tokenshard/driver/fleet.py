@@ -12,6 +12,7 @@ from typing import Any, Self
 import msgspec
 
 from tokenshard.driver.executors.base import Executor
+from tokenshard.schema.config import Numerics
 from tokenshard.schema.errors import ConfigError, WeightUpdateError
 from tokenshard.schema.weights import Memory
 from tokenshard.schema.workers import WorkerInfo, WorkerSetup
@@ -118,9 +119,13 @@ class Fleet:
 
     def _prepare(self) -> None:
         platforms = {worker.platform for worker in self.executor.workers}
-        if len(platforms) > 1:
+        config = self._setup.config
+        exact = config.numerics is Numerics.EXACT
+        # Ranks that each sample every request must all draw the same tokens.
+        if len(platforms) > 1 and (exact or not config.enable_batch_sharded_sampling):
+            needs = "exact numerics need" if exact else "unsharded sampling needs"
             mixed = ", ".join(sorted(platforms))
-            raise ConfigError(f"exact numerics need one kind of device, but the ranks have {mixed}")
+            raise ConfigError(f"{needs} one kind of device, but the ranks have {mixed}")
         self.executor.allocate_cache(self.num_blocks)
 
 

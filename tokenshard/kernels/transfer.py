@@ -1,5 +1,6 @@
 """Copies between host and device that never wait for the device."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,28 @@ def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor
 
 
 class Download:
-    """The bytes of a flat tensor, on their way to the host."""
+    """The bytes of a flat tensor, on their way to the host while later work runs.
+
+    Nothing may write to the tensor until `wait` has returned.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True)
+        # Holding the source keeps the allocator from handing its memory to the next step.
+        self._source = self._host = tensor
         self._done = None
         if tensor.is_cuda:
-            self._done = torch.cuda.current_stream(tensor.device).record_event()
+            stream = _download_stream(tensor.device)
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            with torch.cuda.stream(stream):
+                self._host = tensor.to("cpu", non_blocking=True)  # into the same pool
+            self._done = stream.record_event()
 
     def wait(self) -> memoryview:
         if self._done is not None:
             self._done.synchronize()
         return self._host.numpy().view(np.uint8).data
+
+
+@functools.cache
+def _download_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -32,6 +32,7 @@ class DType(enum.StrEnum):
 
 class Numerics(enum.StrEnum):
     EXACT = "exact"
+    FAST = "fast"
 
 
 class EngineConfig(msgspec.Struct, frozen=True):
@@ -57,11 +58,13 @@ class EngineConfig(msgspec.Struct, frozen=True):
         DType, doc("Arithmetic. auto is the checkpoint's on CUDA; the CPU has float32 only.")
     ] = DType.AUTO
     numerics: Annotated[
-        Numerics, doc("exact gives the same bits at any batch, schedule and TP size.")
+        Numerics,
+        doc(
+            "exact gives the same bits at any batch, schedule and TP size. fast gives that up for "
+            "torch's matrix product and less traffic between ranks."
+        ),
     ] = Numerics.EXACT
-    enforce_eager: Annotated[bool, doc("Use no CUDA graphs. Every step is eager either way.")] = (
-        False
-    )
+    enforce_eager: Annotated[bool, doc("Decode without CUDA graphs.")] = False
 
     enable_batch_sharded_sampling: Annotated[
         bool, doc("Sample each request on its owner rank. Off, every rank samples every request.")

@@ -13,6 +13,7 @@ from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.model import ModelSpec
 
 _HOST_SHARE = 0.25  # a CPU engine shares the machine's memory with everything else on it
+_GPU_MARGIN = 512 << 20  # left free on a crowded GPU, for fragments and for kernels yet to load
 
 
 def resolve_device(config: EngineConfig, index: int = 0) -> torch.device:
@@ -41,17 +42,21 @@ def return_free_memory(device: torch.device) -> None:
     """Hand back what the allocators keep for reuse, so that another process can have it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # pinned memory; torch 2.11 has no public name for this
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def spare_bytes(config: EngineConfig, device: torch.device, working_bytes: int) -> int:
-    """What this rank may spend on its KV cache, if a step needs `working_bytes`."""
+def spare_bytes(config: EngineConfig, device: torch.device) -> int:
+    """What this rank may spend on its KV cache.
+
+    torch keeps the GPU memory that it has once needed, so what it holds is the peak since
+    `return_free_memory`.
+    """
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device)
-        return int(min(free, allowed)) - working_bytes
+        return int(min(free - _GPU_MARGIN, allowed))
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no container limit
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -28,11 +28,13 @@ class PagedCache:
         self.resize(0)
 
     def resize(self, blocks: int) -> None:
-        """Drop the contents, and hold this many blocks."""
-        self._pools = [  # keys and values, each [layers, blocks, ...]
-            torch.empty(self._depth, blocks, *shape, dtype=self._dtype, device=self._device)
+        """Drop the contents. Hold this many blocks and, after them, one that padding can use."""
+        held = blocks + 1 if blocks else 0
+        self._pools = [  # keys and values, each [layers, held, ...]
+            torch.empty(self._depth, held, *shape, dtype=self._dtype, device=self._device)
             for shape in self._shapes
         ]
+        self.blocks = blocks
         self.layers = [KVCache(k, v, self._block_size) for k, v in zip(*self._pools, strict=True)]
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:

@@ -1,12 +1,15 @@
 """A rank's pieces of the checkpoint, as the layers use them. Each can be filled, read and freed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels.interface import Linear
+
+PrepareLinear = Callable[[Tensor, Tensor | None, torch.dtype], Linear]
+"""Takes the arguments of `Kernels.prepare_linear`."""
 
 
 class Part(NamedTuple):
@@ -75,16 +78,20 @@ class Table:
 
 class Matrix:
     def __init__(
-        self, parts: Sequence[Part], bias: Tensor | None, kernels: Kernels, output: torch.dtype
+        self,
+        parts: Sequence[Part],
+        bias: Tensor | None,
+        prepare: PrepareLinear,
+        output: torch.dtype,
     ) -> None:
         self.parts = tuple(parts)
-        self._bias, self._kernels, self._output = bias, kernels, output
+        self._bias, self._prepare, self._output = bias, prepare, output
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x)
 
     def fill(self, value: Tensor) -> None:
-        self._linear = self._kernels.prepare_linear(value, self._bias, self._output)
+        self._linear = self._prepare(value, self._bias, self._output)
 
     def read(self) -> Tensor:
         return self._linear.unpack()

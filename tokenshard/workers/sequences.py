@@ -20,7 +20,8 @@ class Sequences:
         config = setup.config
         self._device, self._vocab = device, setup.spec.vocab_size
         self._drafts = config.num_speculative_tokens
-        slots, max_blocks = config.max_num_seqs, -(-setup.max_model_len // config.block_size)
+        self.padding_slot = config.max_num_seqs  # the driver uses those before it
+        slots, max_blocks = self.padding_slot + 1, -(-setup.max_model_len // config.block_size)
 
         def table(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(slots, *shape, dtype=dtype, device=device)
@@ -31,7 +32,7 @@ class Sequences:
         self.cursors = table(dtype=torch.int64)
         self.draft_counts = table(dtype=torch.int32)
         self._prompt_lengths = table(dtype=torch.int64)
-        self._block_tables = table(max_blocks, dtype=torch.int32)
+        self.block_tables = table(max_blocks, dtype=torch.int32)
 
     def update(self, plan: StepPlan) -> None:
         """Apply the plan's changes to who runs and where their KV goes."""
@@ -53,7 +54,7 @@ class Sequences:
                 for entry, block in enumerate(grant.blocks, grant.start)
             ]
             slots, entries, blocks = upload(np.transpose(granted), np.int64, device)
-            self._block_tables[slots, entries] = blocks.int()
+            self.block_tables[slots, entries] = blocks.int()
 
     def advance(self, plan: StepPlan) -> tuple[Tensor, Batch]:
         """The tokens [rows] and the batch of the plan's forward pass. Cursors move past it."""
@@ -67,7 +68,7 @@ class Sequences:
         positions = self.cursors[slots] + offsets
         self.cursors.index_add_(0, slots, torch.ones_like(slots))
         max_rows = int(counts.max())
-        batch = Batch(slots, positions, row_starts, self._block_tables, max_rows, plan.max_length)
+        batch = Batch(slots, positions, row_starts, self.block_tables, max_rows, plan.max_length)
         return self.tokens[slots, positions], batch
 
     def history(self, slots: Tensor, positions: Tensor) -> History:

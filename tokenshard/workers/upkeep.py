@@ -11,6 +11,7 @@ from tokenshard.schema.errors import ConfigError, WeightUpdateError
 from tokenshard.schema.weights import HostTensor, WeightBroadcast
 from tokenshard.workers import devices
 from tokenshard.workers.checkpoint import open_checkpoint
+from tokenshard.workers.graphs import Forward
 from tokenshard.workers.kv_cache import PagedCache
 from tokenshard.workers.weights import Weights
 
@@ -35,9 +36,15 @@ class Upkeep:
     """Its methods are what `Executor.call` can name."""
 
     def __init__(
-        self, weights: Weights, cache: PagedCache, rank: int, device: torch.device, timeout: float
+        self,
+        weights: Weights,
+        cache: PagedCache,
+        forward: Forward,
+        rank: int,
+        device: torch.device,
+        timeout: float,
     ) -> None:
-        self._weights, self._cache = weights, cache
+        self._weights, self._cache, self._forward = weights, cache, forward
         self._rank, self._device, self._timeout = rank, device, timeout
 
     @_refusable
@@ -74,15 +81,29 @@ class Upkeep:
         self._weights.discard_staged()
 
     def commit_staged(self) -> None:
+        self._forward.drop_graphs()
         self._weights.commit()
+        self._record_graphs()
 
     def sleep(self, keep_weights: bool) -> None:
+        self._forward.drop_graphs()
         self._cache.resize(0)
         self._weights.park(keep_weights)
         devices.return_free_memory(self._device)
 
     def wake_weights(self) -> None:
         self._weights.unpark()
+        self._record_graphs()
 
     def wake_cache(self, num_blocks: int) -> None:
-        self._cache.resize(num_blocks)
+        self._forward.drop_graphs()
+        try:
+            self._cache.resize(num_blocks)
+        except RuntimeError as error:
+            size = f"{num_blocks} blocks ({num_blocks * self._cache.block_bytes / 2**30:.1f} GiB)"
+            raise ConfigError(f"no memory for a KV cache of {size}; lower num_kv_blocks") from error
+        self._record_graphs()
+
+    def _record_graphs(self) -> None:
+        if self._weights.on_device and self._cache.blocks:
+            self._forward.record_graphs()

@@ -1,27 +1,67 @@
-"""A made-up step that reaches every kernel on every rank, so that no real step waits to compile."""
+"""Made-up steps for start-up. They run in KV block 0, at which every block table starts out."""
 
+import msgspec
+
+from tokenshard.collectives.columns import span, split
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.params import LogprobsMode, SamplingParams
-from tokenshard.schema.steps import (
-    BlockGrant,
-    Chunk,
-    Join,
-    Readout,
-    RowKind,
-    SequenceSettings,
-    StepPlan,
+from tokenshard.schema.steps import Chunk, Join, Readout, RowKind, SequenceSettings, StepPlan
+from tokenshard.schema.workers import WorkerSetup
+
+_EVERY_KERNEL = SamplingParams(
+    seed=0,
+    top_k=1,
+    repetition_penalty=2.0,
+    logprobs=1,
+    logprobs_mode=LogprobsMode.RAW_LOGPROBS,
+    return_sampling_mask=True,
 )
 
 
 def warmup_plan(config: EngineConfig) -> StepPlan:
-    params = SamplingParams(
-        seed=0,
-        top_k=1,
-        repetition_penalty=2.0,
-        logprobs=1,
-        logprobs_mode=LogprobsMode.RAW_LOGPROBS,
-        return_sampling_mask=True,
+    """It reaches every kernel on every rank, so that no real step waits to compile."""
+    readouts = [Readout(0, RowKind.SAMPLE, 0, 1, owner, 0) for owner in range(_samplers(config))]
+    return _plan([_join(0, _EVERY_KERNEL)], [Chunk(0, 1)], readouts, max_length=2)
+
+
+def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
+    """Two steps that need the most memory, when the second starts before the first is collected.
+
+    Each is as large as a step can be, with every output at its widest. One scores all its rows as
+    a prompt, and the other puts them through the sampler as a trace. In both, every slot samples.
+    """
+    config, samplers = setup.config, _samplers(setup.config)
+    longest = max(1, setup.max_model_len - 1)
+    rows = min(config.max_num_batched_tokens, config.max_num_seqs * longest)
+    chunks = [Chunk(slot, n) for slot, n in enumerate(split(rows, -(-rows // longest)))]
+    params = msgspec.structs.replace(
+        _EVERY_KERNEL,
+        top_k=0,
+        logprobs=config.max_logprobs,
+        prompt_logprobs=config.max_logprobs,
+        return_prompt_logits=True,
+        return_sample_logits=True,
     )
+    joins = [_join(slot, params) for slot in range(config.max_num_seqs)]
+    sampled = [Readout(join.slot, RowKind.SAMPLE, 0, 1, join.slot % samplers, 0) for join in joins]
+
+    def plan(kind: RowKind) -> StepPlan:
+        shares = split(rows, samplers)
+        scored = [
+            Readout(0, kind, span(shares, owner).start, share, owner, 0)
+            for owner, share in enumerate(shares)
+            if share
+        ]
+        return _plan(joins, chunks, scored + sampled, setup.max_model_len)
+
+    return [plan(RowKind.PROMPT), plan(RowKind.TRACE)]
+
+
+def _samplers(config: EngineConfig) -> int:
+    return config.tensor_parallel_size if config.enable_batch_sharded_sampling else 1
+
+
+def _join(slot: int, params: SamplingParams) -> Join:
     settings = SequenceSettings(
         params=params,
         prompt_length=1,
@@ -30,13 +70,18 @@ def warmup_plan(config: EngineConfig) -> StepPlan:
         processors=[],
         custom_sampler=False,
     )
-    owners = range(config.tensor_parallel_size if config.enable_batch_sharded_sampling else 1)
+    return Join(slot, [0], 0, settings)
+
+
+def _plan(
+    joins: list[Join], chunks: list[Chunk], readouts: list[Readout], max_length: int
+) -> StepPlan:
     return StepPlan(
         left=[],
-        joins=[Join(0, [0], 0, settings)],
-        grants=[BlockGrant(0, 0, [0])],
-        chunks=[Chunk(0, 1)],
+        joins=joins,
+        grants=[],
+        chunks=chunks,
         copies=[],
-        readouts=[Readout(0, RowKind.SAMPLE, 0, 1, owner, 0) for owner in owners],
-        max_length=2,
+        readouts=readouts,
+        max_length=max_length,
     )

@@ -1,6 +1,7 @@
 """One rank of the engine. It is a plain class: executors decide where it runs."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,15 @@ from tokenshard.schema.steps import StepPlan, StepResult
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers import devices
 from tokenshard.workers.checkpoint import open_checkpoint
+from tokenshard.workers.graphs import Forward
 from tokenshard.workers.kv_cache import PagedCache
 from tokenshard.workers.layers import Layers
 from tokenshard.workers.models.llama import Llama
-from tokenshard.workers.readouts import TILE_ROWS, Readouts
+from tokenshard.workers.readouts import Readouts
+from tokenshard.workers.reference import Reference
 from tokenshard.workers.sequences import Sequences
 from tokenshard.workers.upkeep import Upkeep
-from tokenshard.workers.warmup import warmup_plan
+from tokenshard.workers.warmup import heaviest_plans, warmup_plan
 from tokenshard.workers.weights import Weights
 
 
@@ -35,7 +38,7 @@ class Worker:
 
         kernels = kernels_for(device)
         dtype = devices.resolve_dtype(setup.config, setup.spec, device)
-        layers = Layers(kernels, group, device, dtype)
+        layers = Layers(kernels, group, device, dtype, setup.config.numerics)
         self._model = Llama(layers, setup.spec, setup.max_model_len)
         self._weights = Weights(layers.parameters, self._model.aliases, device, dtype)
         if setup.checkpoint:
@@ -44,10 +47,12 @@ class Worker:
 
         heads = self._model.cached_heads
         self._cache = PagedCache(kernels, heads, setup.config.block_size, device, dtype)
-        self.upkeep = Upkeep(
-            self._weights, self._cache, group.rank, device, setup.config.step_timeout
-        )
         self._sequences = Sequences(setup, device)
+        self._forward = Forward(self._model, self._cache, self._sequences, setup, device, dtype)
+        self.upkeep = Upkeep(
+            self._weights, self._cache, self._forward, group.rank, device, setup.config.step_timeout
+        )
+        self._reference = setup.reference and Reference(setup.reference, kernels, group, device)
         self._sampler = Sampler(kernels, Extensions(setup.config), setup.undrawable_ids, device)
         self._drafter = NgramDrafter()
         self._launched: deque[tuple[Download, Download, dict[str, Any]]] = deque()
@@ -59,12 +64,12 @@ class Worker:
         self._sequences.update(plan)
         tokens, batch = self._sequences.advance(plan)
         watch.lap("prepare")
-        hidden = self._model(tokens, batch, self._cache.layers)
+        hidden = self._forward(tokens, batch)
         self._cache.copy(plan.copies)
         watch.lap("forward")
 
         readouts = Readouts(plan, batch.positions, self._sequences, self._group, self._setup)
-        for tile in readouts.exchange(hidden, self._model.head):
+        for tile in readouts.exchange(hidden, self._model.head, self._reference):
             watch.lap("logits")
             readouts.record(tile, self._sampler(tile.logits, tile.rows))
             watch.lap("sample")
@@ -82,22 +87,31 @@ class Worker:
         return StepResult(gathered=gathered.wait(), direct=direct.wait(), **notes)
 
     def max_kv_blocks(self) -> int:
-        config, spec = self._setup.config, self._setup.spec
-        # An upper estimate: a few float32 copies of the widest activations and of a logits tile.
-        activations = (
-            config.max_num_batched_tokens * 4 * (spec.hidden_size + spec.intermediate_size)
-        )
-        working_bytes = 4 * (activations + 6 * TILE_ROWS * spec.vocab_size)
-        spare = devices.spare_bytes(config, self._device, working_bytes)
+        """As many as fit beside the heaviest steps. All ranks call this together."""
+        if self._device.type == "cuda":
+            devices.return_free_memory(self._device)
+            self._rehearse(1, heaviest_plans(self._setup))
+        spare = devices.spare_bytes(self._setup.config, self._device)
+        devices.return_free_memory(self._device)
         return max(0, spare // self._cache.block_bytes)
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Get ready to run. All ranks call this together."""
+        self._rehearse(num_blocks, [warmup_plan(self._setup.config)])
+
+    def close(self) -> None:
+        """Call this before closing the group, which waits for the graphs that use it."""
+        self._forward.drop_graphs()
+
+    def _rehearse(self, num_blocks: int, plans: Sequence[StepPlan]) -> None:
         try:
-            self._cache.resize(num_blocks)
-        except RuntimeError as error:
-            size = f"{num_blocks} blocks ({num_blocks * self._cache.block_bytes / 2**30:.1f} GiB)"
-            raise ConfigError(f"no memory for a KV cache of {size}; lower num_kv_blocks") from error
-        if self._weights.on_device:
-            self.launch(warmup_plan(self._setup.config))
+            self.upkeep.wake_cache(num_blocks)
+            for plan in plans if self._weights.on_device else ():
+                self.launch(plan)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"{self._device} has no memory left for a step; raise tensor_parallel_size, or "
+                "lower max_num_batched_tokens, max_num_seqs, max_logprobs or num_kv_blocks"
+            ) from error
+        while self._launched:
             self.collect()

@@ -10,7 +10,7 @@ from tokenshard.collectives.group import SoloGroup
 from tokenshard.schema.errors import ConfigError, WorkerError
 from tokenshard.schema.steps import StepPlan, StepResult
 from tokenshard.schema.workers import WorkerInfo, WorkerSetup
-from tokenshard.workers.devices import resolve_device
+from tokenshard.workers.devices import resolve_device, return_free_memory
 from tokenshard.workers.worker import Worker
 
 
@@ -48,18 +48,20 @@ class InlineExecutor:
     def close(self) -> None:
         with contextlib.suppress(AttributeError):
             del self._worker
+            return_free_memory(self._device)
 
     def _start(self) -> None:
-        device = resolve_device(self._setup.config)
+        self._device = device = resolve_device(self._setup.config)
         with _as_rank_failure():
             self._worker = Worker(self._setup, SoloGroup(), device)
+            max_kv_blocks = self._worker.max_kv_blocks()
         info = WorkerInfo(
             rank=0,
             node=socket.gethostname(),
             pid=os.getpid(),
             device=str(device),
             platform=self._worker.platform,
-            max_kv_blocks=self._worker.max_kv_blocks(),
+            max_kv_blocks=max_kv_blocks,
         )
         self.workers = [info]
 

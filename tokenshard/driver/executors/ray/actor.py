@@ -148,6 +148,7 @@ class RankActor:
 
     @on_step_thread
     def leave_group(self) -> None:
+        self._worker.close()
         if isinstance(self._group, TorchGroup):
             self._group.close()
 
