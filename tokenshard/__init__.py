@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tokenshard.schema.codec import decode, encode
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import (
+    CaptureError,
     ConfigError,
     EngineError,
     InvalidRequestError,
@@ -37,6 +38,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "CaptureError",
     "CompletionOutput",
     "ConfigError",
     "Driver",

@@ -14,6 +14,7 @@ from tokenshard.schema import codec
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.fields import checked
 from tokenshard.schema.params import SamplingParams
+from tokenshard.schema.probes import Probe
 from tokenshard.schema.prompts import PromptLike
 from tokenshard.schema.records import (
     Source,
@@ -34,7 +35,9 @@ class Admission:
         self._undrawable = frozenset(model.setup.undrawable_ids)
         self._extensions = Extensions(self._config)
 
-    def admit(self, prompt: PromptLike, params: ParamsLike, request_id: str) -> Request:
+    def admit(
+        self, prompt: PromptLike, params: ParamsLike, request_id: str, probe: Probe | None
+    ) -> Request:
         """The request, ready to schedule, or an InvalidRequestError that says what is wrong."""
         values = msgspec.structs.asdict(params) if isinstance(params, SamplingParams) else params
         if not isinstance(values, Mapping):
@@ -55,6 +58,7 @@ class Admission:
             bad_word_ids=self._spell(params.bad_words or ()),
             processors=[i for i, p in enumerate(self._extensions.processors) if _uses(p, params)],
             custom_sampler=self._uses_sampler(params),
+            probe=probe,
         )
         self._check_drawable(settings)
         self._check_size(settings)

@@ -37,7 +37,8 @@ class Choice:
         self.tokens: list[int] = []
         self._versions: list[tuple[str, int]] = []  # each with its first token
         vocab, drafts = model.setup.spec.vocab_size, model.setup.config.num_speculative_tokens
-        self.log = RowLog(output_format(params, vocab, drafts, settings.custom_sampler))
+        row_format = output_format(params, vocab, drafts, settings.custom_sampler, settings.probe)
+        self.log = RowLog(row_format)
         self.finish_reason: FinishReason | None = None
         self._stop_reason: int | str | None = None
         self._error: str | None = None

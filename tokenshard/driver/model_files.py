@@ -1,6 +1,5 @@
 """Reads a checkpoint's JSON files, and refuses a model that the engine would get wrong."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from tokenshard.driver.tokenizer import Tokenizer
 from tokenshard.schema.config import DType
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.model import Llama3Scaling, ModelSpec
-from tokenshard.workers.checkpoint import download, open_checkpoint
+from tokenshard.schema.quantisation import schemes_of
+from tokenshard.workers.checkpoint import download, open_checkpoint, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ class ModelFiles:
     def __init__(self, name: str) -> None:
         self._name = name
         self._folder, self._on_hub = _locate(name)
-        config = _read_json(self._folder / "config.json")
+        config = read_json(self._folder / "config.json")
         self.spec = _parse(config, self._folder / "config.json")
         generation = self._folder / "generation_config.json"
-        self.generation_config = _read_json(generation) if generation.exists() else {}
+        self.generation_config = read_json(generation) if generation.exists() else {}
         eos = self.generation_config.get("eos_token_id", config.get("eos_token_id"))
         listed = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = [token for token in listed if isinstance(token, int)]
@@ -66,18 +66,6 @@ def _locate(name: str) -> tuple[Path, bool]:
     return download(name, _SMALL_FILES), True
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return content
-
-
 def _parse(raw: dict[str, Any], path: Path) -> ModelSpec:
     family, named = str(raw.get("model_type")), raw.get("architectures")
     if family not in ARCHITECTURES or (named and named != [ARCHITECTURES[family]]):
@@ -85,11 +73,12 @@ def _parse(raw: dict[str, Any], path: Path) -> ModelSpec:
             f"unsupported architecture {named or family} in {path}; "
             f"supported are {', '.join(ARCHITECTURES.values())}"
         )
-    if quantisation := raw.get("quantization_config"):
-        method = (
-            quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
+    if schemes_of(raw, path):
+        logger.warning(
+            "%s is quantised: its weights are dequantised as they load, and activations and the KV "
+            "cache are never quantised, so results show the error of the weights only",
+            path.parent,
         )
-        raise ConfigError(f"{path} describes a quantised model ({method}), which is not supported")
 
     from transformers import AutoConfig  # takes seconds, so not before it is needed
 

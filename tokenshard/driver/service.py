@@ -16,19 +16,22 @@ from tokenshard.driver.fleet import Fleet
 from tokenshard.driver.handles import RequestHandle
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.requests import Request
-from tokenshard.driver.settings import prepare
+from tokenshard.driver.settings import ServedModel, prepare
 from tokenshard.driver.updates import Updates
 from tokenshard.schema.bodies import GenerateRequest
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.probes import Probe
 from tokenshard.schema.prompts import PromptLike
 
 
 class Service:
     def __init__(
-        self, settings: EngineConfig | Mapping[str, Any], placement: Placement | None = None
+        self,
+        settings: ServedModel | EngineConfig | Mapping[str, Any],
+        placement: Placement | None = None,
     ) -> None:
-        self.model = prepare(settings)
+        self.model = settings if isinstance(settings, ServedModel) else prepare(settings)
         self.config = self.model.setup.config
         with contextlib.ExitStack() as on_failure:
             profile = None
@@ -45,13 +48,17 @@ class Service:
         self._admission = Admission(self.model, fleet.num_blocks * self.config.block_size)
 
     def admit(
-        self, prompt: PromptLike, params: ParamsLike | None, request_id: str | None = None
+        self,
+        prompt: PromptLike,
+        params: ParamsLike | None,
+        request_id: str | None = None,
+        probe: Probe | None = None,
     ) -> Request:
         """Check and tokenise a request, on the calling thread. It does not run until `start`."""
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
         request_id = uuid.uuid4().hex if request_id is None else request_id
-        return self._admission.admit(prompt, {} if params is None else params, request_id)
+        return self._admission.admit(prompt, {} if params is None else params, request_id, probe)
 
     def admit_body(
         self, body: GenerateRequest, defaults: Mapping[str, Any], request_id: str | None = None

@@ -23,8 +23,11 @@ class Tokenizer:
         eos = self._wrapper.eos_token_id
         self.eos_token_ids: list[int] = [] if eos is None else [eos]
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     def missing_ids(self, vocab_size: int) -> list[int]:
-        return sorted(set(range(vocab_size)).difference(self._backend.get_vocab().values()))
+        return sorted(set(range(vocab_size)).difference(self.vocabulary().values()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

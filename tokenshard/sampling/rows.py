@@ -25,7 +25,9 @@ class Rules:
         self.settings = settings
         self.params = params = settings.params
         self._device = device
-        self._output_format = output_format(params, vocab, drafts, settings.custom_sampler)
+        self._output_format = output_format(
+            params, vocab, drafts, settings.custom_sampler, settings.probe
+        )
         self._prompt_format = prompt_format(params, vocab)
         self.penalties = (
             params.repetition_penalty,

@@ -21,6 +21,10 @@ class WeightUpdateError(TokenshardError, ValueError):
     """An update was refused or cut short. Every rank still has the weights it had."""
 
 
+class CaptureError(TokenshardError, ValueError):
+    """A capture cannot be made from this input, or is damaged, unfinished or of another kind."""
+
+
 class EngineError(TokenshardError, RuntimeError):
     """The engine cannot take a request: it has failed, or is closed, paused or asleep."""
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenshard.schema.params import LogprobsMode, SamplingParams
+from tokenshard.schema.probes import Probe
 
 WORD_BYTES = 4
 
@@ -53,6 +54,8 @@ class RowFormat:
     given: int = 0  # ids that the request names per prompt position
     mask_bound: int = 0  # the most ids that a mask can hold; 0 reports no mask
     logits: bool = False
+    hidden: int = 0  # the width of the final hidden state; 0 reports none
+    compared: bool = False  # with a reference model's row
 
     @property
     def needs_raw(self) -> bool:
@@ -85,7 +88,7 @@ class RowFormat:
         return self.gathered.itemsize + self.direct.itemsize - masks * WORD_BYTES
 
     def _record(self, route: Route) -> np.dtype:
-        wanted = [out for out in OUTPUTS if out.route is route and out.wanted(self)]
+        wanted = [out for out in OUTPUTS + PROBE_OUTPUTS if out.route is route and out.wanted(self)]
         return np.dtype(
             [(out.name, out.dtype, (out.width(self),) if out.width else ()) for out in wanted]
         )
@@ -125,11 +128,24 @@ OUTPUTS = (
     Output("logits", np.float32, lambda row: row.logits, lambda row: row.vocab, Route.DIRECT),
 )
 
+PROBE_OUTPUTS = (
+    Output("hidden", np.float32, lambda row: row.hidden, lambda row: row.hidden, Route.DIRECT),
+    Output("kld", np.float32, lambda row: row.compared),
+    Output("reference_logprob", np.float32, lambda row: row.compared),
+    Output("candidate_logprob", np.float32, lambda row: row.compared),
+    Output("reference_top", np.int32, lambda row: row.compared),
+    Output("candidate_top", np.int32, lambda row: row.compared),
+)
+
 _shared = functools.lru_cache(maxsize=4096)(RowFormat)
 
 
 def output_format(
-    params: SamplingParams, vocab: int, drafts: int, custom_sampler: bool
+    params: SamplingParams,
+    vocab: int,
+    drafts: int,
+    custom_sampler: bool,
+    probe: Probe | None = None,
 ) -> RowFormat:
     """The format of a request's generated or traced rows."""
     ids = params.logprob_token_ids
@@ -147,6 +163,8 @@ def output_format(
         listed_by_id=bool(ids),
         mask_bound=_mask_bound(params, vocab, custom_sampler) if params.return_sampling_mask else 0,
         logits=params.return_sample_logits,
+        hidden=probe.hidden if probe else 0,
+        compared=probe is not None and probe.reference is not None,
     )
 
 

@@ -6,6 +6,7 @@ import msgspec
 
 from tokenshard.schema.laps import Lap
 from tokenshard.schema.params import SamplingParams
+from tokenshard.schema.probes import Probe
 
 
 class SequenceSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,6 +18,7 @@ class SequenceSettings(msgspec.Struct, frozen=True, kw_only=True):
     bad_word_ids: list[list[int]]
     processors: list[int]  # which of the engine's logits processors apply
     custom_sampler: bool
+    probe: Probe | None = None
 
 
 class Join(msgspec.Struct, array_like=True, gc=False):

@@ -4,6 +4,7 @@ import msgspec
 
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.model import ModelSpec
+from tokenshard.schema.probes import ReferenceHead
 
 
 class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,6 +16,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None  # the hub commit that the driver saw, so that every node loads the same
     max_model_len: int
     undrawable_ids: list[int]  # the head has them and the tokenizer does not
+    reference: ReferenceHead | None = None
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):

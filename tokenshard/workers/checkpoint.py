@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.quantisation import schemes_of
+from tokenshard.workers.dequantise import SUFFIXES, dequantise
 
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "config.json"]
 FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16
+# Older checkpoints store rotary frequencies, which follow from config.json. The rest serve to
+# quantise activations and the KV cache, which the engine leaves whole.
+_UNUSED = re.compile(r"(rotary_emb\.inv_freq|\.(input|output|q|k|v|kv)_(scale|zero_point))$")
 
 
 def download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
@@ -34,13 +40,15 @@ def download(name: str, files: Sequence[str], revision: str | None = None) -> Pa
 
 
 class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
-    """An open checkpoint, single-file or indexed."""
+    """An open checkpoint, single-file or indexed. Quantised weights read as floats."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, config = folder, folder / "config.json"
+        self._schemes = schemes_of(read_json(config), config) if config.exists() else set()
+        self.paths = _weight_files(folder)
         self._files: dict[str, Any] = {}  # by tensor name
         with contextlib.ExitStack() as stack:
-            for path in _weight_files(folder):
+            for path in self.paths:
                 try:
                     file = stack.enter_context(safe_open(path, framework="pt"))
                 except (SafetensorError, OSError) as error:
@@ -50,14 +58,16 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                     raise ConfigError(f"{path} repeats {min(twice)}, which another file holds")
                 self._files |= dict.fromkeys(names, file)
             self._stack = stack.pop_all()
-        # Older checkpoints store rotary frequencies, which follow from config.json.
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._files if not _UNUSED.search(name)}
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         """A copy of `part` of a tensor, which must have `shape`."""
+        suffixes = {suffix for suffix in SUFFIXES if name + suffix in self._files}
+        if suffixes & {"", "_packed"} and suffixes & {"_scale", "_scale_inv"}:
+            return self._dequantise(name, suffixes, shape, part)
         if name not in self._files:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
         stored = self._files[name].get_slice(name)
@@ -66,7 +76,9 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             raise ConfigError(f"{found}, but config.json implies {list(shape)}")
         tensor = stored[part]
         if tensor.dtype not in FLOAT_TYPES:
-            raise ConfigError(f"{name} is {tensor.dtype}; only 16- and 32-bit floats are supported")
+            raise ConfigError(
+                f"{name} is {tensor.dtype}, not a 16- or 32-bit float, and has no scale"
+            )
         self._unread.discard(name)
         # A view would keep the file mapped, and change when someone overwrites it.
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -76,7 +88,8 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         for alias, name in aliases.items():
             if alias in self._unread:
                 self._unread.remove(alias)
-                if not torch.equal(*(self._files[n].get_tensor(n) for n in (alias, name))):
+                first, second = self._whole(alias), self._whole(name)
+                if not torch.equal(first.to(second.dtype), second):
                     raise ConfigError(
                         f"the checkpoint in {self._folder} ties {alias} to {name}, but they "
                         "differ; set tie_word_embeddings to false in config.json"
@@ -86,6 +99,19 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                 f"the checkpoint in {self._folder} holds {len(self._unread)} tensors that its "
                 f"config.json does not account for, such as {min(self._unread)}"
             )
+
+    def _dequantise(
+        self, name: str, suffixes: set[str], shape: tuple[int, ...], part: tuple[slice, ...]
+    ) -> Tensor:
+        stored = {suffix: self._whole(name + suffix) for suffix in sorted(suffixes)}
+        self._unread -= {name + suffix for suffix in suffixes}
+        try:
+            return dequantise(stored, self._schemes, shape, part)
+        except ValueError as error:
+            raise ConfigError(f"{name} in {self._folder} {error}") from error
+
+    def _whole(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
 
 
 def open_checkpoint(name: str, revision: str | None) -> Checkpoint:
@@ -99,6 +125,18 @@ def open_checkpoint(name: str, revision: str | None) -> Checkpoint:
         with contextlib.suppress(ConfigError):
             return Checkpoint(Path(config).parent)
     return Checkpoint(download(name, WEIGHT_FILES, revision))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return content
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """One step's way from hidden states to records: exchange, sample, gather and commit."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.owners import OwnerPlan, Piece, offsets
 from tokenshard.kernels.interface import Layer
 from tokenshard.kernels.transfer import upload
+from tokenshard.sampling.divergence import compare
 from tokenshard.sampling.drafters import Drafter
 from tokenshard.sampling.rows import Rows, Run
 from tokenshard.sampling.sampler import Sampled
@@ -19,6 +21,7 @@ from tokenshard.schema.records import WORD_BYTES
 from tokenshard.schema.steps import RowKind, StepPlan
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers.drawn import Drawn
+from tokenshard.workers.reference import Reference
 from tokenshard.workers.sequences import Sequences
 
 TILE_ROWS = 256  # of whole logits rows on a rank at once, which bounds the memory of long prompts
@@ -29,6 +32,7 @@ class Tile:
     logits: Tensor  # float32 [rows, vocab]: whole rows that this rank owns
     rows: Rows
     pieces: list[Piece]
+    probed: dict[str, Tensor]  # the rows' `records.PROBE_OUTPUTS`, if any row wants them
 
 
 class Readouts:
@@ -59,9 +63,9 @@ class Readouts:
         self._records, self._direct = [nothing], [nothing]
         self.faults: list[tuple[int, int, str]] = []
 
-    def exchange(self, hidden: Tensor, head: Layer) -> Iterator[Tile]:
+    def exchange(self, hidden: Tensor, head: Layer, reference: Reference | None) -> Iterator[Tile]:
         """Compute the logits tile by tile, and bring each row whole to its owner."""
-        readouts, group = self._readouts, self._group
+        readouts = self._readouts
         for shares in self._owners.tiles([readout.rows for readout in readouts], TILE_ROWS):
             counts = [sum(piece.rows for piece in pieces) for pieces in shares]
             described = [
@@ -71,23 +75,30 @@ class Readouts:
                 for row in range(start, start + rows)
             ]
             rows, slots = upload(np.transpose(described), np.int64, hidden.device)
-            logits = head(hidden.index_select(0, rows))
-            if self._sharded:
-                logits = exchange_rows(group, logits, self._vocab_widths, counts)
-            else:
-                logits = gather_columns(group, logits, self._vocab_widths)
+            states = hidden.index_select(0, rows)
+            logits = self._to_owners(head(states), self._vocab_widths, counts)
 
             rank = self._samplers.rank
             rows, slots = rows.split(counts)[rank], slots.split(counts)[rank]
             history = self._sequences.history(slots, self._positions[rows])
-            yield Tile(logits, Rows([self._run(p) for p in shares[rank]], history), shares[rank])
+            mine = Rows([self._run(piece) for piece in shares[rank]], history)
+            probed = {}
+            if any(run.format.hidden for run in mine.runs):
+                probed["hidden"] = states.split(counts)[rank].float()
+            if reference:
+                expected = self._reference_logits(reference, shares, counts)
+                probed |= compare(expected, logits[:, : expected.shape[1]], mine.next_tokens())
+            yield Tile(logits, mine, shares[rank], probed)
 
     def record(self, tile: Tile, outputs: Iterator[Sampled]) -> None:
         """Pack a tile's outputs into this rank's records."""
         faults: dict[int, str] = {}
+        start = 0
         for sampled in outputs:
-            self._records += _pack(sampled, sampled.format.gathered)
-            self._direct += _pack(sampled, sampled.format.direct)
+            where = slice(start, start := start + len(sampled.columns["token"]))
+            columns = sampled.columns | {name: t[where] for name, t in tile.probed.items()}
+            self._records += _pack(columns, sampled.format.gathered)
+            self._direct += _pack(columns, sampled.format.direct)
             faults |= sampled.faults
         if faults:
             rows = [(p.item, p.start + place) for p in tile.pieces for place in range(p.rows)]
@@ -115,6 +126,24 @@ class Readouts:
         mine = self._owners.reorder(torch.cat(self._direct), self._direct_words)
         return mine if self._sharded or self._group.rank == 0 else mine[:0]
 
+    def _to_owners(self, logits: Tensor, widths: list[int], counts: list[int]) -> Tensor:
+        """From this rank's columns of a tile's rows to all columns of the rows that it owns."""
+        if self._sharded:
+            return exchange_rows(self._group, logits, widths, counts)
+        return gather_columns(self._group, logits, widths)
+
+    def _reference_logits(
+        self, reference: Reference, shares: Sequence[list[Piece]], counts: list[int]
+    ) -> Tensor:
+        """Rows that brought no states, such as the warm-up's, get zeros and report nothing."""
+        states, start = np.zeros((sum(counts), reference.hidden_size), np.float32), 0
+        for run in map(self._run, itertools.chain.from_iterable(shares)):
+            probe = run.rules.settings.probe
+            if probe and probe.reference is not None:
+                states[start : start + run.rows] = probe.reference[run.start : run.start + run.rows]
+            start += run.rows
+        return self._to_owners(reference(states), reference.widths, counts)
+
     def _run(self, piece: Piece) -> Run:
         readout = self._readouts[piece.item]
         rules = self._sequences.rules[readout.slot]
@@ -125,9 +154,9 @@ class Readouts:
         return Drawn(records, self._readouts, starts, self._words, self._positions, self._drafts)
 
 
-def _pack(sampled: Sampled, record: np.dtype) -> list[Tensor]:
+def _pack(columns: dict[str, Tensor], record: np.dtype) -> list[Tensor]:
     """The rows' records, as flat int32 words, if such a record holds anything."""
     if not record.names:
         return []
-    columns = [sampled.columns[name].view(torch.int32) for name in record.names]
-    return [torch.column_stack(columns).view(-1)]
+    words = [columns[name].view(torch.int32) for name in record.names]
+    return [torch.column_stack(words).view(-1)]

@@ -1,0 +1,31 @@
+"""How far one model's rows of logits are from another's."""
+
+import torch
+from torch import Tensor
+
+# Logits that are widened to float64 at once: on the CPU they stay in cache, on a GPU it stays busy.
+_BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**23}
+
+
+def compare(reference: Tensor, candidate: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    """The comparing `records.PROBE_OUTPUTS`, of logits [rows, vocab] that predict `tokens` [rows].
+
+    A small KL is the difference of two large sums, so those are taken in float64. Both sides go
+    through the same operations, and so equal rows give exactly 0.
+    """
+    rows = max(1, _BLOCK_VALUES[reference.device.type] // reference.shape[1])
+    blocks = reference.split(rows), candidate.split(rows), tokens.long().split(rows)
+    figures = [_compare(*block) for block in zip(*blocks, strict=True)]
+    return {name: torch.cat([block[name] for block in figures]) for name in figures[0]}
+
+
+def _compare(reference: Tensor, candidate: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    log_p, log_q = (side.log_softmax(1, dtype=torch.float64) for side in (reference, candidate))
+    figures = {
+        "reference_logprob": log_p.gather(1, tokens[:, None])[:, 0].float(),
+        "candidate_logprob": log_q.gather(1, tokens[:, None])[:, 0].float(),
+        "reference_top": reference.argmax(1).int(),
+        "candidate_top": candidate.argmax(1).int(),
+    }
+    log_ratio = torch.sub(log_p, log_q, out=log_q)
+    return figures | {"kld": log_ratio.mul_(log_p.exp_()).sum(1).clamp_(min=0).float()}
