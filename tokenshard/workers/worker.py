@@ -52,7 +52,8 @@ class Worker:
         self.upkeep = Upkeep(
             self._weights, self._cache, self._forward, group.rank, device, setup.config.step_timeout
         )
-        self._reference = setup.reference and Reference(setup.reference, kernels, group, device)
+        captured = setup.reference
+        self._reference = Reference(captured, kernels, group, device) if captured else None
         self._sampler = Sampler(kernels, Extensions(setup.config), setup.undrawable_ids, device)
         self._drafter = NgramDrafter()
         self._launched: deque[tuple[Download, Download, dict[str, Any]]] = deque()
