@@ -6,10 +6,13 @@ import sys
 
 import click
 
+from tokenshard.cli.capture import capture
+from tokenshard.cli.export import export
 from tokenshard.cli.generate import generate
+from tokenshard.cli.kld import kld
 from tokenshard.cli.serve import serve
 from tokenshard.cli.terminal import LogHandler, printable
-from tokenshard.schema.errors import ConfigError, InvalidRequestError, TokenshardError
+from tokenshard.schema.errors import CaptureError, ConfigError, InvalidRequestError, TokenshardError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -19,6 +22,9 @@ def cli() -> None:
 
 cli.add_command(generate)
 cli.add_command(serve)
+cli.add_command(capture)
+cli.add_command(kld)
+cli.add_command(export)
 
 
 def main() -> None:
@@ -34,4 +40,4 @@ def main() -> None:
         cli(prog_name="tokenshard")
     except (TokenshardError, OSError) as error:
         click.echo(f"error: {printable(str(error))}", err=True)
-        sys.exit(2 if isinstance(error, ConfigError | InvalidRequestError) else 1)
+        sys.exit(2 if isinstance(error, CaptureError | ConfigError | InvalidRequestError) else 1)

@@ -41,7 +41,7 @@ class Choice:
         self.log = RowLog(row_format)
         self.finish_reason: FinishReason | None = None
         self._stop_reason: int | str | None = None
-        self._error: str | None = None
+        self.error: str | None = None
 
         self._stop_ids: dict[int, int | None] = {}  # to the stop reason, which for EOS is None
         if params.trace_decode_token_ids:  # a trace runs to its end
@@ -73,7 +73,7 @@ class Choice:
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         if self.finish_reason is None:
-            self.finish_reason, self._error = reason, error
+            self.finish_reason, self.error = reason, error
 
     def has_news(self, sent: Sent) -> bool:
         return len(self.tokens) > sent.tokens or bool(self.finish_reason) != sent.finished
@@ -89,7 +89,7 @@ class Choice:
             text=text[sent.characters :],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
-            error=self._error,
+            error=self.error,
             logprobs=row_log.scores(columns),
             sampling_mask=row_log.sampling_mask(columns),
             sampling_logprobs=columns.get("sampling_logprob"),

@@ -32,6 +32,12 @@ class ModelFiles:
         self._name = name
         self._folder, self._on_hub = _locate(name)
         config = read_json(self._folder / "config.json")
+        if schemes_of(config, self._folder / "config.json"):
+            logger.warning(
+                "%s is dequantised as it loads, and activations and the KV cache are never "
+                "quantised: results show weight error only",
+                name,
+            )
         self.spec = _parse(config, self._folder / "config.json")
         generation = self._folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.exists() else {}
@@ -40,11 +46,11 @@ class ModelFiles:
         self.eos_token_ids = [token for token in listed if isinstance(token, int)]
 
     def load_tokenizer(self, name: str | None) -> Tokenizer | None:
-        folder = _locate(name)[0] if name else self._folder
-        if any((folder / file).exists() for file in _TOKENIZER_FILES):
-            return Tokenizer(folder)
         if name:
-            raise ConfigError(f"tokenizer {name!r} has no tokenizer files")
+            return load_tokenizer(name)
+        folder = self._folder
+        if _has_tokenizer(folder):
+            return Tokenizer(folder)
         logger.warning("%s has no tokenizer: prompts must be token ids, and text is empty", folder)
         return None
 
@@ -53,6 +59,17 @@ class ModelFiles:
         source = (self._name, self._folder.name) if self._on_hub else (str(self._folder), None)
         with open_checkpoint(*source):  # a missing or truncated file shows before workers start
             return source
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    folder = _locate(name)[0]
+    if not _has_tokenizer(folder):
+        raise ConfigError(f"tokenizer {name!r} has no tokenizer files")
+    return Tokenizer(folder)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _TOKENIZER_FILES)
 
 
 def _locate(name: str) -> tuple[Path, bool]:
@@ -72,12 +89,6 @@ def _parse(raw: dict[str, Any], path: Path) -> ModelSpec:
         raise ConfigError(
             f"unsupported architecture {named or family} in {path}; "
             f"supported are {', '.join(ARCHITECTURES.values())}"
-        )
-    if schemes_of(raw, path):
-        logger.warning(
-            "%s is quantised: its weights are dequantised as they load, and activations and the KV "
-            "cache are never quantised, so results show the error of the weights only",
-            path.parent,
         )
 
     from transformers import AutoConfig  # takes seconds, so not before it is needed

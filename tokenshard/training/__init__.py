@@ -1,6 +1,14 @@
-"""For the trainer's side of an RL loop. docs/rl.md takes you through it."""
+"""For the trainer's side of RL (docs/rl.md) and of distillation (docs/quantisation.md)."""
 
 from tokenshard.training.rollouts import Rollouts, masked_logprobs, pad_rollouts
 from tokenshard.training.sender import WeightSender
+from tokenshard.training.teacher import TeacherScores, read_teacher_scores
 
-__all__ = ["Rollouts", "WeightSender", "masked_logprobs", "pad_rollouts"]
+__all__ = [
+    "Rollouts",
+    "TeacherScores",
+    "WeightSender",
+    "masked_logprobs",
+    "pad_rollouts",
+    "read_teacher_scores",
+]

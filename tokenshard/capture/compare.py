@@ -1,0 +1,94 @@
+"""Measures a candidate against a capture: a model on the workers, or logits from a file."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+import torch
+
+from tokenshard.capture import identity, scoring
+from tokenshard.capture.logits import Replay
+from tokenshard.capture.reader import Capture
+from tokenshard.capture.report import Columns
+from tokenshard.capture.saved_logits import SavedLogits
+from tokenshard.capture.windows import Window
+from tokenshard.driver.service import Service
+from tokenshard.driver.settings import ServedModel
+from tokenshard.driver.tokenizer import Tokenizer
+from tokenshard.sampling.divergence import compare
+from tokenshard.schema.errors import CaptureError
+from tokenshard.schema.probes import Probe
+
+logger = logging.getLogger(__name__)
+
+Compared = Iterator[tuple[Window, Columns]]
+"""Each window that is long enough, with the figures of its tokens from `first` on."""
+
+
+def check_tokenizer(capture: Capture, tokenizer: Tokenizer | None, name: str) -> None:
+    expected, source = capture.manifest.tokenizer, capture.manifest.model.name
+    if expected is None:
+        logger.warning("the capture has no tokenizer, so that of %s cannot be checked", name)
+    elif tokenizer is None:
+        raise CaptureError(
+            f"{name} has no tokenizer to check against the capture; give --tokenizer"
+        )
+    elif identity.of_tokenizer(tokenizer) != expected:
+        raise CaptureError(
+            f"{name} has a different tokenizer than the capture of {source}: "
+            "the same ids stand for other tokens, so the two cannot be compared"
+        )
+
+
+@contextlib.contextmanager
+def candidate_service(model: ServedModel, capture: Capture) -> Iterator[Service]:
+    """An engine for `model` whose workers also hold the capture's head."""
+    check_tokenizer(capture, model.tokenizer, model.name)
+    scoring.check_length(model, capture.manifest.longest, "capture with a shorter --context")
+    head = capture.head(_shared_ids(capture, model.setup.spec.vocab_size))
+    setup = msgspec.structs.replace(model.setup, reference=head)
+    with contextlib.closing(Service(dataclasses.replace(model, setup=setup))) as service:
+        if (numerics := identity.of_numerics(service)) != capture.numerics:
+            logger.warning(
+                "the capture's numerics are %s, and this run's are %s: KL includes their rounding",
+                capture.numerics,
+                numerics,
+            )
+        yield service
+
+
+def with_model(service: Service, capture: Capture, first: int) -> Compared:
+    def probe(window: Window) -> Probe:
+        return Probe(reference=window.rows["hidden_states"][first - 1 :])
+
+    windows = (window for window in capture if window.positions >= first)
+    return scoring.score(service, windows, probe, first=first)
+
+
+def with_logits(saved: SavedLogits, capture: Capture, first: int) -> Compared:
+    width = _shared_ids(capture, saved.vocab_size)
+    replay, offset = Replay(capture, width), 0
+    for window in capture:
+        tiles = []
+        for rows, reference in replay(window, first - 1):
+            candidate = saved.read(window, offset, rows, width)
+            targets = torch.tensor(window.token_ids[1:][rows])
+            tiles.append(compare(reference, candidate, targets))
+        offset += window.positions
+        if tiles:
+            yield window, {name: np.concatenate([t[name] for t in tiles]) for name in tiles[0]}
+
+
+def _shared_ids(capture: Capture, candidate: int) -> int:
+    """Heads are padded past their tokenizer to different sizes, even within a family."""
+    reference, tokenizer = capture.manifest.model.vocab_size, capture.manifest.tokenizer
+    shared = min(reference, candidate)
+    if candidate != reference:
+        sizes = f"the reference has {reference} logits a position and the candidate has {candidate}"
+        if tokenizer is None or shared < tokenizer.size:
+            raise CaptureError(f"{sizes}; KL needs the same, whole vocabulary from both")
+        logger.warning("%s; the extra ids are no tokens, and are left out", sizes)
+    return shared

@@ -1,0 +1,53 @@
+"""What tells one model, tokenizer or arithmetic from another."""
+
+import hashlib
+import importlib.metadata
+import json
+
+import msgspec
+import torch
+
+from tokenshard.capture import files
+from tokenshard.capture.manifest import Model, Numerics, Vocabulary
+from tokenshard.driver.service import Service
+from tokenshard.driver.settings import ServedModel
+from tokenshard.driver.tokenizer import Tokenizer
+from tokenshard.schema.config import DType
+from tokenshard.workers.checkpoint import open_checkpoint
+from tokenshard.workers.devices import resolve_dtype
+
+
+def of_model(model: ServedModel) -> Model:
+    setup = model.setup
+    assert setup.checkpoint is not None
+    if not (fingerprint := setup.revision):
+        with open_checkpoint(setup.checkpoint, None) as checkpoint:
+            parts = [setup.spec, *map(files.sha256, checkpoint.paths)]
+        fingerprint = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+    return Model(
+        name=model.name,
+        fingerprint=fingerprint,
+        vocab_size=setup.spec.vocab_size,
+        hidden_size=setup.spec.hidden_size,
+    )
+
+
+def of_tokenizer(tokenizer: Tokenizer) -> Vocabulary:
+    pairs = sorted((token, piece) for piece, token in tokenizer.vocabulary().items())
+    digest = hashlib.sha256(json.dumps(pairs).encode())
+    return Vocabulary(fingerprint=digest.hexdigest(), size=pairs[-1][0] + 1)
+
+
+def of_numerics(service: Service) -> Numerics:
+    worker, setup = service.engine.executor.workers[0], service.model.setup
+    dtype = resolve_dtype(setup.config, setup.spec, torch.device(worker.device))
+    try:
+        release = importlib.metadata.version("tokenshard")
+    except importlib.metadata.PackageNotFoundError:  # a working copy, as a Ray job ships it
+        release = "unknown"
+    return Numerics(
+        mode=setup.config.numerics.value,
+        dtype=DType(str(dtype).removeprefix("torch.")),
+        platform=worker.platform,
+        release=release,
+    )

@@ -1,0 +1,79 @@
+"""The logits that a capture stands for, computed in this process, and their export."""
+
+import json
+import logging
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenshard.capture import files
+from tokenshard.capture.reader import Capture
+from tokenshard.capture.scoring import Progress
+from tokenshard.capture.windows import Window
+from tokenshard.collectives.group import SoloGroup
+from tokenshard.kernels import kernels_for
+from tokenshard.workers.devices import platform_name
+from tokenshard.workers.readouts import TILE_ROWS
+from tokenshard.workers.reference import Reference
+
+logger = logging.getLogger(__name__)
+
+
+class Replay:
+    """Runs on the kind of device that made the capture, if this machine has one."""
+
+    def __init__(self, capture: Capture, vocab_size: int) -> None:
+        made_on = capture.numerics.platform
+        devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+        device = max(devices, key=lambda device: platform_name(device) == made_on)
+        if (here := platform_name(device)) != made_on or capture.numerics.mode != "exact":
+            logger.warning(
+                "the capture's numerics are %s, so its logits may round differently on %s",
+                capture.numerics,
+                here,
+            )
+        head = capture.head(vocab_size)
+        self._reference = Reference(head, kernels_for(device), SoloGroup(), device)
+
+    def __call__(self, window: Window, first_row: int = 0) -> Iterator[tuple[slice, Tensor]]:
+        """Tiles of the window's positions, and their float32 logits on the host."""
+        for start in range(first_row, window.positions, TILE_ROWS):
+            rows = slice(start, min(start + TILE_ROWS, window.positions))
+            yield rows, self._reference(window.rows["hidden_states"][rows]).cpu()
+
+
+def export_logits(capture: Capture, path: Path, progress: Progress) -> None:
+    """One float32 [positions, vocab] array. Neither format's library can write it in pieces."""
+    manifest = capture.manifest
+    shape = manifest.positions, manifest.model.vocab_size
+    replay = Replay(capture, shape[1])
+    with files.replacing(path) as file:
+        (_npy_header if path.suffix.lower() == ".npy" else _safetensors_header)(file, shape)
+        for window in capture:
+            for _, logits in replay(window):
+                file.write(logits.numpy().data)
+            progress(window.index + 1, manifest.text.windows)
+
+
+def export_token_ids(capture: Capture, path: Path) -> None:
+    with files.replacing(path) as file:
+        for window in capture:
+            file.write(msgspec.json.encode({"token_ids": window.token_ids.tolist()}) + b"\n")
+
+
+def _npy_header(file: BinaryIO, shape: tuple[int, int]) -> None:
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _safetensors_header(file: BinaryIO, shape: tuple[int, int]) -> None:
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * shape[0] * shape[1]]}
+    header = json.dumps({"logits": entry}).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(struct.pack("<Q", len(header)) + header)

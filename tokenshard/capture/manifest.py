@@ -1,0 +1,107 @@
+"""capture.json: what a capture was made from, and which files hold it.
+
+Every later release must read what this one writes. docs/quantisation.md describes the format.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenshard.schema.config import DType
+
+FORMAT, FORMAT_VERSION = "tokenshard-capture", 1
+MANIFEST, HEAD = "capture.json", "head.safetensors"
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    fingerprint: str  # a hub model's commit, or the SHA-256 of a folder's shape and weights
+    vocab_size: Positive
+    hidden_size: Positive
+
+
+class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
+    fingerprint: str  # the SHA-256 of the id-to-token map
+    size: int  # one more than the highest id
+
+
+class Numerics(msgspec.Struct, frozen=True, kw_only=True):
+    """The same model gives the same bits wherever these are the same, if the mode is exact."""
+
+    mode: str
+    dtype: DType
+    platform: str
+    release: str
+
+    def __str__(self) -> str:
+        return f"{self.mode} {self.dtype} on {self.platform}, release {self.release}"
+
+
+class Text(msgspec.Struct, frozen=True, kw_only=True):
+    """The input, once it is cut into windows."""
+
+    fingerprint: str  # the SHA-256 of each window's length and ids
+    windows: Positive
+    tokens: int
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is an option of `tokenshard capture`."""
+
+    context: int
+    generate: int = 0
+    sampling: dict[str, Any] = {}  # of the generated tokens; window i uses seed + i
+    teacher_top_k: int = 0
+    hidden_states: bool = True
+
+
+class Stored(msgspec.Struct, frozen=True, kw_only=True):
+    bytes: int
+    sha256: str
+
+
+class Shard(Stored, frozen=True, kw_only=True):
+    windows: int
+    positions: int
+    longest: int  # the most tokens in one of its windows
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    model: Model
+    tokenizer: Vocabulary | None
+    text: Text
+    recipe: Recipe
+    numerics: Numerics | None = None  # known once the workers have started
+    head: Stored | None = None
+    shards: list[Shard] = []
+
+    @property
+    def windows(self) -> int:
+        """That are stored so far."""
+        return sum(shard.windows for shard in self.shards)
+
+    @property
+    def positions(self) -> int:
+        return sum(shard.positions for shard in self.shards)
+
+    @property
+    def longest(self) -> int:
+        return max(shard.longest for shard in self.shards)
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.bytes for file in (self.head, *self.shards) if file)
+
+
+def shard_name(index: int) -> str:
+    return f"shard-{index:05d}.safetensors"
+
+
+def is_capture_file(path: Path) -> bool:
+    named = path.name in (MANIFEST, HEAD) or path.match("shard-*.safetensors")
+    return named and (path.parent / MANIFEST).exists()

@@ -1,0 +1,101 @@
+"""Makes a capture, or the rest of one."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenshard.capture import identity, scoring
+from tokenshard.capture.corpus import Corpus
+from tokenshard.capture.manifest import Manifest, Recipe
+from tokenshard.capture.windows import Window
+from tokenshard.capture.writer import Writer
+from tokenshard.driver.row_log import Columns
+from tokenshard.driver.service import Service
+from tokenshard.driver.settings import ServedModel
+from tokenshard.schema.config import DType
+from tokenshard.schema.errors import CaptureError
+from tokenshard.schema.probes import Probe
+from tokenshard.schema.workers import WorkerSetup
+from tokenshard.workers.checkpoint import open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def record(
+    model: ServedModel,
+    corpus: Corpus,
+    recipe: Recipe,
+    folder: Path,
+    shard_tokens: int,
+    progress: scoring.Progress,
+) -> Manifest:
+    scoring.check_length(model, corpus.longest + recipe.generate, "lower --context or --generate")
+    if recipe.teacher_top_k > (vocab := model.setup.spec.vocab_size):
+        raise CaptureError(
+            f"--teacher-top-k is {recipe.teacher_top_k}, but the model has {vocab} ids"
+        )
+    wanted = Manifest(
+        model=identity.of_model(model),
+        tokenizer=identity.of_tokenizer(model.tokenizer) if model.tokenizer else None,
+        text=corpus.text,
+        recipe=recipe,
+    )
+    with Writer(folder, wanted) as writer:
+        done, total = writer.manifest.windows, corpus.text.windows
+        if done:
+            logger.info("%s already holds %d of the %d windows", folder, done, total)
+        if writer.finished:
+            return writer.manifest
+        with contextlib.closing(Service(model)) as service:
+            numerics = identity.of_numerics(service)
+            writer.begin(numerics)
+            if writer.needs_head:
+                writer.add_head(_head(model.setup, numerics.dtype))
+            progress(done, total)
+            shard, positions = [], 0
+            for window in _scored(service, itertools.islice(corpus, done, None), recipe):
+                shard.append(window)
+                positions += window.positions
+                if positions >= shard_tokens or window.index == total - 1:
+                    writer.add_shard(shard)
+                    shard, positions = [], 0
+                progress(window.index + 1, total)
+        return writer.manifest
+
+
+def _scored(service: Service, windows: Iterable[Window], recipe: Recipe) -> Iterator[Window]:
+    if recipe.generate:
+        windows = scoring.extend(service, windows, recipe.generate, recipe.sampling)
+    probe = Probe(hidden=service.model.setup.spec.hidden_size if recipe.hidden_states else 0)
+    for window, columns in scoring.score(service, windows, lambda _: probe, recipe.teacher_top_k):
+        rows = {"hidden_states": columns["hidden"]} if recipe.hidden_states else {}
+        if recipe.teacher_top_k:
+            rows |= _teacher_scores(columns)
+        yield dataclasses.replace(window, rows=rows)
+
+
+def _teacher_scores(columns: Columns) -> dict[str, np.ndarray]:
+    listed = np.exp(columns["top_scores"], dtype=np.float64).sum(axis=1)
+    return {
+        "logprobs": columns["score"],
+        "top_token_ids": columns["top_ids"],
+        "top_logprobs": columns["top_scores"],
+        "leftover_mass": (1 - listed).clip(min=0).astype(np.float32),
+    }
+
+
+def _head(setup: WorkerSetup, dtype: DType) -> Tensor:
+    """With the values that the workers use. Widening to float32 changes none, so it can wait."""
+    spec = setup.spec
+    name = "model.embed_tokens.weight" if spec.tied_embeddings else "lm_head.weight"
+    assert setup.checkpoint is not None
+    with open_checkpoint(setup.checkpoint, setup.revision) as checkpoint:
+        weight = checkpoint.read(name, (spec.vocab_size, spec.hidden_size), (slice(None),) * 2)
+    return weight if dtype is DType.FLOAT32 else weight.to(getattr(torch, dtype))

@@ -1,0 +1,174 @@
+"""Sums up a comparison, position by position. Only each position's KL is kept, for percentiles."""
+
+import array
+import heapq
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenshard.capture.windows import Window
+
+FORMAT_VERSION = 1
+CONTEXT_TOKENS = 12  # shown before one of the worst positions
+
+Decode = Callable[[Sequence[int]], str]
+Columns = Mapping[str, np.ndarray]
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    """KL is from reference to candidate, in nats. A delta is candidate less reference."""
+
+    tokens: int
+    reference_perplexity: float
+    candidate_perplexity: float
+    perplexity_ratio: float
+    mean_kld: float
+    mean_kld_stderr: float | None  # as if positions were independent; None for a single one
+    median_kld: float
+    p90_kld: float
+    p99_kld: float
+    p999_kld: float
+    max_kld: float
+    mean_delta_p: float  # of the true token's probability
+    rms_delta_p: float
+    same_top_token: float
+
+
+class Token(msgspec.Struct):
+    id: int
+    text: str
+
+
+class Position(msgspec.Struct, kw_only=True):
+    kld: float
+    window: int
+    position: int  # of the true token in its window
+    context: str
+    token: Token
+    reference_p: float  # of the true token
+    candidate_p: float
+    reference_top: Token
+    candidate_top: Token
+
+
+class Report(Figures, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    reference: str
+    candidate: str
+    min_context: int
+    text: Figures | None = None  # apart, if there are positions of both kinds
+    generated: Figures | None = None
+    worst: list[Position]
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._klds = array.array("f")
+        self._sums = np.zeros(5)
+
+    def __len__(self) -> int:
+        return len(self._klds)
+
+    @property
+    def klds(self) -> np.ndarray:
+        return np.frombuffer(self._klds, np.float32)
+
+    def add(self, columns: Columns, where: slice) -> None:
+        self._klds.frombytes(columns["kld"][where].tobytes())
+        log_p = columns["reference_logprob"][where].astype(np.float64)
+        log_q = columns["candidate_logprob"][where].astype(np.float64)
+        delta = np.exp(log_q) - np.exp(log_p)
+        same = columns["reference_top"][where] == columns["candidate_top"][where]
+        self._sums += np.sum([log_p, log_q, delta, delta**2, same], axis=1)
+
+    def figures(self) -> Figures:
+        klds, count = self.klds.astype(np.float64), len(self)
+        log_p, log_q, delta, delta_squared, same = (self._sums / count).tolist()
+        median, p90, p99, p999, most = np.percentile(klds, [50, 90, 99, 99.9, 100]).tolist()
+        with np.errstate(over="ignore"):
+            reference, candidate, ratio = np.exp([-log_p, -log_q, log_p - log_q]).tolist()
+        return Figures(
+            tokens=count,
+            reference_perplexity=reference,
+            candidate_perplexity=candidate,
+            perplexity_ratio=ratio,
+            mean_kld=float(klds.mean()),
+            mean_kld_stderr=float(klds.std(ddof=1)) / math.sqrt(count) if count > 1 else None,
+            median_kld=median,
+            p90_kld=p90,
+            p99_kld=p99,
+            p999_kld=p999,
+            max_kld=most,
+            mean_delta_p=delta,
+            rms_delta_p=math.sqrt(delta_squared),
+            same_top_token=same,
+        )
+
+
+class Tally:
+    def __init__(self, min_context: int, worst: int, decode: Decode) -> None:
+        self.min_context, self._keep, self._decode = min_context, worst, decode
+        self.all, self._text, self._generated = Totals(), Totals(), Totals()
+        self.by_position = np.zeros((2, 0))  # the sum of KL and the count, from `min_context` on
+        self._worst: list[Position] = []
+
+    def add(self, window: Window, columns: Columns) -> None:
+        """`columns` compare the window's tokens from `min_context` on."""
+        klds, text = columns["kld"], max(0, window.text_length - self.min_context)
+        self.all.add(columns, slice(None))
+        self._text.add(columns, slice(text))
+        self._generated.add(columns, slice(text, None))
+
+        if (missing := len(klds) - self.by_position.shape[1]) > 0:
+            self.by_position = np.pad(self.by_position, [(0, 0), (0, missing)])
+        self.by_position[:, : len(klds)] += [klds, np.ones_like(klds)]
+
+        floor = self._worst[-1].kld if self._worst and len(self._worst) == self._keep else 0
+        rows = [row for row in np.argsort(-klds, kind="stable")[: self._keep] if klds[row] > floor]
+        found = [self._position(window, columns, int(row)) for row in rows]
+        self._worst = heapq.nlargest(self._keep, self._worst + found, key=lambda p: p.kld)
+
+    def report(self, reference: str, candidate: str) -> Report:
+        fields: dict[str, Any] = msgspec.structs.asdict(self.all.figures())
+        if self._text and self._generated:
+            fields |= {"text": self._text.figures(), "generated": self._generated.figures()}
+        return Report(
+            reference=reference,
+            candidate=candidate,
+            min_context=self.min_context,
+            worst=self._worst,
+            **fields,
+        )
+
+    def _position(self, window: Window, columns: Columns, row: int) -> Position:
+        position = self.min_context + row
+        before = window.token_ids[max(0, position - CONTEXT_TOKENS) : position].tolist()
+        context = self._decode(before)
+
+        def token(value: np.integer) -> Token:
+            # Some tokenizers drop a leading space from a token that is decoded alone.
+            joined = self._decode([*before, int(value)])
+            follows = joined.startswith(context)
+            return Token(
+                int(value), joined[len(context) :] if follows else self._decode([int(value)])
+            )
+
+        return Position(
+            kld=float(columns["kld"][row]),
+            window=window.index,
+            position=position,
+            context=context,
+            token=token(window.token_ids[position]),
+            reference_p=math.exp(columns["reference_logprob"][row]),
+            candidate_p=math.exp(columns["candidate_logprob"][row]),
+            reference_top=token(columns["reference_top"][row]),
+            candidate_top=token(columns["candidate_top"][row]),
+        )
+
+
+def spell_ids(ids: Sequence[int]) -> str:
+    """Stands in for a tokenizer."""
+    return "".join(f"<{token}>" for token in ids)

@@ -1,0 +1,111 @@
+"""Runs windows through the engine, in order, with only a few steps' worth of them in memory."""
+
+import dataclasses
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tokenshard.capture.windows import Window
+from tokenshard.driver import settings as engine
+from tokenshard.driver.choices import Choice
+from tokenshard.driver.requests import Request
+from tokenshard.driver.row_log import Columns
+from tokenshard.driver.service import Service
+from tokenshard.schema.errors import CaptureError, EngineError
+from tokenshard.schema.outputs import FinishReason
+from tokenshard.schema.probes import Probe
+
+logger = logging.getLogger(__name__)
+
+Progress = Callable[[int, int], None]
+"""Told how many windows are done, and of how many."""
+
+# Every position must be computed, so a prefix cache would only fill memory as the text goes by.
+_SETTINGS = {"enable_prefix_caching": False, "max_logprobs": -1}
+_PARAMS = {"detokenize": False, "logprobs_mode": "raw_logprobs", "return_sampling_mask": False}
+_GENERATION_ONLY = "logits_processors", "sampler", "num_speculative_tokens"
+_STEPS_AHEAD = 2
+
+
+def prepare(settings: Mapping[str, Any], generates: bool = False) -> engine.ServedModel:
+    model = engine.prepare({**_SETTINGS, **settings})
+    for name in (*_PARAMS, *(() if generates else _GENERATION_ONLY)):
+        if name in settings:
+            logger.warning("%s changes nothing here: windows are scored by raw logits", name)
+    return model
+
+
+def check_length(model: engine.ServedModel, tokens: int, remedy: str) -> None:
+    if tokens > model.setup.max_model_len:
+        raise CaptureError(
+            f"a window has up to {tokens} tokens, but max_model_len is "
+            f"{model.setup.max_model_len}; {remedy}"
+        )
+
+
+def score(
+    service: Service,
+    windows: Iterable[Window],
+    probe: Callable[[Window], Probe],
+    top_k: int = 0,
+    first: int = 1,
+) -> Iterator[tuple[Window, Columns]]:
+    """Each window, and the outputs for its tokens from `first` on, which are run as a trace."""
+
+    def admit(window: Window) -> Request:
+        ids = window.token_ids.tolist()
+        params = {"trace_decode_token_ids": ids[first:], "max_tokens": len(ids) - first}
+        params |= {"temperature": 0, "logprobs": top_k or None}
+        return service.admit(ids[:first], _PARAMS | params, probe=probe(window))
+
+    room = _STEPS_AHEAD * service.config.max_num_batched_tokens
+    for window, choice in _run(service, windows, admit, lambda w: w.positions, room):
+        yield window, choice.log.columns()
+
+
+def extend(
+    service: Service, windows: Iterable[Window], tokens: int, sampling: Mapping[str, Any]
+) -> Iterator[Window]:
+    """Each window, with up to `tokens` more from the model."""
+
+    def admit(window: Window) -> Request:
+        own = {"max_tokens": tokens, "seed": sampling["seed"] + window.index}
+        return service.admit(window.token_ids.tolist(), {**_PARAMS, **sampling, **own})
+
+    room = _STEPS_AHEAD * service.config.max_num_seqs
+    for window, choice in _run(service, windows, admit, lambda _: 1, room):
+        ids = np.concatenate([window.token_ids, choice.tokens], dtype=np.int32)
+        yield dataclasses.replace(window, token_ids=ids)
+
+
+def _run(
+    service: Service,
+    windows: Iterable[Window],
+    admit: Callable[[Window], Request],
+    size: Callable[[Window], int],
+    room: int,
+) -> Iterator[tuple[Window, Choice]]:
+    """Keep about `room` of work queued behind the window that is being waited for."""
+    pending: deque[tuple[Window, Request]] = deque()
+    load = 0
+    for window in windows:
+        request = admit(window)
+        service.start([request])
+        pending.append((window, request))
+        load += size(window)
+        while load - size(pending[0][0]) >= room:
+            load -= size(pending[0][0])
+            yield _finish(*pending.popleft())
+    while pending:
+        yield _finish(*pending.popleft())
+
+
+def _finish(window: Window, request: Request) -> tuple[Window, Choice]:
+    request.done.result()
+    (choice,) = request.choices
+    if choice.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
+        raise EngineError(f"window {window.index} failed: {choice.error or 'it was aborted'}")
+    return window, choice

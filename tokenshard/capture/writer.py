@@ -1,0 +1,150 @@
+"""Writes a capture shard by shard. The manifest lists a file only once that is whole on disk."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import safetensors.numpy
+import safetensors.torch
+from torch import Tensor
+
+from tokenshard.capture import files, windows
+from tokenshard.capture.manifest import (
+    HEAD,
+    MANIFEST,
+    Manifest,
+    Numerics,
+    Recipe,
+    Shard,
+    Stored,
+    shard_name,
+)
+from tokenshard.capture.reader import is_intact, read_manifest
+from tokenshard.schema.errors import CaptureError
+
+logger = logging.getLogger(__name__)
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder that holds anything but a capture."""
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)
+    elif folder.exists():
+        others = {*folder.iterdir()} - {files.partial_path(folder / MANIFEST)}
+        if others:
+            raise CaptureError(
+                f"{folder} holds {min(others).name} and no capture; choose a new or empty folder"
+            )
+
+
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    def __init__(self, folder: Path, wanted: Manifest) -> None:
+        """Take `folder`, and keep whatever it already holds of the `wanted` capture."""
+        self._folder, self.manifest = folder, wanted
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_locked(folder))
+            check_folder(folder)
+            if (folder / MANIFEST).exists():
+                self._resume(read_manifest(folder))
+            self._stack = stack.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def needs_head(self) -> bool:
+        return self.manifest.recipe.hidden_states and self.manifest.head is None
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest.windows == self.manifest.text.windows and not self.needs_head
+
+    def begin(self, numerics: Numerics) -> None:
+        if self.manifest.numerics not in (None, numerics):
+            raise self._refusal(f"its numerics are {self.manifest.numerics}, not {numerics}")
+        self.manifest.numerics = numerics
+        self._save()
+
+    def add_head(self, weight: Tensor) -> None:
+        self.manifest.head = self._write(HEAD, safetensors.torch.save({"weight": weight}))
+        self._save()
+
+    def add_shard(self, scored: Sequence[windows.Window]) -> None:
+        shards, positions = self.manifest.shards, [window.positions for window in scored]
+        file = self._write(shard_name(len(shards)), safetensors.numpy.save(windows.join(scored)))
+        shard = Shard(
+            bytes=file.bytes,
+            sha256=file.sha256,
+            windows=len(scored),
+            positions=sum(positions),
+            longest=max(positions) + 1,
+        )
+        shards.append(shard)
+        self._save()
+
+    def _resume(self, found: Manifest) -> None:
+        if differences := list(_differences(found, self.manifest)):
+            raise self._refusal("; ".join(differences))
+        if found.head and not self._kept(HEAD, found.head):
+            found.head = None
+        for index, shard in enumerate(found.shards):
+            if not self._kept(shard_name(index), shard):
+                found.shards = found.shards[:index]
+                break
+        self.manifest = found
+
+    def _kept(self, name: str, stored: Stored) -> bool:
+        if not (intact := is_intact(self._folder / name, stored)):
+            logger.warning("%s is missing or damaged, and will be made again", self._folder / name)
+        return intact
+
+    def _refusal(self, reason: str) -> CaptureError:
+        return CaptureError(
+            f"{self._folder} holds a different capture ({reason}); choose a new or empty folder"
+        )
+
+    def _save(self) -> None:
+        self._write(MANIFEST, msgspec.json.format(msgspec.json.encode(self.manifest)) + b"\n")
+
+    def _write(self, name: str, data: bytes) -> Stored:
+        try:
+            with files.replacing(self._folder / name) as file:
+                file.write(data)
+        except OSError as error:
+            raise OSError(
+                f"{error}; finished shards are kept, and the same command resumes"
+            ) from error
+        return Stored(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+def _differences(found: Manifest, wanted: Manifest) -> Iterator[str]:
+    if found.model.fingerprint != wanted.model.fingerprint:
+        yield f"it is of other weights, from {found.model.name}"
+    if found.tokenizer != wanted.tokenizer:
+        yield "it has another tokenizer"
+    for name in Recipe.__struct_fields__:
+        if (was := getattr(found.recipe, name)) != (now := getattr(wanted.recipe, name)):
+            yield f"its {name.replace('_', '-')} is {was}, not {now}"
+    if found.text != wanted.text and found.recipe == wanted.recipe:
+        yield "it is of another text"
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CaptureError(f"another capture is writing to {folder}") from None
+        except OSError:
+            pass  # some network file systems have no such locks
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,75 @@
+"""A KL report on the terminal."""
+
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tokenshard.capture.report import Figures, Position, Report
+from tokenshard.cli.terminal import printable
+
+
+def _mean(figures: Figures) -> str:
+    error = figures.mean_kld_stderr
+    return f"{figures.mean_kld:.4g}" + (f" +/- {error:.2g}" if error else "")
+
+
+_ROWS: dict[str, Callable[[Figures], str]] = {
+    "Scored tokens": lambda f: f"{f.tokens:,}",
+    "Perplexity, reference": lambda f: f"{f.reference_perplexity:#.6g}",
+    "  candidate": lambda f: f"{f.candidate_perplexity:#.6g}",
+    "  ratio": lambda f: f"{f.perplexity_ratio:#.6g}",
+    "KL in nats, mean": _mean,
+    "  median": lambda f: f"{f.median_kld:.4g}",
+    "  90th percentile": lambda f: f"{f.p90_kld:.4g}",
+    "  99th percentile": lambda f: f"{f.p99_kld:.4g}",
+    "  99.9th percentile": lambda f: f"{f.p999_kld:.4g}",
+    "  maximum": lambda f: f"{f.max_kld:.4g}",
+    "Change in p(true token), mean": lambda f: f"{f.mean_delta_p:+.3%}",
+    "  root mean square": lambda f: f"{f.rms_delta_p:.3%}",
+    "Same top token": lambda f: f"{f.same_top_token:.2%}",
+}
+
+
+def show(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"Reference  {_line(report.reference)}", soft_wrap=True)
+    console.print(f"Candidate  {_line(report.candidate)}", soft_wrap=True)
+    console.print()
+    console.print(_table(report))
+    if report.worst:
+        console.print("\nWorst positions, with the true token in brackets", style="bold")
+    for position in report.worst:
+        console.print(_position(position), soft_wrap=True)
+
+
+def _table(report: Report) -> Table:
+    columns: dict[str, Figures] = {"All": report}
+    if report.text and report.generated:
+        columns |= {"Text": report.text, "Generated": report.generated}
+    table = Table("", box=box.SIMPLE_HEAD, show_header=len(columns) > 1, show_edge=False)
+    table.pad_edge = False
+    for title in columns:
+        table.add_column(title, justify="right", overflow="fold")
+    for label, cell in _ROWS.items():
+        table.add_row(label, *map(cell, columns.values()))
+    return table
+
+
+def _position(at: Position) -> Text:
+    tops = f"[{_line(at.reference_top.text)}] -> [{_line(at.candidate_top.text)}]"
+    return Text.assemble(
+        f"{at.kld:<9.4g} {_line(at.context)}",
+        (f"[{_line(at.token.text)}]", "bold"),
+        (
+            f"\n{'':10}window {at.window}, token {at.position}: "
+            f"p {at.reference_p:.3g} -> {at.candidate_p:.3g}, top token {tops}",
+            "dim",
+        ),
+    )
+
+
+def _line(text: str) -> str:
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")

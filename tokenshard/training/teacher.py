@@ -1,0 +1,45 @@
+"""Teacher scores for distillation, as `tokenshard capture --teacher-top-k` wrote them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tokenshard.capture.reader import Capture
+from tokenshard.schema.errors import CaptureError
+
+
+@dataclass(frozen=True)
+class TeacherScores:
+    """One window. Row `i` of the scores is the teacher's prediction of `token_ids[i + 1]`."""
+
+    token_ids: Tensor  # int64 [tokens]
+    text_length: int  # the teacher generated the tokens after these
+    logprobs: Tensor  # float32 [tokens - 1]: of the token that did follow
+    top_token_ids: Tensor  # int64 [tokens - 1, k]: best first
+    top_logprobs: Tensor  # float32 [tokens - 1, k]: normalised over the whole vocabulary
+    leftover_mass: Tensor  # float32 [tokens - 1]: the probability of all other tokens
+
+
+def read_teacher_scores(folder: str | os.PathLike[str]) -> Iterator[TeacherScores]:
+    """A capture's windows in order, one shard in memory at a time.
+
+    Raises CaptureError if it is unfinished or has no teacher scores, and at a damaged shard.
+    """
+    capture = Capture(Path(folder))
+    if not capture.manifest.recipe.teacher_top_k:
+        raise CaptureError(f"the capture in {folder} was made without --teacher-top-k")
+    return (
+        TeacherScores(
+            token_ids=torch.tensor(window.token_ids, dtype=torch.int64),
+            text_length=window.text_length,
+            logprobs=torch.tensor(window.rows["logprobs"]),
+            top_token_ids=torch.tensor(window.rows["top_token_ids"], dtype=torch.int64),
+            top_logprobs=torch.tensor(window.rows["top_logprobs"]),
+            leftover_mass=torch.tensor(window.rows["leftover_mass"]),
+        )
+        for window in capture
+    )
