@@ -8,7 +8,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Two test processes share the cores, so a thread that waits for work must sleep, not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test lint fuzz bench check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 \
@@ -28,6 +28,16 @@ fuzz: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The part of `test` that checks the CUDA path without a GPU.
+check-cuda: $(READY)
+	$(PYTEST) -n 2 --dist loadgroup tests/cuda tests/gpu tests/kernels $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m tests.gpu $(ARGS)
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -67,6 +67,21 @@ def test_long_context_matches_reference_and_decodes_to_the_same_bits(kernels, wi
         assert_same_bits(layer.step([1])[1][0], whole[position : position + 1])
 
 
+@pytest.mark.parametrize("kernels", ["triton"], indirect=True)
+@pytest.mark.parametrize("programs", [1, 2])
+def test_spans_have_the_same_bits_when_programs_take_several_each(kernels, monkeypatch, programs):
+    monkeypatch.setattr(kernels.paged_attention, "BUSY_PROGRAMS", programs)
+    heads = Heads(queries=1, kv=1, dim=8, group=1, offset=0)
+    layer = PagedLayer(kernels, heads, sequences(heads, [1100]))
+    # Keys and values alone, since attending over the whole prompt would take long.
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "attention", lambda queries, *_: queries)
+        layer.step([1030])
+    [unspread] = layer.step([70])[1]
+    layer.fed = [1097]
+    assert_same_bits(layer.step([3])[1][0], unspread[-3:])
+
+
 def test_large_scores_do_not_overflow(kernels):
     [qkv] = sequences(SMALL, [70])
     qkv[:, : 3 * SMALL.dim] *= 100

@@ -36,11 +36,12 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
     chunks = [Chunk(slot, n) for slot, n in enumerate(split(rows, -(-rows // longest)))]
     params = msgspec.structs.replace(
         _EVERY_KERNEL,
-        top_k=0,
         logprobs=config.max_logprobs,
         prompt_logprobs=config.max_logprobs,
         return_prompt_logits=True,
         return_sample_logits=True,
+        # No row reaches the last mask, but its width is that of the masks reported.
+        trace_sampling_mask=[[0]] * rows + [list(range(setup.spec.vocab_size))],
     )
     joins = [_join(slot, params) for slot in range(config.max_num_seqs)]
     sampled = [Readout(join.slot, RowKind.SAMPLE, 0, 1, join.slot % samplers, 0) for join in joins]

@@ -24,6 +24,9 @@ SPAN = tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a lane that has seen nothing never takes inf - inf
 NO_WINDOW = 2**30
 MAX_PARTIAL_BYTES = 64 << 20  # a batch that needs more keeps each lane's spans in one program
+# Spans are spread over about this many programs. A CUDA graph is sized for the longest context,
+# and a program for each of its spans would mostly start only to find nothing to do.
+BUSY_PROGRAMS = 512
 
 
 @triton.jit
@@ -80,7 +83,7 @@ def _attend(
     kv_heads: tl.int32,
     head_offset: tl.int32,
     window: tl.int32,
-    spread: tl.int32,  # spans, if each has its own program; else 0
+    spread: tl.int32,  # spans, if they are spread over programs; else 0
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -97,10 +100,8 @@ def _attend(
     )
     start = tl.maximum(tl.load(positions + first_row).to(tl.int32) - window + 1, 0)
     end = tl.load(positions + last_row).to(tl.int32) + 1
-    if spread > 0:
-        start = tl.maximum(start, tl.program_id(2) * SPAN)
-        end = tl.minimum(end, (tl.program_id(2) + 1) * SPAN)
-    if start >= end:
+    first_span = (start // SPAN + tl.program_id(2)) * SPAN
+    if first_span >= end:
         return
 
     kv_head = tl.program_id(1)
@@ -116,7 +117,7 @@ def _attend(
     peak = tl.full((LANES, 1), NO_PEAK, tl.float32)
     weight = tl.full((LANES, 1), 0, tl.float32)
     total = tl.full((LANES, TILE_DIM), 0, tl.float32)
-    for span in range(start // SPAN * SPAN, end, SPAN):
+    for span in range(first_span, end, tl.num_programs(2) * SPAN):
         span_peak = tl.full((LANES, 1), NO_PEAK, tl.float32)
         span_weight = tl.full((LANES, 1), 0, tl.float32)
         span_total = tl.full((LANES, TILE_DIM), 0, tl.float32)
@@ -137,15 +138,15 @@ def _attend(
             span_peak = new_peak
             span_weight = span_weight * fade + tl.sum(shares, 1)[:, None]
             span_total = dot(shares.to(value.dtype), value, span_total * fade)
-        peak, weight, total = _merge(peak, weight, total, span_peak, span_weight, span_total)
-
-    # A branch, not a constant: one binary serves both ways, so its reductions cannot differ.
-    if spread > 0:
-        partial = vector * spread + tl.program_id(2)
-        tl.store(partial_peaks + partial, peak, live)
-        tl.store(partial_weights + partial, weight, live)
-        tl.store(partial_totals + partial * DIM + i, total, live & (i < DIM))
-    else:
+        # A branch, not a constant: one binary serves both ways, so its reductions cannot differ.
+        if spread > 0:
+            partial = vector * spread + span // SPAN
+            tl.store(partial_peaks + partial, span_peak, live)
+            tl.store(partial_weights + partial, span_weight, live)
+            tl.store(partial_totals + partial * DIM + i, span_total, live & (i < DIM))
+        else:
+            peak, weight, total = _merge(peak, weight, total, span_peak, span_weight, span_total)
+    if spread == 0:
         tl.store(out + vector * DIM + i, total * tl.div_rn(1.0, weight), live & (i < DIM))
 
 
@@ -191,9 +192,11 @@ def attention(
     peaks, weights = queries.new_empty(2, rows, heads.queries, spread, dtype=torch.float32)
     totals = peaks.new_empty(*peaks.shape, heads.dim)
     out = torch.empty_like(queries)
+    tiles = rows * heads.group // lanes + sequences
+    sharers = min(spread, triton.cdiv(BUSY_PROGRAMS, max(tiles * heads.kv, 1)))
     runtime.launch(
         _attend,
-        (rows * heads.group // lanes + sequences, heads.kv, max(spread, 1)),
+        (tiles, heads.kv, max(sharers, 1)),
         runtime.align(queries),
         cache.keys,
         cache.values,

@@ -1,0 +1,52 @@
+"""The GPU benchmark runs, and the traffic in the docs is what ranks send."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import gpu, gpu_traffic
+from benchmarks.gpu_models import MODELS, write_checkpoint
+from tests.ranks import ThreadGroup, threaded_driver
+from tokenshard import SamplingParams
+
+
+def test_the_benchmark_reports_each_target_and_what_it_skipped(capsys):
+    gpu.main(["--device=cpu", "--model=tiny", "--repeats=1"])
+    report = capsys.readouterr().out
+    assert re.findall(r"at (?:least|most) ([\d.]+): ", report) == ["0.15", "0.75", "1.1"]
+    assert "Skipping tensor parallelism" in report
+
+
+@pytest.mark.parametrize(("size", "exact", "sharded"), [(2, True, False), (4, False, True)])
+def test_the_traffic_formulas_match_a_real_step(tmp_path, monkeypatch, size, exact, sharded):
+    config, rows, sent = MODELS["tiny"], 8, []
+    write_checkpoint(config, tmp_path, torch.device("cpu"))
+    shares = {"all_gather": size - 1, "all_to_all": 1 - 1 / size, "all_reduce": 2 - 2 / size}
+
+    def counted(name, collective):
+        def call(group, tensor, *counts):
+            if group.rank == 0:
+                sent.append(shares[name] * tensor.nbytes)
+            return collective(group, tensor, *counts)
+
+        return call
+
+    with threaded_driver(
+        str(tmp_path),
+        tensor_parallel_size=size,
+        numerics="exact" if exact else "fast",
+        enable_batch_sharded_sampling=sharded,
+    ) as driver:
+        for name in shares:
+            monkeypatch.setattr(ThreadGroup, name, counted(name, getattr(ThreadGroup, name)))
+        driver.generate([[row] for row in range(rows)], SamplingParams(max_tokens=1))
+
+    forward = gpu_traffic.forward(config, size, exact, itemsize=4)
+    sampling = gpu_traffic.sampling(config, size, sharded)
+    assert (len(sent), sum(sent)) == (forward[0] + sampling[0], rows * (forward[1] + sampling[1]))
+
+
+def test_the_docs_hold_the_table_of_those_formulas():
+    assert gpu_traffic.table() in (Path(__file__).parents[2] / "docs/cuda.md").read_text()

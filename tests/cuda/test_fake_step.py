@@ -1,0 +1,152 @@
+"""A real worker on a fake GPU, given the plans that an engine on the CPU made for the workload."""
+
+import contextlib
+
+import msgspec
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+from tests.checkpoints import tiny_checkpoint
+from tests.cuda.fake_gpu import DEVICE, MEMORY, FakeGPU, HiddenWait
+from tests.gpu import workload
+from tests.ranks import threaded_driver
+from tokenshard import ConfigError, SamplingParams, decode, encode
+from tokenshard.schema.config import DType
+from tokenshard.schema.steps import StepPlan
+from tokenshard.workers import readouts, worker
+from tokenshard.workers.worker import Worker
+
+SMALL = {"max_num_seqs": 12, "max_num_batched_tokens": 64, "max_logprobs": 20, "max_model_len": 80}
+HEAVY = SamplingParams(
+    max_tokens=1,
+    repetition_penalty=1.1,
+    logprobs=20,
+    prompt_logprobs=20,
+    return_prompt_logits=True,
+    return_sample_logits=True,
+    return_sampling_mask=True,
+)
+
+
+class LoneRank:
+    """One rank of a group whose other ranks need not exist."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+
+    def all_gather(self, block):
+        return block.new_empty(self.size, *block.shape)
+
+    def all_to_all(self, flat, send, receive):
+        return flat.new_empty(sum(receive))
+
+    def all_reduce(self, block):
+        return block
+
+
+class Blank:
+    """A checkpoint of any shape."""
+
+    def read(self, name, shape, part):
+        return torch.empty(shape, dtype=torch.bfloat16)[part]
+
+    def check_all_read(self, aliases):
+        pass
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", num_hidden_layers=1)
+
+
+def record(model, **settings):
+    """An engine's setup, with a vocabulary of real size and in half precision, and its plans."""
+    plans = []
+    with threaded_driver(model, lambda p: plans.append(encode(p)), **SMALL, **settings) as driver:
+        prompts, params = workload.requests()
+        driver.generate(prompts, [msgspec.structs.replace(p, max_tokens=3) for p in params])
+        trace = msgspec.structs.replace(
+            HEAVY, max_tokens=60, trace_decode_token_ids=[8] * 60, trace_sampling_mask=[[8]] * 60
+        )
+        driver.generate([[9] * 64, [8] * 64, [7] * 4], [HEAVY, HEAVY, trace])
+        setup = driver._service.model.setup
+    spec = msgspec.structs.replace(setup.spec, vocab_size=128_256, dtype=DType.BFLOAT16)
+    return msgspec.structs.replace(setup, spec=spec), [decode(plan, StepPlan) for plan in plans]
+
+
+@contextlib.contextmanager
+def fake_worker(setup, rank=0):
+    group = LoneRank(rank, setup.config.tensor_parallel_size)
+    with pytest.MonkeyPatch.context() as patch, FakeGPU().installed() as gpu:
+        patch.setattr(worker, "open_checkpoint", lambda *_: contextlib.nullcontext(Blank()))
+        patch.setattr(readouts, "TILE_ROWS", 16)  # a step has several tiles, as at real sizes
+        yield gpu, Worker(setup, group, DEVICE)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tensor_parallel_size": 3, "num_speculative_tokens": 2},
+        {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": False, "numerics": "fast"},
+        {"enforce_eager": True},
+    ],
+    ids=["sharded", "replicated-fast", "eager"],
+)
+def test_steps_never_wait_compile_or_outgrow_the_measured_memory(model, settings):
+    setup, plans = record(model, **settings)
+    with fake_worker(setup, rank=setup.config.tensor_parallel_size - 1) as (gpu, rank):
+        rank.allocate_cache(rank.max_kv_blocks())
+        warmed, gpu.replays = set(gpu.binaries), 0
+        gpu.forget_peak()
+        for index, plan in enumerate(plans):
+            with gpu.never_waiting():
+                rank.launch(plan)
+            if index:
+                rank.collect()
+
+    assert gpu.binaries == warmed
+    assert bool(gpu.replays) != setup.config.enforce_eager
+    allowed = MEMORY * setup.config.gpu_memory_utilization
+    assert allowed - 200e6 < gpu.peak <= allowed
+
+
+def test_a_step_that_cannot_fit_is_refused_at_start_up(model, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    with threaded_driver(model) as driver:
+        setup = driver._service.model.setup
+    monkeypatch.setattr(worker.Sampler, "__call__", run_out)
+    config = msgspec.structs.replace(setup.config, enforce_eager=True, max_num_seqs=2)
+    with (
+        fake_worker(msgspec.structs.replace(setup, config=config)) as (_, rank),
+        pytest.raises(ConfigError, match="lower max_num_batched_tokens"),
+    ):
+        rank.max_kv_blocks()
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.nonzero(),
+        lambda x: x.cpu(),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x[torch.arange(2)],
+        lambda x: x.__setitem__(x.long(), 0),
+        lambda x: x.__setitem__(slice(2), torch.ones(2)),
+        lambda x: torch.tensor([1, 2], device=x.device),
+        lambda x: torch.ones(2).to(x.device, non_blocking=True),
+        lambda x: torch.cuda.current_stream(x.device).record_event().synchronize(),
+    ],
+)
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_fake_gpu_notices_each_way_to_wait(mistake, inference):
+    waits = HiddenWait, DataDependentOutputException, DynamicOutputShapeException
+    with FakeGPU().installed() as gpu, torch.inference_mode(inference):
+        x = torch.zeros(4, device=DEVICE)
+        with gpu.never_waiting(), pytest.raises(waits):
+            mistake(x)

@@ -1,0 +1,51 @@
+"""The engine on the Triton kernels, in Triton's interpreter."""
+
+import pytest
+import torch
+
+from tests.checkpoints import tiny_checkpoint
+from tests.compare import assert_same
+from tests.gpu import workload
+from tests.gpu.engines import inline_driver
+from tokenshard import SamplingParams
+from tokenshard.kernels import cuda
+from tokenshard.workers import graphs, worker
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
+
+PROMPTS = [[5, 17, 3, 40, 9], [7], [30, 31]]
+PARAMS = SamplingParams(
+    seed=3,
+    max_tokens=2,
+    top_k=8,
+    top_p=0.9,
+    repetition_penalty=1.3,
+    logprobs=2,
+    return_sampling_mask=True,
+    return_sample_logits=True,
+)
+
+
+def test_a_model_generates_what_it_does_on_the_cpu_and_padding_changes_no_bit(
+    tmp_path, monkeypatch
+):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = tiny_checkpoint(tmp_path, "qwen3", hidden_size=32, intermediate_size=24, **heads)
+
+    def generate(prompts):
+        with inline_driver(model, "cpu") as driver:
+            return driver.generate(prompts, PARAMS)
+
+    on_cpu = generate(PROMPTS)
+    monkeypatch.setattr(worker, "kernels_for", lambda device: cuda)
+    [alone] = generate(PROMPTS[:1])
+    monkeypatch.setattr(graphs, "recorder_for", lambda config, device: iter)  # three rows as four
+    padded = generate(PROMPTS)
+
+    assert_same(padded[0], alone)
+    for result, reference in zip(padded, on_cpu, strict=True):
+        [got], [expected] = result.outputs, reference.outputs
+        assert len(got.token_ids) == 2
+        assert_same(got.token_ids, expected.token_ids)
+        assert_same(got.sampling_mask, expected.sampling_mask)
+        workload.assert_close(got.sample_logits, expected.sample_logits, "float32")
