@@ -18,6 +18,7 @@ from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
+_RUN = 8
 _NO_NORM = np.empty(0, np.float32)
 
 
@@ -131,9 +132,14 @@ def _attention(
     weights = np.empty((parts, CACHE_ROWS, (window // LANES + 2) * LANES + _TILE_WIDTH), np.float32)
     sums = np.empty((parts, CACHE_ROWS, dim + _TILE_WIDTH), np.float32)
     starts = np.empty((parts, LANES), np.int64)
+    # Tasks are dealt in turn, since later rows of a prompt cost more; and in runs, since the
+    # choices of a request are neighbours, and one read of their prompt can serve them all.
+    tasks = rows * keys.shape[1]
+    run = _RUN if tasks >= 4 * _RUN * parts else 1
     for part in prange(parts):
-        # Dealt in turn: later rows of a prompt cost more, and neighbours read the same blocks.
-        for task in range(np.int64(part), rows * keys.shape[1], parts):
+        for task in range(tasks):
+            if task // run % parts != np.int64(part):
+                continue
             kv_head, row = divmod(task, rows)
             stop = positions[row] + 1
             paged = tables[slots[row]], kv_head, max(0, stop - window), stop

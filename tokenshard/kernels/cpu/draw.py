@@ -7,11 +7,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from tokenshard.kernels.cpu import rows, simd
+from tokenshard.kernels.cpu import nucleus, rows, simd
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
 from tokenshard.kernels.cpu.rows import BUCKETS, GROUP, LOWEST
-from tokenshard.kernels.cpu.simd import LANES, first, load
-from tokenshard.kernels.interface import BITMAP_WORD, MASS_BITS, Draw, Filters
+from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
+from tokenshard.kernels.interface import BITMAP_WORD, Draw, Filters
 
 
 def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
@@ -64,9 +64,9 @@ def _draw(
     flat, stride, vocab = scores
     all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
     ids = np.empty((parts, vocab), np.int32)
-    values = np.empty((parts, vocab), np.float32)
-    masses = np.empty((parts, vocab + LANES), np.int64)
-    work = np.empty((parts, vocab + BUCKETS), np.int64)
+    values = np.empty((parts, vocab + GROUP), np.float32)
+    masses = np.empty((parts, vocab + GROUP), np.int64)
+    work = np.empty((parts, vocab + max(BUCKETS, nucleus.BANDS)), np.int64)
     for part in prange(parts):
         maxima, scratch = all_maxima[part], (ids[part], values[part], masses[part], work[part])
         for r in range(np.int64(part), len(tokens), parts):
@@ -90,7 +90,7 @@ def _find_cut(
     maxima: np.ndarray,
     peak: float,
     filters: tuple[float, float, int, float],
-    scratch: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    scratch: nucleus.Scratch,
 ) -> tuple[np.float32, int]:
     """The lowest score that is kept, and the highest id that is kept with exactly that score."""
     temperature, min_p, top_k, top_p = filters
@@ -101,29 +101,24 @@ def _find_cut(
     if min_p > 0:
         floor = max(floor, np.float32(peak + temperature * np.log(min_p)))
 
-    mass = 0
+    target = 0
     if 0 < top_k < len(row):
         count = rows.collect_best(ids, values, row, everything, maxima, floor, top_k, work)
     elif top_p < 1:
-        # Tokens lighter than this weigh less than the tail that top_p drops, all of them together.
-        mass = rows.total_mass(row, everything, maxima, floor, peak, scale)
-        light = ((1 - top_p) * mass / len(row) / 2 - 1) / 2.0**MASS_BITS
-        if light > 0:
-            floor = max(floor, np.float32(peak + temperature * np.log(light)))
-        count = rows.collect(ids, values, row, everything, maxima, floor)
+        count, target = nucleus.collect_edge(row, maxima, floor, peak, scale, top_p, scratch)
     else:
         return floor, len(row)
 
     if top_p == 1:
         last = rows.select(values[:count], masses[:0], count, work)
     else:
-        listed_mass = 0
+        total = simd.masses(0.0)
         for i in range(0, count, LANES):
-            weights = rows.weights(load(values, i, first(count - i), -np.inf), peak, scale)
-            simd.store_masses(masses, i, weights)
-            listed_mass += simd.mass_sum(weights)
-        target = max(1, math.ceil(top_p * max(mass, listed_mass)))
-        last = rows.select(values[:count], masses, min(target, listed_mass), work)
+            listed = rows.weigh(load(values, i, first(count - i), -np.inf), ALL, peak, scale)
+            simd.store_masses(masses, i, listed)
+            total = simd.add_masses(total, listed)
+        target = target or nucleus.mass_to_keep(simd.mass_sum(total), top_p)
+        last = rows.select(values[:count], masses, target, work)
     return values[last], ids[last]
 
 
@@ -141,18 +136,18 @@ def _keep(
     lowest, last_id = cut
     count = total = 0
     for group in range(len(maxima)):
-        mass = 0
+        group_masses[group] = 0
         if maxima[group] >= lowest:
+            mass = simd.masses(0.0)
             for i in rows.group_range(row, group):
                 scores = rows.read(row, kept[:0], i)
                 ties = simd.at_least(scores, lowest) & first(last_id + 1 - i)
                 lanes = simd.above(scores, lowest) | ties
-                if lanes:
-                    kept[i // LANES] = lanes
-                    count += simd.count_bits(lanes)
-                    mass += simd.mass_sum(simd.where(lanes, rows.weights(scores, peak, scale), 0.0))
-        group_masses[group] = mass
-        total += mass
+                kept[i // LANES] = lanes
+                count += simd.count_bits(lanes)
+                mass = simd.add_masses(mass, rows.weigh(scores, lanes, peak, scale))
+            group_masses[group] = simd.mass_sum(mass)
+            total += group_masses[group]
     return count, total
 
 
@@ -166,7 +161,7 @@ def _invert(
         target -= masses[group]
         group += 1
     for i in rows.group_range(row, group):
-        simd.store_masses(masses, i % GROUP, rows.weights(rows.read(row, kept, i), peak, scale))
+        simd.store_masses(masses, i % GROUP, rows.weigh(rows.read(row, kept, i), ALL, peak, scale))
     place = 0
     while masses[place] <= target:
         target -= masses[place]

@@ -52,7 +52,7 @@ def _rank(
     k = top_ids.shape[1]
     all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
     all_ids = np.empty((parts, vocab), np.int32)
-    all_values = np.empty((parts, vocab), np.float32)
+    all_values = np.empty((parts, max(vocab, GROUP)), np.float32)
     work = np.empty((parts, vocab + BUCKETS), np.int64)
     for part in prange(parts):
         maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
@@ -61,7 +61,7 @@ def _rank(
             peaks[r] = peak = rows.find_maxima(maxima, row, kept[r])
             if not math.isfinite(peak):
                 continue
-            mass = rows.total_mass(row, kept[r], maxima, floor, peak, 1 / temperature[r])
+            mass = rows.total_mass(row, kept[r], peak, 1 / temperature[r], values)
             log_masses[r] = rows.log_mass(mass)
             for j in range(ids.shape[1]):
                 id_scores[r, j], ranks[r, j] = _place(row, kept[r], maxima, ids[r, j])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.jit import helper, inlined
-from tokenshard.kernels.cpu.simd import ALL, LANES, Vector, first, load
+from tokenshard.kernels.cpu.simd import ALL, LANES, Masses, Vector, first, load, store
 from tokenshard.kernels.interface import MASS_BITS
 
 GROUP = 256
@@ -40,9 +40,15 @@ def group_range(row: np.ndarray, group: int) -> range:
 
 
 @inlined
-def weights(scores: Vector, peak: float, scale: float) -> Vector:
+def gaps(scores: Vector, peak: float, scale: float) -> Vector:
     # At scale 1 the float32 difference is the float64 one, rounded.
-    return simd.exp(scores - peak if scale == 1 else simd.scaled_gap(scores, peak, scale))
+    return scores - peak if scale == 1 else simd.scaled_gap(scores, peak, scale)
+
+
+@inlined
+def weigh(scores: Vector, lanes: int, peak: float, scale: float) -> Masses:
+    """The masses of the scores in `lanes`, and 0 in the others."""
+    return simd.masses(simd.where(lanes, simd.exp(gaps(scores, peak, scale)), 0.0))
 
 
 @inlined
@@ -67,17 +73,32 @@ def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> np.flo
 
 @helper
 def total_mass(
-    row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, floor: float, peak: float, scale: float
+    row: np.ndarray, kept: np.ndarray, peak: float, scale: float, buffer: np.ndarray
 ) -> int:
-    """The mass of the scores that are at least `floor`."""
-    mass = 0
-    for group in range(len(maxima)):
-        if maxima[group] >= floor:
-            for i in group_range(row, group):
-                scores = read(row, kept, i)
-                chosen = simd.where(simd.at_least(scores, floor), weights(scores, peak, scale), 0.0)
-                mass += simd.mass_sum(chosen)
-    return mass
+    """Three short loops over a `buffer` of GROUP floats: the CPU overlaps them better than one."""
+    total = simd.masses(0.0)
+    for start in range(0, len(row), GROUP):
+        places = range(0, min(GROUP, len(row) - start), LANES)
+        for j in places:
+            store(buffer, j, ALL, gaps(read(row, kept, start + j), peak, scale))
+        for j in places:
+            store(buffer, j, ALL, simd.exp(load(buffer, j, ALL, 0.0)))
+        for j in places:
+            total = simd.add_masses(total, simd.masses(load(buffer, j, ALL, 0.0)))
+    return simd.mass_sum(total)
+
+
+@inlined
+def append(
+    ids: np.ndarray, values: np.ndarray, count: int, row: np.ndarray, i: int, lanes: int
+) -> int:
+    """Add these lanes of the vector at `i` to a list of `count` scores. Returns its new length."""
+    while lanes:
+        ids[count] = i + simd.lowest_bit(lanes)
+        values[count] = row[ids[count]]
+        count += 1
+        lanes &= lanes - 1
+    return count
 
 
 @helper
@@ -94,12 +115,7 @@ def collect(
     for group in range(len(maxima)):
         if maxima[group] >= floor:
             for i in group_range(row, group):
-                lanes = simd.at_least(read(row, kept, i), floor)
-                while lanes:
-                    ids[count] = i + simd.lowest_bit(lanes)
-                    values[count] = row[ids[count]]
-                    count += 1
-                    lanes &= lanes - 1
+                count = append(ids, values, count, row, i, simd.at_least(read(row, kept, i), floor))
     return count
 
 

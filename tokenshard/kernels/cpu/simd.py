@@ -21,7 +21,9 @@ from tokenshard.kernels.interface import MASS_BITS
 LANES = 16
 ALL = (1 << LANES) - 1
 
-Vector = Any  # exists in compiled code only
+# These exist in compiled code only.
+Vector = Any
+Masses = Any  # an int64 in each lane: see `MASS_BITS`
 
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -29,17 +31,16 @@ FLOATS, DOUBLES, INTS, LONGS, FLAGS = (ir.VectorType(t, LANES) for t in (F32, F6
 
 
 class _VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("float32x16")
+    pass
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
+        super().__init__(manager, numba_type, FLOATS if numba_type == _vector else LONGS)
 
 
-_vector = _VectorType()
+_vector, _masses = _VectorType("float32x16"), _VectorType("int64x16")
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -204,7 +205,9 @@ def scaled_gap(builder: Any, vector: Any, origin: Any, scale: Any) -> Any:
     return builder.fptrunc(builder.fmul(gap, spread(builder, scale)), FLOATS)
 
 
-def _masses(builder: Any, weights: Any) -> Any:
+@_operation(_masses, _vector)
+def masses(builder: Any, weights: Any) -> Any:
+    """The integer masses of weights between 0 and 1."""
     # Adding 2**12 leaves the weight, rounded to MASS_BITS binary places, in the low bits. Unlike a
     # conversion to int64, this is a vector instruction on every CPU.
     shift = spread(builder, F64(2.0 ** (52 - MASS_BITS)))
@@ -212,17 +215,20 @@ def _masses(builder: Any, weights: Any) -> Any:
     return builder.sub(builder.bitcast(shifted, LONGS), builder.bitcast(shift, LONGS))
 
 
-@_operation(types.int64, _vector)
-def mass_sum(builder: Any, weights: Any) -> Any:
-    """The sum of the integer masses of weights between 0 and 1."""
-    return _fold(builder, _masses(builder, weights), builder.add)
+@_operation(_masses, _masses, _masses)
+def add_masses(builder: Any, a: Any, b: Any) -> Any:
+    return builder.add(a, b)
 
 
-@_operation(types.void, types.Array, types.int64, _vector)
-def store_masses(builder: Any, array: Any, index: Any, weights: Any) -> None:
-    """Write all 16 integer masses into an int64 array."""
-    pointer = builder.bitcast(builder.gep(array, [index]), LONGS.as_pointer())
-    builder.store(_masses(builder, weights), pointer, align=8)
+@_operation(types.int64, _masses)
+def mass_sum(builder: Any, lanes: Any) -> Any:
+    return _fold(builder, lanes, builder.add)
+
+
+@_operation(types.void, types.Array, types.int64, _masses)
+def store_masses(builder: Any, array: Any, index: Any, lanes: Any) -> None:
+    """Write all 16 into an int64 array."""
+    builder.store(lanes, builder.bitcast(builder.gep(array, [index]), LONGS.as_pointer()), align=8)
 
 
 @_operation(_vector, _vector, _vector)
@@ -254,7 +260,7 @@ def first(count: int) -> int:
     return (1 << max(0, min(count, LANES))) - 1
 
 
-_ROUNDER = 1.5 * 2**23  # adding this to a small float32 rounds it to an integer
+ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
@@ -263,8 +269,8 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
 @inlined
 def exp(x: Vector) -> Vector:
     """e to the `x <= 0`, within 2 units in the last place; 0 below -86, and NaN for NaN."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    twos = rounded - _ROUNDER
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    twos = rounded - ROUNDER
     rest = fma(twos, -_LN2_LOW, fma(twos, -_LN2_HIGH, x))
     series = splat(1 / 5040)
     for coefficient in _TAYLOR:

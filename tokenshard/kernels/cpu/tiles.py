@@ -4,7 +4,8 @@ Each sum is one chain of fused multiply-adds, taken in order of depth. Its bits 
 neither on the tile's shape nor on its place in the tile.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding
@@ -25,6 +26,19 @@ PANEL_WIDTH = PANEL_VECTORS * LANES
 CACHE_ROWS, CACHE_VECTORS = (4, 4) if _AVX512 else (4, 1)
 
 _PREFETCH_BYTES = 2048
+
+
+@contextlib.contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop that LLVM may not unroll. Tuned for Zen it would, and then spill the sums."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last = builder.block
+    module = builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop_id = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop_id.operands = loop_id, hint  # it must begin with itself
+    last.terminator.set_metadata("llvm.loop", loop_id)
 
 
 def _emit_tile(
@@ -60,10 +74,10 @@ def _emit_tile(
             for total, cell in zip(sums, cells, strict=True):
                 builder.store(builder.load(cell, align=4), total)
 
-        with cgutils.for_range(builder, depth) as loop:
-            b_vectors = load_b(loop.index)
+        with _rolled_loop(builder, depth) as step:
+            b_vectors = load_b(step)
             for r, row in enumerate(a_rows):
-                factor = spread(builder, builder.load(builder.gep(row, [loop.index])))
+                factor = spread(builder, builder.load(builder.gep(row, [step])))
                 for total, b in zip(sums[r * vectors :], b_vectors, strict=False):
                     fused = call(builder, "llvm.fma.v16f32", FLOATS, factor, b, builder.load(total))
                     builder.store(fused, total)
