@@ -43,9 +43,10 @@ class Rules:
         return row_format
 
     @functools.cached_property
-    def edits_scores(self) -> bool:
+    def constrained(self) -> bool:
+        """Whether anything but penalties edits the scores."""
         tables = self.allowed_ids, self.bias_ids, self.end_ids, self.bad_words
-        return self.penalised or self.extended or any(table is not None for table in tables)
+        return self.extended or any(table is not None for table in tables)
 
     @functools.cached_property
     def filters(self) -> tuple[float, float, int, float]:
@@ -106,6 +107,7 @@ class Run(NamedTuple):
 class Rows:
     runs: Sequence[Run]
     history: History
+    max_length: int  # no row's history is longer
 
     @property
     def device(self) -> torch.device:
@@ -122,7 +124,8 @@ class Rows:
             runs = list(grouped)
             where = slice(start, start := start + sum(run.rows for run in runs))
             per_row = history.slots, history.lengths, history.prompt_lengths
-            yield value, where, Rows(runs, History(history.tokens, *(t[where] for t in per_row)))
+            part = History(history.tokens, *(column[where] for column in per_row))
+            yield value, where, Rows(runs, part, self.max_length)
 
     def column(self, value: Callable[[Run], Any], dtype: type[np.generic]) -> Tensor:
         """[rows] of a value per run; or [n, rows], if each is a tuple of n."""

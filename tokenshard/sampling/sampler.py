@@ -1,7 +1,7 @@
 """The one sampler: every generated, drafted, traced and prompt row goes through it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,10 @@ from tokenshard.sampling.noise import noise
 from tokenshard.sampling.rows import Rows
 from tokenshard.schema.records import RowFormat, Source, Status
 from tokenshard.schema.steps import RowKind
+
+Restore = Callable[[], object]
+
+_SPARSE = 8  # saving a score and putting it back costs about as much as copying this many
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Sampler:
             yield Sampled(row_format, columns, {})
 
     def _sample(self, logits: Tensor, rows: Rows, first_row: int) -> Iterator[Sampled]:
-        processed, faults = self._process(logits, rows)
+        processed, faults, restore = self._process(logits, rows)
         temperature, min_p, top_k, top_p = rows.column(lambda run: run.rules.filters, np.float64)
         draw = self._kernels.draw(
             constraints.within_trace_masks(processed, rows),
@@ -72,6 +76,7 @@ class Sampler:
 
         if any(run.format.mask_bound for run in rows.runs):
             drawn = scores.logprobs(processed.gather(1, tokens[:, None].long()), draw, temperature)
+        restore()
         for row_format, where, part in rows.groups(lambda run: run.format):
             columns = {"status": status[where], "token": tokens[where], "logits": logits[where]}
             if row_format.listed is not None:
@@ -98,12 +103,15 @@ class Sampler:
                 columns |= {"drafts": drafts, "draft_count": drafts[:, 0]}
             yield Sampled(row_format, columns, faults)
 
-    def _process(self, logits: Tensor, rows: Rows) -> tuple[Tensor, dict[int, str]]:
-        """The scores before temperature. They overwrite the logits if nobody wants those."""
-        if not len(self._undrawable) and not any(run.rules.edits_scores for run in rows.runs):
-            return logits, {}
-        keep_raw = any(run.format.needs_raw for run in rows.runs)
-        processed = logits.clone() if keep_raw else logits.contiguous()
+    def _process(self, logits: Tensor, rows: Rows) -> tuple[Tensor, dict[int, str], Restore]:
+        """The scores before temperature, what extensions raised, and a call to make after the draw.
+
+        From then on, each of the logits and the scores is valid if any row reports from it.
+        """
+        edited = any(run.rules.penalised or run.rules.constrained for run in rows.runs)
+        if not edited and not len(self._undrawable):
+            return logits, {}, _nothing
+        processed, restore = self._editable(logits, rows)
         processed.index_fill_(1, self._undrawable, -math.inf)
         constraints.allow(processed, rows)
         constraints.bias(processed, rows)
@@ -111,9 +119,26 @@ class Sampler:
         constraints.penalise(processed, rows, self._kernels)
         constraints.ban_bad_words(processed, rows)
         if not any(run.rules.extended for run in rows.runs):
-            return processed, {}
+            return processed, {}, restore
         faults = self._extensions.apply(processed, rows)
-        return processed.index_fill_(1, self._undrawable, -math.inf), faults
+        return processed.index_fill_(1, self._undrawable, -math.inf), faults, restore
+
+    def _editable(self, logits: Tensor, rows: Rows) -> tuple[Tensor, Restore]:
+        """The logits themselves if possible: a copy costs more than all the rest of sampling."""
+        if not any(run.format.needs_raw for run in rows.runs):
+            return logits.contiguous(), _nothing
+        if rows.max_length > logits.shape[1] // _SPARSE or any(
+            run.rules.constrained or run.format.source is not Source.RAW for run in rows.runs
+        ):
+            return logits.clone(), _nothing
+        history = rows.history.tokens[rows.history.slots, : rows.max_length]
+        touched = torch.cat([history, self._undrawable.expand(len(history), -1)], dim=1)
+        saved = logits.gather(1, touched)
+        return logits, lambda: logits.scatter_(1, touched, saved)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _outcome(draw: Draw, rows: Rows, faults: dict[int, str]) -> tuple[Tensor, Tensor]:

@@ -81,7 +81,7 @@ class Readouts:
             rank = self._samplers.rank
             rows, slots = rows.split(counts)[rank], slots.split(counts)[rank]
             history = self._sequences.history(slots, self._positions[rows])
-            mine = Rows([self._run(piece) for piece in shares[rank]], history)
+            mine = Rows([self._run(piece) for piece in shares[rank]], history, self._max_length)
             probed = {}
             if any(run.format.hidden for run in mine.runs):
                 probed["hidden"] = states.split(counts)[rank].float()

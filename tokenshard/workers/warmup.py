@@ -36,6 +36,7 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
     chunks = [Chunk(slot, n) for slot, n in enumerate(split(rows, -(-rows // longest)))]
     params = msgspec.structs.replace(
         _EVERY_KERNEL,
+        logprobs_mode=LogprobsMode.PROCESSED_LOGPROBS,  # with raw logits too, so both are held
         logprobs=config.max_logprobs,
         prompt_logprobs=config.max_logprobs,
         return_prompt_logits=True,

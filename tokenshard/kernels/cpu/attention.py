@@ -6,13 +6,13 @@ prefill and decode the same computation.
 """
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.elementwise import normalise
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.memory import empty
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
@@ -31,7 +31,7 @@ def rope_and_cache(
     qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, heads: Heads, batch: Batch, cache: KVCache
 ) -> Tensor:
     rows = qkv.shape[0]
-    queries = torch.empty(rows, heads.queries * heads.dim, dtype=torch.float32)
+    queries = empty(rows, heads.queries * heads.dim)
     _rope_and_cache(
         queries.numpy().reshape(rows, heads.queries, heads.dim),
         qkv.numpy().reshape(rows, heads.queries + 2 * heads.kv, heads.dim),
@@ -48,7 +48,7 @@ def rope_and_cache(
 def attention(
     queries: Tensor, heads: Heads, batch: Batch, cache: KVCache, window: int | None
 ) -> Tensor:
-    out = torch.empty_like(queries)
+    out = empty(*queries.shape)
     shape = queries.shape[0], heads.queries, heads.dim
     _attention(
         out.numpy().reshape(shape),

@@ -1,24 +1,24 @@
 """The norm and the activation."""
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.memory import empty
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x)
+    out = empty(*x.shape)
     _add_rms_norm(out.numpy(), x.numpy(), residual.numpy(), weight.numpy(), eps, threads())
     return out
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
-    out = torch.empty(rows, width // 2, dtype=torch.float32)
+    out = empty(rows, width // 2)
     _silu_mul(out.numpy(), gate_up.numpy(), threads())
     return out
 

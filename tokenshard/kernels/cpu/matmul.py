@@ -6,6 +6,7 @@ from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.memory import empty
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import Linear
@@ -25,7 +26,7 @@ class PackedLinear:
         self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], self._width, dtype=torch.float32)
+        out = empty(x.shape[0], self._width)
         _matmul(out.numpy(), x.numpy(), self._panels, self._bias, threads())
         return out
 
