@@ -60,6 +60,7 @@ def test_a_wheel_and_a_git_url_install_the_same_package_which_runs_the_main_job(
     prompt = "The capital of France is"
     command = [site / "bin" / "tokenshard", "generate", smollm.config.model, *MAIN_JOB.split()]
     environment = os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     shown = subprocess.check_output(
         [*command, "--prompt", prompt], env=environment, cwd=site, text=True
     )

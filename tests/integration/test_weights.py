@@ -1,5 +1,6 @@
 """Weight updates on Ray actors, from a trainer in another process."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -57,11 +58,16 @@ def test_every_kind_of_update_and_a_trainer_and_a_rank_that_die(checkpoint, devi
 
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer,
+        contextlib.ExitStack() as cleanup,
         Driver(workload.config(checkpoint, device, tensor_parallel_size=2)) as driver,
     ):
+        cleanup.callback(trainer.kill)
         update(next_broadcast(), newer)
         update([(name, ray.put(tensor)) for name, tensor in tensors.items()], checkpoint)
         update(newer, newer)
+        driver.sleep(level=2)
+        driver.wake_up()
+        workload.assert_as_expected(workload.run(driver), newer, device)
         update(ray.put(tensors), checkpoint)
 
         trainer.stdin.write(b"\n")

@@ -59,7 +59,7 @@ class RayExecutor:
 
     def call(self, method: str, *args: object) -> list[Any]:
         replies = self._ranks.call("upkeep", method, ray.put(args))  # stored once for all ranks
-        return self._ranks.wait(replies, object, self._startup_deadline())
+        return self._ranks.wait(replies, Any, self._startup_deadline())
 
     def restart(self, setup: WorkerSetup | None = None) -> None:
         self._setup = setup or self._setup
