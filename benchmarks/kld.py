@@ -33,7 +33,7 @@ def measure(model: str, repeats: int) -> dict[str, list[float]]:
         folder = Path(name)
         capture = _capture(model, folder)
         quantise(model, folder / "int4", SCHEMES["int4"])
-        peers = load_transformers(model), load_transformers(str(folder / "int4"))
+        peers = load_transformers(model), _dequantised(model, folder / "int4")
         windows = [torch.tensor(window.token_ids).long() for window in capture]
         candidate = scoring.prepare(SETTINGS | {"model": str(folder / "int4")})
         means: list[float] = []
@@ -53,6 +53,15 @@ def _capture(model: str, folder: Path) -> Capture:
     with Corpus(folder / "text.txt", False, reference, RECIPE) as corpus:
         record(reference, corpus, RECIPE, folder / "capture", 8192, lambda done, total: None)
     return Capture(folder / "capture")
+
+
+def _dequantised(model: str, folder: Path) -> Any:
+    """As a plain model, so that the hooks of compressed-tensors cost the peer nothing."""
+    quantised, plain = load_transformers(str(folder)), load_transformers(model)
+    quantised(torch.tensor([[0]]))  # it decompresses on first use
+    weights = quantised.state_dict()
+    plain.load_state_dict({name: weights[name] for name in plain.state_dict()})
+    return plain
 
 
 def _ours(service: Service, capture: Capture) -> float:

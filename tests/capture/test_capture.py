@@ -103,6 +103,7 @@ def test_damage_is_named_and_repaired(name, damage, checkpoint, text, reference,
     ("edit", "message"),
     [
         (lambda text: text[:200], "is damaged"),
+        (lambda text: text.replace('"hidden_size": 72', '"hidden_size": 73'), "its checksum"),
         (
             lambda text: text.replace('"format_version": 1', '"format_version": 2'),
             "version 2; this",
@@ -141,7 +142,8 @@ def test_each_json_line_is_cut_into_its_own_windows(checkpoint, tmp_path):
     chat = [{"role": "user", "content": "hi"}]
     lines = [{"prompt": "the tea"}, {"text": "the sea"}, {"messages": chat}, [7], list(range(100))]
     (tmp_path / "in.jsonl").write_text("\n\n".join(map(json.dumps, lines)), encoding="utf-16")
-    assert capture(checkpoint, tmp_path / "in.jsonl", tmp_path / "capture").status == 0
+    run = capture(checkpoint, tmp_path / "in.jsonl", tmp_path / "capture")
+    assert f"too short to score: {tmp_path / 'in.jsonl'} line 7\n" in run.err
     texts = "the tea", "the sea", "<s>user: hi</s><s>assistant:"
     expected = [*map(tiny_tokenizer().encode, texts), list(range(96)), list(range(96, 100))]
     assert [window.token_ids.tolist() for window in Capture(tmp_path / "capture")] == expected

@@ -133,3 +133,12 @@ def test_other_schemes_are_refused_by_name(name, tmp_path):
     set_quantisation(tmp_path, lambda _: REFUSED[name])
     with pytest.raises(ConfigError, match=rf"quantised model \({name}\)"):
         Driver(EngineConfig(str(tmp_path), executor="inline"))
+
+
+def test_a_quantised_folder_serves_as_a_weight_update(checkpoint, int8):
+    params = {"return_prompt_logits": True, "max_tokens": 1}
+    (expected,) = run(str(int8), ["the tea"], params)
+    with Driver(EngineConfig(checkpoint, executor="inline")) as driver:
+        driver.update_weights(str(int8))
+        (updated,) = driver.generate("the tea", params)
+    assert updated.prompt_logits.tobytes() == expected.prompt_logits.tobytes()

@@ -19,6 +19,7 @@ from tokenshard.driver.service import Service
 from tokenshard.driver.settings import ServedModel
 from tokenshard.driver.tokenizer import Tokenizer
 from tokenshard.sampling.divergence import compare
+from tokenshard.schema.config import Numerics
 from tokenshard.schema.errors import CaptureError
 from tokenshard.schema.probes import Probe
 
@@ -57,6 +58,8 @@ def candidate_service(model: ServedModel, capture: Capture) -> Iterator[Service]
                 capture.numerics,
                 numerics,
             )
+        elif numerics.mode != Numerics.EXACT:
+            logger.warning("KL includes rounding, since the numerics are %s", numerics.mode)
         yield service
 
 
@@ -72,6 +75,8 @@ def with_logits(saved: SavedLogits, capture: Capture, first: int) -> Compared:
     width = _shared_ids(capture, saved.vocab_size)
     replay, offset = Replay(capture, width), 0
     for window in capture:
+        if (highest := window.token_ids.max()) >= width:
+            raise CaptureError(f"window {window.index} holds id {highest}, which has no logit")
         tiles = []
         for rows, reference in replay(window, first - 1):
             candidate = saved.read(window, offset, rows, width)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from tokenshard.capture.manifest import Recipe, Text
 from tokenshard.capture.windows import Window
 from tokenshard.driver.settings import ServedModel
 from tokenshard.schema.errors import CaptureError
+
+logger = logging.getLogger(__name__)
 
 _WORD = np.dtype("<i4")
 
@@ -58,8 +61,9 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
 def _cut(
     documents: Iterable[tuple[str, Iterable[int]]], recipe: Recipe, vocab: int
 ) -> Iterator[list[int]]:
+    skipped = []
     for place, document in documents:
-        remaining = iter(document)
+        remaining, scored = iter(document), False
         while ids := list(itertools.islice(remaining, recipe.context)):
             for token in min(ids), max(ids):
                 if not 0 <= token < vocab:
@@ -67,4 +71,10 @@ def _cut(
                         f"{place} holds id {token}, outside the vocabulary (0 to {vocab - 1})"
                     )
             if len(ids) > 1 or recipe.generate:  # else there is nothing to predict
+                scored = True
                 yield ids
+        if not scored:
+            skipped.append(place)
+    if skipped:
+        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+        logger.warning("too short to score: %s%s", skipped[0], more)

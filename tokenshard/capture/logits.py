@@ -18,6 +18,7 @@ from tokenshard.capture.scoring import Progress
 from tokenshard.capture.windows import Window
 from tokenshard.collectives.group import SoloGroup
 from tokenshard.kernels import kernels_for
+from tokenshard.schema.config import Numerics
 from tokenshard.workers.devices import platform_name
 from tokenshard.workers.readouts import TILE_ROWS
 from tokenshard.workers.reference import Reference
@@ -32,9 +33,10 @@ class Replay:
         made_on = capture.numerics.platform
         devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
         device = max(devices, key=lambda device: platform_name(device) == made_on)
-        if (here := platform_name(device)) != made_on or capture.numerics.mode != "exact":
+        if (here := platform_name(device)) != made_on or capture.numerics.mode != Numerics.EXACT:
             logger.warning(
-                "the capture's numerics are %s, so its logits may round differently on %s",
+                "the capture's numerics are %s, and these are exact on %s: its logits may differ "
+                "in their last bits",
                 capture.numerics,
                 here,
             )

@@ -3,6 +3,8 @@
 Every later release must read what this one writes. docs/quantisation.md describes the format.
 """
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,11 +51,12 @@ class Text(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
-    """Each field is an option of `tokenshard capture`."""
+    """The options of `tokenshard capture` that decide what is stored."""
 
     context: int
     generate: int = 0
     sampling: dict[str, Any] = {}  # of the generated tokens; window i uses seed + i
+    extensions: list[str] = []  # the logits processors and the sampler that they go through
     teacher_top_k: int = 0
     hidden_states: bool = True
 
@@ -96,6 +99,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     @property
     def bytes(self) -> int:
         return sum(file.bytes for file in (self.head, *self.shards) if file)
+
+    def to_json(self) -> str:
+        fields = msgspec.to_builtins(self)
+        return json.dumps(fields | {"sha256": checksum(fields)}, indent=2) + "\n"
+
+
+def checksum(fields: dict[str, Any]) -> str:
+    """Of a manifest's fields, however its file is laid out."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def shard_name(index: int) -> str:

@@ -1,6 +1,7 @@
 """Opens a capture. Nothing is handed out before its checksum has been verified."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tokenshard.capture.manifest import (
     MANIFEST,
     Manifest,
     Stored,
+    checksum,
     shard_name,
 )
 from tokenshard.schema.errors import CaptureError
@@ -34,11 +36,13 @@ def read_manifest(folder: Path) -> Manifest:
         reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise CaptureError(f"{folder} is not a capture: {reason}")
     try:
-        data = path.read_bytes()
-        header = msgspec.json.decode(data, type=_Header)
+        fields = json.loads(path.read_bytes())
+        header = msgspec.convert(fields, _Header)
         if (header.format, header.format_version) == (FORMAT, FORMAT_VERSION):
-            return msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeError) as error:
+            if fields.pop("sha256", None) != checksum(fields):
+                raise ValueError("it does not match its checksum")
+            return msgspec.convert(fields, Manifest)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise CaptureError(f"{path} is damaged, or is not a capture's: {error}") from error
     raise CaptureError(
         f"{path} is {header.format} version {header.format_version}; "

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,6 +42,10 @@ def record(
         raise CaptureError(
             f"--teacher-top-k is {recipe.teacher_top_k}, but the model has {vocab} ids"
         )
+    if recipe.generate:
+        config = model.setup.config
+        extensions = list(filter(None, [*config.logits_processors, config.sampler]))
+        recipe = msgspec.structs.replace(recipe, extensions=extensions)
     wanted = Manifest(
         model=identity.of_model(model),
         tokenizer=identity.of_tokenizer(model.tokenizer) if model.tokenizer else None,

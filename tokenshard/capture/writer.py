@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
@@ -46,7 +45,10 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def __init__(self, folder: Path, wanted: Manifest) -> None:
         """Take `folder`, and keep whatever it already holds of the `wanted` capture."""
         self._folder, self.manifest = folder, wanted
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CaptureError(f"cannot make the folder {folder}: {error.strerror}") from error
         with contextlib.ExitStack() as stack:
             stack.enter_context(_locked(folder))
             check_folder(folder)
@@ -110,7 +112,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         )
 
     def _save(self) -> None:
-        self._write(MANIFEST, msgspec.json.format(msgspec.json.encode(self.manifest)) + b"\n")
+        self._write(MANIFEST, self.manifest.to_json().encode())
 
     def _write(self, name: str, data: bytes) -> Stored:
         try:

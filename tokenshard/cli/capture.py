@@ -47,7 +47,7 @@ _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 )
 @click.option(
     "--context",
-    type=click.IntRange(2, 2**31),
+    type=click.IntRange(2, 10_000_000),
     default=512,
     show_default=True,
     help="Cut the text, or each line, into windows of this many tokens.",
@@ -59,9 +59,8 @@ _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 )
 @click.option(
     "--seed",
-    type=click.IntRange(0, 2**62),
-    metavar="INTEGER",
-    help="For --generate: window i uses seed + i.  [default: 0]",
+    type=click.IntRange(min=0),
+    help="For --generate: window i uses seed + i. By default it is 0.",
 )
 @click.option(
     "--teacher-top-k",

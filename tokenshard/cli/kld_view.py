@@ -10,18 +10,13 @@ from rich.text import Text
 from tokenshard.capture.report import Figures, Position, Report
 from tokenshard.cli.terminal import printable
 
-
-def _mean(figures: Figures) -> str:
-    error = figures.mean_kld_stderr
-    return f"{figures.mean_kld:.4g}" + (f" +/- {error:.2g}" if error else "")
-
-
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "Scored tokens": lambda f: f"{f.tokens:,}",
-    "Perplexity, reference": lambda f: f"{f.reference_perplexity:#.6g}",
-    "  candidate": lambda f: f"{f.candidate_perplexity:#.6g}",
-    "  ratio": lambda f: f"{f.perplexity_ratio:#.6g}",
-    "KL in nats, mean": _mean,
+    "Perplexity, reference": lambda f: f"{f.reference_perplexity:,.4f}",
+    "  candidate": lambda f: f"{f.candidate_perplexity:,.4f}",
+    "  ratio": lambda f: f"{f.perplexity_ratio:,.5f}",
+    "KL in nats, mean": lambda f: f"{f.mean_kld:.4g}",
+    "  its standard error": lambda f: "" if f.tokens == 1 else f"{f.mean_kld_stderr:.2g}",
     "  median": lambda f: f"{f.median_kld:.4g}",
     "  90th percentile": lambda f: f"{f.p90_kld:.4g}",
     "  99th percentile": lambda f: f"{f.p99_kld:.4g}",
