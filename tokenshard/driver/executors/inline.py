@@ -18,7 +18,7 @@ class InlineExecutor:
     """Steps run on the calling thread, so nothing can enforce `step_timeout`."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        self._setup = setup
+        self._setup, self._device = setup, resolve_device(setup.config)
         self._start()
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -48,18 +48,18 @@ class InlineExecutor:
     def close(self) -> None:
         with contextlib.suppress(AttributeError):
             del self._worker
+        with contextlib.suppress(RuntimeError):  # a GPU that has faulted refuses every call
             return_free_memory(self._device)
 
     def _start(self) -> None:
-        self._device = device = resolve_device(self._setup.config)
         with _as_rank_failure():
-            self._worker = Worker(self._setup, SoloGroup(), device)
+            self._worker = Worker(self._setup, SoloGroup(), self._device)
             max_kv_blocks = self._worker.max_kv_blocks()
         info = WorkerInfo(
             rank=0,
             node=socket.gethostname(),
             pid=os.getpid(),
-            device=str(device),
+            device=str(self._device),
             platform=self._worker.platform,
             max_kv_blocks=max_kv_blocks,
         )

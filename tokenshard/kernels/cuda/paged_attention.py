@@ -181,9 +181,10 @@ def attention(
 ) -> Tensor:
     rows, sequences = len(queries), len(batch.row_starts) - 1
     window = min(window or NO_WINDOW, NO_WINDOW)
-    # The tile follows from the model alone. Wide vectors get a smaller one, to fit in registers.
+    # The tile follows from the model and the architecture alone, and must fit in the registers.
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
-    lanes, stages = (64, 2) if tile_dim * queries.itemsize <= 256 else (32, 1)
+    stages = 2 if tile_dim * queries.itemsize <= 256 else 1
+    lanes = 64 if stages == 2 and runtime.has_wide_tensor_cores() else 32
 
     spans = triton.cdiv(batch.max_length, SPAN.value)
     decoding = batch.max_rows * heads.group <= lanes

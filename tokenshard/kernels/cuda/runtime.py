@@ -14,6 +14,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 ALIGNMENT = 16  # bytes; what Triton needs to know of a pointer to vectorise its loads
 # With fusion on, the compiler would choose which products to round, kernel by kernel.
 OPTIONS = {"enable_fp_fusion": False}
+WIDE_ARCHITECTURES = range(90, 110)
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], triton.JITFunction]:
@@ -38,6 +39,13 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], triton.JITFunction]
 def align(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy if it is a view that starts off the alignment."""
     return tensor.clone() if tensor.storage_offset() * tensor.itemsize % ALIGNMENT else tensor
+
+
+def has_wide_tensor_cores() -> bool:
+    """Whether a product 64 rows high is one instruction, as on sm_90 and sm_100."""
+    if INTERPRETED:
+        return True
+    return triton.runtime.driver.active.get_current_target().arch in WIDE_ARCHITECTURES
 
 
 def launch(
