@@ -75,7 +75,7 @@ class Bench:
         logits = 5 * torch.randn(count, vocab, device=device)
 
         def sample() -> object:
-            return list(sampler(logits, Rows([run] * count, history)))
+            return list(sampler(logits, Rows([run] * count, history, max_length=1)))
 
         name = f"Sampling {count} x {vocab:,} with top-k 50, top-p 0.95, 5 logprobs and mask"
         on_device = [1e3 * self._device_seconds(sample) for _ in range(1 + 10 * self._repeats)]
