@@ -36,6 +36,7 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
     chunks = [Chunk(slot, n) for slot, n in enumerate(split(rows, -(-rows // longest)))]
     params = msgspec.structs.replace(
         _EVERY_KERNEL,
+        allowed_token_ids=[0],  # edits whole rows, so the raw scores need a copy
         logprobs_mode=LogprobsMode.PROCESSED_LOGPROBS,  # with raw logits too, so both are held
         logprobs=config.max_logprobs,
         prompt_logprobs=config.max_logprobs,
