@@ -52,7 +52,8 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return all(choice.finish_reason for choice in reversed(self.choices))
+        last = self.choices[-1].finish_reason  # which usually settles it
+        return last is not None and all(choice.finish_reason for choice in reversed(self.choices))
 
     @property
     def next_prompt_row(self) -> int | None:
@@ -78,9 +79,9 @@ class Request:
         """Wake whoever waits for news or for the end."""
         if self.watcher and not self.done.done():
             self.watcher(self)
-        with self.lock:
-            change, self._change = self._change, None
-        if change:
+        if change := self._change:  # a reader that sets it later has seen the news
+            with self.lock:
+                self._change = None
             change.set_result(None)
         if self.finished and not self.done.done():
             self.done.set_result(None)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tokenshard.schema.outputs import SamplingMask, Scores
-from tokenshard.schema.records import RowFormat
+from tokenshard.schema.records import WORD_BYTES, RowFormat
 
 Columns = Mapping[str, np.ndarray]
 
@@ -14,12 +14,15 @@ class RowLog:
     def __init__(self, row_format: RowFormat) -> None:
         self.format = row_format
         self.rows = 0
+        self.words = row_format.gathered.itemsize // WORD_BYTES  # of one gathered record
+        self.direct_bytes = row_format.direct.itemsize
         self._gathered, self._direct = bytearray(), bytearray()
 
-    def append(self, gathered: memoryview, direct: memoryview, rows: int) -> None:
-        """Keep the first `rows` records of each."""
-        self._gathered += gathered[: rows * self.format.gathered.itemsize]
-        self._direct += direct[: rows * self.format.direct.itemsize]
+    def append(self, gathered: memoryview, direct: memoryview | None, rows: int) -> None:
+        """Keep `rows` gathered records, and as many from the start of `direct`."""
+        self._gathered += gathered
+        if direct is not None:
+            self._direct += direct[: rows * self.direct_bytes]
         self.rows += rows
 
     def columns(self, start: int = 0) -> Columns:

@@ -57,11 +57,12 @@ class Scheduler:
     def confirm(self, step: Step) -> None:
         """Account for a step whose results have been delivered."""
         size = self._config.block_size
-        for sequence, seat, end in step.members:
+        for member in step.members:
+            sequence, seat = member.sequence, member.seat
             if sequence.seat is not seat:
                 continue
-            full = min(end, sequence.length - 1) // size
-            if self._config.enable_prefix_caching and full > seat.named:
+            full = min(member.end, sequence.length - 1) // size
+            if full > seat.named and self._config.enable_prefix_caching:
                 digests = sequence.digests(full, size)
                 for entry in range(seat.named, full):
                     self.blocks.name(seat.blocks[entry], digests[entry])
@@ -80,47 +81,54 @@ class Scheduler:
         decoding = start >= seat.known
         wanted = 1 + self._config.num_speculative_tokens if decoding else seat.known - start
         rows = min(wanted, budget, sequence.limit - 1 - start)  # the last token is never run
-        if rows <= 0 or not self._grow(step, sequence, seat, start + rows):
-            return
         first, end = step.rows, start + rows
+        fits = end <= len(seat.blocks) * self._config.block_size
+        if rows <= 0 or not (fits or self._grow(step, sequence, seat, end)):
+            return
         step.plan.chunks.append(Chunk(seat.slot, rows))
         step.rows += rows
         seat.planned = end
         step.add_member(sequence, seat)
         if decoding:
-            step.read_out(sequence, seat, RowKind.SAMPLE, range(first, step.rows))
-            return
+            step.sample(sequence, seat, first, rows)
+        else:
+            self._read_prefill(step, sequence, seat, first, start)
 
-        def read_out(kind: RowKind, low: int, high: int, origin: int) -> None:
+    def _read_prefill(
+        self, step: Step, sequence: Sequence, seat: Seat, first: int, start: int
+    ) -> None:
+        """The readouts of a chunk of known tokens, from row `first` and position `start` on."""
+        end = seat.planned
+
+        def score(kind: RowKind, low: int, high: int, origin: int) -> None:
             """Those of the chunk's positions from `low` to `high`; `origin` yields row 0."""
             low, high = max(low, start), min(high, end)
             chosen = range(first + low - start, first + high - start)
-            step.read_out(sequence, seat, kind, chosen, low - origin)
+            step.score(sequence, seat, kind, chosen, low - origin)
 
-        self._stats.prefill_tokens += rows
+        self._stats.prefill_tokens += end - start
         last_of_prompt = len(sequence.request.prompt) - 1
         if seat.scored_from is not None:
             origin = first_prompt_row(sequence.request.params)
-            read_out(RowKind.PROMPT, seat.scored_from, last_of_prompt, origin)
+            score(RowKind.PROMPT, seat.scored_from, last_of_prompt, origin)
         if seat.traced_from is not None:
-            read_out(RowKind.TRACE, seat.traced_from, end, last_of_prompt)
+            score(RowKind.TRACE, seat.traced_from, end, last_of_prompt)
         elif end == seat.known:
-            read_out(RowKind.SAMPLE, end - 1, end, end - 1)
+            step.sample(sequence, seat, step.rows - 1, 1)
             self._fork(step, sequence, seat)
 
     def _grow(self, step: Step, sequence: Sequence, seat: Seat, tokens: int) -> bool:
         """Get blocks for `tokens`, at the cost of the newest sequences. False if it is one."""
         needed = self._blocks_for(tokens) - len(seat.blocks)
-        if needed > 0:
-            while self.blocks.free < needed:
-                newest = next(reversed(self.running))
-                self._requeue(newest)
-                self._stats.preemptions += 1
-                if newest is sequence:
-                    return False
-            blocks = self.blocks.allocate(needed)
-            step.plan.grants.append(BlockGrant(seat.slot, len(seat.blocks), blocks))
-            seat.blocks += blocks
+        while self.blocks.free < needed:
+            newest = next(reversed(self.running))
+            self._requeue(newest)
+            self._stats.preemptions += 1
+            if newest is sequence:
+                return False
+        blocks = self.blocks.allocate(needed)
+        step.plan.grants.append(BlockGrant(seat.slot, len(seat.blocks), blocks))
+        seat.blocks += blocks
         return True
 
     def _admit(self, step: Step, in_flight: Iterable[Step]) -> None:
@@ -160,7 +168,6 @@ class Scheduler:
         room = min(
             len(self._free_slots), self.blocks.free if partial else self._config.max_num_seqs
         )
-        last_row = range(step.rows - 1, step.rows)
         for twin in self.waiting.twins(key, room):
             related = twin.request is leader.request or self._config.enable_prefix_caching
             if not related or not self._may_share(twin, leader):
@@ -172,7 +179,7 @@ class Scheduler:
                 step.plan.copies.append((seat.blocks[full], blocks[full]))
             twin_seat = self._seat(step, twin, blocks, seat.known)
             step.add_member(twin, twin_seat)
-            step.read_out(twin, twin_seat, RowKind.SAMPLE, last_row)
+            step.sample(twin, twin_seat, step.rows - 1, 1)
 
     def _seat(self, step: Step, sequence: Sequence, blocks: list[int], cached: int) -> Seat:
         tokens = sequence.known_tokens()

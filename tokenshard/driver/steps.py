@@ -1,11 +1,12 @@
 """One step on the driver's side: the plan that it sends, and the results that it gets back."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+
+import msgspec
 
 from tokenshard.driver.sequences import Seat, Sequence
 from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, WORD_BYTES, Status
+from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, Status
 from tokenshard.schema.stats import EngineStats
 from tokenshard.schema.steps import Readout, RowKind, StepPlan, StepResult
 
@@ -16,7 +17,7 @@ _FAILURES = {
 }
 
 
-class Member(NamedTuple):
+class Member(msgspec.Struct, gc=False):
     sequence: Sequence
     seat: Seat
     end: int  # the most tokens that are computed after the step
@@ -35,63 +36,69 @@ class Step:
 
     def add_member(self, sequence: Sequence, seat: Seat) -> None:
         self.members.append(Member(sequence, seat, seat.planned))
-        self.plan.max_length = max(self.plan.max_length, seat.planned + 1)
+        if seat.planned >= self.plan.max_length:
+            self.plan.max_length = seat.planned + 1
 
-    def read_out(
-        self, sequence: Sequence, seat: Seat, kind: RowKind, rows: range, index: int = 0
-    ) -> None:
-        """Give rows of the forward pass to the least loaded rank, or spread them if they can be."""
-        share = len(rows) if kind is RowKind.SAMPLE else -(-len(rows) // len(self._loads))
+    def sample(self, sequence: Sequence, seat: Seat, first: int, rows: int) -> None:
+        """Draw from rows of the forward pass, all on one rank, which checks their drafts."""
+        self._read_out(sequence, seat, RowKind.SAMPLE, first, rows, 0)
+
+    def score(self, sequence: Sequence, seat: Seat, kind: RowKind, rows: range, index: int) -> None:
+        """Spread prompt or trace rows over the ranks."""
+        share = -(-len(rows) // len(self._loads))
         for start in range(0, len(rows), share or 1):
             count = min(share, len(rows) - start)
-            owner = self._loads.index(min(self._loads))
-            self._loads[owner] += count
-            readout = Readout(seat.slot, kind, rows[start], count, owner, index + start)
-            self.plan.readouts.append(readout)
-            self._readers.append((sequence, seat))
+            self._read_out(sequence, seat, kind, rows[start], count, index + start)
+
+    def _read_out(
+        self, sequence: Sequence, seat: Seat, kind: RowKind, first: int, rows: int, index: int
+    ) -> None:
+        owner = self._loads.index(min(self._loads))
+        self._loads[owner] += rows
+        self.plan.readouts.append(Readout(seat.slot, kind, first, rows, owner, index))
+        self._readers.append((sequence, seat))
 
     def deliver(self, results: list[StepResult], version: str, stats: EngineStats) -> None:
-        """Hand each readout's records to its sequence."""
-        gathered, start = results[0].gathered, 0
-        direct_starts = [0] * len(results)
+        """Hand each readout's records to its sequence. This is the driver's hottest loop."""
+        words, end = results[0].gathered.cast("i"), 0
+        direct_ends = [0] * len(results)
         faults = {(i, row): message for result in results for i, row, message in result.faults}
         for i, (readout, (sequence, seat)) in enumerate(
             zip(self.plan.readouts, self._readers, strict=True)
         ):
-            request, choice = sequence.request, sequence.choice
-            log = request.prompt_log if readout.kind is RowKind.PROMPT else choice.log
+            request, choice, rows = sequence.request, sequence.choice, readout.rows
+            is_prompt = readout.kind is RowKind.PROMPT
+            log = request.prompt_log if is_prompt else choice.log
             assert log is not None
-            size = log.format.gathered.itemsize
-            records = gathered[start : (start := start + readout.rows * size)]
-            direct = results[readout.owner].direct[direct_starts[readout.owner] :]
-            direct_starts[readout.owner] += readout.rows * log.format.direct.itemsize
+            start, end, stride = end, end + rows * log.words, log.words
+            direct = None
+            if log.direct_bytes:
+                direct = results[readout.owner].direct[direct_ends[readout.owner] :]
+                direct_ends[readout.owner] += rows * log.direct_bytes
             if sequence.seat is not seat or choice.finish_reason:
                 continue
 
-            words, stride = records.cast("i"), size // WORD_BYTES
-            statuses = words[STATUS_WORD::stride].tolist()
-            good = next((row for row, status in enumerate(statuses) if status), readout.rows)
-            error = None
-            if good < readout.rows and statuses[good] not in (Status.REJECTED, Status.UNUSED):
-                cause = _FAILURES.get(Status(statuses[good])) or faults[i, good]
-                error = f"{cause} (at {_place(sequence, readout, good)})"
+            statuses, good, error = words[start + STATUS_WORD : end : stride].tolist(), rows, None
+            if any(statuses):
+                good = next(row for row, status in enumerate(statuses) if status)
+                if statuses[good] not in (Status.REJECTED, Status.UNUSED):
+                    cause = _FAILURES.get(Status(statuses[good])) or faults[i, good]
+                    error = f"{cause} (at {_place(sequence, readout, good)})"
 
             with request.lock:
-                if readout.kind is RowKind.PROMPT:
-                    log.append(records, direct, good)
-                else:
-                    taken = choice.extend(
-                        words[TOKEN_WORD : good * stride : stride].tolist(), version
-                    )
-                    log.append(records, direct, taken)
+                taken = good
+                if not is_prompt:
+                    tokens = words[start + TOKEN_WORD : start + good * stride : stride].tolist()
+                    taken = choice.extend(tokens, version)
                     stats.generated_tokens += taken
+                log.append(words[start : start + taken * stride], direct, taken)
                 if error:
-                    for failed in request.choices if readout.kind is RowKind.PROMPT else [choice]:
+                    for failed in request.choices if is_prompt else [choice]:
                         failed.finish(FinishReason.ERROR, error)
 
-            if readout.kind is RowKind.SAMPLE and readout.rows > 1:
-                seat.planned -= readout.rows - good
-                stats.draft_tokens += readout.rows - 1 - statuses.count(Status.UNUSED)
+            if rows > 1 and readout.kind is RowKind.SAMPLE:
+                seat.planned -= rows - good
+                stats.draft_tokens += rows - 1 - statuses.count(Status.UNUSED)
                 stats.accepted_draft_tokens += max(0, good - 1)
 
 
