@@ -31,7 +31,7 @@ from tokenshard.schema.stats import EngineStats
 from tokenshard.workers.worker import Worker
 
 ROWS, VOCAB, HISTORY = 64, 151_936, 128
-BLOCKS = ROWS * (HISTORY // 16 + 1)
+BLOCKS = ROWS * 512 // 16
 FULL = FILTERS | {"logprobs": LOGPROBS}
 TOP_P = {"top_p": 0.95}
 CPU = torch.device("cpu")
@@ -48,17 +48,16 @@ HISTORIES = torch.randint(VOCAB, (ROWS, HISTORY), generator=torch.Generator().ma
 
 
 class Rank:
-    """Runs one step again and again, timed from the moment that the head returns its logits."""
+    """Decodes a batch. Each step is timed from the moment that the head returns its logits."""
 
     def __init__(self, folder: str, group: Group, params: dict[str, Any], **settings: Any) -> None:
         settings |= {"tensor_parallel_size": group.size, "max_num_batched_tokens": ROWS * HISTORY}
         model = prepare({"model": folder, "device": "cpu", **settings})
-        scheduler = Scheduler(model.setup.config, BLOCKS, EngineStats(kv_blocks=BLOCKS))
+        self._scheduler = Scheduler(model.setup.config, BLOCKS, EngineStats(kv_blocks=BLOCKS))
         admission = Admission(model, BLOCKS * 16)
         for seed, prompt in enumerate(HISTORIES.tolist()):
-            own = SamplingParams(**params, seed=seed, max_tokens=1, return_sampling_mask=True)
-            scheduler.add(admission.admit(prompt, own, str(seed), None))
-        self._plan = scheduler.plan([]).plan
+            own = SamplingParams(**params, seed=seed, max_tokens=None, return_sampling_mask=True)
+            self._scheduler.add(admission.admit(prompt, own, str(seed), None))
         self._group = group
         self._worker = Worker(msgspec.structs.replace(model.setup, undrawable_ids=[]), group, CPU)
         self._worker.allocate_cache(BLOCKS)
@@ -75,7 +74,7 @@ class Rank:
             return made
 
         self._worker._model.head = head
-        self._worker.launch(self._plan)
+        self._worker.launch(self._scheduler.plan([]).plan)
         self._worker.collect()
         return 1e3 * (time.perf_counter() - starts[0])
 

@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import os
 import queue
 import threading
 from collections import deque
@@ -12,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from tokenshard.driver.fleet import Fleet
+from tokenshard.driver.openmp import disband_team
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.requests import Request
 from tokenshard.driver.scheduler import ISOLATE_AFTER, Scheduler
@@ -51,6 +53,8 @@ class Engine:
         self._requests: dict[str, Request] = {}
         self._ended: str | None = None  # why no request is taken any more
         self._rebuilding: str | None = None
+        self._inline = self.executor.workers[0].pid == os.getpid()
+        self._give_way()
         self._thread = threading.Thread(target=self._run, name="tokenshard-engine", daemon=True)
         self._thread.start()
 
@@ -58,6 +62,7 @@ class Engine:
 
     def submit(self, requests: list[Request]) -> None:
         """Queue requests, all or none, so that they reach the scheduler together."""
+        self._give_way()
         with self._lock:
             self.check_alive()
             if refusal := self._refusal():
@@ -133,6 +138,10 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _give_way(self) -> None:
+        if self._inline:
+            disband_team()
+
     def _refusal(self) -> str | None:
         refusing = [cause for cause, mode in list(self.holds.items()) if mode is not PauseMode.KEEP]
         return f"the engine is {refusing[0]}" if refusing else self._lack_of_weights()
@@ -207,6 +216,7 @@ class Engine:
                 self._profile.add(result.laps, rank, **size)
 
     def _idle(self) -> None:
+        self._give_way()
         try:
             if not self._ended:
                 self._inbox.get(timeout=_HEALTH_INTERVAL)()
