@@ -15,7 +15,7 @@ demo: $(READY)
 		--prompt "The capital of France is" --top-k 5 --seed 123 --logprobs 5 --return-sampling-mask
 
 test: lint
-	$(PYTEST) -n 2 --dist loadgroup --durations 10 $(ARGS)
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -17,7 +17,11 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several test processes, one takes all that needs Ray, and modules stay whole."""
+    """With several test processes, one takes all that needs Ray, and modules stay whole.
+
+    Those with Ray take the longest, so they start first.
+    """
+    items.sort(key=lambda item: "integration" not in item.nodeid.partition("::")[0])
     for item in items:
         module = item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group("ray" if "integration" in module else module))

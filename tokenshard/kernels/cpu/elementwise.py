@@ -5,7 +5,7 @@ from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.jit import FEW_ROWS, helper, kernel, share, threads
 from tokenshard.kernels.cpu.memory import empty
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 
@@ -40,21 +40,31 @@ def normalise(out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float) ->
 def _add_rms_norm(
     out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float, parts: int
 ) -> None:
+    if len(x) <= FEW_ROWS:
+        for row in range(len(x)):
+            _add_rms_norm_row(out[row], x[row], residual[row], weight, eps)
+        return
     for part in prange(parts):
         for row in share(len(x), np.int64(part), parts):
-            _add(residual[row], x[row])
-            normalise(out[row], residual[row], weight, eps)
+            _add_rms_norm_row(out[row], x[row], residual[row], weight, eps)
 
 
 @helper
-def _add(total: np.ndarray, x: np.ndarray) -> None:
+def _add_rms_norm_row(
+    out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float
+) -> None:
     for i in range(0, len(x), LANES):
         lanes = first(len(x) - i)
-        store(total, i, lanes, load(total, i, lanes, 0.0) + load(x, i, lanes, 0.0))
+        store(residual, i, lanes, load(residual, i, lanes, 0.0) + load(x, i, lanes, 0.0))
+    normalise(out, residual, weight, eps)
 
 
 @kernel
 def _silu_mul(out: np.ndarray, gate_up: np.ndarray, parts: int) -> None:
+    if len(out) <= FEW_ROWS:
+        for row in range(len(out)):
+            _silu_mul_row(out[row], gate_up[row])
+        return
     for part in prange(parts):
         for row in share(len(out), np.int64(part), parts):
             _silu_mul_row(out[row], gate_up[row])

@@ -16,6 +16,8 @@ _FINGERPRINT = hashlib.sha256(_SOURCES).hexdigest()[:8]
 # No fastmath: it would let LLVM reorder sums by a loop's length or alignment.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
+FEW_ROWS = 8  # an elementwise kernel is done with these before other threads could start
+
 _pool = threading.local()
 
 
