@@ -11,7 +11,7 @@ def main(path: Path) -> None:
     import vllm
 
     spec = json.loads(path.read_text())
-    engine = vllm.LLM(spec["model"], dtype="float32", max_model_len=4096, enforce_eager=True)
+    engine = vllm.LLM(spec["model"], dtype="float32", max_model_len=4096)
     results = []
     for job in spec["jobs"]:
         params, times = vllm.SamplingParams(**job["params"]), []
