@@ -1,8 +1,8 @@
 """Rotary embedding, the paged KV cache, and attention over it.
 
 A block holds keys as [heads, dim, positions] and values as [heads, positions, dim], so both
-products run down their depth with no sum across lanes. Every row attends on its own, which makes
-prefill and decode the same computation.
+products run down their depth with no sum across lanes. Adjacent rows share their loads but never
+a sum, which makes prefill and decode the same computation.
 """
 
 import numpy as np
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.elementwise import normalise
-from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.jit import helper, inlined, kernel, share, threads
 from tokenshard.kernels.cpu.memory import empty
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
-_RUN = 8
+_RUN_QUERIES = 24  # that share one read of the keys and values
 _NO_NORM = np.empty(0, np.float32)
 
 
@@ -129,39 +129,80 @@ def _attention(
     parts: int,
 ) -> None:
     rows, query_heads, dim = queries.shape
-    weights = np.empty((parts, CACHE_ROWS, (window // LANES + 2) * LANES + _TILE_WIDTH), np.float32)
-    sums = np.empty((parts, CACHE_ROWS, dim + _TILE_WIDTH), np.float32)
+    kv_heads = keys.shape[1]
+    # A task is a run of rows on one KV head. Tasks are dealt in turn: a prompt's later rows cost
+    # more. Even rows that attend apart gain, since the choices of a request are neighbours.
+    run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (4 * parts)))
+    runs, most = -(-rows // run), run * group
+    packed = np.empty((parts, most, dim), np.float32)
+    weights = np.empty((parts, most, (window + run) // LANES * LANES + 3 * _TILE_WIDTH), np.float32)
+    sums = np.empty((parts, most, values.shape[3] + _TILE_WIDTH), np.float32)
     starts = np.empty((parts, LANES), np.int64)
-    # Tasks are dealt in turn, since later rows of a prompt cost more; and in runs, since the
-    # choices of a request are neighbours, and one read of their prompt can serve them all.
-    tasks = rows * keys.shape[1]
-    run = _RUN if tasks >= 4 * _RUN * parts else 1
     for part in prange(parts):
-        for task in range(tasks):
-            if task // run % parts != np.int64(part):
-                continue
-            kv_head, row = divmod(task, rows)
-            stop = positions[row] + 1
-            paged = tables[slots[row]], kv_head, max(0, stop - window), stop
-            last_head = min(query_heads, (kv_head + 1) * group - offset)
-            for head in range(max(0, kv_head * group - offset), last_head, CACHE_ROWS):
-                heads = slice(head, min(head + CACHE_ROWS, last_head))
-                _score(weights[part], queries[row, heads], keys, paged, starts[part])
-                _mix(out[row, heads], weights[part], values, paged, sums[part], starts[part])
+        for task in range(np.int64(part), runs * kv_heads, parts):
+            kv_head, index = divmod(task, runs)
+            low = max(0, kv_head * group - offset)
+            high = min(query_heads, (kv_head + 1) * group - offset)
+            row, end = index * run, min(rows, (index + 1) * run)
+            while row < end:
+                count = _adjacent(slots[row:end], positions[row:end])
+                view = tables[slots[row]], kv_head, positions[row], count, window
+                mine = packed[part, : count * (high - low)]
+                _pack(mine, queries[row : row + count, low:high])
+                _score(weights[part], mine, keys, view, starts[part])
+                _mix(sums[part, : len(mine)], weights[part], values, view, dim, starts[part])
+                _divide(out[row : row + count, low:high], sums[part])
+                row += count
 
 
-# A row's block table, its KV head, and the first and one past the last position that it sees.
-Paged = tuple[np.ndarray, int, int, int]
+# What adjacent rows of a sequence see: their block table and KV head, the first one's position,
+# how many they are, and the window.
+View = tuple[np.ndarray, int, int, int, int]
+
+
+@inlined
+def _adjacent(slots: np.ndarray, positions: np.ndarray) -> int:
+    """How many of the first rows follow each other in one sequence."""
+    count = 1
+    while count < len(slots) and (slots[count], positions[count]) == (
+        slots[0],
+        positions[0] + count,
+    ):
+        count += 1
+    return count
+
+
+@inlined
+def _seen(view: View, row: int) -> tuple[int, int]:
+    """The first, and one past the last, of the positions that a row attends to."""
+    _, _, position, _, window = view
+    return max(0, position + row + 1 - window), position + row + 1
+
+
+@inlined
+def _origin(view: View) -> int:
+    """The position of the first column of scores. A position is always in the same lane."""
+    return _seen(view, 0)[0] // LANES * LANES
+
+
+@helper
+def _pack(packed: np.ndarray, queries: np.ndarray) -> None:
+    rows, heads, dim = queries.shape
+    for row in range(rows):
+        for head in range(heads):
+            for i in range(0, dim, LANES):
+                lanes = first(dim - i)
+                store(packed[row * heads + head], i, lanes, load(queries[row, head], i, lanes, 0.0))
 
 
 @helper
 def _score(
-    weights: np.ndarray, queries: np.ndarray, keys: np.ndarray, paged: Paged, starts: np.ndarray
+    weights: np.ndarray, queries: np.ndarray, keys: np.ndarray, view: View, starts: np.ndarray
 ) -> None:
-    """Query-key products. Column 0 is the first position, rounded down to a whole vector."""
-    table, kv_head, start, stop = paged
+    """Every query's product with every key that any of the rows sees."""
+    table, kv_head, position, rows, _ = view
     _, kv_heads, dim, block_size = keys.shape
-    origin = start - start % LANES
+    origin, stop, stride = _origin(view), position + rows, weights.shape[1]
     entry, place = divmod(origin, block_size)
     for tile in range(origin, stop, _TILE_WIDTH):
         for v in range(CACHE_VECTORS):
@@ -170,21 +211,25 @@ def _score(
                 place += LANES
                 if place == block_size:
                     entry, place = entry + 1, 0
-        c = weights, tile - origin, weights.shape[1]
-        cache_tile(c, (queries, 0, dim), (keys, starts, block_size), len(queries), dim, False)
+        for q in range(0, len(queries), CACHE_ROWS):
+            c, a = (weights, q * stride + tile - origin, stride), (queries, q * dim, dim)
+            count = min(CACHE_ROWS, len(queries) - q)
+            cache_tile(c, a, (keys, starts, block_size), count, dim, False)
 
 
 @helper
 def _softmax(row: np.ndarray, start: int, stop: int, scale: float) -> float:
     """Turn `row[start:stop]` into weights and return their sum. Nothing outside it is read."""
+    low, last = start // LANES * LANES, stop // LANES * LANES
+    store(row, low, first(start - low), -np.inf)
+    store(row, last, ~first(stop - last), -np.inf)
     best = simd.splat(-np.inf)
-    for i in range(0, stop, LANES):
-        best = simd.maximum(load(row, i, first(stop - i) & ~first(start - i), -np.inf), best)
+    for i in range(low, stop, LANES):
+        best = simd.maximum(load(row, i, ALL, 0.0), best)
     peak = simd.lane_max(best)
     total = simd.splat(0.0)
-    for i in range(0, stop, LANES):
-        scores = load(row, i, first(stop - i) & ~first(start - i), -np.inf)
-        weights = simd.exp((scores - peak) * scale)
+    for i in range(low, stop, LANES):
+        weights = simd.exp((load(row, i, ALL, 0.0) - peak) * scale)
         store(row, i, ALL, weights)
         total = total + weights
     return simd.lane_sum(total)
@@ -192,29 +237,47 @@ def _softmax(row: np.ndarray, start: int, stop: int, scale: float) -> float:
 
 @helper
 def _mix(
-    out: np.ndarray,
+    sums: np.ndarray,
     weights: np.ndarray,
     values: np.ndarray,
-    paged: Paged,
-    sums: np.ndarray,
+    view: View,
+    dim: int,
     starts: np.ndarray,
 ) -> None:
-    """Turn scores into weights, and average the values by them. `sums` ends in the divisor."""
-    table, kv_head, start, stop = paged
+    """Turn scores into weights, and sum the values by them. Each of `sums` ends in its divisor."""
+    table, kv_head, _, rows, _ = view
     _, kv_heads, block_size, width = values.shape
-    heads, dim = out.shape
-    origin = start - start % LANES
-    for head in range(heads):
-        sums[head, -1] = _softmax(weights[head], start - origin, stop - origin, dim**-0.5)
-    for column in range(0, width, _TILE_WIDTH):
-        for entry in range(start // block_size, (stop - 1) // block_size + 1):
-            low, high = max(start, entry * block_size), min(stop, (entry + 1) * block_size)
+    heads, origin = len(sums) // rows, _origin(view)
+    for q in range(len(sums)):
+        start, stop = _seen(view, q // heads)
+        for i in range(0, sums.shape[1], LANES):
+            store(sums[q], i, ALL, 0.0)
+        sums[q, -1] = _softmax(weights[q], start - origin, stop - origin, dim**-0.5)
+
+    (first_start, first_stop), (last_start, last_stop) = _seen(view, 0), _seen(view, rows - 1)
+    for entry in range(first_start // block_size, (last_stop - 1) // block_size + 1):
+        block_start, block_stop = entry * block_size, (entry + 1) * block_size
+        # Rows take a block together only if each sees all of it, or a NaN might reach one.
+        together = rows if last_start <= block_start and block_stop <= first_stop else 1
+        for row in range(0, rows, together):
+            start, stop = _seen(view, row)
+            low, high = max(start, block_start), min(stop, block_stop)
             base = ((table[entry] * kv_heads + kv_head - entry) * block_size + low) * width
-            for v in range(CACHE_VECTORS):
-                starts[v] = base + min(column + v * LANES, width - LANES)
-            c, a = (sums, column, sums.shape[1]), (weights, low - origin, weights.shape[1])
-            cache_tile(c, a, (values, starts, width), heads, high - low, low > start)
-    for head in range(heads):
-        for i in range(0, dim, LANES):
-            mean = load(sums[head], i, ALL, 0.0) / sums[head, -1]
-            store(out[head], i, first(dim - i), mean)
+            for column in range(0, width if low < high else 0, _TILE_WIDTH):
+                for v in range(CACHE_VECTORS):
+                    starts[v] = base + min(column + v * LANES, width - LANES)
+                for q in range(row * heads, (row + together) * heads, CACHE_ROWS):
+                    c = sums, q * sums.shape[1] + column, sums.shape[1]
+                    a = weights, q * weights.shape[1] + low - origin, weights.shape[1]
+                    count = min(CACHE_ROWS, (row + together) * heads - q)
+                    cache_tile(c, a, (values, starts, width), count, high - low, True)
+
+
+@helper
+def _divide(out: np.ndarray, sums: np.ndarray) -> None:
+    rows, heads, dim = out.shape
+    for row in range(rows):
+        for head in range(heads):
+            total = sums[row * heads + head]
+            for i in range(0, dim, LANES):
+                store(out[row, head], i, first(dim - i), load(total, i, ALL, 0.0) / total[-1])

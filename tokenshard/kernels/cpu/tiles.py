@@ -23,7 +23,7 @@ _AVX512 = "+avx512f" in _FEATURES.split(",")
 # Tile shapes, in rows and vectors, that nearly fill the register file.
 PANEL_ROWS, PANEL_VECTORS = (12, 2) if _AVX512 else (6, 1)
 PANEL_WIDTH = PANEL_VECTORS * LANES
-CACHE_ROWS, CACHE_VECTORS = (4, 4) if _AVX512 else (4, 1)
+CACHE_ROWS, CACHE_VECTORS = (6, 4) if _AVX512 else (6, 1)
 
 _PREFETCH_BYTES = 2048
 
