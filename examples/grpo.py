@@ -34,7 +34,7 @@ def reward(text: str) -> float:
 
 
 def train(
-    model: str, steps: int, group: int = 8, tokens: int = 12, rate: float = 2e-5
+    model: str, steps: int, group: int = 8, tokens: int = 12, rate: float = 1e-4
 ) -> list[Step]:
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     optimiser = torch.optim.Adam(policy.parameters(), lr=rate)
@@ -92,7 +92,7 @@ def plot(history: list[Step], path: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--plot", default="grpo.png")
     arguments = parser.parse_args()
     plot(train(arguments.model, arguments.steps), arguments.plot)

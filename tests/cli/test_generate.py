@@ -47,6 +47,13 @@ def requests(tmp_path):
     return "--input=in.jsonl"
 
 
+def test_a_terminal_that_lacks_a_character_gets_it_spelled_out(tokenshard, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert tokenshard("--prompt=thé", "--logprobs=2")[0] == 0
+    assert terminal.buffer.getvalue().startswith(rb"th\xe9")
+
+
 def test_the_view_shows_text_probabilities_and_masks(tokenshard, driver):
     params = {"seed": 1, "top_k": 3, "logprobs": 2, "return_sampling_mask": True, "max_tokens": 2}
     choice = driver.generate("the", params)[0].outputs[0]

@@ -1,5 +1,6 @@
 """Internal. The `tokenshard` command."""
 
+import io
 import logging
 import os
 import sys
@@ -32,6 +33,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("tokenshard")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
