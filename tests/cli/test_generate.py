@@ -195,6 +195,38 @@ def test_resume_leaves_a_file_alone_that_does_not_answer_this_input(
         assert "cannot resume" in err
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.msgpack"])
+def test_resume_refuses_other_requests_under_the_same_ids(tokenshard, tmp_path, name):
+    tokenshard("--prompt=a", f"--output={name}")
+    content = (tmp_path / name).read_bytes()
+    for changed in "--prompt=b", "--prompt=a --top-k=2", "--prompt=a --served-model-name=b":
+        status, _, err = tokenshard(*changed.split(), f"--output={name}", "--resume")
+        assert (status, (tmp_path / name).read_bytes()) == (2, content)
+        assert "have changed" in err
+
+
+def test_a_profile_does_not_overwrite_the_output(tokenshard):
+    status, _, err = tokenshard("--prompt=a", "--output=o", "--profile=./o")
+    assert status == 2
+    assert "would overwrite --output" in err
+
+
+def test_a_line_may_use_vllms_name_for_ids_and_is_told_where_parameters_go(tokenshard, tmp_path):
+    (tmp_path / "in").write_text('{"prompt_token_ids": [4]}\n{"prompt": "a", "max_tokens": 1}')
+    _, out, _ = tokenshard("--input=in", "--max-tokens=1", "-tp", "1")
+    good, bad = map(json.loads, out.splitlines())
+    assert good["usage"]["prompt_tokens"] == 1
+    assert "'max_tokens' belongs in sampling_params" in bad["error"]["message"]
+
+
+def test_an_extension_is_found_in_the_current_folder(tokenshard, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    source = "class Seven:\n    picks_token = True\n    def __call__(self, *args): return 7"
+    (tmp_path / "seven.py").write_text(source)
+    _, out, _ = tokenshard("--prompt=a", "--sampler=seven:Seven", "--max-tokens=2", "--output=-")
+    assert json.loads(out)["choices"][0]["token_ids"] == [7, 7]
+
+
 def test_a_long_file_is_read_only_a_little_ahead(driver):
     from tokenshard.cli.batch import run_batch
     from tokenshard.cli.request_files import read_entries

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import ConfigError, Driver, EngineConfig, InvalidRequestError, SamplingParams
+from tokenshard.driver.settings import prepare
 
 FLOATS = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty".split()  # noqa: SIM905
 BAD_PARAMS = [
@@ -173,3 +175,9 @@ def test_a_checkpoint_without_a_tokenizer_takes_ids(tmp_path, checkpoint):
             driver.generate("text")
     with Driver(EngineConfig(str(tmp_path), tokenizer=checkpoint, executor="inline")) as driver:
         assert driver.generate("the")[0].prompt == "the"
+
+
+def test_settings_may_hold_paths_and_must_be_settings(checkpoint):
+    assert prepare(EngineConfig(Path(checkpoint))).name == checkpoint
+    with pytest.raises(ConfigError, match="expected an EngineConfig, got a str"):
+        Driver(checkpoint)

@@ -30,3 +30,13 @@ def test_the_profile_has_each_stage_of_each_step_on_each_rank(checkpoint, tmp_pa
 def test_a_profile_that_cannot_be_written_is_refused(checkpoint, tmp_path):
     with pytest.raises(ConfigError, match="cannot write the profile"):
         run(checkpoint, [], {}, profile=str(tmp_path / "no" / "trace.json"))
+
+
+def test_a_profile_overwrites_only_a_profile(checkpoint, tmp_path):
+    path = tmp_path / "trace.json"
+    for _ in range(2):
+        run(checkpoint, [], {}, profile=str(path))
+    path.write_text('["notes"]')
+    with pytest.raises(ConfigError, match="not a profile"):
+        run(checkpoint, [], {}, profile=str(path))
+    assert path.read_text() == '["notes"]'

@@ -152,6 +152,19 @@ def test_a_bad_update_changes_nothing_and_leaves_nothing_staged(
         assert_serves(driver, checkpoint)
 
 
+def test_nobody_waits_for_a_sender_that_has_given_up(checkpoint, newer):
+    with threaded_driver(checkpoint) as driver:
+        sender = WeightSender(2, timeout=3)
+        offer = sender.send(tensors_of(newer))
+        with pytest.raises(WeightUpdateError, match="1 of its 2 receivers came in time"):
+            driver.update_weights(offer)
+        with pytest.raises(WeightUpdateError, match="1 of its 2 receivers came in time"):
+            sender.wait()
+        with pytest.raises(WeightUpdateError, match="not offering"):
+            driver.update_weights(offer)
+        assert_serves(driver, checkpoint)
+
+
 def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatch):
     def dying(init, offer, tensors, *rest):
         send(init, offer, interrupted_values(tensors), *rest)

@@ -17,6 +17,7 @@ from tokenshard.schema.errors import CaptureError, ConfigError, InvalidRequestEr
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tokenshard")
 def cli() -> None:
     """A tensor-parallel LLM engine that returns the numbers behind each token."""
 

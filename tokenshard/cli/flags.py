@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import ConfigError
 
 CONFIG_VERSION = 1
+_SHORT = {"tensor_parallel_size": ["-tp"]}
 
 
 class _Lenient(click.ParamType):
@@ -77,6 +80,8 @@ def engine_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     settings |= given(values, EngineConfig.__struct_fields__)
     if "model" not in settings:
         raise click.UsageError("Missing argument 'MODEL'.")
+    if settings.get("sampler") or settings.get("logits_processors"):
+        sys.path.append(os.getcwd())  # where `python -m tokenshard` would find them
     return settings
 
 
@@ -107,7 +112,9 @@ def _flag(struct: type[msgspec.Struct], field: inspect.Field) -> Flag:
         name = f"{name}/--no-{name}"
     else:
         options = _value_options(kind)
-    flag = Flag([f"--{name}", field.name], default=None, help=text, **options)
+    flag = Flag(
+        [f"--{name}", *_SHORT.get(field.name, ()), field.name], default=None, help=text, **options
+    )
     flag.struct = struct
     return flag
 

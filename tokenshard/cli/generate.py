@@ -41,6 +41,7 @@ _ARRAYS_ONLY = "return_prompt_logits", "return_sample_logits", "prompt_logprob_t
 
 # Stores or shows a result, and returns the failure that it recorded, if any.
 Sink = Callable[[Entry, RequestOutput | Failure], Failure | None]
+Stamp = Callable[[Entry], str]  # an entry's fingerprint in this run
 
 
 @click.command(
@@ -55,7 +56,8 @@ Sink = Callable[[Entry, RequestOutput | Failure], Failure | None]
     "--input",
     "source",
     type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-    help="JSON Lines of generate requests, or - for standard input. Sampling flags are defaults.",
+    help="JSON Lines of generate requests, or - for standard input. Sampling flags are defaults. "
+    "Without max_tokens, a line runs to the checkpoint's max_new_tokens or the context's end.",
 )
 @click.option(
     "--output",
@@ -71,17 +73,25 @@ def generate(
     checked(SamplingParams, defaults, "sampling parameter")
     output = output or (STANDARD if source else None)
     _check_usage(prompts, source, output, resume, defaults)
+    if output and output.resolve() == Path(str(settings.get("profile", ""))).resolve():
+        raise click.UsageError("--profile would overwrite --output.")
+    model = str(settings.get("served_model_name", settings["model"]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as Ctrl-C does: tidily
+
+    def stamp(entry: Entry) -> str:
+        return reply_files.fingerprint(model, defaults, entry.text)
 
     with contextlib.ExitStack() as stack:
         entries = _entries(stack, prompts, source, defaults)
-        done, failed, keep = _skip_written(entries, output) if resume and output else (0, 0, 0)
+        done, failed, keep = 0, 0, 0
+        if resume and output:
+            done, failed, keep = _skip_written(entries, output, stamp)
 
         from tokenshard.driver.service import Service  # imports torch: not for bad usage
 
         with stderr.status("Starting the workers"):
             service = stack.enter_context(contextlib.closing(Service(settings)))
-        sink = _writer(stack, output, keep) if output else _viewer(service)
+        sink = _writer(stack, output, keep, stamp) if output else _viewer(service)
         bar = stack.enter_context(
             _progress(drawn=output not in (None, STANDARD) or not sys.stdout.isatty())
         )
@@ -129,7 +139,7 @@ def _entries(
     params = {"max_tokens": defaults.get("max_tokens", SamplingParams().max_tokens)}
     for number, prompt in enumerate(prompts, 1):
         request = GenerateRequest(prompt=prompt, sampling_params=params)
-        yield Entry(f"prompt {number}", f"prompt-{number}", request)
+        yield Entry(f"prompt {number}", f"prompt-{number}", request, prompt)
     if source:
         yield from read_entries(
             sys.stdin.buffer if source == STANDARD else stack.enter_context(source.open("rb"))
@@ -145,7 +155,7 @@ def _count(prompts: tuple[str, ...], source: Path | None) -> int | None:
         return len(prompts) + sum(1 for _ in read_lines(file))
 
 
-def _skip_written(entries: Iterator[Entry], output: Path) -> tuple[int, int, int]:
+def _skip_written(entries: Iterator[Entry], output: Path, stamp: Stamp) -> tuple[int, int, int]:
     """Pass over the entries that `output` answers: their count, their failures and their bytes."""
     done = failed = size = 0
     for written, end in reply_files.read_written(output) if output.exists() else ():
@@ -154,11 +164,16 @@ def _skip_written(entries: Iterator[Entry], output: Path) -> tuple[int, int, int
             expected = f"has {entry.request_id!r} there" if entry else "ends before it"
             found = f"its reply {done + 1} is to {written.request_id!r}"
             raise ConfigError(f"cannot resume {output}: {found}, but the input {expected}")
+        if written.fingerprint not in (None, stamp(entry)):
+            raise ConfigError(
+                f"cannot resume {output}: {entry.place}, the sampling flags or the model's name "
+                f"have changed since its reply {done + 1} was written"
+            )
         done, failed, size = done + 1, failed + bool(written.error), end
     return done, failed, size
 
 
-def _writer(stack: contextlib.ExitStack, output: Path, keep: int) -> Sink:
+def _writer(stack: contextlib.ExitStack, output: Path, keep: int, stamp: Stamp) -> Sink:
     file: BinaryIO = sys.stdout.buffer
     if output != STANDARD:
         file = stack.enter_context(output.open("ab"))
@@ -172,6 +187,7 @@ def _writer(stack: contextlib.ExitStack, output: Path, keep: int) -> Sink:
         else:
             echo = isinstance(entry.request, GenerateRequest) and entry.request.return_token_ids
             message = reply(entry.request_id, result, usage_of(result), echo)
+        message.fingerprint = stamp(entry)
         try:
             file.write(reply_files.serialise(message, framed))
         except OverflowError as error:

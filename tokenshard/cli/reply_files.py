@@ -1,5 +1,7 @@
 """Files of replies: JSON Lines, or MessagePack frames that each begin with their length."""
 
+import hashlib
+import json
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +21,12 @@ class Written(msgspec.Struct):
 
     format_version: int
     request_id: str
+    fingerprint: str | None = None
     error: Failure | None = None
+
+
+def fingerprint(*asked: object) -> str:
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_framed(path: Path) -> bool:

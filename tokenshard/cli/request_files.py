@@ -22,6 +22,7 @@ class Entry:
     place: str  # where it came from, such as "line 3"
     request_id: str
     request: GenerateRequest | InvalidRequestError
+    text: str  # as the user wrote it
 
 
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
@@ -49,4 +50,4 @@ def read_entries(file: BinaryIO) -> Iterator[Entry]:
                 raise InvalidRequestError("stream does not apply to a file", "stream")
         except InvalidRequestError as error:
             request = error
-        yield Entry(f"line {number}", request_id, request)
+        yield Entry(f"line {number}", request_id, request, line)

@@ -7,6 +7,7 @@ nothing behind that the next transfer could trip over. Neither side's default gr
 import contextlib
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -20,7 +21,8 @@ from torch import Tensor
 from tokenshard.schema.errors import WeightUpdateError
 from tokenshard.schema.weights import WEIGHT_DTYPES, TransferContents, TransferInit
 
-_OFFER_KEY = "offer"
+_OFFER_KEY = "offer"  # empty once the sender is done, or has given up
+_POLL_SECONDS = 0.005
 _CONNECT_TIMEOUT = timedelta(seconds=10)  # the sender's store is up before anyone is told of it
 
 
@@ -55,9 +57,13 @@ def send(
     device: torch.device,
     timeout: float,
 ) -> None:
-    with _joined(open_store(init), init, offer, 0, timeout) as broadcast:
-        for tensor in tensors:
-            broadcast(tensor.to(device).contiguous())
+    store = open_store(init)
+    try:
+        with _joined(store, init, offer, 0, timeout) as broadcast:
+            for tensor in tensors:
+                broadcast(tensor.to(device).contiguous())
+    finally:
+        store.set(_OFFER_KEY, "")
 
 
 def receive(
@@ -66,9 +72,7 @@ def receive(
     """The tensors of a broadcast, one at a time, on this engine's `rank`."""
     with _as_update_error("reaching the sender"):
         store = open_store(init)
-        offered = store.check([_OFFER_KEY]) and msgspec.json.decode(
-            store.get(_OFFER_KEY), type=Offer
-        )
+        offered = _standing_offer(store)
     if not offered or (offered.contents, offered.world_size) != (contents, init.world_size):
         raise WeightUpdateError("the sender is not offering these tensors to this many ranks")
     if offered.cuda and device.type != "cuda":
@@ -86,6 +90,23 @@ def receive(
             yield name, tensor
 
 
+def _standing_offer(store: dist.Store) -> Offer | None:
+    text = store.get(_OFFER_KEY) if store.check([_OFFER_KEY]) else b""
+    return msgspec.json.decode(text, type=Offer) if text else None
+
+
+def _meet(store: dist.Store, offer: Offer, rank: int, timeout: float) -> None:
+    """Wait for all the ranks. A backend would wait for one far longer, and NCCL for ever."""
+    keys = [f"{offer.id}/present/{peer}" for peer in range(offer.world_size)]
+    store.set(keys[rank], "")
+    deadline = time.monotonic() + timeout
+    while not store.check(keys):
+        if time.monotonic() > deadline or (rank and _standing_offer(store) != offer):
+            came = sum(store.check([key]) for key in keys[1:])
+            raise RuntimeError(f"{came} of its {len(keys) - 1} receivers came in time")
+        time.sleep(_POLL_SECONDS)
+
+
 @contextlib.contextmanager
 def _joined(
     store: dist.Store, init: TransferInit, offer: Offer, rank: int, timeout: float
@@ -94,6 +115,7 @@ def _joined(
     store.set_timeout(limit)
     own = dist.PrefixStore(offer.id, store)
     with _as_update_error("joining the broadcast"):
+        _meet(store, offer, rank, timeout)
         group = (
             _nccl(own, rank, offer, limit) if offer.cuda else _gloo(own, rank, offer, limit, init)
         )
@@ -113,9 +135,6 @@ def _joined(
 
 
 def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
-    # NCCL would wait for a missing rank for ever, where the store gives up at its timeout.
-    store.set(f"present/{rank}", "")
-    store.wait([f"present/{peer}" for peer in range(offer.world_size)])
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = limit
     # By default a watchdog ends this process when a peer dies. A group that is built with blocking

@@ -77,10 +77,10 @@ class Controls:
                 if PauseMode.KEEP in others or not engine.fleet.ready:
                     raise InvalidRequestError("cannot wait for requests that are frozen", "mode")
             engine.holds[cause] = mode
+            if mode is PauseMode.ABORT:  # in the same turn, or a frozen request might take a step
+                engine.abort(None)
 
         engine.between_steps(hold)
-        if mode is PauseMode.ABORT:
-            engine.abort(None)
         if mode is not PauseMode.KEEP:
             wait([request.done for request in engine.open_requests()])
 

@@ -1,5 +1,6 @@
 """Writes the stages of every step as a Chrome trace, which Perfetto and chrome://tracing open."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,14 @@ import msgspec
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.laps import Lap
 
+_START = b'[\n{"ph":"M"'
+
 
 class Profile:
     def __init__(self, path: str, ranks: int) -> None:
         try:
+            if _holds_something_else(path):
+                raise ConfigError(f"the profile would overwrite {path!r}, which is not a profile")
             self._file = open(path, "wb")  # noqa: SIM115 - `close` does
         except OSError as error:
             raise ConfigError(f"cannot write the profile {path!r}: {error.strerror}") from error
@@ -35,3 +40,10 @@ class Profile:
             self._separator + b"\n" + msgspec.json.encode(event | {"pid": 0, "tid": track})
         )
         self._separator = b","
+
+
+def _holds_something_else(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return not _START.startswith(file.read(len(_START)))

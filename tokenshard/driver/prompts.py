@@ -6,7 +6,7 @@ from typing import Any
 from tokenshard.driver.tokenizer import Tokenizer
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.fields import checked, plain
-from tokenshard.schema.prompts import Prompt, PromptLike
+from tokenshard.schema.prompts import Prompt, PromptLike, with_our_names
 
 _CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_template_kwargs"
 # Arguments of transformers' own, which would change what it does rather than reach the template.
@@ -27,7 +27,7 @@ def parse(prompt: PromptLike) -> Prompt:
     if isinstance(value, str):
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, Mapping):
-        fields = {"token_ids" if key == "prompt_token_ids" else key: v for key, v in value.items()}
+        fields = with_our_names(value)
     elif isinstance(value, list) and value and isinstance(value[0], Mapping):
         fields = {"messages": value}
     else:

@@ -37,6 +37,8 @@ class ServedModel:
 def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     """Raises one ConfigError that lists all that is wrong."""
     values = msgspec.structs.asdict(settings) if isinstance(settings, EngineConfig) else settings
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"expected an EngineConfig, got a {type(settings).__name__}")
     good, bad = check_fields(EngineConfig, values, "setting")
     problems = [problem.message for problem in bad]
 

@@ -91,6 +91,8 @@ def load(path: str) -> Any:
         extension = operator.attrgetter(name)(importlib.import_module(module))()
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
+        if module == "__main__":
+            reason += "; Ray workers do not run your script, so move the class to a module"
         raise ConfigError(f"cannot load extension {path!r}: {reason}") from error
     try:
         if type(extension).__call__ is LogitsProcessor.__call__:

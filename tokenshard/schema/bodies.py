@@ -8,7 +8,8 @@ import msgspec
 
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.fields import checked
-from tokenshard.schema.prompts import Prompt
+from tokenshard.schema.params import SamplingParams
+from tokenshard.schema.prompts import Prompt, with_our_names
 
 
 class GenerateRequest(Prompt, frozen=True, kw_only=True):
@@ -23,7 +24,10 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, body: Mapping[str, Any]) -> "GenerateRequest":
-        request = checked(cls, body, "field")
+        for name in SamplingParams.__struct_fields__:
+            if name in body:
+                raise InvalidRequestError(f"{name!r} belongs in sampling_params", name)
+        request = checked(cls, with_our_names(body), "field")
         if request.priority:
             raise InvalidRequestError(
                 "priority is not supported: requests run in order", "priority"

@@ -8,6 +8,7 @@ import reprlib
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -67,7 +68,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def plain(value: Any) -> Any:
-    """`value` with NumPy and torch values turned into Python's."""
+    """`value` with NumPy and torch values turned into Python's, and paths into text."""
+    if isinstance(value, PurePath):
+        return str(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple):

@@ -19,5 +19,11 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
+def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's Python interface calls the ids `prompt_token_ids`."""
+    alias = {} if "token_ids" in fields else {"prompt_token_ids": "token_ids"}
+    return {alias.get(name, name): value for name, value in fields.items()}
+
+
 PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids, chat messages, or a mapping with the fields of `Prompt`."""

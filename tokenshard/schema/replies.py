@@ -43,6 +43,7 @@ class GenerateReply(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     format_version: int
     request_id: str
+    fingerprint: str | None = None  # in a file: of what was asked, for resuming
     error: Failure | None = None
     usage: Usage | None = None
     choices: list[CompletionOutput] | None = None
@@ -80,6 +81,8 @@ def to_json(reply: GenerateReply, prompt_length: int) -> bytes:
         return msgspec.json.encode(reply)
     fields = msgspec.structs.asdict(reply)
     del fields["error"]
+    if reply.fingerprint is None:
+        del fields["fingerprint"]
     fields |= {
         "choices": [_choice(choice) for choice in reply.choices or ()],
         "prompt_logprobs": prompt_logprobs(reply.prompt_logprobs, prompt_length),

@@ -75,7 +75,7 @@ def _reply(request_id: str, echo: bool, parts: list[Part], usage: Usage | None) 
 
 def _json(request_id: str, echo: bool, parts: list[Part], usage: Usage | None) -> dict[str, Any]:
     fields = msgspec.structs.asdict(_reply(request_id, echo, parts, usage))
-    del fields["error"]
+    del fields["error"], fields["fingerprint"]
     if parts and parts[0].opens_prompt:
         fields |= outputs.prompt_fields(parts[0].prompt, parts[0].params)
     return fields | {"choices": array(_choice(part.choice) for part in parts)}
