@@ -17,14 +17,15 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several test processes, one takes all that needs Ray, and modules stay whole.
+    """With several test processes, modules stay whole, and those that share Ray clusters together.
 
-    Those with Ray take the longest, so they start first.
+    These take the longest, so they start first.
     """
     items.sort(key=lambda item: "integration" not in item.nodeid.partition("::")[0])
     for item in items:
         module = item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group("ray" if "integration" in module else module))
+        shares_ray = "integration" in module and not module.endswith("test_install.py")
+        item.add_marker(pytest.mark.xdist_group("ray" if shares_ray else module))
 
 
 @pytest.fixture(scope="session")
