@@ -18,7 +18,8 @@ from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
-_RUN_QUERIES = 24  # that share one read of the keys and values
+_RUN_QUERIES = 96  # that share one read of the keys and values
+_MIX_BLOCKS = 4  # of values in one tile: its sums stay in registers, and the blocks in L1
 _NO_NORM = np.empty(0, np.float32)
 
 
@@ -132,12 +133,12 @@ def _attention(
     kv_heads = keys.shape[1]
     # A task is a run of rows on one KV head. Tasks are dealt in turn: a prompt's later rows cost
     # more. Even rows that attend apart gain, since the choices of a request are neighbours.
-    run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (4 * parts)))
+    run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (6 * parts)))
     runs, most = -(-rows // run), run * group
     packed = np.empty((parts, most, dim), np.float32)
     weights = np.empty((parts, most, (window + run) // LANES * LANES + 3 * _TILE_WIDTH), np.float32)
     sums = np.empty((parts, most, values.shape[3] + _TILE_WIDTH), np.float32)
-    starts = np.empty((parts, LANES), np.int64)
+    starts = np.empty((parts, _MIX_BLOCKS, CACHE_VECTORS), np.int64)
     for part in prange(parts):
         for task in range(np.int64(part), runs * kv_heads, parts):
             kv_head, index = divmod(task, runs)
@@ -206,7 +207,7 @@ def _score(
     entry, place = divmod(origin, block_size)
     for tile in range(origin, stop, _TILE_WIDTH):
         for v in range(CACHE_VECTORS):
-            starts[v] = (table[entry] * kv_heads + kv_head) * dim * block_size + place
+            starts[0, v] = (table[entry] * kv_heads + kv_head) * dim * block_size + place
             if tile + (v + 1) * LANES < stop:  # past the end, score the last vector again
                 place += LANES
                 if place == block_size:
@@ -214,7 +215,7 @@ def _score(
         for q in range(0, len(queries), CACHE_ROWS):
             c, a = (weights, q * stride + tile - origin, stride), (queries, q * dim, dim)
             count = min(CACHE_ROWS, len(queries) - q)
-            cache_tile(c, a, (keys, starts, block_size), count, dim, False)
+            cache_tile(c, a, (keys, starts, block_size), count, (1, dim), False)
 
 
 @helper
@@ -255,22 +256,25 @@ def _mix(
         sums[q, -1] = _softmax(weights[q], start - origin, stop - origin, dim**-0.5)
 
     (first_start, first_stop), (last_start, last_stop) = _seen(view, 0), _seen(view, rows - 1)
-    for entry in range(first_start // block_size, (last_stop - 1) // block_size + 1):
-        block_start, block_stop = entry * block_size, (entry + 1) * block_size
-        # Rows take a block together only if each sees all of it, or a NaN might reach one.
-        together = rows if last_start <= block_start and block_stop <= first_stop else 1
+    entry = first_start // block_size
+    while entry * block_size < last_stop:
+        # Rows take blocks together only if each sees all of them, or a NaN might reach one.
+        whole = first_stop // block_size - entry if last_start <= entry * block_size else 0
+        blocks, together = (min(whole, _MIX_BLOCKS), rows) if whole > 0 else (1, 1)
         for row in range(0, rows, together):
             start, stop = _seen(view, row)
-            low, high = max(start, block_start), min(stop, block_stop)
-            base = ((table[entry] * kv_heads + kv_head - entry) * block_size + low) * width
+            low, high = max(start, entry * block_size), min(stop, (entry + 1) * block_size)
             for column in range(0, width if low < high else 0, _TILE_WIDTH):
-                for v in range(CACHE_VECTORS):
-                    starts[v] = base + min(column + v * LANES, width - LANES)
+                for span in range(blocks):
+                    base = (table[entry + span] * kv_heads + kv_head - entry) * block_size + low
+                    for v in range(CACHE_VECTORS):
+                        starts[span, v] = base * width + min(column + v * LANES, width - LANES)
                 for q in range(row * heads, (row + together) * heads, CACHE_ROWS):
                     c = sums, q * sums.shape[1] + column, sums.shape[1]
                     a = weights, q * weights.shape[1] + low - origin, weights.shape[1]
                     count = min(CACHE_ROWS, (row + together) * heads - q)
-                    cache_tile(c, a, (values, starts, width), count, high - low, True)
+                    cache_tile(c, a, (values, starts, width), count, (blocks, high - low), True)
+        entry += blocks
 
 
 @helper

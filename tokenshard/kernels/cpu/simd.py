@@ -105,6 +105,11 @@ def _at(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
 
 
+def _whole_or_part(builder: Any, lanes: Any) -> Any:
+    """Branch on whether these are all lanes: with AVX2, a masked access is far the slower."""
+    return builder.if_else(builder.icmp_signed("==", lanes, I64(ALL)), likely=True)
+
+
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine all lanes, by halves."""
     width = LANES
@@ -127,14 +132,25 @@ def splat(builder: Any, value: Any) -> Any:
 @_operation(_vector, types.Array, types.int64, types.int64, _vector)
 def load(builder: Any, array: Any, index: Any, lanes: Any, fill: Any) -> Any:
     """`array[index + lane]` in the given lanes, `fill` in the others, which are not read."""
-    args = _at(builder, array, index), I32(4), _flags(builder, lanes), fill
-    return call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *args)
+    pointer, result = _at(builder, array, index), cgutils.alloca_once(builder, FLOATS)
+    with _whole_or_part(builder, lanes) as (whole, part):
+        with whole:
+            builder.store(builder.load(pointer, align=4), result)
+        with part:
+            args = pointer, I32(4), _flags(builder, lanes), fill
+            builder.store(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *args), result)
+    return builder.load(result)
 
 
 @_operation(types.void, types.Array, types.int64, types.int64, _vector)
 def store(builder: Any, array: Any, index: Any, lanes: Any, value: Any) -> None:
-    args = value, _at(builder, array, index), I32(4), _flags(builder, lanes)
-    call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *args)
+    pointer = _at(builder, array, index)
+    with _whole_or_part(builder, lanes) as (whole, part):
+        with whole:
+            builder.store(value, pointer, align=4)
+        with part:
+            args = value, pointer, I32(4), _flags(builder, lanes)
+            call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *args)
 
 
 @_operation(_vector, _vector, _vector, _vector)

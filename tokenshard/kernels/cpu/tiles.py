@@ -27,6 +27,9 @@ CACHE_ROWS, CACHE_VECTORS = (6, 4) if _AVX512 else (6, 1)
 
 _PREFETCH_BYTES = 2048
 
+# Emits a loop over the depth. Its body gets the step, and the vectors of `b` at that step.
+Walk = Callable[[], contextlib.AbstractContextManager[tuple[Any, list[Any]]]]
+
 
 @contextlib.contextmanager
 def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
@@ -45,10 +48,9 @@ def _emit_tile(
     builder: Any,
     rows: tuple[Any, int],
     a: tuple[Any, Any],
-    load_b: Callable[[Any], list[Any]],
+    b: Walk,
     c: tuple[Any, Any],
     vectors: int,
-    depth: Any,
     accumulate: Any,
 ) -> None:
     """Emit `c (+)= a @ b`, unrolled once for each row count.
@@ -74,13 +76,12 @@ def _emit_tile(
             for total, cell in zip(sums, cells, strict=True):
                 builder.store(builder.load(cell, align=4), total)
 
-        with _rolled_loop(builder, depth) as step:
-            b_vectors = load_b(step)
+        with b() as (step, b_vectors):
             for r, row in enumerate(a_rows):
                 factor = spread(builder, builder.load(builder.gep(row, [step])))
-                for total, b in zip(sums[r * vectors :], b_vectors, strict=False):
-                    fused = call(builder, "llvm.fma.v16f32", FLOATS, factor, b, builder.load(total))
-                    builder.store(fused, total)
+                for total, vector in zip(sums[r * vectors :], b_vectors, strict=False):
+                    terms = factor, vector, builder.load(total)
+                    builder.store(call(builder, "llvm.fma.v16f32", FLOATS, *terms), total)
 
         for total, cell in zip(sums, cells, strict=True):
             builder.store(builder.load(total), cell, align=4)
@@ -123,17 +124,19 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
         ]
         out_width, depth, panel_width = (builder.extract_value(a.shape, 1) for a in arrays)
 
-        def load_b(step: Any) -> list[Any]:
-            pointer = builder.gep(arrays[2].data, [builder.mul(step, panel_width)])
-            # Hardware prefetch stops at each page boundary, which starves a one-row product.
-            as_bytes = builder.bitcast(pointer, cgutils.voidptr_t)
-            ahead = builder.gep(as_bytes, [I64(_PREFETCH_BYTES)])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-            return _load_panel_row(builder, pointer, panel.dtype)
+        @contextlib.contextmanager
+        def walk() -> Iterator[tuple[Any, list[Any]]]:
+            with _rolled_loop(builder, depth) as step:
+                pointer = builder.gep(arrays[2].data, [builder.mul(step, panel_width)])
+                # Hardware prefetch stops at each page boundary, which starves a one-row product.
+                as_bytes = builder.bitcast(pointer, cgutils.voidptr_t)
+                ahead = builder.gep(as_bytes, [I64(_PREFETCH_BYTES)])
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+                yield step, _load_panel_row(builder, pointer, panel.dtype)
 
         a, c = (arrays[1].data, depth), (arrays[0].data, out_width)
         count = args[3], PANEL_ROWS
-        _emit_tile(builder, count, a, load_b, c, PANEL_VECTORS, depth, cgutils.false_bit)
+        _emit_tile(builder, count, a, walk, c, PANEL_VECTORS, cgutils.false_bit)
 
     return types.void(out, x, panel, types.int64), generate
 
@@ -142,8 +145,9 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
 def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate: Any) -> Any:
     """`c (+)= a @ b` for up to CACHE_ROWS rows and CACHE_VECTORS vectors, all float32.
 
-    `c` and `a` are (array, offset, row stride). `b` is (array, starts, step): vector `v` at depth
-    `k` begins at element `starts[v] + k * step`, so each vector may lie in its own KV block.
+    `c` and `a` are (array, offset, row stride). `depth` is (spans, steps in each), and `b` is
+    (array, starts, stride): vector `v` at step `k` of span `s` begins at element
+    `starts[s, v] + k * stride`. So each vector, and each span, may lie in its own KV block.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -153,22 +157,25 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
 
         c_data, c_offset, c_stride = unpack(0)
         a_data, a_offset, a_stride = unpack(1)
-        b_data, starts, step = unpack(2)
+        b_data, starts, b_stride = unpack(2)
         starts = address(context, builder, b[1], starts, I64(0))
-        columns = [
-            builder.gep(b_data, [builder.load(builder.gep(starts, [I64(v)]))])
-            for v in range(CACHE_VECTORS)
-        ]
+        spans, steps = cgutils.unpack_tuple(builder, args[4])
 
-        def load_b(k: Any) -> list[Any]:
-            pointers = [builder.gep(column, [builder.mul(k, step)]) for column in columns]
-            return [
-                builder.load(builder.bitcast(p, FLOATS.as_pointer()), align=4) for p in pointers
-            ]
+        def read(start: Any, k: Any) -> Any:
+            pointer = builder.gep(b_data, [builder.add(start, builder.mul(k, b_stride))])
+            return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+        @contextlib.contextmanager
+        def walk() -> Iterator[tuple[Any, list[Any]]]:
+            with _rolled_loop(builder, spans) as span:
+                row = builder.gep(starts, [builder.mul(span, I64(CACHE_VECTORS))])
+                own = [builder.load(builder.gep(row, [I64(v)])) for v in range(CACHE_VECTORS)]
+                with _rolled_loop(builder, steps) as k:
+                    yield builder.add(builder.mul(span, steps), k), [read(s, k) for s in own]
 
         a_rows = builder.gep(a_data, [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride
         count = args[3], CACHE_ROWS
-        _emit_tile(builder, count, a_rows, load_b, c_rows, CACHE_VECTORS, args[4], args[5])
+        _emit_tile(builder, count, a_rows, walk, c_rows, CACHE_VECTORS, args[5])
 
-    return types.void(c, a, b, types.int64, types.int64, types.boolean), generate
+    return types.void(c, a, b, types.int64, types.UniTuple(types.int64, 2), types.boolean), generate
