@@ -104,7 +104,7 @@ def _run(
 
 
 def _finish(window: Window, request: Request) -> tuple[Window, Choice]:
-    request.done.result()
+    request.ending().result()
     (choice,) = request.choices
     if choice.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise EngineError(f"window {window.index} failed: {choice.error or 'it was aborted'}")

@@ -82,7 +82,7 @@ class Controls:
 
         engine.between_steps(hold)
         if mode is not PauseMode.KEEP:
-            wait([request.done for request in engine.open_requests()])
+            wait([request.ending() for request in engine.open_requests()])
 
 
 def _member(kind: type[E], value: str, name: str) -> E:

@@ -237,7 +237,7 @@ class Engine:
 
     def _publish(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request.finished and not request.done.done():
+            if request.finished and not request.done:
                 self.scheduler.remove(request)
                 with self._lock:
                     del self._requests[request.id]

@@ -29,11 +29,12 @@ class RequestHandle:
         return self._request.id
 
     def done(self) -> bool:
-        return self._request.done.done()
+        return self._request.done
 
     def result(self, timeout: float | None = None) -> RequestOutput:
         """The whole output, once the request has ended. Raises TimeoutError after `timeout` s."""
-        self._request.done.result(timeout)
+        if not self.done():
+            self._request.ending().result(timeout)
         return self._request.read(Cursor(), whole=True)
 
     def abort(self) -> None:
@@ -42,7 +43,7 @@ class RequestHandle:
             self._abort(self.request_id)
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
-        yield from asyncio.wrap_future(self._request.done).__await__()
+        yield from asyncio.wrap_future(self._request.ending()).__await__()
         return (yield from self._read_async(Cursor(), whole=True).__await__())
 
     def __iter__(self) -> Iterator[RequestOutput]:
@@ -67,7 +68,7 @@ class RequestHandle:
         if self._kind is not RequestOutputKind.FINAL_ONLY and not self._request.finished:
             return self._request.news(cursor)
         # The last item waits until the engine has let go of the request, and its id is free again.
-        return None if self.done() else self._request.done
+        return None if self.done() else self._request.ending()
 
     def _read(self, cursor: Cursor) -> RequestOutput:
         return self._request.read(cursor, whole=self._kind is not RequestOutputKind.DELTA)

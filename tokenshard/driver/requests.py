@@ -45,10 +45,13 @@ class Request:
         self.prompt_log = RowLog(row_format) if row_format else None
         self.num_cached_tokens: int | None = None
         self.lock = threading.Lock()  # held to change or to read the choices and the logs
-        self.done = _signal()
+        self.done = False  # finished, and the engine has let go of it
         self.watcher: Callable[[Request], None] | None = None  # told of news, by the engine
         self._text = text
+        # Made only for a waiter. A future is a dozen objects, which the collector would walk again
+        # and again in a long queue.
         self._change: Future[None] | None = None
+        self._ending: Future[None] | None = None
 
     @property
     def finished(self) -> bool:
@@ -77,14 +80,27 @@ class Request:
 
     def publish(self) -> None:
         """Wake whoever waits for news or for the end."""
-        if self.watcher and not self.done.done():
+        if self.watcher and not self.done:
             self.watcher(self)
         if change := self._change:  # a reader that sets it later has seen the news
             with self.lock:
                 self._change = None
             change.set_result(None)
-        if self.finished and not self.done.done():
-            self.done.set_result(None)
+        if self.finished and not self.done:
+            with self.lock:
+                self.done = True
+                ending = self._ending
+            if ending:
+                ending.set_result(None)
+
+    def ending(self) -> Future[None]:
+        """Something to wait on until the request is `done`."""
+        with self.lock:
+            if self._ending is None:
+                self._ending = _signal()
+                if self.done:
+                    self._ending.set_result(None)
+            return self._ending
 
     def news(self, cursor: Cursor) -> Future[None] | None:
         """Something to wait on until there is news after `cursor`, or None if there is already."""
