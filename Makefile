@@ -39,7 +39,9 @@ test-gpu: $(READY)
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
+# pip would compile bytecode on one core. Some packages ship files for other Pythons, which fail to.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
