@@ -68,7 +68,7 @@ def _ours(engine: Engine, capture: Capture) -> float:
     tally = Tally(min_context=1, worst=5, decode=spell_ids)
     for window, columns in compare.with_model(engine, capture, first=1):
         tally.add(window, columns)
-    return tally.report("reference", "candidate").mean_kld
+    return tally.all.figures().mean_kld
 
 
 @torch.inference_mode()

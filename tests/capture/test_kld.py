@@ -36,10 +36,14 @@ def expected_figures(reference, candidate, windows=WINDOWS, first=1, vocab=None)
     klds = (np.exp(log_p) * (log_p - log_q)).sum(1)
     true_p, true_q = (side[range(len(targets)), targets] for side in (log_p, log_q))
     delta = np.exp(true_q) - np.exp(true_p)
+    counts = np.array([len(ids[first:]) for ids in windows if ids[first:]])
+    deviations = [(part - klds.mean()).sum() for part in np.split(klds, counts.cumsum()[:-1])]
     shares = {"median": 50, "p90": 90, "p99": 99, "p999": 99.9, "max": 100}
     return klds, {
         "tokens": len(targets),
+        "windows": len(counts),
         "mean_kld": klds.mean(),
+        "mean_kld_window_stderr": np.std(deviations, ddof=1) * len(counts) ** 0.5 / len(klds),
         "mean_kld_stderr": klds.std(ddof=1) / len(klds) ** 0.5,
         **{f"{name}_kld": np.percentile(klds, share) for name, share in shares.items()},
         "reference_perplexity": np.exp(-true_p.mean()),
@@ -184,7 +188,8 @@ def test_the_table_and_the_plot_show_text_as_text(checkpoint, int8, tmp_path):
     capture(checkpoint, tmp_path / "text", tmp_path / "capture")
     files = "--json", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
     run = tokenshard("kld", named, "--reference", tmp_path / "capture", "--worst=99", *files)
-    assert "weight error only" in run.err
+    assert "Weight error only" in run.out
+    assert "One window gives no error estimate" in run.out
     assert r"[bold]\x1b[2J" in run.out
     assert "\x1b" not in run.out
     assert f"{json.loads(files[1].read_text())['mean_kld']:.4g}" in run.out
@@ -199,11 +204,12 @@ def test_the_table_and_the_plot_show_text_as_text(checkpoint, int8, tmp_path):
         ("--plot=plot.gif", "must end in .png"),
         ("--logits={0}", "MODEL does not go with --logits"),
         (f"--min-context={CONTEXT}", "nothing is left to score"),
+        ("{0} --served-model-name=x", "goes with one MODEL only"),
         ("--max-model-len=32", "max_model_len is 32"),
     ],
 )
 def test_bad_usage_is_refused_before_the_run(flags, message, checkpoint, reference):
-    run = tokenshard("kld", checkpoint, "--reference", reference, flags.format(reference))
+    run = tokenshard("kld", checkpoint, "--reference", reference, *flags.format(reference).split())
     assert (run.status, run.out) == (2, "")
     assert message in run.err
 

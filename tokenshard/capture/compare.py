@@ -12,7 +12,7 @@ from tokenshard.capture.divergence import compare
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.probes import Divergence
 from tokenshard.capture.reader import Capture
-from tokenshard.capture.report import Columns
+from tokenshard.capture.report import Candidate, Columns
 from tokenshard.capture.saved_logits import SavedLogits
 from tokenshard.capture.windows import Window
 from tokenshard.driver.engine import Engine
@@ -20,6 +20,7 @@ from tokenshard.driver.intake.settings import ServedModel
 from tokenshard.driver.intake.tokenizer import Tokenizer
 from tokenshard.schema.config import Numerics
 from tokenshard.schema.errors import CaptureError
+from tokenshard.weights.checkpoint import open_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def check_tokenizer(capture: Capture, tokenizer: Tokenizer | None, name: str) ->
 def candidate_engine(model: ServedModel, capture: Capture) -> Iterator[Engine]:
     """An engine for `model` whose workers also hold the capture's head."""
     check_tokenizer(capture, model.tokenizer, model.name)
-    scoring.check_length(model, capture.manifest.longest, "capture with a shorter --context")
+    model = scoring.with_length(model, capture.manifest.longest, "capture with a shorter --context")
     head = capture.head(_shared_ids(capture, model.setup.spec.vocab_size))
     with contextlib.closing(Engine(scoring.with_probe(model, Divergence.spec(head)))) as engine:
         if (numerics := identity.of_numerics(engine)) != capture.numerics:
@@ -58,6 +59,16 @@ def candidate_engine(model: ServedModel, capture: Capture) -> Iterator[Engine]:
         elif numerics.mode != Numerics.EXACT:
             logger.warning("KL includes rounding, since the numerics are %s", numerics.mode)
         yield engine
+
+
+def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
+    model, numerics = engine.model, identity.of_numerics(engine)
+    assert model.setup.checkpoint is not None
+    with open_checkpoint(model.setup.checkpoint, model.setup.revision) as checkpoint:
+        size = sum(path.stat().st_size for path in checkpoint.paths)
+    kinds = {"the KV cache" if "kv_cache" in key else "activations" for key in model.not_applied}
+    rounds = numerics != capture.numerics or numerics.mode != Numerics.EXACT
+    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds)
 
 
 def with_model(engine: Engine, capture: Capture, first: int) -> Compared:

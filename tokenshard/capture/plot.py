@@ -1,6 +1,8 @@
-"""A picture of a comparison: how KL is distributed, and how it changes along a window."""
+"""Pictures of a comparison: one candidate's KL in detail, or several candidates' against size."""
 
+import itertools
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,21 +11,68 @@ from matplotlib.figure import Figure
 
 from tokenshard.capture import files
 from tokenshard.capture.report import Report, Tally
+from tokenshard.capture.statement import mean_with_error, what_was_measured
+from tokenshard.capture.uncertainty import window_stderr
 
 _BARS, _POINTS = 60, 32
 _MARKS = {"median": "median_kld", "mean": "mean_kld", "99%": "p99_kld", "99.9%": "p999_kld"}
+_MARKERS = "osD^vP*"  # Seven of them and ten colours tell 70 candidates apart.
+_LINE_HEIGHT = 0.17  # inches
 
 
-def save(report: Report, tally: Tally, title: str, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    figure.suptitle(textwrap.fill(title, 100), parse_math=False, fontsize="medium")
-    left, right = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    _distribution(left, report, tally.all.klds)
-    _along_window(right, tally)
-    for axes in left, right:
+def one_candidate(report: Report, tally: Tally) -> Figure:
+    figure = _page(f"{report.candidate} against {report.reference}", [report], height=3.3)
+    _distribution(figure.add_subplot(1, 2, 1), report, tally.all.klds)
+    _along_window(figure.add_subplot(1, 2, 2), tally)
+    return figure
+
+
+def against_size(reports: Sequence[Report], failed: Sequence[str]) -> Figure:
+    labels = [f"{textwrap.fill(r.candidate, 44)}\nKL {mean_with_error(r)}" for r in reports]
+    height = max(4, 1 + _LINE_HEIGHT * sum(label.count("\n") + 2 for label in labels))
+    missing = [f"{name} failed, and is not shown." for name in failed]
+    figure = _page(f"KL from {reports[0].reference}, against size", reports, height, missing)
+    axes = figure.add_subplot()
+    unit, scale = ("GB", 1e9) if max(r.size_bytes or 0 for r in reports) >= 1e9 else ("MB", 1e6)
+    handles = []
+    for place, (report, marker) in enumerate(zip(reports, itertools.cycle(_MARKERS))):
+        size, colour = (report.size_bytes or 0) / scale, f"C{place}"
+        mean, error = report.mean_kld, report.mean_kld_window_stderr
+        handles.append(
+            axes.errorbar(size, mean, error, fmt=marker, color=colour, capsize=6, markersize=5)
+            if mean
+            # Zero has no place on a logarithmic axis, so only the size is marked.
+            else axes.axvline(size, color=colour, linestyle=":")
+        )
+    if any(report.mean_kld for report in reports):
+        axes.set_yscale("log")
+    axes.set(xlabel=f"size of the weight files ({unit})", ylabel="mean KL divergence (nats)")
+    axes.margins(0.1)
+    axes.grid(color="#e5e5e5")
+    legend = axes.legend(
+        handles, labels, frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     with files.replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+
+
+def _page(title: str, reports: Sequence[Report], height: float, more: Sequence[str] = ()) -> Figure:
+    """A figure with its title above, and what was measured below."""
+    heading = textwrap.wrap(title, 100)
+    footer = textwrap.wrap(" ".join([*what_was_measured(reports), *more]), 135)
+    height += _LINE_HEIGHT * (len(heading) + len(footer))
+    figure = Figure(figsize=(9, height), layout="constrained")
+    figure.suptitle("\n".join(heading), parse_math=False, fontsize="medium")
+    figure.supxlabel("\n".join(footer), parse_math=False, fontsize="small", x=0.01, ha="left")
+    return figure
 
 
 def _distribution(axes: Axes, report: Report, klds: np.ndarray) -> None:
@@ -43,9 +92,17 @@ def _distribution(axes: Axes, report: Report, klds: np.ndarray) -> None:
 
 
 def _along_window(axes: Axes, tally: Tally) -> None:
-    sums, counts = tally.by_position
-    positions = tally.min_context + np.arange(len(sums))
-    groups = np.array_split(np.arange(len(sums)), min(_POINTS, len(sums)))
-    means = [sums[group].sum() / counts[group].sum() for group in groups]
-    axes.plot([positions[group].mean() for group in groups], means, marker=".")
+    """The mean of each stretch of positions, in a band of one standard error."""
+    windows = tally.all.by_window()
+    longest = max(map(len, windows))
+    stretches = np.array_split(np.arange(longest), min(_POINTS, longest))
+    means, errors = np.zeros((2, len(stretches)))
+    for point, stretch in enumerate(stretches):
+        parts = [klds[stretch[0] : stretch[-1] + 1] for klds in windows]
+        sums = np.array([part.sum(dtype=np.float64) for part in parts])
+        counts = np.array([len(part) for part in parts])
+        means[point], errors[point] = sums.sum() / counts.sum(), window_stderr(sums, counts) or 0
+    context = [tally.min_context + stretch.mean() for stretch in stretches]
+    axes.plot(context, means, marker=".")
+    axes.fill_between(context, means - errors, means + errors, alpha=0.25, linewidth=0)
     axes.set(xlabel="tokens of context", ylabel="mean KL divergence (nats)", ylim=(0, None))

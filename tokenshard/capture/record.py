@@ -37,7 +37,8 @@ def record(
     shard_tokens: int,
     progress: scoring.Progress,
 ) -> Manifest:
-    scoring.check_length(model, corpus.longest + recipe.generate, "lower --context or --generate")
+    longest = corpus.longest + recipe.generate
+    model = scoring.with_length(model, longest, "lower --context or --generate")
     if recipe.teacher_top_k > (vocab := model.setup.spec.vocab_size):
         raise CaptureError(
             f"--teacher-top-k is {recipe.teacher_top_k}, but the model has {vocab} ids"

@@ -4,11 +4,12 @@ import array
 import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
+from tokenshard.capture.uncertainty import window_stderr
 from tokenshard.capture.windows import Window
 
 FORMAT_VERSION = 1
@@ -22,11 +23,13 @@ class Figures(msgspec.Struct, kw_only=True):
     """KL is from reference to candidate, in nats. A delta is candidate less reference."""
 
     tokens: int
+    windows: int
     reference_perplexity: float
     candidate_perplexity: float
     perplexity_ratio: float
     mean_kld: float
     mean_kld_stderr: float | None  # as if positions were independent; None for a single one
+    mean_kld_window_stderr: float | None  # taken over windows; None for a single one
     median_kld: float
     p90_kld: float
     p99_kld: float
@@ -54,10 +57,31 @@ class Position(msgspec.Struct, kw_only=True):
     candidate_top: Token
 
 
+class Candidate(msgspec.Struct, frozen=True):
+    """What was compared with the reference."""
+
+    candidate: str
+    source: Literal["weights", "logits"]
+    size_bytes: int | None = None  # of its weight files
+    left_out: tuple[str, ...] = ()  # what its checkpoint quantises besides the weights
+    includes_rounding: bool = False  # as its numerics are not the capture's, or are not exact
+
+
+class Failure(msgspec.Struct):
+    """Stands in for the report of one of several candidates."""
+
+    candidate: str
+    error: str
+
+
 class Report(Figures, kw_only=True):
     format_version: int = FORMAT_VERSION
     reference: str
-    candidate: str
+    candidate: str  # This field and the next four are those of `Candidate`.
+    source: Literal["weights", "logits"]
+    size_bytes: int | None
+    left_out: tuple[str, ...]
+    includes_rounding: bool
     min_context: int
     text: Figures | None = None  # apart, if there are positions of both kinds
     generated: Figures | None = None
@@ -67,6 +91,7 @@ class Report(Figures, kw_only=True):
 class Totals:
     def __init__(self) -> None:
         self._klds = array.array("f")
+        self._counts = array.array("q")  # of positions, in each window that has any
         self._sums = np.zeros(5)
 
     def __len__(self) -> int:
@@ -76,8 +101,15 @@ class Totals:
     def klds(self) -> np.ndarray:
         return np.frombuffer(self._klds, np.float32)
 
+    def by_window(self) -> list[np.ndarray]:
+        return np.split(self.klds, np.cumsum(self._counts[:-1], dtype=np.int64))
+
     def add(self, columns: Columns, where: slice) -> None:
-        self._klds.frombytes(columns["kld"][where].tobytes())
+        """Add a part of one window."""
+        if not len(klds := columns["kld"][where]):
+            return
+        self._klds.frombytes(klds.tobytes())
+        self._counts.append(len(klds))
         log_p = columns["reference_logprob"][where].astype(np.float64)
         log_q = columns["candidate_logprob"][where].astype(np.float64)
         delta = np.exp(log_q) - np.exp(log_p)
@@ -90,13 +122,16 @@ class Totals:
         median, p90, p99, p999, most = np.percentile(klds, [50, 90, 99, 99.9, 100]).tolist()
         with np.errstate(over="ignore"):
             reference, candidate, ratio = np.exp([-log_p, -log_q, log_p - log_q]).tolist()
+        sums = np.array([window.sum(dtype=np.float64) for window in self.by_window()])
         return Figures(
             tokens=count,
+            windows=len(sums),
             reference_perplexity=reference,
             candidate_perplexity=candidate,
             perplexity_ratio=ratio,
             mean_kld=float(klds.mean()),
             mean_kld_stderr=float(klds.std(ddof=1)) / math.sqrt(count) if count > 1 else None,
+            mean_kld_window_stderr=window_stderr(sums, np.array(self._counts)),
             median_kld=median,
             p90_kld=p90,
             p99_kld=p99,
@@ -112,7 +147,6 @@ class Tally:
     def __init__(self, min_context: int, worst: int, decode: Decode) -> None:
         self.min_context, self._keep, self._decode = min_context, worst, decode
         self.all, self._text, self._generated = Totals(), Totals(), Totals()
-        self.by_position = np.zeros((2, 0))  # the sum of KL and the count, from `min_context` on
         self._worst: list[Position] = []
 
     def add(self, window: Window, columns: Columns) -> None:
@@ -122,25 +156,18 @@ class Tally:
         self._text.add(columns, slice(text))
         self._generated.add(columns, slice(text, None))
 
-        if (missing := len(klds) - self.by_position.shape[1]) > 0:
-            self.by_position = np.pad(self.by_position, [(0, 0), (0, missing)])
-        self.by_position[:, : len(klds)] += [klds, np.ones_like(klds)]
-
         floor = self._worst[-1].kld if self._worst and len(self._worst) == self._keep else 0
         rows = [row for row in np.argsort(-klds, kind="stable")[: self._keep] if klds[row] > floor]
         found = [self._position(window, columns, int(row)) for row in rows]
         self._worst = heapq.nlargest(self._keep, self._worst + found, key=lambda p: p.kld)
 
-    def report(self, reference: str, candidate: str) -> Report:
+    def report(self, reference: str, candidate: Candidate) -> Report:
         fields: dict[str, Any] = msgspec.structs.asdict(self.all.figures())
+        fields |= msgspec.structs.asdict(candidate)
         if self._text and self._generated:
             fields |= {"text": self._text.figures(), "generated": self._generated.figures()}
         return Report(
-            reference=reference,
-            candidate=candidate,
-            min_context=self.min_context,
-            worst=self._worst,
-            **fields,
+            reference=reference, min_context=self.min_context, worst=self._worst, **fields
         )
 
     def _position(self, window: Window, columns: Columns, row: int) -> Position:

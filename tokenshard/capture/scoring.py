@@ -52,12 +52,17 @@ def with_probe(model: engine_settings.ServedModel, probe: ProbeSpec) -> engine_s
     return dataclasses.replace(model, setup=msgspec.structs.replace(model.setup, probe=probe))
 
 
-def check_length(model: engine_settings.ServedModel, tokens: int, remedy: str) -> None:
+def with_length(
+    model: engine_settings.ServedModel, tokens: int, remedy: str
+) -> engine_settings.ServedModel:
+    """The model for windows of up to `tokens`, so that its cache need not hold anything longer."""
     if tokens > model.setup.max_model_len:
         raise CaptureError(
             f"a window has up to {tokens} tokens, but max_model_len is "
             f"{model.setup.max_model_len}; {remedy}"
         )
+    setup = msgspec.structs.replace(model.setup, max_model_len=tokens)
+    return dataclasses.replace(model, setup=setup)
 
 
 def score(

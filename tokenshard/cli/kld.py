@@ -2,32 +2,28 @@
 
 import contextlib
 import importlib.util
-import logging
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import msgspec
 
 from tokenshard.capture import files
 from tokenshard.capture.reader import Capture
-from tokenshard.capture.report import Tally, spell_ids
+from tokenshard.capture.report import Failure, Report
 from tokenshard.cli import flags, kld_view
-from tokenshard.cli.meter import meter
+from tokenshard.cli.kld_comparison import Comparison
 from tokenshard.cli.output_paths import OutputFile
 from tokenshard.cli.terminal import printable
 from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import TokenshardError
-
-if TYPE_CHECKING:
-    from tokenshard.driver.intake.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 STANDARD = Path("-")
 
 
 @click.command(cls=flags.Command, params=flags.engine_parameters())
+@click.argument("more_models", nargs=-1, metavar="[MODEL]...")
 @click.option(
     "--reference",
     required=True,
@@ -63,9 +59,10 @@ STANDARD = Path("-")
 @click.option(
     "--plot",
     type=OutputFile(".png", ".svg", ".pdf"),
-    help="Draw the distribution of KL, and its mean along a window, to a .png, .svg or .pdf file.",
+    help="Draw KL to a .png, .svg or .pdf file: in detail for one MODEL, against size for several.",
 )
 def kld(
+    more_models: tuple[str, ...],
     reference: Path,
     logits: Path | None,
     min_context: int,
@@ -74,52 +71,92 @@ def kld(
     plot: Path | None,
     **values: Any,
 ) -> None:
-    """Measure the KL divergence from a captured reference to MODEL, over the whole vocabulary.
+    """Measure the KL divergence from a captured reference to each MODEL, over the whole vocabulary.
 
-    A quantised MODEL is dequantised as it loads, so this measures the error of its weights only.
+    Activations and the KV cache are never quantised, so this measures weight error only.
     """
-    _check_usage(logits, json_path, plot, values)
+    _check_usage(bool(more_models), logits, json_path, plot, values)
     settings = {} if logits else flags.engine_settings(values)
     capture = Capture(reference)
     if min_context >= (longest := capture.manifest.longest):
         message = f"The capture's longest window has {longest} tokens, so nothing is left to score."
         raise click.BadParameter(message, param_hint="--min-context")
 
-    from tokenshard.capture import compare, saved_logits, scoring  # These import torch.
+    comparison = Comparison(capture, min_context, worst)
+    if more_models:
+        _several(comparison, [settings["model"], *more_models], settings, json_path, plot)
+        return
 
-    with meter("Comparing") as progress, contextlib.ExitStack() as stack:
-        if logits:
-            saved = saved_logits.SavedLogits(logits, capture)
-            name, tokenizer = str(logits), _tokenizer(capture, values["tokenizer"])
-            compared = compare.with_logits(saved, capture, min_context)
-        else:
-            model = scoring.prepare(settings)
-            name, tokenizer = model.name, model.tokenizer
-            engine = stack.enter_context(compare.candidate_engine(model, capture))
-            compared = compare.with_model(engine, capture, min_context)
-        tally = Tally(min_context, worst, tokenizer.decode if tokenizer else spell_ids)
-        for window, columns in compared:
-            tally.add(window, columns)
-            progress(window.index + 1, capture.manifest.text.windows)
+    from tokenshard.capture import scoring  # This imports torch.
 
-    report = tally.report(capture.manifest.model.name, name.encode(errors="replace").decode())
-    encoded = msgspec.json.format(msgspec.json.encode(report)) + b"\n"
-    if json_path == STANDARD:
-        click.echo(encoded, nl=False)
+    if logits:
+        report, tally = comparison.of_logits(logits, values["tokenizer"])
     else:
-        kld_view.show(report)  # This comes first, so that a full disk does not lose the result.
-        if json_path:
-            with files.replacing(json_path) as file:
-                file.write(encoded)
+        report, tally = comparison.of_model(scoring.prepare(settings))
+    if json_path != STANDARD:
+        kld_view.show_one(report)  # This comes first, so that a full disk does not lose the result.
+    _write_json(report, json_path)
     if plot:
-        from tokenshard.capture.plot import save
+        from tokenshard.capture.plot import one_candidate, save
 
-        save(report, tally, printable(f"{report.candidate} against {report.reference}"), plot)
+        save(one_candidate(_for_plot(report), tally), plot)
+
+
+def _several(
+    comparison: Comparison,
+    names: Sequence[str],
+    settings: dict[str, Any],
+    json_path: Path | None,
+    plot: Path | None,
+) -> None:
+    """What has been measured is kept, whether a later candidate fails or the run is cut short."""
+    results: list[Report | Failure] = []
+    reports: list[Report] = []
+    try:
+        for result in comparison.of_models(names, settings):
+            results.append(result)
+            if isinstance(result, Report):
+                reports.append(result)
+                if json_path != STANDARD:
+                    with contextlib.suppress(OSError):  # The last write, below, reports it.
+                        _write_json(results, json_path)
+    finally:
+        if reports:
+            if json_path != STANDARD:
+                kld_view.show_several(reports[0].reference, results)
+            _write_json(results, json_path)
+    if plot and reports:
+        from tokenshard.capture.plot import against_size, save
+
+        failed = [printable(result.candidate) for result in results if isinstance(result, Failure)]
+        save(against_size([_for_plot(report) for report in reports], failed), plot)
+    sys.exit(0 if len(reports) == len(names) else 1)
+
+
+def _write_json(value: object, path: Path | None) -> None:
+    encoded = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    if path == STANDARD:
+        click.echo(encoded, nl=False)
+    elif path:
+        with files.replacing(path) as file:
+            file.write(encoded)
+
+
+def _for_plot(report: Report) -> Report:
+    names = {"reference": printable(report.reference), "candidate": printable(report.candidate)}
+    return msgspec.structs.replace(report, **names)
 
 
 def _check_usage(
-    logits: Path | None, json_path: Path | None, plot: Path | None, values: dict[str, Any]
+    several: bool,
+    logits: Path | None,
+    json_path: Path | None,
+    plot: Path | None,
+    values: dict[str, Any],
 ) -> None:
+    if several:
+        for name in flags.given(values, ["served_model_name", "profile"]):
+            raise click.UsageError(f"--{name.replace('_', '-')} goes with one MODEL only.")
     if logits:
         for name in flags.given(
             values, {"config", *EngineConfig.__struct_fields__} - {"tokenizer"}
@@ -131,20 +168,3 @@ def _check_usage(
         raise click.UsageError("--logits, --json and --plot must name different files.")
     if plot and not importlib.util.find_spec("matplotlib"):
         raise click.UsageError("--plot needs matplotlib: install tokenshard[plot].")
-
-
-def _tokenizer(capture: Capture, given: str | None) -> "Tokenizer | None":
-    """With saved logits, a tokenizer only shows the worst positions, so it may be missing."""
-    from tokenshard.capture.compare import check_tokenizer
-    from tokenshard.driver.intake.model_files import load_tokenizer
-
-    name = given or capture.manifest.model.name
-    try:
-        tokenizer = load_tokenizer(name)
-        check_tokenizer(capture, tokenizer, name)
-    except TokenshardError:
-        if given:
-            raise
-        logger.warning("the capture's tokenizer is not at %s; give --tokenizer to see text", name)
-        return None
-    return tokenizer

@@ -1,22 +1,24 @@
-"""A KL report on the terminal."""
+"""KL reports on the terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenshard.capture.report import Figures, Position, Report
+from tokenshard.capture.report import Failure, Figures, Position, Report
+from tokenshard.capture.statement import mean_with_error, what_was_measured
 from tokenshard.cli.terminal import printable
 
+_UNLIMITED_WIDTH = 10_000
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "Scored tokens": lambda f: f"{f.tokens:,}",
     "Perplexity, reference": lambda f: f"{f.reference_perplexity:,.4f}",
     "  candidate": lambda f: f"{f.candidate_perplexity:,.4f}",
     "  ratio": lambda f: f"{f.perplexity_ratio:,.5f}",
     "KL in nats, mean": lambda f: f"{f.mean_kld:.4g}",
-    "  its standard error": lambda f: "" if f.tokens == 1 else f"{f.mean_kld_stderr:.2g}",
+    "  its standard error": lambda f: "" if f.windows == 1 else f"{f.mean_kld_window_stderr:.2g}",
     "  median": lambda f: f"{f.median_kld:.4g}",
     "  90th percentile": lambda f: f"{f.p90_kld:.4g}",
     "  99th percentile": lambda f: f"{f.p99_kld:.4g}",
@@ -26,18 +28,49 @@ _ROWS: dict[str, Callable[[Figures], str]] = {
     "  root mean square": lambda f: f"{f.rms_delta_p:.3%}",
     "Same top token": lambda f: f"{f.same_top_token:.2%}",
 }
+_COLUMNS: dict[str, Callable[[Report], str]] = {
+    "Size": lambda r: filesize.decimal(r.size_bytes or 0),
+    "Mean KL\nin nats": mean_with_error,
+    "99th\npercentile": lambda r: f"{r.p99_kld:.3g}",
+    "Same top\ntoken": _ROWS["Same top token"],
+    "Perplexity\nratio": _ROWS["  ratio"],
+}
 
 
-def show(report: Report) -> None:
+def show_one(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"Reference  {_line(report.reference)}", soft_wrap=True)
     console.print(f"Candidate  {_line(report.candidate)}", soft_wrap=True)
     console.print()
     console.print(_table(report))
+    _state(console, [report])
     if report.worst:
         console.print("\nWorst positions, with the true token in brackets", style="bold")
     for position in report.worst:
         console.print(_position(position), soft_wrap=True)
+
+
+def show_several(reference: str, results: Sequence[Report | Failure]) -> None:
+    """A row for each, in the order given."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"Reference  {_line(reference)}\n", soft_wrap=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Candidate", overflow="fold")
+    for title in _COLUMNS:
+        table.add_column(title, justify="right", no_wrap=True)
+    for result in results:
+        cells = [c(result) for c in _COLUMNS.values()] if isinstance(result, Report) else ["failed"]
+        table.add_row(Text(_line(result.candidate)), *cells)
+    if not console.is_terminal:  # A file or a pipe has room for whole names.
+        console.width = _UNLIMITED_WIDTH
+    console.print(table)
+    _state(console, [result for result in results if isinstance(result, Report)])
+
+
+def _state(console: Console, reports: Sequence[Report]) -> None:
+    console.print()
+    for sentence in what_was_measured(reports):
+        console.print(_line(sentence), soft_wrap=True)
 
 
 def _table(report: Report) -> Table:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from rich import progress
 
-from tokenshard.cli.terminal import stderr
+from tokenshard.cli.terminal import printable, stderr
 
 logger = logging.getLogger(__name__)
 
@@ -20,22 +20,27 @@ def meter(
 ) -> Iterator[Callable[[int, int | None], None]]:
     """Gives a function to call with how many items are done, and their total if it is known.
 
-    `summary` words the line for a log, which by default counts a capture's windows.
+    `summary` words the line for a log, and its caller logs the last one. By default the line
+    counts a capture's windows, and the last is logged here.
     """
     bar = progress.Progress(
-        *progress.Progress.get_default_columns(),
+        progress.TextColumn("{task.description}", markup=False),  # It may hold a model's name.
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
         progress.MofNCompleteColumn(),
         console=stderr,
         transient=True,
         redirect_stdout=False,
         disable=not (draw and stderr.is_terminal),
     )
-    task, logged = bar.add_task(label, total=None), time.monotonic()
+    task, logged = bar.add_task(printable(label), total=None), time.monotonic()
 
     def update(done: int, total: int | None) -> None:
         nonlocal logged
         bar.update(task, completed=done, total=total)
-        if not stderr.is_terminal and time.monotonic() > logged + _LOG_INTERVAL:
+        is_last = done == total and not summary
+        if not stderr.is_terminal and (is_last or time.monotonic() > logged + _LOG_INTERVAL):
             logged = time.monotonic()
             logger.info(summary() if summary else f"{label}: {done} of {total} windows")
 

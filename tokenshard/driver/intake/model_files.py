@@ -54,6 +54,7 @@ class ModelFiles:
                 f"quantization={settings.quantization!r}: {name} is not quantised, and weights are "
                 "not quantised as they load; leave the setting out, or give a quantised checkpoint"
             )
+        self.not_applied = tuple(schemes.not_applied) if schemes else ()
         if settings.hf_overrides:
             config = overridden(config, settings.hf_overrides)
         self.spec = spec_of(config, self._folder / "config.json")

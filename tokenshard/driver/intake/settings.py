@@ -32,6 +32,7 @@ class ServedModel:
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]
+    not_applied: tuple[str, ...] = ()  # config keys that quantise activations or the KV cache
 
     @property
     def name(self) -> str:
@@ -101,7 +102,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     setup = msgspec.structs.replace(setup, draft=find_draft(speculation, setup, tokenizer))
     eos = {*files.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ())}
     eos = {token for token in eos if 0 <= token < files.spec.vocab_size}
-    return ServedModel(setup, tokenizer, frozenset(eos), generation)
+    return ServedModel(setup, tokenizer, frozenset(eos), generation, files.not_applied)
 
 
 def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:

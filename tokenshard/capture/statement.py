@@ -1,0 +1,40 @@
+"""Says in words what a comparison measured. The table and the plot carry the same words."""
+
+from collections.abc import Sequence
+
+from tokenshard.capture.report import Report
+
+
+def what_was_measured(reports: Sequence[Report]) -> list[str]:
+    """Sentences about reports on the same capture."""
+    first = reports[0]
+    scored = f"{_count(first.tokens, 'token')} in {_count(first.windows, 'window')}"
+    if first.min_context > 1:
+        scored += f", each with at least {first.min_context} before it"
+    sentences = [f"KL is from reference to candidate, over the whole vocabulary, on {scored}."]
+    if first.windows > 1:
+        sentences.append("Errors are one standard error, taken over windows.")
+    else:
+        sentences.append("One window gives no error estimate; capture a longer text for that.")
+
+    if first.source == "logits":
+        return [*sentences, "The logits were saved by another run, so all of its error counts."]
+    if any(report.includes_rounding for report in reports):
+        scope = "Weight error and rounding, as the numerics are not exactly the capture's"
+    else:
+        scope = "Weight error only"
+    sentences.append(f"{scope}: activations and the KV cache are not quantised.")
+    return sentences + [
+        f"{report.candidate} also quantises {' and '.join(report.left_out)}, which is left out."
+        for report in reports
+        if report.left_out
+    ]
+
+
+def mean_with_error(report: Report) -> str:
+    error = report.mean_kld_window_stderr
+    return f"{report.mean_kld:.4g}" + (f" ± {error:.2g}" if error else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

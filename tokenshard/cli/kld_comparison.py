@@ -1,0 +1,116 @@
+"""Runs candidates against a capture for `tokenshard kld`, and shows the progress.
+
+The methods import the engine themselves, so that bad usage does not have to wait for torch.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenshard.capture.reader import Capture
+from tokenshard.capture.report import Candidate, Failure, Report, Tally, spell_ids
+from tokenshard.capture.statement import mean_with_error
+from tokenshard.cli.meter import meter
+from tokenshard.cli.terminal import stderr
+from tokenshard.schema.errors import ConfigError, TokenshardError
+
+if TYPE_CHECKING:
+    from tokenshard.capture.compare import Compared
+    from tokenshard.driver.intake.settings import ServedModel
+    from tokenshard.driver.intake.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    capture: Capture
+    min_context: int
+    worst: int
+
+    def of_models(
+        self, names: Sequence[str], settings: Mapping[str, Any]
+    ) -> Iterator[Report | Failure]:
+        """In order, with one model loaded at a time."""
+        from tokenshard.capture import scoring
+
+        # All are checked before any runs, so that a mistyped name shows at once.
+        models: list[ServedModel | Failure] = []
+        for name in names:
+            try:
+                models.append(scoring.prepare({**settings, "model": name}))
+            except (TokenshardError, OSError) as error:
+                models.append(Failure(_encodable(name), _encodable(str(error))))
+        failures = [model for model in models if isinstance(model, Failure)]
+        if len(failures) == len(models):
+            raise ConfigError.listing(list(dict.fromkeys(failure.error for failure in failures)))
+        for failure in failures:
+            logger.error("%s failed: %s", failure.candidate, failure.error)
+
+        for model in models:
+            yield model if isinstance(model, Failure) else self._attempt(model)
+
+    def of_model(self, model: "ServedModel") -> tuple[Report, Tally]:
+        from tokenshard.capture import compare
+
+        with contextlib.ExitStack() as stack:
+            with stderr.status("Starting the workers"):
+                engine = stack.enter_context(compare.candidate_engine(model, self.capture))
+            candidate = compare.describe(engine, self.capture, _encodable(model.name))
+            compared = compare.with_model(engine, self.capture, self.min_context)
+            return self._sum_up(candidate, compared, model.tokenizer)
+
+    def of_logits(self, path: Path, tokenizer: str | None) -> tuple[Report, Tally]:
+        from tokenshard.capture import compare, saved_logits
+
+        saved = saved_logits.SavedLogits(path, self.capture)
+        candidate = Candidate(_encodable(str(path)), "logits")
+        compared = compare.with_logits(saved, self.capture, self.min_context)
+        return self._sum_up(candidate, compared, _tokenizer(self.capture, tokenizer))
+
+    def _attempt(self, model: "ServedModel") -> Report | Failure:
+        try:
+            report, _ = self.of_model(model)
+        except (TokenshardError, OSError) as error:
+            logger.error("%s failed: %s", model.name, error)
+            return Failure(_encodable(model.name), _encodable(str(error)))
+        logger.info("%s has a mean KL of %s", model.name, mean_with_error(report))
+        return report
+
+    def _sum_up(
+        self, candidate: Candidate, compared: "Compared", tokenizer: "Tokenizer | None"
+    ) -> tuple[Report, Tally]:
+        tally = Tally(self.min_context, self.worst, tokenizer.decode if tokenizer else spell_ids)
+        manifest = self.capture.manifest
+        with meter(f"Comparing {candidate.candidate}") as progress:
+            for window, columns in compared:
+                progress(window.index, manifest.windows)
+                tally.add(window, columns)
+            # The last windows may have been too short to score.
+            progress(manifest.windows, manifest.windows)
+        return tally.report(manifest.model.name, candidate), tally
+
+
+def _encodable(text: str) -> str:
+    """A path may hold bytes that are not UTF-8, which JSON cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def _tokenizer(capture: Capture, given: str | None) -> "Tokenizer | None":
+    """With saved logits, a tokenizer only shows the worst positions, so it may be missing."""
+    from tokenshard.capture.compare import check_tokenizer
+    from tokenshard.driver.intake.model_files import load_tokenizer
+
+    name = given or capture.manifest.model.name
+    try:
+        tokenizer = load_tokenizer(name)
+        check_tokenizer(capture, tokenizer, name)
+    except TokenshardError:
+        if given:
+            raise
+        logger.warning("the capture's tokenizer is not at %s; give --tokenizer to see text", name)
+        return None
+    return tokenizer
