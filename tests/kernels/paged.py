@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from tokenshard.kernels.interface import Batch, KVCache
+from tokenshard.kernels.interface import Batch, Canvases, KVCache
 from tokenshard.schema.arithmetic import cdiv
 
 NO_BLOCK = 2**31 - 1
@@ -40,10 +40,11 @@ class PagedLayer:
         )
         self.cache = KVCache(keys, values, self.tables, block_size)
 
-    def step(self, counts, slack=0, attend=True):
+    def step(self, counts, slack=0, attend=True, canvases=()):
         """Advance each sequence by its count; return (queries, outputs), each split by sequence.
 
-        `slack` loosens `max_length`, as a plan made ahead of time does.
+        `slack` loosens `max_length`, as a plan made ahead of time does. The sequences that
+        are listed in `canvases` attend both ways among their rows.
         """
         spans = [(i, self.fed[i], self.fed[i] + n) for i, n in enumerate(counts) if n]
         tables, size = self.tables.roll(1, 0), self.cache.block_size
@@ -65,9 +66,13 @@ class PagedLayer:
         qkv = torch.cat([self.sequences[0][:0], *(self.sequences[i][a:b] for i, a, b in spans)])
         kernels, heads, cache = self.kernels, self.heads, replace(self.cache, block_tables=tables)
         queries = kernels.rope_and_cache(qkv, self.rotary, self.norm, heads, batch, cache)
-        outputs = (
-            kernels.attention(queries, heads, batch, cache, self.window) if attend else queries
-        )
+        starts = torch.full((len(tables),), -1)
+        for i in canvases:
+            starts[i + 1] = self.fed[i] - counts[i]
+        both_ways = Canvases(starts, counts[canvases[0]]) if canvases else None
+        outputs = queries
+        if attend:
+            outputs = kernels.attention(queries, heads, batch, cache, self.window, both_ways)
         return queries.split(counts), outputs.split(counts)
 
     def skip(self, counts):

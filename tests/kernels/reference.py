@@ -25,6 +25,11 @@ def silu_mul(gate_up):
     return gate * gate.sigmoid() * up
 
 
+def gelu_mul(gate_up):
+    gate, up = gate_up.double().chunk(2, dim=-1)
+    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+
+
 def route(logits, k, renormalise):
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
     weights = logits.double().softmax(1).gather(1, ids)
@@ -56,6 +61,8 @@ def rope(qkv, rotary, norm, heads):
     if norm is not None:
         queries = rms_norm(queries, norm.query_weight, norm.eps)
         keys = rms_norm(keys, norm.key_weight, norm.eps)
+        if norm.value_weight is not None:
+            values = rms_norm(values, norm.value_weight, norm.eps)
     return rotate(queries, rotary[: len(qkv)]), rotate(keys, rotary[: len(qkv)]), values
 
 

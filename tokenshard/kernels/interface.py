@@ -97,6 +97,15 @@ class HeadNorm:
     query_weight: Tensor  # float32 [head_dim]
     key_weight: Tensor  # float32 [head_dim]
     eps: float
+    value_weight: Tensor | None = None  # float32 [head_dim], if values are normed too
+
+
+@dataclass(frozen=True, slots=True)
+class Canvases:
+    """The sequences whose rows are a diffusion model's canvas. A batch holds a canvas whole."""
+
+    starts: Tensor  # int64 [slots]: the canvas's first position, or -1 if the slot runs causally
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +233,9 @@ class Kernels(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up` for [rows, 2 * width], whose first half is the gate."""
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        """Like `silu_mul`, with the tanh approximation of GELU."""
+
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
         """`sigmoid(gate) * x`."""
 
@@ -234,8 +246,10 @@ class Kernels(Protocol):
         `renormalise` over the chosen. `log` (int32 [rows or more, k]) gets a copy of the ids.
         """
 
-    def prepare_experts_gate_up(self, weight: Tensor, experts: int) -> GroupedLinear:
-        """`silu(gate) * up` of each choice, from [rows, in] to [rows, k * width].
+    def prepare_experts_gate_up(
+        self, weight: Tensor, experts: int, gelu: bool = False
+    ) -> GroupedLinear:
+        """`silu(gate) * up` or `gelu(gate) * up` of each choice: [rows, in] to [rows, k * width].
 
         `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
         """
@@ -271,9 +285,18 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, heads: Heads, batch: Batch, cache: KVCache, window: int | None
+        self,
+        queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: KVCache,
+        window: int | None,
+        canvases: Canvases | None = None,
     ) -> Tensor:
-        """Causal attention, scaled by `dim ** -0.5`, over the last `window` positions or all."""
+        """Causal attention, scaled by `dim ** -0.5`, over the last `window` positions or all.
+
+        Every row of a canvas sees the whole canvas, and what its first row would see before it.
+        """
 
     def causal_conv(self, x: Tensor, weight: Tensor, batch: Batch, state: ConvState) -> Tensor:
         """SiLU of each channel's filter over the last positions of `x` [rows, channels].

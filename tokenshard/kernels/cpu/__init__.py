@@ -3,7 +3,7 @@
 from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
 from tokenshard.kernels.cpu.draw import bitmap_ids, draw
-from tokenshard.kernels.cpu.elementwise import add_rms_norm, sigmoid_mul, silu_mul
+from tokenshard.kernels.cpu.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cpu.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cpu.gated_delta import gated_delta
 from tokenshard.kernels.cpu.matmul import prepare_linear
@@ -32,6 +32,7 @@ __all__ = [
     "commit_tokens",
     "draw",
     "gated_delta",
+    "gelu_mul",
     "next_rows",
     "noise",
     "pad_batch",

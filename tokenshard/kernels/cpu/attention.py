@@ -13,21 +13,29 @@ from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.rope import paging
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
-from tokenshard.kernels.interface import Batch, Heads, KVCache
+from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
 _RUN_QUERIES = 96  # that share one read of the keys and values
 _MIX_BLOCKS = 4  # of values in one tile: its sums stay in registers, and the blocks in L1
 _MAX_SCORES = 2**22  # that a thread holds at once; in longer contexts, fewer rows attend together
 _SCORE_MARGIN = 3 * _TILE_WIDTH  # past a row of scores, for tiles that overhang it
+_NO_CANVASES = np.empty(0, np.int64)
 
 
 def attention(
-    queries: Tensor, heads: Heads, batch: Batch, cache: KVCache, window: int | None
+    queries: Tensor,
+    heads: Heads,
+    batch: Batch,
+    cache: KVCache,
+    window: int | None,
+    canvases: Canvases | None = None,
 ) -> Tensor:
     out, parts = activations(*queries.shape), threads()
     window = min(window or batch.max_length, batch.max_length)
-    most, widest = max(_RUN_QUERIES, heads.group), window + _RUN_QUERIES + _SCORE_MARGIN
+    canvas_length = canvases.length if canvases else 0
+    most = max(_RUN_QUERIES, heads.group)
+    widest = window + canvas_length + _RUN_QUERIES + _SCORE_MARGIN
     scores = max(heads.group * widest, min(most * widest, _MAX_SCORES))
     sum_width = cache.values.shape[3] + _TILE_WIDTH
     shape = len(queries), heads.queries, heads.dim
@@ -39,6 +47,8 @@ def attention(
         heads.group,
         heads.offset,
         window,
+        canvases.starts.numpy() if canvases else _NO_CANVASES,
+        canvas_length,
         *paging(batch, cache),
         activations(parts, most * heads.dim).numpy().reshape(parts, most, heads.dim),
         activations(parts, scores + -scores % LANES).numpy(),
@@ -58,6 +68,8 @@ def _attention(
     group: int,
     offset: int,
     window: int,
+    canvas_starts: np.ndarray,
+    canvas_length: int,
     slots: np.ndarray,
     positions: np.ndarray,
     tables: np.ndarray,
@@ -71,7 +83,7 @@ def _attention(
     _, query_heads, dim = queries.shape
     kv_heads, longest = keys.shape[1], 0
     for row in range(rows):
-        longest = max(longest, min(window, positions[row] + 1))
+        longest = max(longest, min(window, positions[row] + 1) + canvas_length)
     # A task is a run of rows on one KV head. Parts take tasks in turn, because a prompt's later
     # rows cost more. Runs also help in decode, where the choices of a request share their blocks.
     run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (6 * parts)))
@@ -86,7 +98,8 @@ def _attention(
         row, end = index * run, min(rows, (index + 1) * run)
         while row < end:
             count = adjacent_rows(slots[row:end], positions[row:end])
-            view = tables[slots[row]], kv_head, positions[row], count, window
+            canvas = canvas_starts[slots[row]] if canvas_length else -1, canvas_length
+            view = tables[slots[row]], kv_head, positions[row], count, window, canvas
             mine = packed[part, : count * (high - low)]
             _pack(mine, queries[row : row + count, low:high])
             _score(weights, mine, keys, view, starts[part])
@@ -96,8 +109,8 @@ def _attention(
 
 
 # What adjacent rows of a sequence see: their block table and KV head, the first one's position,
-# how many they are, and the window.
-View = tuple[np.ndarray, int, int, int, int]
+# how many they are, the window, and the start (-1 if they are causal) and length of their canvas.
+View = tuple[np.ndarray, int, int, int, int, tuple[int, int]]
 
 
 @inlined
@@ -115,7 +128,9 @@ def adjacent_rows(slots: np.ndarray, positions: np.ndarray) -> int:
 @inlined
 def _seen(view: View, row: int) -> tuple[int, int]:
     """The first, and one past the last, of the positions that a row attends to."""
-    _, _, position, _, window = view
+    _, _, position, _, window, (canvas_start, canvas_length) = view
+    if canvas_start >= 0:
+        return max(0, canvas_start + 1 - window), canvas_start + canvas_length
     return max(0, position + row + 1 - window), position + row + 1
 
 
@@ -140,9 +155,9 @@ def _score(
     weights: np.ndarray, queries: np.ndarray, keys: np.ndarray, view: View, starts: np.ndarray
 ) -> None:
     """Every query's product with every key that any of the rows sees."""
-    table, kv_head, position, rows, _ = view
+    table, kv_head, _, rows, _, _ = view
     _, kv_heads, dim, block_size = keys.shape
-    origin, stop, stride = _origin(view), position + rows, weights.shape[1]
+    origin, stop, stride = _origin(view), _seen(view, rows - 1)[1], weights.shape[1]
     entry, place = divmod(origin, block_size)
     for tile in range(origin, stop, _TILE_WIDTH):
         for v in range(CACHE_VECTORS):
@@ -185,7 +200,7 @@ def _mix(
     starts: np.ndarray,
 ) -> None:
     """Turn scores into weights, and sum the values by them. Each of `sums` ends in its divisor."""
-    table, kv_head, _, rows, _ = view
+    table, kv_head, _, rows, _, _ = view
     _, kv_heads, block_size, width = values.shape
     heads, origin = len(sums) // rows, _origin(view)
     for q in range(len(sums)):

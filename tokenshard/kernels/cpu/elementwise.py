@@ -1,5 +1,7 @@
 """The norm and the activations."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
@@ -19,9 +21,17 @@ def add_rms_norm(
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
+    return _gated(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    return _gated(gate_up, gelu=True)
+
+
+def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
     rows, width = gate_up.shape
     out = activations(rows, width // 2)
-    launch(_silu_mul, rows, out.numpy(), gate_up.numpy())
+    launch(_act_mul, rows, out.numpy(), gate_up.numpy(), int(gelu))
     return out
 
 
@@ -35,6 +45,14 @@ def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
 def sigmoid(x: simd.Vector) -> simd.Vector:
     decay = simd.exp(0.0 - simd.maximum(x, 0.0 - x))
     return simd.where(simd.above(x, 0.0), 1.0, decay) / (decay + 1.0)
+
+
+@inlined
+def activate(x: simd.Vector, gelu: int) -> simd.Vector:
+    """SiLU, or GELU's tanh approximation, which is also `x` times a sigmoid."""
+    if gelu:
+        return x * sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
+    return x * sigmoid(x)
 
 
 @helper
@@ -72,13 +90,15 @@ def _add_rms_norm(
 
 
 @helper
-def _silu_mul(part: int, parts: int, rows: int, out: np.ndarray, gate_up: np.ndarray) -> None:
+def _act_mul(
+    part: int, parts: int, rows: int, out: np.ndarray, gate_up: np.ndarray, gelu: int
+) -> None:
     width = out.shape[1]
     for row in share(rows, part, parts):
         for i in range(0, width, LANES):
             lanes = first(width - i)
             gate, up = load(gate_up[row], i, lanes, 0.0), load(gate_up[row], width + i, lanes, 0.0)
-            store(out[row], i, lanes, gate * sigmoid(gate) * up)
+            store(out[row], i, lanes, activate(gate, gelu) * up)
 
 
 @helper

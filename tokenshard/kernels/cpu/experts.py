@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.elementwise import sigmoid
+from tokenshard.kernels.cpu.elementwise import activate, sigmoid
 from tokenshard.kernels.cpu.jit import cdiv, helper, share, threads
 from tokenshard.kernels.cpu.matmul import copy_row, pack, row_blocks, unpack
 from tokenshard.kernels.cpu.recording import activations, launch
@@ -14,8 +14,8 @@ from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import GroupedLinear, Routes
 
 
-def prepare_experts_gate_up(weight: Tensor, experts: int) -> GroupedLinear:
-    return _GateUp(weight, 2 * experts)
+def prepare_experts_gate_up(weight: Tensor, experts: int, gelu: bool = False) -> GroupedLinear:
+    return _GateUp(weight, experts, gelu)
 
 
 def prepare_experts_down(weight: Tensor, experts: int) -> GroupedLinear:
@@ -58,11 +58,15 @@ class _PackedStack:
 
 
 class _GateUp(_PackedStack):
+    def __init__(self, weight: Tensor, experts: int, gelu: bool) -> None:
+        super().__init__(weight, 2 * experts)
+        self._gelu = int(gelu)
+
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
         out = activations(rows, k * self._width)
         by_choice = out.numpy().reshape(rows * k, self._width)
-        launch(_gate_up, rows, by_choice, x.numpy(), k, *self._operands(routes))
+        launch(_gate_up, rows, by_choice, x.numpy(), k, self._gelu, *self._operands(routes))
         return out
 
 
@@ -88,6 +92,7 @@ def _gate_up(
     out: np.ndarray,
     x: np.ndarray,
     k: int,
+    gelu: int,
     panels: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
@@ -113,7 +118,7 @@ def _gate_up(
                         for offset in range(0, PANEL_WIDTH, LANES):
                             column = panel * PANEL_WIDTH + offset
                             gate = load(gates[i], offset, ALL, 0.0)
-                            value = gate * sigmoid(gate) * load(ups[i], offset, ALL, 0.0)
+                            value = activate(gate, gelu) * load(ups[i], offset, ALL, 0.0)
                             store(
                                 out[choices[tile.start + i]], column, first(width - column), value
                             )

@@ -40,6 +40,7 @@ def rope_and_cache(
         rotary.numpy(),
         norm.query_weight.numpy() if norm else _NO_NORM,
         norm.key_weight.numpy() if norm else _NO_NORM,
+        _NO_NORM if norm is None or norm.value_weight is None else norm.value_weight.numpy(),
         float(norm.eps) if norm else 0.0,
         *paging(batch, cache),
         activations(threads(), heads.dim).numpy(),
@@ -57,6 +58,7 @@ def _rope_and_cache(
     rotary: np.ndarray,
     query_norm: np.ndarray,
     key_norm: np.ndarray,
+    value_norm: np.ndarray,
     eps: float,
     slots: np.ndarray,
     positions: np.ndarray,
@@ -78,7 +80,12 @@ def _rope_and_cache(
             for d in range(dim):
                 # An infinite key could score minus infinity, and so go unnoticed.
                 keys[block, head, d, place] = rotated[d] if abs(rotated[d]) < np.inf else np.nan
-                values[block, head, place, d] = qkv[row, query_heads + kv_heads + head, d]
+            value = qkv[row, query_heads + kv_heads + head]
+            if len(value_norm):
+                normalise(rotated, value, value_norm, eps)
+                value = rotated
+            for d in range(dim):
+                values[block, head, place, d] = value[d]
 
 
 @helper

@@ -29,7 +29,7 @@ from tokenshard.kernels.cuda.attention_split import (
 )
 from tokenshard.kernels.cuda.rope import cache_index
 from tokenshard.kernels.cuda.runtime import dot
-from tokenshard.kernels.interface import Batch, Heads, KVCache
+from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 from tokenshard.schema.arithmetic import cdiv
 
 TILE_KEYS = tl.constexpr(64)
@@ -85,6 +85,7 @@ def _attend(
     positions: tl.tensor,
     row_starts: tl.tensor,
     block_tables: tl.tensor,
+    canvas_starts: tl.tensor,  # as in `Canvases`, or None
     sequences: tl.int32,
     max_blocks: tl.int32,
     query_heads: tl.int32,
@@ -113,9 +114,14 @@ def _attend(
     first_position = tl.load(positions + first_row).to(tl.int32)
     start = tl.maximum(first_position + first_lane // GROUP - window + 1, 0)
     end = first_position + tl.minimum((first_lane + LANES - 1) // GROUP + 1, rows)
+    slot = tl.load(slots + first_row)
+    if canvas_starts is not None:
+        in_canvas = tl.load(canvas_starts + slot) >= 0
+        start = tl.where(in_canvas, tl.maximum(first_position - window + 1, 0), start)
+        end = tl.where(in_canvas, first_position + rows, end)
     start = tl.maximum(start, first_span_here * SPAN)
     end = tl.minimum(end, (first_span_here + quota) * SPAN)
-    table = block_tables + tl.load(slots + first_row) * max_blocks
+    table = block_tables + slot * max_blocks
 
     within = tl.arange(0, LANES)[:, None]
     lane = first_lane + within
@@ -144,7 +150,10 @@ def _attend(
 
             scores = dot(query, tl.trans(key), tl.full((LANES, TILE_KEYS), 0, tl.float32))
             age = position - at[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores * SCALE, -float("inf"))
+            seen = (age >= 0) & (age < window)
+            if canvas_starts is not None:
+                seen |= in_canvas & wanted[None, :]
+            scores = tl.where(seen, scores * SCALE, -float("inf"))
             new_peak = tl.maximum(span_peak, tl.max(scores, 1)[:, None])
             fade, shares = tl.exp2(span_peak - new_peak), tl.exp2(scores - new_peak)
             span_peak = new_peak
@@ -168,8 +177,14 @@ def _attend(
 
 
 def attention(
-    queries: Tensor, heads: Heads, batch: Batch, cache: KVCache, window: int | None
+    queries: Tensor,
+    heads: Heads,
+    batch: Batch,
+    cache: KVCache,
+    window: int | None,
+    canvases: Canvases | None = None,
 ) -> Tensor:
+    canvas_starts = canvases.starts if canvases else None
     window = min(window or NO_WINDOW, NO_WINDOW)
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
     tilings = tilings_for(tile_dim * queries.itemsize)
@@ -195,6 +210,7 @@ def attention(
             batch.positions,
             batch.row_starts,
             cache.block_tables,
+            canvas_starts,
             len(batch.row_starts) - 1,
             cache.block_tables.stride(0),
             heads.queries,
@@ -210,5 +226,5 @@ def attention(
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-    merge(out, split, heads, batch, window)
+    merge(out, split, heads, batch, window, canvas_starts)
     return out

@@ -142,6 +142,8 @@ def _merge_spans(
     partial_starts: tl.tensor,
     row_starts: tl.tensor,
     positions: tl.tensor,
+    slots: tl.tensor,
+    canvas_starts: tl.tensor,  # as in `Canvases`, or None
     sequences: tl.int32,
     query_heads: tl.int32,
     kv_heads: tl.int32,
@@ -171,6 +173,10 @@ def _merge_spans(
     weight = tl.full((TILE_HEADS, 1), 0, tl.float32)
     total = tl.full((TILE_HEADS, TILE_DIM), 0, tl.float32)
     start, end = tl.maximum(position - window + 1, 0) // SPAN, position // SPAN + 1
+    if canvas_starts is not None:
+        in_canvas = tl.load(canvas_starts + tl.load(slots + row)) >= 0
+        start = tl.where(in_canvas, first_span, start)
+        end = tl.where(in_canvas, first_span + spans, end)
     for span in tl.range(start, end, num_stages=4):
         at = origin + (span - first_span) * kv_heads * rows * group
         span_peak, span_weight = tl.load(peaks + at, live, 0.0), tl.load(weights + at, live, 0.0)
@@ -200,7 +206,14 @@ def deal(heads: Heads, batch: Batch, window: int, lanes: int, pool: int) -> Spli
     return Split(programs, quota, program_starts, partial_starts, totals, peaks, weights)
 
 
-def merge(out: Tensor, split: Split, heads: Heads, batch: Batch, window: int) -> None:
+def merge(
+    out: Tensor,
+    split: Split,
+    heads: Heads,
+    batch: Batch,
+    window: int,
+    canvas_starts: Tensor | None,
+) -> None:
     """Write the rows of `out` whose sequences were split."""
     runtime.launch(
         _merge_spans,
@@ -213,6 +226,8 @@ def merge(out: Tensor, split: Split, heads: Heads, batch: Batch, window: int) ->
         split.partial_starts,
         batch.row_starts,
         batch.positions,
+        batch.slots,
+        canvas_starts,
         len(batch.row_starts) - 1,
         heads.queries,
         heads.kv,

@@ -1,5 +1,7 @@
 """The residual norm and the gated activation."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,7 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.schema.arithmetic import cdiv
 
 SILU_TILE = tl.constexpr(1024)
+GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
 @runtime.kernel("x", "residual", "weight", "out")
@@ -67,30 +70,41 @@ def add_rms_norm(
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tensor:
+    """With SiLU, or with GELU's tanh approximation, which is also `gate` times a sigmoid."""
     gate = gate.to(tl.float32)
-    return tl.div_rn(gate, 1 + tl.exp(-gate)) * up.to(tl.float32)
+    logit = gate * (gate * gate * 0.044715 + 1) * GELU_SLOPE if GELU else gate
+    return tl.div_rn(gate, 1 + tl.exp(-logit)) * up.to(tl.float32)
 
 
 @runtime.kernel("gate_up", "out")
-def _silu_mul(
+def _act_mul(
     gate_up: tl.tensor,  # [rows, 2 * WIDTH]
     out: tl.tensor,  # [rows, WIDTH]
     WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * SILU_TILE + tl.arange(0, SILU_TILE)
     inside = column < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + column, inside)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, inside)
-    tl.store(out + row * WIDTH + column, gated(gate, up), inside)
+    tl.store(out + row * WIDTH + column, gated(gate, up, GELU), inside)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
+    return _gated(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    return _gated(gate_up, gelu=True)
+
+
+def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (rows, cdiv(width, SILU_TILE.value))
-    runtime.launch(_silu_mul, grid, runtime.align(gate_up), out, WIDTH=width)
+    runtime.launch(_act_mul, grid, runtime.align(gate_up), out, WIDTH=width, GELU=gelu)
     return out
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.elementwise import gated
 from tokenshard.kernels.cuda.matmul import STEP_BYTES, STORE_WIDTH
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import GroupedLinear, Routes
@@ -68,6 +69,7 @@ def _multiply_grouped(
     EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -96,7 +98,7 @@ def _multiply_grouped(
         if GATED:
             up = dot(tl.load(weight + outputs * INPUTS + k[None, :], inside, 0.0), right, up)
     if GATED:
-        total = tl.div_rn(total, 1 + tl.exp(-total)) * up
+        total = gated(total, up, GELU)
     out += choice.to(tl.int64) * outputs + column
     tl.store(out, total, (place < end) & (column < outputs))
 
@@ -131,17 +133,17 @@ def _add_gated(
     column = tl.program_id(1) * ROW_TILE + tl.arange(0, ROW_TILE)
     at, inside = row * WIDTH + column, column < WIDTH
     weight = tl.div_rn(1.0, 1 + tl.exp(-tl.load(gates + row)))
-    gated = weight * tl.load(y + at, inside).to(tl.float32)
-    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) + gated, inside)
+    term = weight * tl.load(y + at, inside).to(tl.float32)
+    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) + term, inside)
 
 
 class _TiledStack:
-    def __init__(self, weight: Tensor, experts: int, gated: bool) -> None:
+    def __init__(self, weight: Tensor, experts: int, gated: bool, gelu: bool = False) -> None:
         self._weight, self._experts, self._gated = runtime.align(weight), experts, gated
         self._outputs, self._inputs = len(weight) // experts // (1 + gated), weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings = GATE_UP_TILINGS if gated else DOWN_TILINGS
-        self._compiled = False
+        self._gelu, self._compiled = gelu, False
 
     def fill(self, weight: Tensor) -> None:
         self._weight.copy_(weight)
@@ -178,6 +180,7 @@ class _TiledStack:
             EXPERTS=self._experts,
             CHOICES_PER_ROW=routes.weights.shape[1] if self._gated else 1,
             GATED=self._gated,
+            GELU=self._gelu,
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
@@ -210,8 +213,8 @@ class _Down(_TiledStack):
         return out
 
 
-def prepare_experts_gate_up(weight: Tensor, experts: int) -> GroupedLinear:
-    return _GateUp(weight, experts, gated=True)
+def prepare_experts_gate_up(weight: Tensor, experts: int, gelu: bool = False) -> GroupedLinear:
+    return _GateUp(weight, experts, gated=True, gelu=gelu)
 
 
 def prepare_experts_down(weight: Tensor, experts: int) -> GroupedLinear:

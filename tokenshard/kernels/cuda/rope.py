@@ -37,8 +37,9 @@ def cache_index(
 def _rope_and_cache(
     qkv: tl.tensor,  # [rows, query_heads + 2 * kv_heads, 2 * HALF]
     rotary: tl.tensor,  # float32 [positions, 2 * TURNING]
-    query_weight: tl.tensor,  # float32 [2 * HALF], or None; likewise `key_weight`
+    query_weight: tl.tensor,  # float32 [2 * HALF], or None; likewise the next two
     key_weight: tl.tensor,
+    value_weight: tl.tensor,
     queries: tl.tensor,  # [rows, query_heads, 2 * HALF]
     keys: tl.tensor,  # [blocks, kv_heads, block_size, 2 * HALF]; likewise `values`
     values: tl.tensor,
@@ -77,10 +78,14 @@ def _rope_and_cache(
     low, high = _load_halves(source, inside, gap)
     value_low, value_high = _load_halves(source + kv_heads * (2 * HALF), in_key, gap)
     if query_weight is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        scale = _norm_scale(low, high, eps, HALF)
         low = low * scale * _pick_weight(is_query, query_weight + j, key_weight + j, i < HALF)
         k = j + gap
         high = high * scale * _pick_weight(is_query, query_weight + k, key_weight + k, i < HALF)
+    if value_weight is not None:
+        scale = _norm_scale(value_low, value_high, eps, HALF)
+        value_low = value_low * scale * tl.load(value_weight + j, i < HALF)
+        value_high = value_high * scale * tl.load(value_weight + j + gap, i < HALF)
 
     position = tl.load(positions + row, live, 0).to(tl.int32)
     angles = rotary + position.to(tl.int64) * (2 * TURNING) + i
@@ -104,6 +109,11 @@ def _rope_and_cache(
     cached = cache_index(block, head - query_heads, position, kv_heads, block_size) * (2 * HALF) + j
     _store_halves(keys + cached, low, high, in_key, gap)
     _store_halves(values + cached, value_low, value_high, in_key, gap)
+
+
+@triton.jit
+def _norm_scale(low: tl.tensor, high: tl.tensor, eps: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
 
 
 @triton.jit
@@ -143,6 +153,7 @@ def rope_and_cache(
         runtime.align(rotary),
         norm.query_weight if norm else None,
         norm.key_weight if norm else None,
+        norm.value_weight if norm else None,
         queries,
         cache.keys,
         cache.values,
