@@ -70,6 +70,7 @@ class Driver:
                 requests.append(self._engine.admission.admit(prompt, own_params))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
+            requests[-1].is_streamed = False
         return self._engine.submit(requests)
 
     def submit(

@@ -167,7 +167,8 @@ class Engine:
         results = self.executor.collect()
         watch.record("wait")
         step = self._in_flight.popleft()
-        self._scheduler.confirm(step, deliver(step, results, self._group.version, self._stats))
+        outcome = deliver(step, results, self._scheduler.backlog, self._group.version, self._stats)
+        self._scheduler.confirm(step, outcome)
         self._stats.steps += 1
         self._restarts.note_healthy(steps=1)
         self._requests.publish(step.requests)
@@ -210,7 +211,7 @@ class Engine:
 
     def _trace(self, watch: Stopwatch, step: Step, results: Iterable[StepResult] = ()) -> None:
         if self._profile:
-            size = {"sequences": len(step.scheduled), "tokens": step.rows}
+            size = {"sequences": step.sequences, "tokens": step.rows}
             self._profile.add(watch.timings, None, **size)
             for rank, result in enumerate(results):
                 self._profile.add(result.timings, rank, **size)

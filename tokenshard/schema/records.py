@@ -83,6 +83,11 @@ class RowFormat:
     def direct(self) -> np.dtype:
         return self._record(Route.DIRECT)
 
+    @functools.cached_property
+    def words(self) -> int:
+        """The size of a gathered record."""
+        return self.gathered.itemsize // WORD_BYTES
+
     @property
     def score_bytes(self) -> int:
         """A row's size without its mask, which is never more than a bit per token id."""

@@ -59,6 +59,7 @@ class OpenRequests:
         self, requests: Iterable[Request], reason: FinishReason, error: str | None = None
     ) -> None:
         for request in requests:
+            self._scheduler.catch_up(request)
             request.end(reason, error)
             self.publish([request])
 

@@ -101,6 +101,12 @@ class Choice:
         self._progress.note_change(self.index)
         return taken
 
+    def append(self, tokens: list[int]) -> None:
+        """Take tokens that do not end the choice, and come from the same weights as the last."""
+        self.tokens += tokens
+        self._progress.tokens += len(tokens)
+        self._progress.note_change(self.index)
+
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         if self.finish_reason is None:
             self.finish_reason, self.error = reason, error

@@ -15,6 +15,7 @@ from tokenshard.driver.results.sizes import output_bytes
 from tokenshard.driver.scheduling.block_pool import chain_hash, root_hash
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.outputs import FinishReason
+from tokenshard.schema.params import RequestOutputKind
 from tokenshard.schema.plan import SequenceSettings
 from tokenshard.schema.records import RowFormat, first_prompt_row, output_format, prompt_format
 
@@ -39,6 +40,7 @@ class Request:
         prompt_rows = prompt_format(params, vocab)
         size = output_bytes(params, len(prompt), output_rows, prompt_rows, model.setup.spec.routing)
         self.output_bytes = size
+        self.may_overflow = size.worst_case > config.max_output_bytes
         if size.total > config.max_output_bytes:
             raise InvalidRequestError(
                 f"this request's outputs could take {size.total:,} bytes, but "
@@ -53,6 +55,8 @@ class Request:
         self.num_cached_tokens: int | None = None
         self.lock = threading.Lock()  # held to change the choices, or to note how far they are
         self.done = False  # finished, and the engine has let go of it
+        # If not, nobody reads its outputs before it ends, so the engine may deliver them late.
+        self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.watcher: Callable[[Request], None] | None = None  # the engine calls it with any news
         # These are made only when someone waits. A future is a dozen objects, which the garbage
         # collector would walk again and again in a long queue.

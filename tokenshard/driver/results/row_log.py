@@ -25,7 +25,7 @@ class RowLog:
         """`on_append` is called after each append, with the bytes of the masks that it added."""
         self.format, self._on_append = row_format, on_append
         self.rows = 0
-        self.words = row_format.gathered.itemsize // WORD_BYTES  # of one gathered record
+        self.words = row_format.words
         self.direct_bytes = row_format.direct.itemsize
         self._gathered, self._direct = bytearray(), bytearray()
         # A mask arrives padded to its greatest possible width, and is kept apart without padding.
@@ -51,9 +51,20 @@ class RowLog:
             self._gathered += gathered
         if direct is not None:
             self._direct += direct[: rows * self.direct_bytes]
-        self.rows += rows
-        if self._on_append:
-            self._on_append(len(self._masks) - before)
+        self._count(rows, len(self._masks) - before)
+
+    def append_array(self, records: np.ndarray) -> None:
+        """Like `append` with no direct records, but faster for many: int32 [rows, words]."""
+        before = len(self._masks)
+        if self._mask_place:
+            size_at, first, last = self._mask_place
+            sizes = np.minimum(records[:, size_at], last - first)
+            self._masks += records[:, first:last][np.arange(last - first) < sizes[:, None]].data
+            ends = sizes.cumsum(dtype=np.int64) + self._mask_offsets[-1]
+            self._mask_offsets.frombytes(ends.tobytes())
+            records = np.concatenate([records[:, :first], records[:, last:]], axis=1)
+        self._gathered += records.tobytes()
+        self._count(len(records), len(self._masks) - before)
 
     def columns(self, start: int = 0, end: int | None = None) -> Columns:
         """Each output's values in rows `start` to `end`, as arrays of their own."""
@@ -64,6 +75,11 @@ class RowLog:
             offsets = self._mask_offsets
             columns |= _unpack(self._masks, _MASK_WORD, offsets[start], offsets[end])
         return columns
+
+    def _count(self, rows: int, mask_bytes: int) -> None:
+        self.rows += rows
+        if self._on_append:
+            self._on_append(mask_bytes)
 
 
 def scores(columns: Columns, start: int = 0) -> Scores | None:

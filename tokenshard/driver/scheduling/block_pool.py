@@ -41,7 +41,8 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """Blocks to write to. There must be `count` free."""
         blocks = [self._take() for _ in range(count)]
-        self._references.update(blocks)
+        for block in blocks:
+            self._references[block] = 1
         return blocks
 
     def share(self, blocks: Iterable[int]) -> None:

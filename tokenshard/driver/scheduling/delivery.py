@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tokenshard.driver.scheduling.backlog import Backlog
 from tokenshard.driver.scheduling.routes import deliver_routes
 from tokenshard.driver.scheduling.sequence import RunningSequence, Sequence
 from tokenshard.driver.scheduling.step import Step
@@ -24,27 +25,33 @@ class Outcome(NamedTuple):
     not_finite: set[RunningSequence]
 
 
-def deliver(step: Step, results: list[StepResult], version: str, stats: EngineStats) -> Outcome:
-    """This is the driver's hottest loop."""
+def deliver(
+    step: Step, results: list[StepResult], backlog: Backlog, version: str, stats: EngineStats
+) -> Outcome:
+    """Records that can wait go into the backlog all at once, and the rest one by one."""
     outcome = Outcome({}, set())
     if results[0].routes is not None:
         deliver_routes(step, results[0].routes)
-    words, end = results[0].gathered.cast("i"), 0
+    words = results[0].gathered.cast("i")
+    due = backlog.hold(step, words)
+    stats.generated_tokens += len(step.readers) - len(due)
     direct_ends, prompt_kind = [0] * len(results), RowKind.PROMPT
     faults = {(i, row): message for result in results for i, row, message in result.faults}
-    for i, (readout, running) in enumerate(zip(step.plan.readouts, step.readers, strict=True)):
+    for i, start in due:
+        readout, running = step.plan.readouts[i], step.readers[i]
         sequence, rows = running.sequence, readout.rows
         request, choice = sequence.request, sequence.choice
         is_prompt = readout.kind is prompt_kind
         log = request.prompt_log if is_prompt else choice.log
         assert log is not None
-        start, end, stride = end, end + rows * log.words, log.words
+        end, stride = start + rows * log.words, log.words
         direct = None
         if log.direct_bytes:
             direct = results[readout.owner].direct[direct_ends[readout.owner] :]
             direct_ends[readout.owner] += rows * log.direct_bytes
         if sequence.running is not running or choice.finish_reason:
             continue
+        backlog.flush(running)
         if rows == 1 and not (is_prompt or words[start + STATUS_WORD] or choice.routes):
             with request.lock:  # This is the usual case, and a short form of all that follows.
                 if choice.extend((words[start + TOKEN_WORD],), version):

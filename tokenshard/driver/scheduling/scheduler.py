@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Iterable
 
 from tokenshard.driver.results.request import Request
+from tokenshard.driver.scheduling.backlog import Backlog
+from tokenshard.driver.scheduling.decodes import Decodes
 from tokenshard.driver.scheduling.delivery import Outcome
 from tokenshard.driver.scheduling.grammars import GrammarGate
 from tokenshard.driver.scheduling.routes import RouteCache
@@ -29,6 +31,7 @@ class Scheduler:
         self.states = StateManager(setup, num_blocks)
         keeps_routes = setup.config.enable_return_routed_experts
         self._routes = RouteCache(setup, num_blocks) if keeps_routes else None
+        self._decodes, self.backlog = Decodes(setup, self.states), Backlog(setup)
         self.waiting = WaitingQueue()
         self.grammars = GrammarGate(
             self._config.tensor_parallel_size, 2 * self._config.max_num_seqs
@@ -64,12 +67,9 @@ class Scheduler:
     def plan(self, in_flight: Iterable[Step]) -> Step | None:
         """The next step: running sequences first, oldest first, then as many new ones as fit."""
         step, preemptions = Step(self._samplers), self._stats.preemptions
-        prefilled, rows = [], self._decode_rows
-        last_start = self._config.max_num_batched_tokens - rows
-        for running in list(self.running.values()):
-            if running.planned + rows <= running.reserved and step.rows <= last_start:
-                step.decode(running, rows)
-            elif running.is_current and self._advance(step, running):
+        prefilled, oldest_first = [], iter(list(self.running.values()))
+        while running := self._decodes.schedule(step, oldest_first):
+            if running.is_current and self._advance(step, running):
                 prefilled.append((running, step.rows - 1))
         # Forks come only now, so that no sequence joins and is preempted in the same step.
         for running, last_row in prefilled:
@@ -83,36 +83,39 @@ class Scheduler:
 
     def confirm(self, step: Step, outcome: Outcome) -> None:
         """Account for a step whose results have been delivered."""
-        size, caching = self._config.block_size, self._config.enable_prefix_caching
         for running, rows in outcome.unkept_rows.items():
             running.planned -= rows
+        suspect = self._suspects.runs_alone  # Its tokens are counted after every step.
         for running, end in step.scheduled.items():
             sequence = running.sequence
             if sequence.running is not running:
                 continue
             if running in outcome.not_finite:
                 # Any block that it computed may be where the NaN began.
-                self.states.evict(sequence.block_hashes[running.cached // size :])
+                first = running.cached // self._config.block_size
+                self.states.evict(sequence.block_hashes[first:])
             elif end >= running.confirm_at:
-                computed = min(end, sequence.length - 1)  # The last token has not been run yet.
-                if caching and computed // size > len(sequence.block_hashes):
-                    sequence.hash_blocks(computed // size, size)
-                running.confirm_at = self.states.confirm(
-                    running.slot, computed, sequence.block_hashes
-                )
-                if self._routes and running.routes:
-                    self._routes.confirm(running.routes, computed, sequence.block_hashes)
+                self._confirm_state(running, end)
             if sequence.choice.finish_reason:
                 self._leave(sequence)
+            elif running.reserved and not suspect:
+                self.backlog.allow(running)
         if self._suspects.clear_one() and self._suspects.runs_alone:
             for sequence in reversed(list(self.running)):  # They make way for the next suspect.
                 self._requeue(sequence)
+
+    def catch_up(self, request: Request) -> None:
+        """Deliver the records that the backlog holds for a request."""
+        for sequence in self._sequences.get(request, ()):
+            self._catch_up(sequence)
 
     def forget_cache(self) -> None:
         """The workers' state no longer counts, so every running sequence will compute it again.
 
         Those that have gained nothing since the last time go first, so that none starves.
         """
+        for sequence in self.running:
+            self._catch_up(sequence)
         in_order = [*self.recomputing(), *self.running]
         self._interrupted = {sequence: sequence.length for sequence in in_order}
         for sequence in reversed(self._interrupted):
@@ -276,6 +279,7 @@ class Scheduler:
         running = RunningSequence(
             sequence,
             slot=self._free_slots.pop(),
+            record_words=sequence.choice.log.words,
             known=len(tokens),
             cached=cached,
             planned=cached,
@@ -296,7 +300,22 @@ class Scheduler:
             request.num_cached_tokens = cached
         return running
 
+    def _confirm_state(self, running: RunningSequence, end: int) -> None:
+        """Its positions before `end` have been run. Cache the blocks that they fill for good."""
+        sequence, size = running.sequence, self._config.block_size
+        computed = min(end, sequence.length - 1)  # The last token has not been run yet.
+        if self._config.enable_prefix_caching:
+            sequence.hash_blocks(computed // size, size)
+        running.confirm_at = self.states.confirm(running.slot, computed, sequence.block_hashes)
+        if self._routes and running.routes:
+            self._routes.confirm(running.routes, computed, sequence.block_hashes)
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        if sequence.running and self.backlog.flush(sequence.running):
+            self._confirm_state(sequence.running, sequence.length)
+
     def _leave(self, sequence: Sequence) -> None:
+        self._catch_up(sequence)
         if running := self.running.pop(sequence, None):
             sequence.running, running.reserved = None, 0
             self.states.release(running.slot)

@@ -56,6 +56,7 @@ class RunningSequence:
 
     sequence: Sequence
     slot: int
+    record_words: int  # the size of the gathered record of one of its tokens
     known: int  # tokens that the workers were given; they draw the rest
     cached: int  # leading tokens that it did not have to compute
     planned: int  # tokens computed after the steps in flight, if all their drafts are kept

@@ -1,0 +1,112 @@
+"""Keeps the records that nobody is waiting for in one array, until their sequence has news.
+
+Handing a record to its request takes several microseconds of Python, which at hundreds of sequences
+is longer than a GPU's step. But most decode steps only add a token to an output that will not be
+read before it ends. Their records are copied here all at once, and handed over dozens at a time.
+"""
+
+import itertools
+
+import numpy as np
+
+from tokenshard.driver.results.request import Request
+from tokenshard.driver.scheduling.sequence import RunningSequence
+from tokenshard.driver.scheduling.step import Step
+from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD
+from tokenshard.schema.states import Paged
+from tokenshard.schema.workers import WorkerSetup
+
+# Of one sequence. These bound the backlog's memory at 64 KiB a slot.
+_MAX_RECORDS, _MAX_RECORD_WORDS, _MAX_STOP_IDS = 64, 256, 8
+
+
+class Backlog:
+    """A held record has drawn one token, which has not ended its choice. All arrays are by slot."""
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        # Drafts and routes are accounted for in every step, so their records cannot wait.
+        self._is_used = setup.decode_rows == 1 and not setup.config.enable_return_routed_experts
+        self._has_window = any(isinstance(s, Paged) and s.window for s in setup.states.values())
+        slots = setup.config.max_num_seqs
+        self._records = np.empty((slots, _MAX_RECORDS, 0), np.int32)  # as wide as the widest yet
+        self._counts = np.zeros(slots, np.int64)
+        self._limits = np.zeros(slots, np.int64)  # the counts at which there is no more room
+        self._stop_ids = np.full((slots, _MAX_STOP_IDS), -1, np.int32)
+        self._allowed: set[RunningSequence] = set()
+
+    def allow(self, running: RunningSequence) -> None:
+        """Let a decoding sequence's next records wait, if nothing depends on them."""
+        sequence, slot = running.sequence, running.slot
+        request, choice = sequence.request, sequence.choice
+        if request.is_streamed or not self._is_used or not _can_wait(request):
+            return
+        self._allowed.add(running)
+        # The slot staggers the turns of sequences that began together, so that no step has all.
+        limit = -(len(choice.tokens) + slot + 1) % _MAX_RECORDS
+        if self._has_window:  # The prefix cache can take blocks late, but a window must free them.
+            limit = min(limit, running.confirm_at - sequence.length)
+        self._limits[slot] = min(limit, sequence.max_length - sequence.length - 1)
+        stop_ids = [*request.rules.stop_ids]
+        self._stop_ids[slot] = stop_ids + [-1] * (_MAX_STOP_IDS - len(stop_ids))
+        if (wider := choice.log.words - self._records.shape[2]) > 0:
+            self._records = np.pad(self._records, [(0, 0), (0, 0), (0, wider)])
+
+    def hold(self, step: Step, gathered: memoryview) -> list[tuple[int, int]]:
+        """Keep the records that can wait, and take their sequences out of `step.scheduled`.
+
+        Returns the other readouts, each as its index and its first word in `gathered`.
+        """
+        starts = itertools.accumulate(step.record_words, initial=0)
+        if not self._allowed:
+            return list(zip(range(len(step.readers)), starts, strict=False))
+
+        words = np.frombuffer(gathered, np.int32)
+        slots = np.array([running.slot for running in step.readers], np.int64)
+        first_words = np.fromiter(starts, np.int64, len(slots))
+        counts, tokens = self._counts[slots], words[first_words + TOKEN_WORD]
+        held = (counts < self._limits[slots]) & (words[first_words + STATUS_WORD] == 0)
+        held[np.flatnonzero(self._stop_ids[slots] == tokens[:, None]) // _MAX_STOP_IDS] = False
+
+        slots, counts, width = slots[held], counts[held], self._records.shape[2]
+        self._records[slots, counts] = _windows(words, width)[first_words[held]]
+        self._counts[slots] = counts + 1
+        for running in itertools.compress(step.readers, held.tolist()):
+            del step.scheduled[running]
+        due = np.flatnonzero(~held)
+        return list(zip(due.tolist(), first_words[due].tolist(), strict=True))
+
+    def flush(self, running: RunningSequence) -> bool:
+        """Hand over a sequence's records, and hold no more of them. False if it had none."""
+        if running not in self._allowed:
+            return False
+        self._allowed.remove(running)
+        slot = running.slot
+        count, self._counts[slot], self._limits[slot] = self._counts[slot], 0, 0
+        if not count:
+            return False
+        choice = running.sequence.choice
+        records = self._records[slot, :count, : choice.log.words]
+        with running.sequence.request.lock:
+            choice.append(records[:, TOKEN_WORD].tolist())
+            choice.log.append_array(records)
+        return True
+
+
+def _can_wait(request: Request) -> bool:
+    """Whether only a stop id or the length can end a choice, and its records are small."""
+    rules = request.rules
+    return not (
+        request.watcher
+        or rules.stop_strings
+        or request.may_overflow
+        or request.params.trace_decode_token_ids
+        or len(rules.stop_ids) > _MAX_STOP_IDS
+        or rules.row_format.direct.itemsize
+        or rules.row_format.words > _MAX_RECORD_WORDS
+    )
+
+
+def _windows(words: np.ndarray, width: int) -> np.ndarray:
+    """[len(words), width]: the words from each place on. A narrower record drags others along."""
+    padded = np.concatenate([words, np.zeros(width, np.int32)])
+    return np.ndarray((len(words), width), np.int32, padded, strides=2 * padded.strides)

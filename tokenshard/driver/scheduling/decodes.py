@@ -1,0 +1,36 @@
+"""The scheduler's short way for sequences that only need their next decode step, as most do."""
+
+import itertools
+from collections.abc import Iterator
+
+from tokenshard.driver.scheduling.sequence import RunningSequence
+from tokenshard.driver.scheduling.states import StateManager
+from tokenshard.driver.scheduling.step import Step
+from tokenshard.schema.workers import WorkerSetup
+
+
+class Decodes:
+    def __init__(self, setup: WorkerSetup, states: StateManager) -> None:
+        self._rows, self._max_rows = setup.decode_rows, setup.config.max_num_batched_tokens
+        self._states = states
+
+    def schedule(self, step: Step, sequences: Iterator[RunningSequence]) -> RunningSequence | None:
+        """Put sequences into the step together, up to one that needs more. Returns that one."""
+        rows, decoding = self._rows, []
+        for running in itertools.islice(sequences, (self._max_rows - step.rows) // rows):
+            if running.planned + rows > running.reserved and not self._reserve(step, running):
+                step.decode(decoding, rows)
+                return running
+            decoding.append(running)
+        step.decode(decoding, rows)
+        return next(sequences, None)
+
+    def _reserve(self, step: Step, running: RunningSequence) -> bool:
+        """Give a decoding sequence room for its next step, if that takes no preemption."""
+        tokens, to_compute = running.planned + self._rows, running.sequence.max_length - 1
+        if not running.reserved or tokens > to_compute:
+            return False
+        if not self._states.reserve(step.plan, running.slot, tokens):
+            return False
+        running.reserved = min(self._states.reserved(running.slot), to_compute)
+        return True
