@@ -17,8 +17,15 @@ import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+NVFP4 = {
+    "type": "float",
+    "num_bits": 4,
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": "float8_e4m3fn",
+}
 SCHEMES = {
     "int8": {"type": "int", "num_bits": 8, "strategy": "channel"},
     "int4": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64},
@@ -60,7 +67,10 @@ def _set_scales(layer: Any) -> None:
         sign * torch.max_pool2d(sign * layer.weight[None], block, ceil_mode=True)[0]
         for sign in (-1, 1)
     )
-    scale, zero_point = calculate_qparams(low, high, args)
+    global_scale = None
+    if args.strategy == "tensor_group":  # NVFP4
+        global_scale = layer.weight_global_scale.copy_(generate_gparam(low.min(), high.max()))
+    scale, zero_point = calculate_qparams(low, high, args, global_scale)
     layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
     if not args.symmetric:
         layer.weight_zero_point.copy_(zero_point.view_as(layer.weight_zero_point))

@@ -238,10 +238,11 @@ def declared(storage="pack-quantized", weights=INT4, **more):
 REFUSED = {
     "gptq": {"quant_method": "gptq", "bits": 4},
     "bitsandbytes": {"quant_method": "bitsandbytes"},
-    "compressed-tensors nvfp4-pack-quantized": declared("nvfp4-pack-quantized"),
+    "compressed-tensors mxfp4-pack-quantized": declared("mxfp4-pack-quantized"),
+    "ModelOpt NVFP4_AWQ": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"},
     "compressed-tensors weights with dynamic": declared(weights={"dynamic": True}),
     "compressed-tensors weights with rotation": declared(weights={"rotation": "hadamard"}),
-    "compressed-tensors int3": declared(weights={"num_bits": 3}),
+    "compressed-tensors int3, strategy group": declared(weights={"num_bits": 3}),
     "compressed-tensors sparse-24-bitmask": declared(
         sparsity_config={"format": "sparse-24-bitmask"}
     ),

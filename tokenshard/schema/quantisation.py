@@ -7,9 +7,12 @@ import msgspec
 
 from tokenshard.schema.errors import ConfigError
 
-_SUPPORTED = "FP8, and int8 and int4 from compressed-tensors"
+_SUPPORTED = "FP8, NVFP4, and int8 and int4 from compressed-tensors"
 _UNCOMPRESSED = "dense", "fakequant"
-_COMPRESSED = "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
+_COMPRESSED = (
+    *("int-quantized", "float-quantized", "naive-quantized"),
+    *("pack-quantized", "nvfp4-pack-quantized"),
+)
 # These keys tell how the scales were found, or repeat a dtype that the file gives.
 _DESCRIPTIVE = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
 _PER_TENSOR, _PER_CHANNEL = (None, None), (1, None)
@@ -18,7 +21,10 @@ Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Scheme(NamedTuple):
-    """A weight is `(value - zero point) * scale`, with a scale for each block of the matrix."""
+    """A weight is `(value - zero point) * scale`, with a scale for each block of the matrix.
+
+    4-bit floats are NVFP4, whose scales also have one global scale for the matrix.
+    """
 
     type: Literal["int", "float"]
     bits: int
@@ -68,6 +74,17 @@ class _Group(msgspec.Struct):
     format: str | None = None
 
 
+class _ModelOptLayer(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: Size | None = None
+
+
+class _ModelOpt(_ModelOptLayer):
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+    kv_cache_quant_algo: Any = None
+    kv_cache_scheme: Any = None
+
+
 class _Config(msgspec.Struct):
     quant_method: str
     weight_block_size: tuple[Size, Size] | None = None
@@ -91,6 +108,9 @@ def schemes_of(config: dict[str, Any], source: object) -> Schemes | None:
             declared = {"quant_method": "compressed-tensors"} | declared
         # Its first releases put the schemes one level further down.
         declared |= msgspec.convert(declared.get("quantization_config") or {}, dict[str, Any])
+        if str(declared.get("quant_method")).startswith("modelopt"):
+            declared |= msgspec.convert(declared.get("quantization") or {}, dict[str, Any])
+            return _modelopt(msgspec.convert(declared, _ModelOpt, strict=False))
         return _schemes(msgspec.convert(declared, _Config, strict=False))
     except (msgspec.ValidationError, re.error) as error:
         raise ConfigError(f"cannot use the {key} of {source}: {error}") from error
@@ -113,6 +133,31 @@ def _schemes(config: _Config) -> Schemes:
         case "compressed-tensors" | "sparseml":
             return _compressed_tensors(config)
     raise NotImplementedError(config.quant_method)
+
+
+def _modelopt(config: _ModelOpt) -> Schemes:
+    layers: list[_ModelOptLayer] = [config] if config.quant_algo else []
+    if config.quant_algo == "MIXED_PRECISION":
+        layers = list(config.quantized_layers.values())
+    declared, asked = dict[Scheme, None](), dict[str, None]()
+    for layer in layers:
+        match algorithm := str(layer.quant_algo).upper():
+            case "NVFP4" | "W4A16_NVFP4":
+                scheme = Scheme("float", 4, (1, layer.group_size or 16))
+            case "FP8":
+                scheme = Scheme("float", 8, _PER_TENSOR)
+            case "FP8_PER_CHANNEL_PER_TOKEN":
+                scheme = Scheme("float", 8, _PER_CHANNEL)
+            case "FP8_PB_WO":
+                scheme = Scheme("float", 8, (layer.group_size or 128,) * 2)
+            case _:
+                raise NotImplementedError(f"ModelOpt {layer.quant_algo}")
+        declared[scheme] = None
+        if algorithm not in ("W4A16_NVFP4", "FP8_PB_WO"):
+            asked["input_activations"] = None
+    if config.kv_cache_scheme or config.kv_cache_quant_algo:
+        asked["kv_cache_scheme"] = None
+    return Schemes(list(declared), not_applied=list(asked))
 
 
 def _compressed_tensors(config: _Config) -> Schemes:
@@ -162,7 +207,7 @@ def _scheme(declared: dict[str, Any]) -> Scheme:
             block = _PER_TENSOR
         case ("channel", _) | (None, -1):
             block = _PER_CHANNEL
-        case "group" | None, int(size) if size > 0:
+        case "group" | "tensor_group" | None, int(size) if size > 0:
             block = 1, size
         case "block", _ if weights.block_structure:
             block = weights.block_structure
@@ -170,9 +215,12 @@ def _scheme(declared: dict[str, Any]) -> Scheme:
             raise NotImplementedError(f"compressed-tensors, strategy {weights.strategy}")
     grouped = block not in (_PER_TENSOR, _PER_CHANNEL)
     reordered = grouped and weights.actorder in (True, "group", "dynamic")
-    match weights.type.lower(), weights.num_bits:
-        case "int", 4 | 8:
+    has_global_scale = str(weights.strategy).lower() == "tensor_group"
+    match weights.type.lower(), weights.num_bits, has_global_scale:
+        case "int", 4 | 8, False:
             return Scheme("int", weights.num_bits, block, weights.symmetric, reordered)
-        case "float", 8:
-            return Scheme("float", 8, block, weights.symmetric, reordered)
-    raise NotImplementedError(f"compressed-tensors {weights.type}{weights.num_bits}")
+        case ("float", 8, False) | ("float", 4, True):
+            return Scheme("float", weights.num_bits, block, weights.symmetric, reordered)
+    raise NotImplementedError(
+        f"compressed-tensors {weights.type}{weights.num_bits}, strategy {weights.strategy}"
+    )

@@ -7,30 +7,41 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.quantised import Weight, as_floats
 from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.quantisation import schemes_of
 from tokenshard.weights.dummy import DUMMY, dummy_slice
 from tokenshard.weights.experts import unstack
-from tokenshard.weights.folder import download, read_json, refuse_adapter, weight_files
+from tokenshard.weights.folder import (
+    download,
+    read_json,
+    read_schemes,
+    refuse_adapter,
+    weight_files,
+)
 from tokenshard.weights.formats import SUFFIXES, format_of
 from tokenshard.weights.names import model_name
 from tokenshard.weights.stored import StoredTensor, open_tensors
 
-HUB_FILES = ["model*.safetensors", "model.safetensors.index.json", "config.json"]
+HUB_FILES = [
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "hf_quant_config.json",
+]
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 Rename = Callable[[str], str | None]
 
 
 class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
-    """An open checkpoint, single-file or indexed. Quantised weights read as floats."""
+    """An open checkpoint, single-file or indexed."""
 
     def __init__(self, folder: Path, rename: Rename = model_name) -> None:
         """`rename` gives a stored tensor's name in the model, or None to leave it out."""
         refuse_adapter(folder)
         self._folder, config_path = folder, folder / "config.json"
         config = read_json(config_path) if config_path.exists() else {}
-        self._schemes = schemes_of(config, config_path)
+        self._schemes = read_schemes(folder, config)
         self.paths = weight_files(folder, config)
         with contextlib.ExitStack() as stack:
             self._tensors = self._by_model_name(open_tensors(self.paths, stack), rename)
@@ -46,6 +57,10 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         return not self._tensors
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        """Like `read_stored`, but a quantised matrix comes as float32."""
+        return as_floats(self.read_stored(name, shape, part))
+
+    def read_stored(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Weight:
         """A copy of `part` of a tensor, which must have `shape`."""
         parts = self._parts_read.setdefault(name, [])
         if (shape, part) not in parts:
@@ -127,7 +142,7 @@ class DummyCheckpoint(Checkpoint):
     def __init__(self) -> None:
         self.paths, self._stack = [], contextlib.ExitStack()
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+    def read_stored(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Weight:
         return dummy_slice(name, shape, part)
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:

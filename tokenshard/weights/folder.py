@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenshard.schema.errors import ConfigError
+from tokenshard.schema.quantisation import Schemes, schemes_of
 from tokenshard.weights.stored import open_tensors
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -73,6 +74,16 @@ def without_byte_order_marks(folder: Path) -> Iterator[Path]:
             else:
                 Path(copy, path.name).symlink_to(path.absolute())
         yield Path(copy)
+
+
+def read_schemes(folder: Path, config: dict[str, Any]) -> Schemes | None:
+    """How the model with this config.json is quantised, if it is."""
+    if schemes := schemes_of(config, folder / "config.json"):
+        return schemes
+    if (path := folder / "hf_quant_config.json").exists():  # where ModelOpt alone used to say it
+        declared = {"quant_method": "modelopt"} | read_json(path)
+        return schemes_of({"quantization_config": declared}, path)
+    return None
 
 
 def refuse_adapter(folder: Path) -> None:

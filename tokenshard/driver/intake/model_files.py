@@ -12,13 +12,13 @@ from tokenshard.models import FAMILIES
 from tokenshard.schema.config import EngineConfig, LoadFormat
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.model import ModelSpec
-from tokenshard.schema.quantisation import schemes_of
 from tokenshard.weights.checkpoint import HUB_FILES, open_checkpoint
 from tokenshard.weights.dummy import DUMMY
 from tokenshard.weights.folder import (
     check_newest,
     download,
     read_json,
+    read_schemes,
     refuse_adapter,
     without_byte_order_marks,
 )
@@ -42,7 +42,7 @@ class ModelFiles:
             logger.warning("revision has no effect: %s is a folder", name)
         refuse_adapter(self._folder)
         config = read_json(self._folder / "config.json")
-        if schemes := schemes_of(config, self._folder / "config.json"):
+        if schemes := read_schemes(self._folder, config):
             logger.warning(
                 "%s is dequantised as it loads, and activations and the KV cache are never "
                 "quantised: results show weight error only%s",

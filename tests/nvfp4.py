@@ -1,0 +1,57 @@
+"""NVFP4 copies of tiny checkpoints, of any family, in either library's layout."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from tests.checkpoints import edit_weights
+
+MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_WEIGHTS = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+CONFIGS = {
+    "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "compressed-tensors": {
+        "quant_method": "compressed-tensors",
+        "format": "nvfp4-pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
+    },
+}
+
+
+def nvfp4_copy(source, folder, layout="modelopt"):
+    """Quantise each projection whose rows are whole groups of 16. Experts must be separate.
+
+    Returns the float32 matrices that the quantised ones stand for, by name.
+    """
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    dequantised = {}
+
+    def edit(tensors):
+        for name in list(tensors):
+            weight = tensors[name]
+            if "proj" not in name or weight.dim() != 2 or weight.shape[1] % 16:
+                continue
+            groups = tensors.pop(name).float().unflatten(1, (-1, 16))
+            largest = groups.abs().amax(2, keepdim=True)
+            unit = largest.max() / (6 * 448)
+            stored_scales = (largest / (6 * unit)).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+            if layout == "modelopt":
+                scales, packed_name = stored_scales.float() * unit, name
+                tensors[f"{name}_scale_2"] = unit
+            else:
+                scales, packed_name = stored_scales.float() / (1 / unit), f"{name}_packed"
+                tensors[f"{name}_global_scale"] = (1 / unit).reshape(1)
+            nearest = ((groups / scales).abs()[..., None] - MAGNITUDES).abs().argmin(-1)
+            codes = (nearest + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+            tensors[packed_name] = codes[:, 0::2] + 16 * codes[:, 1::2]
+            tensors[f"{name}_scale"] = stored_scales[..., 0]
+            dequantised[name] = (MAGNITUDES[nearest] * groups.sign() * scales).flatten(1)
+
+    edit_weights(folder, edit)
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text()) | {"quantization_config": CONFIGS[layout]}
+    path.write_text(json.dumps(config))
+    return dequantised

@@ -1,0 +1,259 @@
+"""Reads slices of a quantised matrix, as FP8, compressed-tensors and ModelOpt lay it out.
+
+Errors are ValueErrors, with a message that continues a sentence about the weight.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tokenshard.kernels.quantised import (
+    FP8_DTYPES,
+    Encoding,
+    QuantisedWeight,
+    Weight,
+    pack_nibbles,
+    unpack_nibbles,
+)
+from tokenshard.schema.arithmetic import cdiv
+from tokenshard.schema.quantisation import Scheme
+from tokenshard.weights.stored import StoredTensor
+
+Tensors = Mapping[str, StoredTensor]
+"""The tensors that make up one weight, by what follows the weight's name in theirs."""
+
+FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16
+
+_MIN_GROUP = 8  # With fewer columns to a scale, the scales would outweigh what the codes save.
+_FP8_ENCODINGS = {dtype: encoding for encoding, dtype in FP8_DTYPES.items()}
+_ENCODINGS = {
+    ("int", 4): Encoding.INT4,
+    ("int", 8): Encoding.INT8,
+    ("float", 4): Encoding.E2M1,
+    ("float", 8): Encoding.E4M3,
+}
+
+
+class Quantised:
+    """A matrix with a scale for each block."""
+
+    @staticmethod
+    def fits(tensors: Tensors, shape: tuple[int, ...], scheme: Scheme) -> bool:
+        """Whether the tensors have the dtypes and shapes that `scheme` gives such a matrix."""
+        scale, zero = _scale(tensors), tensors.get("_zero_point")
+        if len(shape) != 2 or scale is None or not scale.dtype.is_floating_point:
+            return False
+        values, is_fp4 = _values(tensors), _ENCODINGS[scheme.type, scheme.bits] is Encoding.E2M1
+        if "_packed" in tensors or values.dtype == torch.uint8:
+            word = torch.uint8 if is_fp4 else torch.int32 if scheme.type == "int" else None
+            typed = values.dtype == word
+            expected = shape[0], cdiv(shape[1] * scheme.bits, 8 * values.dtype.itemsize)
+        else:
+            compressed = [torch.int8] if scheme.type == "int" else [] if is_fp4 else _FP8_ENCODINGS
+            typed, expected = values.dtype in (*compressed, *FLOAT_TYPES), (shape[0], shape[1])
+        grid = _grid(scheme, shape)
+        if zero is None:
+            zero_fits = scheme.symmetric
+        else:
+            height = cdiv(grid[0] * scheme.bits, 32) if zero.dtype == torch.int32 else grid[0]
+            zero_fits = not scheme.symmetric and _same_but_for_ones(zero.shape, (height, grid[1]))
+        global_sizes = [math.prod(t.shape) for t in _global_scales(tensors)]
+        scales_fit = _same_but_for_ones(scale.shape, grid) and global_sizes == [1] * is_fp4
+        return typed and values.shape == expected and scales_fit and zero_fits
+
+    def __init__(self, tensors: Tensors, shape: tuple[int, ...], scheme: Scheme) -> None:
+        self._tensors, self._shape, self._scheme = tensors, shape, scheme
+        self._grid, self._block = _grid(scheme, shape), block_of(scheme, shape)
+        self._values = _values(tensors)
+        declared = _ENCODINGS[scheme.type, scheme.bits]
+        self._encoding = _FP8_ENCODINGS.get(self._values.dtype, declared)
+        # GPTQ may group the columns by their activations. A g_idx of all -1 was never filled in.
+        groups = tensors["_g_idx"][()].long() if "_g_idx" in tensors else None
+        self._column_groups = None
+        if groups is not None and not (groups == -1).all():
+            known = torch.isin(groups, torch.arange(self._grid[1]))
+            if known.shape != shape[1:] or not known.all():
+                raise ValueError("has a weight_g_idx that does not give each column a group")
+            if not torch.equal(groups, torch.arange(shape[1]) // self._block[1]):
+                self._column_groups = groups
+        elif scheme.reordered:
+            raise ValueError("has no weight_g_idx, which the actorder in config.json calls for")
+
+    def read(self, part: tuple[slice, ...]) -> Weight:
+        """The slice in its stored form, or as float32 if the kernels have no form for it."""
+        padded = (*part, slice(None), slice(None))[:2]
+        rows, columns = (range(n)[index] for n, index in zip(self._shape, padded, strict=True))
+        group, column_blocks = self._groups(columns)
+        blocks = torch.arange(rows.start, rows.stop) // self._block[0], column_blocks
+        weight = self._scales(len(columns), group, *blocks)
+        zero = None if self._scheme.symmetric else self._zero_points(*blocks)
+        if self._values.dtype in FLOAT_TYPES:
+            weight = self._round(self._values[padded].float(), weight, zero)
+        else:
+            weight = self._codes(rows, columns, weight)
+
+        if zero is not None:
+            small = zero.to(torch.int8)
+            is_small = self._encoding.is_integer and torch.equal(small.float(), zero)
+            weight = dataclasses.replace(weight, zero_points=small if is_small else zero)
+            if not is_small:
+                return weight.dequantise()
+        return weight if group >= _MIN_GROUP else weight.dequantise()
+
+    def _groups(self, columns: range) -> tuple[int, Tensor]:
+        """How many of these columns share each scale, and which stored scale each group has."""
+        width = self._block[1]
+        if self._column_groups is not None:
+            return 1, self._column_groups[columns.start : columns.stop]
+        if columns.start // width == (columns.stop - 1) // width:
+            group = len(columns)
+        else:  # A slice that starts inside a group repeats the scales, for smaller groups.
+            group = math.gcd(width, columns.start)
+        group = max(group, 1)
+        return group, torch.arange(columns.start, columns.stop, group) // width
+
+    def _scales(self, columns: int, group: int, *blocks: Tensor) -> QuantisedWeight:
+        """The slice, as yet without codes or zero points."""
+        stored = _scale(self._tensors)
+        assert stored is not None
+        scales = _gather(stored, self._grid, *blocks)
+        if stored.dtype == torch.float8_e4m3fn:
+            _check_finite(scales, Encoding.E4M3, "has a weight_scale that is NaN")
+        elif stored.dtype not in FLOAT_TYPES:
+            scales = scales.view(stored.dtype).float()
+        global_scales = None
+        for tensor in _global_scales(self._tensors):
+            global_scales = tensor[()].float().reshape(1, 1).repeat(len(scales), 1)
+        return QuantisedWeight(
+            self._encoding,
+            columns,
+            group,
+            codes=torch.empty(len(scales), 0, dtype=torch.uint8),
+            scales=scales,
+            global_scales=global_scales,
+            divides="_global_scale" in self._tensors,
+        )
+
+    def _codes(self, rows: range, columns: range, weight: QuantisedWeight) -> QuantisedWeight:
+        stored, bits = self._values, self._scheme.bits
+        is_packed = stored.dtype in (torch.int32, torch.uint8)
+        per_word = 8 * stored.dtype.itemsize // bits if is_packed else 1
+        words = slice(columns.start // per_word, cdiv(columns.stop, per_word))
+        # A view would keep the file mapped, and change when someone overwrites it.
+        read = stored[slice(rows.start, rows.stop), words]
+        codes = read.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        skipped = columns.start % per_word
+
+        if stored.dtype == torch.int8:
+            if bits == 4 and ((read < -8) | (read > 7)).any():
+                raise ValueError("holds values beyond the 4 bits that config.json declares")
+            codes += 2 ** (bits - 1)
+            codes = pack_nibbles(codes) if bits == 4 else codes
+        elif not is_packed:
+            _check_finite(codes, self._encoding, "holds NaN or infinity")
+        elif bits == 4 and skipped:
+            codes = pack_nibbles(unpack_nibbles(codes)[:, skipped : skipped + len(columns)])
+        else:
+            codes = codes[:, skipped : skipped + cdiv(len(columns) * bits, 8)].contiguous()
+        return dataclasses.replace(weight, codes=codes)
+
+    def _zero_points(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """float32 [rows, groups]."""
+        zero, bits = self._tensors["_zero_point"], self._scheme.bits
+        if zero.dtype != torch.int32:
+            return _gather(zero, self._grid, rows, columns).view(zero.dtype).float()
+        # Zero points are packed down the columns, lowest bits first, and offset as codes are.
+        shape = cdiv(self._grid[0] * bits, 32), self._grid[1]
+        words = _gather(zero, shape, rows * bits // 32, columns)
+        codes = words >> (rows * bits % 32).int()[:, None] & 2**bits - 1
+        return (codes - 2 ** (bits - 1)).float()
+
+    def _round(
+        self, floats: Tensor, weight: QuantisedWeight, zero: Tensor | None
+    ) -> QuantisedWeight:
+        """With the codes that compressing these floats would have stored."""
+        scales, groups = weight.float_scales(), torch.arange(weight.columns) // weight.group
+        if not (scales.isfinite() & (scales != 0)).all():
+            raise ValueError("has a weight_scale that is zero or not finite; calibrate it first")
+        if floats.isnan().any():
+            raise ValueError("holds NaN")
+        values = floats / scales[:, groups]
+        if zero is not None:
+            values += zero[:, groups]
+        if self._encoding is Encoding.E4M3:
+            limit = torch.finfo(torch.float8_e4m3fn).max
+            codes = values.clamp_(-limit, limit).to(torch.float8_e4m3fn).view(torch.uint8)
+        elif self._encoding is Encoding.E2M1:
+            codes = _nearest_e2m1(values)
+        else:
+            limit = 2 ** (self._scheme.bits - 1)
+            codes = values.clamp_(-limit, limit - 1).round_().add_(limit).to(torch.uint8)
+        packed = pack_nibbles(codes) if self._scheme.bits == 4 else codes
+        return dataclasses.replace(weight, codes=packed.contiguous())
+
+
+def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns that share a scale in a matrix of this shape."""
+    height, width = (min(size or n, n) for size, n in zip(scheme.block, shape, strict=True))
+    return height, width
+
+
+def _values(tensors: Tensors) -> StoredTensor:
+    return tensors.get("_packed") or tensors[""]
+
+
+def _scale(tensors: Tensors) -> StoredTensor | None:
+    # Whatever its name says, FP8 checkpoints multiply by `scale_inv` too.
+    return tensors.get("_scale") or tensors.get("_scale_inv")
+
+
+def _global_scales(tensors: Tensors) -> list[StoredTensor]:
+    """ModelOpt multiplies NVFP4's scales by the first. compressed-tensors divides by the second."""
+    return [tensors[suffix] for suffix in ("_scale_2", "_global_scale") if suffix in tensors]
+
+
+def _check_finite(codes: Tensor, encoding: Encoding, message: str) -> None:
+    """The kernels would read the codes of NaN and infinity as large numbers."""
+    present = torch.bincount(codes.flatten(), minlength=256) > 0
+    if not encoding.values()[present].isfinite().all():
+        raise ValueError(message)
+
+
+def _nearest_e2m1(values: Tensor) -> Tensor:
+    magnitudes = Encoding.E2M1.values()[:8]
+    midpoints, sizes = (magnitudes[1:] + magnitudes[:-1]) / 2, values.abs()
+    below, above = (torch.bucketize(sizes, midpoints, right=right) for right in (False, True))
+    codes = torch.where(below % 2 == 0, below, above)  # A tie goes to the even code.
+    return (codes + 8 * values.signbit()).to(torch.uint8)
+
+
+def _grid(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """How many blocks there are, down and across. The last ones may be short."""
+    return tuple(cdiv(n, size) for n, size in zip(shape, block_of(scheme, shape), strict=True))
+
+
+def _same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Converters differ in which axes of length one they keep."""
+    return [n for n in first if n != 1] == [n for n in second if n != 1]
+
+
+def _span(indices: Tensor) -> slice:
+    return slice(int(indices.min()), int(indices.max()) + 1) if len(indices) else slice(0, 0)
+
+
+def _gather(tensor: StoredTensor, shape: tuple[int, ...], rows: Tensor, columns: Tensor) -> Tensor:
+    """`tensor.reshape(shape)[rows][:, columns]`, reading only the box around those entries.
+
+    Entries of one byte come as uint8.
+    """
+    spans = [
+        _span(i) if n > 1 else slice(0, 1) for i, n in zip((rows, columns), shape, strict=True)
+    ]
+    long_axes = (span for span, n in zip(spans, shape, strict=True) if n > 1)
+    box = tensor[tuple(next(long_axes) if n > 1 else slice(None) for n in tensor.shape)]
+    box = box.reshape([span.stop - span.start for span in spans])
+    box = box.view(torch.uint8) if box.itemsize == 1 else box
+    return box[rows - spans[0].start][:, columns - spans[1].start].contiguous()
