@@ -1,11 +1,14 @@
 """How the CPU kernels are compiled, cached and spread over threads."""
 
+import functools
 import hashlib
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 import platformdirs
 import torch
@@ -13,15 +16,19 @@ from numba.core import caching
 
 from tokenshard.schema import arithmetic
 
-# Numba checks a cached function against its own file only, but kernels inline code from others.
 _FOLDER = Path(__file__).parent
-_SOURCES = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))
-_FINGERPRINT = hashlib.sha256(_SOURCES + numba.__version__.encode()).hexdigest()[:16]
+_SOURCES = {path.stem: path.read_text() for path in _FOLDER.glob("*.py")}
+_IMPORT = re.compile(rf"^from {__package__}(?:\.(\w+)| import (\([^)]*|.*))", re.MULTILINE)
 
 # No fastmath: it would let LLVM reorder sums by a loop's length or alignment.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _pool = threading.local()
+
+_FEATURES = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+HAS_AVX512, HAS_BFLOAT16 = (
+    f"+{name}" in _FEATURES.split(",") for name in ("avx512f", "avx512bf16")
+)
 
 
 class _CacheLocator(caching.UserWideCacheLocator):
@@ -32,10 +39,10 @@ class _CacheLocator(caching.UserWideCacheLocator):
 
     def get_cache_path(self) -> str:
         root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
-        return str(Path(root, "tokenshard", "kernels", _FINGERPRINT))
+        return str(Path(root, "tokenshard", "kernels", numba.__version__))
 
     def get_source_stamp(self) -> str:
-        return _FINGERPRINT
+        return ""  # A function's name ends in the hash of its sources.
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], path: str) -> "_CacheLocator | None":
@@ -45,21 +52,36 @@ class _CacheLocator(caching.UserWideCacheLocator):
 caching.CacheImpl._locator_classes.insert(0, _CacheLocator)
 
 
+@functools.cache
+def _imported(module: str) -> frozenset[str]:
+    """This module of the folder, and those that it imports, directly or not."""
+    names = re.findall(r"\w+", " ".join(map(" ".join, _IMPORT.findall(_SOURCES[module]))))
+    return frozenset([module]).union(*(_imported(name) for name in names if name in _SOURCES))
+
+
+def _name_by_source(function: Callable[..., Any], *callees: Any) -> None:
+    """Numba checks a cached function against its own file only, but kernels inline from others."""
+    own = {each.__module__.rpartition(".")[2] for each in (function, *callees)}
+    modules = set().union(*(_imported(module) for module in own if module in _SOURCES))
+    source = "".join(_SOURCES[module] for module in sorted(modules))
+    function.__qualname__ += "_" + hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function that Python calls, whose `prange` loop runs over `threads()` parts."""
-    function.__qualname__ += f"_{_FINGERPRINT}"
+    _name_by_source(function)
     return numba.njit(function, parallel=True, cache=True, **_OPTIONS)
 
 
 def serial(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function that Python calls, and that is too short to be worth waking threads."""
-    function.__qualname__ += f"_{_FINGERPRINT}"
+    _name_by_source(function)
     return numba.njit(function, cache=True, **_OPTIONS)
 
 
-def callback(function: Callable[..., None], signature: Any) -> Any:
-    """Compile a function that compiled code calls by its address. It must not raise."""
-    function.__qualname__ += f"_{_FINGERPRINT}"
+def callback(function: Callable[..., None], signature: Any, callee: Any) -> Any:
+    """Compile a wrapper of `callee` that compiled code calls by its address. It must not raise."""
+    _name_by_source(function, callee)
     return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
 
 

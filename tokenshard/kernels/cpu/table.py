@@ -81,7 +81,7 @@ def _entry(function: Any, kinds: tuple[tuple[str, int | None], ...]) -> Any:
         _decode_and_call(name, words, part, parts, rows)
 
     entry.__qualname__ = name
-    return callback(entry, _ENTRY)
+    return callback(entry, _ENTRY, function)
 
 
 @intrinsic(prefer_literal=True)
