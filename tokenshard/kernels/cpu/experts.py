@@ -7,19 +7,23 @@ from torch import Tensor
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.elementwise import activate, sigmoid
 from tokenshard.kernels.cpu.jit import cdiv, helper, share, threads
-from tokenshard.kernels.cpu.matmul import copy_row, pack, row_blocks, unpack
+from tokenshard.kernels.cpu.matmul import FLOAT32, Precision, copy_row, pack, row_blocks, unpack
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import GroupedLinear, Routes
 
 
-def prepare_experts_gate_up(weight: Tensor, experts: int, gelu: bool = False) -> GroupedLinear:
-    return _GateUp(weight, experts, gelu)
+def prepare_experts_gate_up(
+    weight: Tensor, experts: int, gelu: bool = False, precision: Precision = FLOAT32
+) -> GroupedLinear:
+    return _GateUp(weight, experts, gelu, precision)
 
 
-def prepare_experts_down(weight: Tensor, experts: int) -> GroupedLinear:
-    return _Down(weight, experts)
+def prepare_experts_down(
+    weight: Tensor, experts: int, precision: Precision = FLOAT32
+) -> GroupedLinear:
+    return _Down(weight, experts, precision)
 
 
 def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
@@ -31,8 +35,8 @@ def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
 class _PackedStack:
     """Matrices of one shape, each packed in panels of its own."""
 
-    def __init__(self, weight: Tensor, count: int) -> None:
-        self._count, self._dtype = count, weight.dtype
+    def __init__(self, weight: Tensor, count: int, precision: Precision) -> None:
+        self._count, self._precision = count, precision
         self._width, self._depth = len(weight) // count, weight.shape[1]
         self._panels = self._pack(weight)
 
@@ -40,41 +44,44 @@ class _PackedStack:
         self._pack(weight, into=self._panels)
 
     def unpack(self) -> Tensor:
-        padded = unpack(self._panels.reshape(-1, *self._panels.shape[2:]), self._dtype)
+        padded = unpack(self._panels.reshape(-1, *self._panels.shape[2:]))[:, : self._depth]
         return padded.unflatten(0, (self._count, -1))[:, : self._width].flatten(0, 1).contiguous()
 
     def _pack(self, weight: Tensor, into: np.ndarray | None = None) -> np.ndarray:
         """[matrices, panels, in, PANEL_WIDTH]."""
         stack = weight.unflatten(0, (self._count, self._width))
         padded = torch.nn.functional.pad(stack, (0, 0, 0, -self._width % PANEL_WIDTH))
-        panels = pack(padded.flatten(0, 1), into)
+        panels = pack(padded.flatten(0, 1), self._precision, into)
         return panels.reshape(self._count, -1, *panels.shape[1:])
 
-    def _operands(self, routes: Routes) -> tuple[np.ndarray, ...]:
+    def _operands(self, inputs: np.ndarray, routes: Routes) -> tuple[np.ndarray, ...]:
         """The weights, the grouping, and each thread's room for gathered rows and for two tiles."""
-        grouping, blocks = (routes.order.numpy(), routes.ends.numpy()), row_blocks(self._depth)
+        grouping, blocks = (routes.order.numpy(), routes.ends.numpy()), row_blocks(inputs)
         tiles = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()
         return self._panels, *grouping, blocks, tiles.reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
 
 
 class _GateUp(_PackedStack):
-    def __init__(self, weight: Tensor, experts: int, gelu: bool) -> None:
-        super().__init__(weight, 2 * experts)
+    def __init__(self, weight: Tensor, experts: int, gelu: bool, precision: Precision) -> None:
+        super().__init__(weight, 2 * experts, precision)
         self._gelu = int(gelu)
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
         out = activations(rows, k * self._width)
         by_choice = out.numpy().reshape(rows * k, self._width)
-        launch(_gate_up, rows, by_choice, x.numpy(), k, self._gelu, *self._operands(routes))
+        inputs = self._precision.inputs(x, self._depth)
+        launch(_gate_up, rows, by_choice, inputs, k, self._gelu, *self._operands(inputs, routes))
         return out
 
 
 class _Down(_PackedStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
-        out, by_choice = activations(rows, self._width), x.numpy().reshape(rows * k, self._depth)
-        launch(_down, rows, out.numpy(), by_choice, routes.weights.numpy(), *self._operands(routes))
+        out, inputs = activations(rows, self._width), self._precision.inputs(x, self._depth)
+        by_choice = inputs.reshape(rows * k, inputs.shape[1] // k)
+        operands = by_choice, routes.weights.numpy(), *self._operands(by_choice, routes)
+        launch(_down, rows, out.numpy(), *operands)
         return out
 
 

@@ -1,12 +1,14 @@
 """Linear layers, over weights packed in column panels and kept at the checkpoint's width."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import memory
+from tokenshard.kernels.cpu import bfloat16, memory
 from tokenshard.kernels.cpu.elementwise import silu_mul
-from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, share, threads
+from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
@@ -19,39 +21,66 @@ _L1_STRIDE, _L1_WAYS = 1024, 8
 _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: np.int32}
 
 
-def prepare_linear(weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
+@dataclass(frozen=True)
+class Precision:
+    """What a product does to its operands before it multiplies them. Sums are always float32."""
+
+    rounds: bool = False  # to bfloat16
+    pairs: bool = False  # holds them as pairs, for the processor's bfloat16 instructions
+
+    def inputs(self, x: Tensor, depth: int) -> np.ndarray:
+        """`x` [rows, n * depth] as a tile reads it."""
+        return (bfloat16.rounded(x, depth, self.pairs) if self.rounds else x).numpy()
+
+    def weights(self, weight: Tensor) -> Tensor:
+        return weight.bfloat16() if self.rounds else weight
+
+
+FLOAT32 = Precision()
+# Without those instructions, rounded floats give the same products for less work than pairs do.
+BFLOAT16 = Precision(rounds=True, pairs=HAS_BFLOAT16)
+
+
+def prepare_linear(
+    weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype, precision: Precision = FLOAT32
+) -> Linear:
     if output_dtype != torch.float32:
-        raise ValueError(f"the CPU computes in float32, not {output_dtype}")
-    return PackedLinear(weight, bias)
+        raise ValueError(f"the CPU's activations are float32, not {output_dtype}")
+    return PackedLinear(weight, bias, precision)
 
 
 class PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._panels, self._width, self._dtype = pack(weight), len(weight), weight.dtype
+    def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
+        self._panels, self._precision = pack(weight, precision), precision
+        self._width, self._depth = weight.shape
         self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
 
     def __call__(self, x: Tensor) -> Tensor:
         out = activations(len(x), self._width)
         scratch = activations(threads() * PANEL_ROWS, PANEL_WIDTH)
-        arrays = out.numpy(), x.numpy(), self._panels, self._bias, scratch.numpy()
-        launch(_matmul, len(x), *arrays, row_blocks(x.shape[1]))
+        inputs = self._precision.inputs(x, self._depth)
+        arrays = out.numpy(), inputs, self._panels, self._bias, scratch.numpy()
+        launch(_matmul, len(x), *arrays, row_blocks(inputs))
         return out
 
     def silu_mul(self, x: Tensor) -> Tensor:
         return silu_mul(self(x))
 
     def fill(self, weight: Tensor) -> None:
-        pack(weight, into=self._panels)
+        pack(weight, self._precision, into=self._panels)
 
     def unpack(self) -> Tensor:
-        return unpack(self._panels, self._dtype)[: self._width].contiguous()
+        return unpack(self._panels)[: self._width, : self._depth].contiguous()
 
 
-def row_blocks(depth: int) -> np.ndarray:
+def row_blocks(inputs: np.ndarray) -> np.ndarray:
     """[threads, rows, depth or more]: room for a block of input rows, spread over L1's sets."""
+    depth = inputs.shape[1]
     rows = max(1, _BLOCK_BYTES // (4 * PANEL_ROWS * depth)) * PANEL_ROWS
     stride = (arithmetic.cdiv(depth, LANES) | 1) * LANES
-    return activations(threads() * rows, stride).numpy().reshape(-1, rows, stride)
+    return (
+        activations(threads() * rows, stride).numpy().view(inputs.dtype).reshape(-1, rows, stride)
+    )
 
 
 @inlined
@@ -61,29 +90,35 @@ def copy_row(target: np.ndarray, source: np.ndarray) -> None:
         store(target, at, ALL, load(source, at, first(len(source) - at), 0.0))
 
 
-def pack(weight: Tensor, into: np.ndarray | None = None) -> np.ndarray:
+def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -> np.ndarray:
     """[out, in] as [panels, in, PANEL_WIDTH], so that a tile reads its weights in one stream.
 
     Numba has no 16-bit floats, so float16 is held as int16, and bfloat16 as int32 pairs of columns
-    `j` and `j + PANEL_WIDTH / 2`: one shift and one mask then widen a whole panel row.
+    `j` and `j + PANEL_WIDTH / 2`: one shift and one mask then widen a whole panel row. Pairs
+    along the depth are uint32.
     `into` is an earlier result for the same shape and dtype, which is written over.
     """
-    spare = -len(weight) % PANEL_WIDTH
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, spare)) if spare else weight.contiguous()
-    count, depth = len(padded) // PANEL_WIDTH, weight.shape[1]
-    if weight.dtype == torch.bfloat16:
+    weight = precision.weights(weight)
+    spare = 0, weight.shape[1] % 2 if precision.pairs else 0, 0, -len(weight) % PANEL_WIDTH
+    padded = torch.nn.functional.pad(weight, spare) if any(spare) else weight.contiguous()
+    padded = padded.view(torch.int32) if precision.pairs else padded
+    count, depth = len(padded) // PANEL_WIDTH, padded.shape[1]
+    if padded.dtype == torch.bfloat16:
         panels = padded.view(count, 2, PANEL_WIDTH // 2, depth).permute(0, 3, 2, 1)
     else:
         panels = padded.view(count, PANEL_WIDTH, depth).transpose(1, 2)
     # Unlike torch, NumPy asks for huge pages for a large array, which a step then reads faster.
     packed = memory.floats(padded.nbytes // 4) if into is None else into.reshape(-1)
-    torch.from_numpy(packed).view(weight.dtype).view(panels.shape).copy_(panels)
-    stored = packed.view(_STORED[weight.dtype])
-    return stored.reshape(count, depth, PANEL_WIDTH * weight.itemsize // stored.itemsize)
+    torch.from_numpy(packed).view(padded.dtype).view(panels.shape).copy_(panels)
+    stored = packed.view(np.uint32 if precision.pairs else _STORED[padded.dtype])
+    return stored.reshape(count, depth, PANEL_WIDTH * padded.itemsize // stored.itemsize)
 
 
-def unpack(packed: np.ndarray, dtype: torch.dtype) -> Tensor:
-    """The inverse of `pack`, with the rows that pad the last panel."""
+def unpack(packed: np.ndarray) -> Tensor:
+    """The inverse of `pack`, with the rows and the column that it added as padding."""
+    if packed.dtype == np.uint32:
+        return unpack(packed.view(np.float32)).contiguous().view(torch.bfloat16)
+    dtype = next(dtype for dtype, stored in _STORED.items() if stored == packed.dtype)
     panels = torch.from_numpy(packed).view(dtype)
     if dtype == torch.bfloat16:
         panels = panels.unflatten(2, (-1, 2)).transpose(2, 3).flatten(2)

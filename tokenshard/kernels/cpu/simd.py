@@ -2,6 +2,8 @@
 
 The lane count is the same on every CPU (LLVM maps it to one AVX-512, two AVX2 or four NEON
 registers), so a sum over lanes has one order. A set of lanes is an integer with a bit for each.
+
+Numba has no bfloat16, so arrays of uint16 stand for it: `load` widens them, and `store` rounds.
 """
 
 import math
@@ -15,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from tokenshard.kernels.cpu.jit import inlined
+from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, inlined
 from tokenshard.kernels.interface import MASS_BITS
 
 LANES = 16
@@ -28,6 +30,17 @@ Masses = Any  # an int64 in each lane: see `MASS_BITS`
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 FLOATS, DOUBLES, INTS, LONGS, FLAGS = (ir.VectorType(t, LANES) for t in (F32, F64, I32, I64, I1))
+SHORTS = ir.VectorType(I16, LANES)
+
+
+class _BFloat16(ir.Type):
+    """LLVM has this type, but llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BFloat16()
 
 
 class _VectorType(types.Type):
@@ -37,10 +50,10 @@ class _VectorType(types.Type):
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS if numba_type == _vector else LONGS)
+        super().__init__(manager, numba_type, FLOATS if numba_type == VECTOR else LONGS)
 
 
-_vector, _masses = _VectorType("float32x16"), _VectorType("int64x16")
+VECTOR, _masses = _VectorType("float32x16"), _VectorType("int64x16")
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -61,7 +74,7 @@ def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any)
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
 
 
-def _operation(result: Any, *params: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Any, *params: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function for compiled code.
 
     Arguments are cast to `params`, a scalar given for a vector is spread, and an array arrives as a
@@ -74,7 +87,7 @@ def _operation(result: Any, *params: Any) -> Callable[[Callable[..., Any]], Any]
             for param, given, value in zip(params, signature.args, args, strict=True):
                 if param is types.Array:
                     value = address(context, builder, given, value, I64(0))
-                elif param is _vector and given is not _vector:
+                elif param is VECTOR and given is not VECTOR:
                     value = spread(builder, context.cast(builder, value, given, types.float32))
                 else:
                     value = context.cast(builder, value, given, param)
@@ -101,8 +114,29 @@ def _lanes(builder: Any, flags: Any) -> Any:
     return builder.zext(builder.bitcast(flags, I16), I64)
 
 
-def _at(builder: Any, pointer: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
+def _at(builder: Any, array: Any, index: Any) -> tuple[Any, Any, str]:
+    """The type of 16 elements, a pointer to those at `index`, and their name in an intrinsic's."""
+    stored, name = (SHORTS, "v16i16") if array.type.pointee == I16 else (FLOATS, "v16f32")
+    return stored, builder.bitcast(builder.gep(array, [index]), stored.as_pointer()), name
+
+
+def widen(builder: Any, shorts: Any) -> Any:
+    """From bfloat16 lanes to float32."""
+    bits = builder.shl(builder.zext(shorts, INTS), spread(builder, I32(16)))
+    return builder.bitcast(bits, FLOATS)
+
+
+def narrow(builder: Any, floats: Any) -> Any:
+    """From float32 lanes to the nearest bfloat16, with ties to even."""
+    if HAS_BFLOAT16:
+        name, result = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BF16, LANES)
+        return builder.bitcast(call(builder, name, result, floats), SHORTS)
+    bits, sixteen = builder.bitcast(floats, INTS), spread(builder, I32(16))
+    odd = builder.and_(builder.lshr(bits, sixteen), spread(builder, I32(1)))
+    rounded = builder.add(builder.add(bits, odd), spread(builder, I32(0x7FFF)))
+    is_nan = builder.fcmp_unordered("uno", floats, floats)
+    rounded = builder.select(is_nan, spread(builder, I32(0x7FC00000)), rounded)
+    return builder.trunc(builder.lshr(rounded, sixteen), SHORTS)
 
 
 def _whole_or_part(builder: Any, lanes: Any) -> Any:
@@ -124,89 +158,104 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-@_operation(_vector, _vector)
+@operation(VECTOR, VECTOR)
 def splat(builder: Any, value: Any) -> Any:
     return value
 
 
-@_operation(_vector, types.Array, types.int64, types.int64, _vector)
+@operation(VECTOR, types.Array, types.int64, types.int64, VECTOR)
 def load(builder: Any, array: Any, index: Any, lanes: Any, fill: Any) -> Any:
     """`array[index + lane]` in the given lanes, `fill` in the others, which are not read."""
-    pointer, result = _at(builder, array, index), cgutils.alloca_once(builder, FLOATS)
+    stored, pointer, name = _at(builder, array, index)
+    result = cgutils.alloca_once(builder, stored)
     with _whole_or_part(builder, lanes) as (whole, part):
         with whole:
-            builder.store(builder.load(pointer, align=4), result)
+            builder.store(builder.load(pointer, align=2), result)
         with part:
-            args = pointer, I32(4), _flags(builder, lanes), fill
-            builder.store(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *args), result)
-    return builder.load(result)
+            fill = fill if stored == FLOATS else narrow(builder, fill)
+            args = pointer, I32(2), _flags(builder, lanes), fill
+            builder.store(call(builder, f"llvm.masked.load.{name}.p0", stored, *args), result)
+    return builder.load(result) if stored == FLOATS else widen(builder, builder.load(result))
 
 
-@_operation(types.void, types.Array, types.int64, types.int64, _vector)
+@operation(types.void, types.Array, types.int64, types.int64, VECTOR)
 def store(builder: Any, array: Any, index: Any, lanes: Any, value: Any) -> None:
-    pointer = _at(builder, array, index)
+    stored, pointer, name = _at(builder, array, index)
+    value = value if stored == FLOATS else narrow(builder, value)
     with _whole_or_part(builder, lanes) as (whole, part):
         with whole:
-            builder.store(value, pointer, align=4)
+            builder.store(value, pointer, align=2)
         with part:
-            args = value, pointer, I32(4), _flags(builder, lanes)
-            call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *args)
+            args = value, pointer, I32(2), _flags(builder, lanes)
+            call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *args)
 
 
-@_operation(_vector, _vector, _vector, _vector)
+@operation(types.void, types.Array, types.int64)
+def prefetch(builder: Any, array: Any, index: Any) -> None:
+    """Ask for the cache line of `array[index]`, which may lie outside the array."""
+    line = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
+@operation(VECTOR, VECTOR)
+def round_to_bfloat16(builder: Any, value: Any) -> Any:
+    return widen(builder, narrow(builder, value))
+
+
+@operation(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, "llvm.fma.v16f32", FLOATS, a, b, c)
 
 
-@_operation(_vector, _vector, _vector)
+@operation(VECTOR, VECTOR, VECTOR)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
     """`b` where either is NaN."""
     return _larger(builder, a, b)
 
 
-@_operation(_vector, types.int64, _vector, _vector)
+@operation(VECTOR, types.int64, VECTOR, VECTOR)
 def where(builder: Any, lanes: Any, a: Any, b: Any) -> Any:
     return builder.select(_flags(builder, lanes), a, b)
 
 
-@_operation(types.int64, _vector, _vector)
+@operation(types.int64, VECTOR, VECTOR)
 def above(builder: Any, a: Any, b: Any) -> Any:
     """The lanes in which `a > b`."""
     return _lanes(builder, builder.fcmp_ordered(">", a, b))
 
 
-@_operation(types.int64, _vector, _vector)
+@operation(types.int64, VECTOR, VECTOR)
 def at_least(builder: Any, a: Any, b: Any) -> Any:
     """The lanes in which `a >= b`."""
     return _lanes(builder, builder.fcmp_ordered(">=", a, b))
 
 
-@_operation(types.float32, _vector)
+@operation(types.float32, VECTOR)
 def lane_sum(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, builder.fadd)
 
 
-@_operation(types.float32, _vector)
+@operation(types.float32, VECTOR)
 def lane_max(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def count_bits(builder: Any, bits: Any) -> Any:
     return builder.ctpop(bits)
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def lowest_bit(builder: Any, bits: Any) -> Any:
     return builder.cttz(bits, I1(0))
 
 
-@_operation(types.int64, types.float32)
+@operation(types.int64, types.float32)
 def float_bits(builder: Any, value: Any) -> Any:
     return builder.sext(builder.bitcast(value, I32), I64)
 
 
-@_operation(types.int64, types.int64, types.int64)
+@operation(types.int64, types.int64, types.int64)
 def multiply_high(builder: Any, a: Any, b: Any) -> Any:
     """The top half of the unsigned 128-bit product."""
     wide = ir.IntType(128)
@@ -214,14 +263,14 @@ def multiply_high(builder: Any, a: Any, b: Any) -> Any:
     return builder.trunc(builder.lshr(product, wide(64)), I64)
 
 
-@_operation(_vector, _vector, types.float64, types.float64)
+@operation(VECTOR, VECTOR, types.float64, types.float64)
 def scaled_gap(builder: Any, vector: Any, origin: Any, scale: Any) -> Any:
     """`(vector - origin) * scale`, taken in float64 so that no temperature overflows it."""
     gap = builder.fsub(builder.fpext(vector, DOUBLES), spread(builder, origin))
     return builder.fptrunc(builder.fmul(gap, spread(builder, scale)), FLOATS)
 
 
-@_operation(_masses, _vector)
+@operation(_masses, VECTOR)
 def masses(builder: Any, weights: Any) -> Any:
     """The integer masses of weights between 0 and 1."""
     # Adding 2**12 leaves the weight, rounded to MASS_BITS binary places, in the low bits. Unlike a
@@ -231,23 +280,23 @@ def masses(builder: Any, weights: Any) -> Any:
     return builder.sub(builder.bitcast(shifted, LONGS), builder.bitcast(shift, LONGS))
 
 
-@_operation(_masses, _masses, _masses)
+@operation(_masses, _masses, _masses)
 def add_masses(builder: Any, a: Any, b: Any) -> Any:
     return builder.add(a, b)
 
 
-@_operation(types.int64, _masses)
+@operation(types.int64, _masses)
 def mass_sum(builder: Any, lanes: Any) -> Any:
     return _fold(builder, lanes, builder.add)
 
 
-@_operation(types.void, types.Array, types.int64, _masses)
+@operation(types.void, types.Array, types.int64, _masses)
 def store_masses(builder: Any, array: Any, index: Any, lanes: Any) -> None:
     """Write all 16 into an int64 array."""
     builder.store(lanes, builder.bitcast(builder.gep(array, [index]), LONGS.as_pointer()), align=8)
 
 
-@_operation(_vector, _vector, _vector)
+@operation(VECTOR, VECTOR, VECTOR)
 def _times_power_of_two(builder: Any, value: Any, exponent: Any) -> Any:
     """`exponent` holds an integer in the low bits of each lane."""
     bits = builder.shl(builder.bitcast(exponent, INTS), spread(builder, I32(23)))
@@ -255,13 +304,11 @@ def _times_power_of_two(builder: Any, value: Any, exponent: Any) -> Any:
 
 
 def _overload_operator(python: Callable[[Any, Any], Any], llvm: str) -> None:
-    apply = _operation(_vector, _vector, _vector)(
-        lambda builder, a, b: getattr(builder, llvm)(a, b)
-    )
+    apply = operation(VECTOR, VECTOR, VECTOR)(lambda builder, a, b: getattr(builder, llvm)(a, b))
 
     @overload(python, jit_options={"forceinline": True})
     def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants the annotations of both to match
-        return (lambda a, b: apply(a, b)) if _vector in (a, b) else None
+        return (lambda a, b: apply(a, b)) if VECTOR in (a, b) else None
 
 
 _overload_operator(operator.add, "fadd")

@@ -1,29 +1,27 @@
 """The inner loop of every matrix product: a tile of sums that stays in registers.
 
 Each sum is one chain of fused multiply-adds, taken in order of depth. Its bits therefore depend
-neither on the tile's shape nor on its place in the tile.
+neither on the tile's shape nor on its place in the tile. Both operands may also be bfloat16 pairs,
+and a step of the depth is then a pair.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import llvmlite.binding
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tokenshard.kernels.cpu.bfloat16 import multiply_add
+from tokenshard.kernels.cpu.jit import HAS_AVX512
 from tokenshard.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, address, call, spread
 
-_FEATURES = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
-_AVX512 = "+avx512f" in _FEATURES.split(",")
-
 # Tile shapes, in rows and vectors, that nearly fill the register file.
-PANEL_ROWS, PANEL_VECTORS = (12, 2) if _AVX512 else (6, 1)
+PANEL_ROWS, PANEL_VECTORS = (12, 2) if HAS_AVX512 else (6, 1)
 PANEL_WIDTH = PANEL_VECTORS * LANES
-CACHE_ROWS, CACHE_VECTORS = (6, 4) if _AVX512 else (6, 1)
+CACHE_ROWS, CACHE_VECTORS = (6, 4) if HAS_AVX512 else (6, 1)
 
 _PREFETCH_BYTES = 2048
 
@@ -80,8 +78,7 @@ def _emit_tile(
             for r, row in enumerate(a_rows):
                 factor = spread(builder, builder.load(builder.gep(row, [step])))
                 for total, vector in zip(sums[r * vectors :], b_vectors, strict=False):
-                    terms = factor, vector, builder.load(total)
-                    builder.store(call(builder, "llvm.fma.v16f32", FLOATS, *terms), total)
+                    builder.store(multiply_add(builder, factor, vector, builder.load(total)), total)
 
         for total, cell in zip(sums, cells, strict=True):
             builder.store(builder.load(total), cell, align=4)
@@ -90,7 +87,7 @@ def _emit_tile(
 
 
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
-    """One depth step of a panel, widened to float32. See `matmul.pack` for the storage types."""
+    """One depth step of a panel, as float32 or pairs. See `matmul.pack` for the storage types."""
 
     def read(element: Any, count: int) -> Any:
         vector = ir.VectorType(element, count)
@@ -99,6 +96,8 @@ def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
     floats = ir.VectorType(F32, PANEL_WIDTH)
     if dtype == types.float32:
         row = read(F32, PANEL_WIDTH)
+    elif dtype == types.uint32:
+        row = read(I32, PANEL_WIDTH)
     elif dtype == types.int16:
         row = builder.fpext(read(ir.HalfType(), PANEL_WIDTH), floats)
     else:
@@ -144,7 +143,7 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
 
 @intrinsic
 def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate: Any) -> Any:
-    """`c (+)= a @ b` for up to CACHE_ROWS rows and CACHE_VECTORS vectors, all float32.
+    """`c (+)= a @ b` for up to CACHE_ROWS rows and CACHE_VECTORS vectors.
 
     `c` and `a` are (array, offset, row stride). `depth` is (spans, steps in each), and `b` is
     (array, starts, stride): vector `v` at step `k` of span `s` begins at element
@@ -164,7 +163,8 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
 
         def read(start: Any, k: Any) -> Any:
             pointer = builder.gep(b_data, [builder.add(start, builder.mul(k, b_stride))])
-            return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+            words = ir.VectorType(b_data.type.pointee, LANES)
+            return builder.load(builder.bitcast(pointer, words.as_pointer()), align=4)
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
