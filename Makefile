@@ -11,13 +11,18 @@ DEVICE ?= cpu
 # They compare bits with ranks on the CPU, so they see no GPU. `test-gpu` is for those.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: demo test test-slow lint fuzz bench check-cuda test-gpu bench-gpu
+# Python compiles only the modules that get imported, a small share of those installed, and must
+# keep their bytecode for the many processes that the tests start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint kernels fuzz bench check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 --device $(DEVICE) \
 		--prompt "The capital of France is" --top-k 5 --seed 123 --logprobs 5 --return-sampling-mask
 
-test: lint
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint kernels
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
@@ -28,6 +33,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# One short run compiles the common CPU kernels. Otherwise each test process and each Ray worker
+# would compile them, all at the same time.
+kernels: $(READY)
+	$(BIN)/tokenshard generate tests/compat/released/model --device cpu --executor inline \
+		--prompt a --top-k 5 --logprobs 5 --return-sampling-mask > /dev/null
 
 fuzz: $(READY)
 	$(PYTEST) -s tests/test_composition.py --requests 10000 $(ARGS)
@@ -45,9 +56,7 @@ test-gpu: $(READY)
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-# pip would compile bytecode on one core. Some packages ship files for other Pythons, which fail to.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@

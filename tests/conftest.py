@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import logging
 import os
 
@@ -7,8 +9,12 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from tests import interpreter
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig
+
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    interpreter.speed_up()
 
 
 def pytest_addoption(parser):
@@ -27,6 +33,17 @@ def pytest_collection_modifyitems(items):
         module = item.nodeid.partition("::")[0]
         shares_ray = "integration" in module and not module.endswith("test_install.py")
         item.add_marker(pytest.mark.xdist_group("ray" if shares_ray else module))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Closing an engine collects garbage, which need not visit millions of imported objects."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report its frozen objects as leaks.
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,8 @@ MODELS = {  # each writes a tiny checkpoint
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
 }
+# These only repeat kinds of layer that the other models have too.
+REPEATS = {"window", "experts", "hybrid"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")
@@ -200,7 +202,9 @@ def unseen(seen, routed):
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow if n in REPEATS else ()) for n in MODELS]
+)
 def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     model = MODELS[name](tmp_path)
     wanted = request.config.getoption("--requests") / len(MODELS)

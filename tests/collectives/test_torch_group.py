@@ -1,20 +1,19 @@
 """The torch.distributed group, with each rank in a plain process."""
 
 import functools
-import multiprocessing
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from tests import forks
 from tokenshard.collectives.torch_group import CollectiveError, Rendezvous, TorchGroup
 
 LOOPBACK = "127.0.0.1"
@@ -26,10 +25,8 @@ def run_ranks(body, size, *, device="cpu", host=LOOPBACK, timeout=60.0):
     if device == "cuda" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     rendezvous = Rendezvous(host)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
     run = functools.partial(run_rank, body, rendezvous.url, size, device, host, timeout)
-    pools = [ProcessPoolExecutor(1, context) for _ in range(size)]
+    pools = [forks.new_process() for _ in range(size)]
     futures = [pool.submit(run, rank) for rank, pool in enumerate(pools)]
     for pool in pools:
         pool.shutdown()
@@ -117,6 +114,7 @@ def test_a_collective_gives_up_on_a_stalled_peer_at_its_timeout():
 
 
 def check_rendezvous_over_tcp(host):
+    forks.DRIVER_MODULES.clear()  # This process has forks of its own, which need no driver.
     first, second = Rendezvous(host), Rendezvous(host)
     assert first.url != second.url
     assert listening_hosts() == {host}

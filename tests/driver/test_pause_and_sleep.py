@@ -1,6 +1,4 @@
-import subprocess
-import sys
-
+import psutil
 import pytest
 import torch
 from msgspec.structs import replace
@@ -9,8 +7,9 @@ from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.driver.faults import Killer, eventually
 from tests.driver.test_weight_updates import PARAMS, PROMPT, assert_serves, freeze_after, tensors_of
+from tests.forks import in_new_process
 from tests.ranks import run, threaded_driver
-from tokenshard import EngineError, InvalidRequestError
+from tokenshard import Driver, EngineConfig, EngineError, InvalidRequestError
 from tokenshard.schema.outputs import FinishReason
 from tokenshard.weights.parameters import Matrix
 from tokenshard.workers.maintenance import Maintenance
@@ -151,21 +150,18 @@ def test_bad_arguments_change_nothing(driver):
     assert (driver.is_paused, driver.is_sleeping) == (False, False)
 
 
-SCRIPT = """
-import psutil
-from tokenshard import Driver, EngineConfig
-
-config = EngineConfig("HuggingFaceTB/SmolLM2-135M-Instruct", executor="inline", device="cpu")
-with Driver(config) as driver:
-    driver.generate([[token] for token in range(128)], {"max_tokens": 1})  # touches 94 MB of KV
-    for level in 0, 1, 2:
-        driver.sleep(level)
-        print(psutil.Process().memory_info().rss)
-"""
+def memory_at_each_level_of_sleep():
+    config = EngineConfig("HuggingFaceTB/SmolLM2-135M-Instruct", executor="inline", device="cpu")
+    resident = []
+    with Driver(config) as driver:
+        driver.generate([[token] for token in range(128)], {"max_tokens": 1})  # touches 94 MB of KV
+        for level in 0, 1, 2:
+            driver.sleep(level)
+            resident.append(psutil.Process().memory_info().rss)
+    return resident
 
 
 def test_sleep_gives_the_memory_back_to_the_system():
-    output = subprocess.run([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, check=True)
-    awake, without_cache, without_weights = map(int, output.stdout.split())
+    awake, without_cache, without_weights = in_new_process(memory_at_each_level_of_sleep)
     assert awake - without_cache > 40e6
     assert without_cache - without_weights > 0.9 * 269e6

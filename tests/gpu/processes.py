@@ -1,11 +1,10 @@
 """An engine whose ranks are plain processes, over a backend of choice. It needs no Ray."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
 
+from tests.forks import new_process
 from tokenshard import Driver, EngineConfig, decode, encode
 from tokenshard.collectives.torch_group import Rendezvous, TorchGroup
 from tokenshard.driver.executors.base import Executor
@@ -64,10 +63,8 @@ class Rank:
 
 class ProcessExecutor(Executor):
     def __init__(self, setup, backend):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
         ranks = range(setup.config.tensor_parallel_size)
-        self._pools = [ProcessPoolExecutor(1, context) for _ in ranks]
+        self._pools = [new_process() for _ in ranks]
         self._rendezvous = Rendezvous(LOOPBACK)
         arguments = encode(setup), self._rendezvous.url, backend
         self.workers = _results([self._pools[r].submit(Rank.start, r, *arguments) for r in ranks])

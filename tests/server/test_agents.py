@@ -89,6 +89,8 @@ class Agent:
         whole = self.api.chat.completions.create(**options)
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
         for chunk in self.api.chat.completions.create(**options, stream=True):
+            for choice in chunk.choices:
+                choice.logprobs = None  # The client would copy all earlier ones at each chunk.
             state.handle_chunk(chunk)
         streamed = state.current_completion_snapshot.choices
         assert [*map(summary, streamed)] == [*map(summary, whole.choices)]

@@ -92,13 +92,18 @@ def test_runs_with_one_query_head_per_rank(checkpoint, driver):
     assert_same(split, driver.generate([PROMPT], EVERYTHING)[0])
 
 
-def test_smollm_matches_transformers_with_the_same_bits_at_tp_2_and_3(smollm):
-    prompt = "The capital of France is Paris. The capital of Italy is Rome. The capital of Spain is"
-    (alone,) = smollm.generate(prompt, EVERYTHING)
-    assert_close_to_transformers(smollm.config.model, alone)
-    for size in 2, 3:
-        batch = run(smollm.config.model, ["Hello", prompt], EVERYTHING, tensor_parallel_size=size)
-        assert_same(batch[1], alone)
+CAPITALS = "The capital of France is Paris. The capital of Italy is Rome. The capital of Spain is"
+
+
+def test_smollm_matches_transformers(smollm):
+    assert_close_to_transformers(smollm.config.model, *smollm.generate(CAPITALS, EVERYTHING))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+def test_smollm_has_the_same_bits_at_any_tp_size(smollm, size):
+    batch = run(smollm.config.model, ["Hello", CAPITALS], EVERYTHING, tensor_parallel_size=size)
+    assert_same(batch[1], *smollm.generate(CAPITALS, EVERYTHING))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off when there is a GPU")
