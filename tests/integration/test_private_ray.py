@@ -1,6 +1,7 @@
 """The Ray that Tokenshard starts when there is no cluster."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,7 +15,7 @@ import pytest
 import ray
 from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
-from tests.integration.clusters import SAME_CACHE
+from tests.integration.clusters import ROOT, SAME_CACHE
 from tests.integration.host import running_host
 from tests.integration.processes import assert_ended, assert_on_loopback, eventually, family
 from tests.integration.scripted import InOrderActor, plan, worker_setup
@@ -83,6 +84,21 @@ def test_a_ray_that_cannot_start_gives_its_reason(monkeypatch):
     with pytest.raises(EngineError, match=r"(?s)could not start a private Ray: .*'plenty'"):
         private.PrivateRay()
     assert set(family(None)) <= before
+
+
+def test_a_ray_that_lacks_an_internal_is_refused_before_anything_starts(monkeypatch):
+    before = set(family(None))
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    cause = rf"Ray {ray.__version__} has no .*start_api_server.* Call ray.init\(\) before"
+    with pytest.raises(ConfigError, match=cause), connect():
+        pass
+    assert set(family(None)) <= before
+
+
+def test_only_opening_a_connection_uses_rays_internals():
+    private_name = re.compile(r"\bray(\.\w+)*\._[a-z]|_context\(\)\.(worker\b|_)")
+    users = {p.name for p in ROOT.glob("tokenshard/**/*.py") if private_name.search(p.read_text())}
+    assert users == {"guest.py", "private_node.py"}
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """This process's connection to Ray: the host's if it has one, else one that executors share."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 
 import ray
-from ray.util.client import ray as ray_client
 
 from tokenshard.driver.executors.placement import cluster_address, is_listening
+from tokenshard.driver.executors.ray import guest
 from tokenshard.driver.executors.ray.cluster import Cluster, connection_id
 from tokenshard.driver.executors.ray.private import PrivateRay
 from tokenshard.schema.errors import ConfigError
@@ -27,7 +28,7 @@ class _SharedConnection:
     @contextlib.contextmanager
     def __call__(self) -> Iterator[Cluster]:
         with self._lock:
-            if ray_client.is_connected():
+            if _uses_ray_client():
                 raise ConfigError(NO_CLIENT)
             if not ray.is_initialized():
                 self._opened.close()  # if we had a connection, the host has shut it down
@@ -43,22 +44,21 @@ class _SharedConnection:
                     self._opened.close()
 
     def _open(self) -> None:
+        guest.check_internals()
         with contextlib.ExitStack() as stack:
             if (address := cluster_address()) is not None:
                 _join(address, stack)
             else:
                 private = PrivateRay()
                 stack.callback(private.stop)
-                stack.enter_context(_connected(private.address, private.token))
+                stack.enter_context(guest.connected(private.address, private.token))
                 self._private_id = connection_id()
             self._opened = stack.pop_all()
 
 
-def _connected(address: str, token: str | None = None) -> contextlib.AbstractContextManager[None]:
-    # It patches Ray's internals, on which a host that has its own connection must not depend.
-    from tokenshard.driver.executors.ray import guest
-
-    return guest.connected(address, token)
+def _uses_ray_client() -> bool:
+    client = sys.modules.get("ray.util.client")  # which a later Ray may no longer have
+    return client is not None and client.ray.is_connected()
 
 
 def _join(address: str, stack: contextlib.ExitStack) -> None:
@@ -67,7 +67,7 @@ def _join(address: str, stack: contextlib.ExitStack) -> None:
     try:
         if address != "auto" and not is_listening(address):  # Ray would keep trying for minutes
             raise ConnectionError("nothing answers there")
-        stack.enter_context(_connected(address))
+        stack.enter_context(guest.connected(address))
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "

@@ -2,6 +2,7 @@
 
 `ray.init` is written for a script that owns its process. It takes over signals, logging and
 standard output, and has no options against that, so this file reaches into Ray to hold it back.
+None of it runs when the host has its own connection.
 """
 
 import contextlib
@@ -10,14 +11,45 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, utils, worker
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from tokenshard.driver.executors.ray.cluster import connection_id
+from tokenshard.schema.errors import ConfigError
+
+_CONSTANTS = "ray._private.ray_constants"
+_SET_SIGTERM_HANDLER = "ray._private.utils.set_sigterm_handler"
+_PRINT_WORKER_LOGS = "ray._private.worker.print_worker_logs"
+_TOKEN_LOADER = "ray._raylet.AuthenticationTokenLoader"
+_NATIVE_CONFIG = "ray._raylet.Config"
+# Every private name of Ray's that this file and `private_node.py` depend on.
+INTERNALS = (
+    f"{_CONSTANTS}.ENABLE_RAY_CLUSTER",
+    f"{_CONSTANTS}.RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
+    f"{_CONSTANTS}.RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+    _SET_SIGTERM_HANDLER,
+    _PRINT_WORKER_LOGS,
+    f"{_TOKEN_LOADER}.reset_cache",
+    f"{_NATIVE_CONFIG}.initialize",
+    "ray._private.node.Node.start_api_server",
+    "ray._private.parameter.RayParams",
+)
+
+
+def check_internals() -> None:
+    """Any release of Ray may drop one. To go on without it could open Ray to the network."""
+    for name in INTERNALS:
+        try:
+            resolve_name(name)
+        except (ImportError, AttributeError):
+            raise ConfigError(
+                f"Ray {ray.__version__} has no {name}, which Tokenshard needs to open a connection "
+                "of its own. Call ray.init() before you create the Driver, or install a release "
+                "of Ray from 2.55 to 2.61."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -27,11 +59,11 @@ def connected(address: str, private_token: str | None = None) -> Iterator[None]:
         stack.enter_context(_messages_to_stderr())
         with _host_left_alone(), contextlib.ExitStack() as during_init:
             if private_token is not None:
-                # Ray reads the token once and keeps it, so the variable need not stay.
-                tokens = AuthenticationTokenLoader.instance()
-                tokens.reset_cache()
-                stack.callback(tokens.reset_cache)
-                during_init.enter_context(_environment({"RAY_AUTH_TOKEN": private_token}))
+                # Ray reads these once and keeps them, so the variables need not stay.
+                variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": private_token}
+                during_init.enter_context(_environment(variables))
+                _reload_authentication()
+                stack.callback(_reload_authentication)
                 # Under `uv run`, Ray would upload the current folder and build a new venv.
                 during_init.enter_context(_constants(RAY_ENABLE_UV_RUN_RUNTIME_ENV=False))
             try:
@@ -47,10 +79,16 @@ def connected(address: str, private_token: str | None = None) -> Iterator[None]:
                 ray.shutdown()
 
 
+def _reload_authentication() -> None:
+    """Make Ray read its authentication mode and its token from the environment again."""
+    resolve_name(_TOKEN_LOADER).instance().reset_cache()
+    resolve_name(_NATIVE_CONFIG).initialize("")
+
+
 @contextlib.contextmanager
 def _host_left_alone() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(utils, "set_sigterm_handler"))
+        stack.enter_context(mock.patch(_SET_SIGTERM_HANDLER))
         stack.enter_context(mock.patch.object(faulthandler, "enable"))
         stack.enter_context(_constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True))
         # Else Ray swaps a loopback address for the one by which it can reach a public DNS server.
@@ -65,17 +103,17 @@ def _host_left_alone() -> Iterator[None]:
 
 def _messages_to_stderr() -> contextlib.AbstractContextManager[Any]:
     """Ray prints notices such as a worker's death to standard output, where results go."""
-    print_logs = worker.print_worker_logs
+    print_logs = resolve_name(_PRINT_WORKER_LOGS)
 
     def to_stderr(data: Any, _file: Any, ignore_prefix: bool = False) -> None:
         print_logs(data, sys.stderr, ignore_prefix)
 
-    return mock.patch.object(worker, "print_worker_logs", to_stderr)
+    return mock.patch(_PRINT_WORKER_LOGS, to_stderr)
 
 
 def _constants(**values: Any) -> contextlib.AbstractContextManager[Any]:
     """Settings that Ray read from the environment when it was imported."""
-    return mock.patch.multiple(ray_constants, **values)
+    return mock.patch.multiple(_CONSTANTS, **values)
 
 
 @contextlib.contextmanager

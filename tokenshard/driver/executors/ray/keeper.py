@@ -5,6 +5,7 @@ an orchestrator would leave its devices reserved for as long as the orchestrator
 """
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from tokenshard.driver.executors.ray.cluster import Cluster
 
 @contextlib.contextmanager
 def removed_if_we_die(group: PlacementGroup, cluster: Cluster) -> Iterator[None]:
-    if ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+    if not _is_in_actor_or_task():
         yield
         return
 
@@ -48,3 +49,15 @@ def removed_if_we_die(group: PlacementGroup, cluster: Cluster) -> Iterator[None]
     finally:
         if cluster.is_connected:
             ray.kill(keeper)
+
+
+def _is_in_actor_or_task() -> bool:
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    context, logger = ray.get_runtime_context(), logging.getLogger("ray.runtime_context")
+    logger.addFilter(drop)  # Ray warns a job's main process that it has no task id
+    try:
+        return bool(context.get_actor_id() or context.get_task_id())
+    finally:
+        logger.removeFilter(drop)

@@ -19,6 +19,7 @@ LONGEST_TEMP_DIR = 19
 
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means: stay on 127.0.0.1
+    "RAY_AUTH_MODE": "token",  # Ray 2.55 is open to every local user by default
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_enable_metrics_collection": "0",
