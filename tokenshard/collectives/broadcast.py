@@ -50,6 +50,11 @@ def publish(store: dist.Store, contents: TransferContents, cuda: bool, world_siz
     return offer
 
 
+def withdraw(store: dist.Store) -> None:
+    """Ends the wait of the sender, and of every rank that has come."""
+    store.set(_OFFER_KEY, "")
+
+
 def send(
     init: TransferInit,
     offer: Offer,
@@ -63,13 +68,13 @@ def send(
             for tensor in tensors:
                 broadcast(tensor.to(device).contiguous())
     finally:
-        store.set(_OFFER_KEY, "")
+        withdraw(store)
 
 
 def receive(
-    init: TransferInit, contents: TransferContents, rank: int, device: torch.device, timeout: float
+    init: TransferInit, contents: TransferContents, device: torch.device, timeout: float
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a broadcast, one at a time, on this engine's `rank`."""
+    """The tensors of a broadcast, one at a time."""
     with as_update_error("reaching the sender"):
         store = open_store(init)
         offered = _standing_offer(store)
@@ -79,7 +84,15 @@ def receive(
         raise WeightUpdateError("the sender uses NCCL, but the workers are on the CPU")
     if unknown := set(contents.dtype_names).difference(WEIGHT_DTYPES):
         raise WeightUpdateError(f"weights cannot be {min(unknown)}")
-    with _joined(store, init, offered, init.rank_offset + rank, timeout) as broadcast:
+    # Every receiver gets the same tensors, so they take their ranks in the order in which they
+    # come. Separate engines then need not know of each other.
+    with as_update_error("reaching the sender"):
+        rank = store.add(f"{offered.id}/receivers", 1)
+    if rank >= offered.world_size:
+        raise WeightUpdateError(
+            f"more ranks came than the sender's {offered.world_size - 1} receivers"
+        )
+    with _joined(store, init, offered, rank, timeout) as broadcast:
         for name, dtype, shape in zip(
             contents.names, contents.dtype_names, contents.shapes, strict=True
         ):
@@ -101,7 +114,7 @@ def _meet(store: dist.Store, offer: Offer, rank: int, timeout: float) -> None:
     store.set(keys[rank], "")
     deadline = time.monotonic() + timeout
     while not store.check(keys):
-        if time.monotonic() > deadline or (rank and _standing_offer(store) != offer):
+        if time.monotonic() > deadline or _standing_offer(store) != offer:
             came = sum(store.check([key]) for key in keys[1:])
             raise RuntimeError(f"{came} of its {len(keys) - 1} receivers came in time")
         time.sleep(_POLL_SECONDS)
@@ -155,9 +168,12 @@ def _own_address(init: TransferInit) -> str:
     """This machine's address on the way to the sender, so that gloo listens there and no wider."""
     if init.master_address.startswith("file://"):
         return "127.0.0.1"
-    family, kind, _, _, address = socket.getaddrinfo(
-        init.master_address, init.master_port, type=socket.SOCK_DGRAM
-    )[0]
+    return address_towards(init.master_address)
+
+
+def address_towards(host: str) -> str:
+    """The address that this machine has on its route to `host`. Nothing is sent."""
+    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # for UDP this only looks up the route
         return probe.getsockname()[0]

@@ -30,7 +30,7 @@ class TransferInit(msgspec.Struct, frozen=True, kw_only=True):
     master_address: str
     master_port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     world_size: int
-    rank_offset: int = 1  # of this engine's first rank
+    rank_offset: int = 1  # vLLM's clients send it, but receivers are numbered as they come
 
 
 class TransferContents(msgspec.Struct, frozen=True, kw_only=True):

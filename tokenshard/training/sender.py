@@ -1,23 +1,29 @@
 """Broadcasts a trainer's weights straight to the workers."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Integral, Real
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from tokenshard.collectives import broadcast
 from tokenshard.collectives.torch_group import Rendezvous
-from tokenshard.schema.errors import WeightUpdateError
+from tokenshard.schema.errors import TokenshardError, WeightUpdateError
 from tokenshard.schema.weight_transfer import (
     WEIGHT_DTYPES,
     TransferContents,
     TransferInit,
     WeightBroadcast,
 )
+from tokenshard.training.remote import RemoteServer
+
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+TensorMetadata = tuple[str, str | torch.dtype, Sequence[int]]  # a name, a dtype and a shape
 
 
 class WeightSender:
@@ -55,38 +61,104 @@ class WeightSender:
         self._store = broadcast.open_store(self._init)
         self._sending: Future[None] | None = None
 
-    def send(self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> WeightBroadcast:
+    def send(self, tensors: NamedTensors) -> WeightBroadcast:
         """Start a broadcast in the background, and return what to pass to `update_weights`.
 
-        Leave the tensors unchanged until `wait` has returned.
+        All the engines must be given it at the same time, since each waits for the others. Leave
+        the tensors unchanged until `wait` has returned.
         """
         self.wait()
-        pairs = _pairs(tensors)
-        contents = TransferContents(
-            names=[name for name, _ in pairs],
-            dtype_names=[str(tensor.dtype).removeprefix("torch.") for _, tensor in pairs],
-            shapes=[list(tensor.shape) for _, tensor in pairs],
-        )
-        for name, dtype in zip(contents.names, contents.dtype_names, strict=True):
-            if dtype not in WEIGHT_DTYPES:
-                raise WeightUpdateError(
-                    f"{name} is {dtype}; weights are {', '.join(WEIGHT_DTYPES)}"
-                )
-        cuda = self._device.type == "cuda"
-        if cuda:  # another thread, and so another stream, reads them
+        pairs = list(_pairs(tensors))
+        offer = self._publish(_contents(_metadata(pairs)))
+        if offer.cuda:  # another thread, and so another stream, reads them
             torch.cuda.synchronize(self._device)
-        offer = broadcast.publish(self._store, contents, cuda, self._init.world_size)
         detached = [tensor.detach() for _, tensor in pairs]
         pool = ThreadPoolExecutor(1, "tokenshard-sender")
         self._sending = pool.submit(self._broadcast, offer, detached)
         pool.shutdown(wait=False)
-        return WeightBroadcast(init_info=self._init, update_info=contents)
+        return WeightBroadcast(init_info=self._init, update_info=offer.contents)
+
+    def update_servers(
+        self,
+        urls: str | Iterable[str],
+        tensors: NamedTensors,
+        version: str | None = None,
+        api_key: str | None = None,
+        metadata: Iterable[TensorMetadata] | None = None,
+    ) -> None:
+        """Update these servers with one broadcast. None commits until all have staged it.
+
+        With `metadata`, which gives each tensor's name, dtype and shape in order, a tensor is sent
+        before the next is taken. A sharded trainer can then gather them one at a time.
+        """
+        self.wait()
+        pairs: Iterable[tuple[str, Tensor]] = _pairs(tensors)
+        if metadata is None:
+            metadata = _metadata(pairs := list(pairs))
+        contents = _contents(metadata)
+        with contextlib.ExitStack() as stack:
+            with _as_update_error():
+                listed = [urls] if isinstance(urls, str) else urls
+                servers = [RemoteServer(url, api_key) for url in listed]
+                for server in servers:
+                    stack.enter_context(server.session)
+                self._check_receivers(servers)
+                for server in servers:
+                    init_info = msgspec.to_builtins(self._init)
+                    server.post("/init_weight_transfer_engine", init_info=init_info)
+                    server.post("/start_weight_update")
+            try:
+                self._stage(servers, contents, _as_declared(pairs, contents))
+            except BaseException:
+                for server in servers:
+                    with contextlib.suppress(TokenshardError):
+                        server.post("/start_weight_update")  # which frees what it has staged
+                raise
+            _commit(servers, version)
 
     def wait(self) -> None:
         """Wait for the last broadcast to arrive, or raise WeightUpdateError if it did not."""
         sending, self._sending = self._sending, None
         if sending:
             sending.result()
+
+    def _publish(self, contents: TransferContents) -> broadcast.Offer:
+        cuda = self._device.type == "cuda"
+        return broadcast.publish(self._store, contents, cuda, self._init.world_size)
+
+    def _check_receivers(self, servers: list[RemoteServer]) -> None:
+        if len({server.url for server in servers}) < len(servers):
+            raise WeightUpdateError("a server is named twice")
+        ranks = sum(server.get("/get_world_size")["world_size"] for server in servers)
+        if ranks != (receivers := self._init.world_size - 1):
+            raise WeightUpdateError(
+                f"these servers have {ranks} ranks in all, but receivers is {receivers}"
+            )
+
+    def _stage(
+        self, servers: list[RemoteServer], contents: TransferContents, tensors: Iterable[Tensor]
+    ) -> None:
+        """Sends from the caller's thread, where `tensors` may run the trainer's collectives."""
+        offer, failures = self._publish(contents), list[TokenshardError]()
+
+        def receive(server: RemoteServer) -> None:
+            try:
+                server.post("/update_weights", update_info=msgspec.to_builtins(contents))
+            except TokenshardError as error:
+                failures.append(error)
+                broadcast.withdraw(self._store)  # so that nobody waits for this server's ranks
+
+        on_device = torch.cuda.device(self._device) if offer.cuda else contextlib.nullcontext()
+        with ThreadPoolExecutor(len(servers), "tokenshard-sender") as pool, on_device:
+            receiving = [pool.submit(receive, server) for server in servers]
+            try:
+                broadcast.send(self._init, offer, tensors, self._device, self._timeout)
+            except WeightUpdateError as error:
+                failures.append(error)
+        for call in receiving:
+            call.result()
+        if failures:  # One failure brings on the others, and it need not be the first to show.
+            raise WeightUpdateError("; ".join(map(str, failures))) from failures[0]
 
     def _broadcast(self, offer: broadcast.Offer, tensors: list[Tensor]) -> None:
         if offer.cuda:
@@ -95,20 +167,74 @@ class WeightSender:
             broadcast.send(self._init, offer, tensors, self._device, self._timeout)
 
 
-def _pairs(tensors: Any) -> list[tuple[str, Tensor]]:
+def _commit(servers: list[RemoteServer], version: str | None) -> None:
+    def commit(server: RemoteServer) -> str | None:
+        try:
+            server.post("/finish_weight_update", weight_version=version)
+        except TokenshardError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(len(servers), "tokenshard-sender") as pool:
+        failures = list(filter(None, pool.map(commit, servers)))
+    if failures:
+        committed = f"{len(servers) - len(failures)} of {len(servers)} servers have committed"
+        raise WeightUpdateError("; ".join([*failures, committed]))
+
+
+@contextlib.contextmanager
+def _as_update_error() -> Iterator[None]:
+    try:
+        yield
+    except TokenshardError as error:
+        raise WeightUpdateError(str(error)) from error
+
+
+def _pairs(tensors: Any) -> Iterator[tuple[str, Tensor]]:
     items = tensors.items() if isinstance(tensors, Mapping) else tensors
     try:
         iterator = iter(items)
     except TypeError:
         iterator = iter([items])  # which is refused below
-    pairs = []
     for item in iterator:
         match item:
             case (str() as name, Tensor() as tensor):
-                pairs.append((name, tensor))
+                yield name, tensor
             case (str() as name, other):
                 raise WeightUpdateError(f"{name} is a {type(other).__name__}, not a tensor")
             case _:
                 kind = type(item).__name__
                 raise WeightUpdateError(f"expected (name, tensor) pairs, got a {kind}")
-    return pairs
+
+
+def _metadata(pairs: list[tuple[str, Tensor]]) -> list[TensorMetadata]:
+    return [(name, tensor.dtype, tensor.shape) for name, tensor in pairs]
+
+
+def _contents(metadata: Iterable[TensorMetadata]) -> TransferContents:
+    contents = TransferContents(names=[], dtype_names=[], shapes=[])
+    for name, dtype, shape in metadata:
+        if (dtype_name := str(dtype).removeprefix("torch.")) not in WEIGHT_DTYPES:
+            kinds = ", ".join(WEIGHT_DTYPES)
+            raise WeightUpdateError(f"{name} is {dtype_name}; weights are {kinds}")
+        contents.names.append(name)
+        contents.dtype_names.append(dtype_name)
+        contents.shapes.append(list(shape))
+    return contents
+
+
+def _as_declared(
+    pairs: Iterable[tuple[str, Tensor]], contents: TransferContents
+) -> Iterator[Tensor]:
+    """Receivers size their buffers from `contents`, so no other size may reach the wire."""
+    given = iter(pairs)
+    for name, dtype, shape in zip(
+        contents.names, contents.dtype_names, contents.shapes, strict=True
+    ):
+        found, tensor = next(given, (None, None))
+        if tensor is None or (found, list(tensor.shape)) != (name, shape):
+            came = "nothing" if tensor is None else f"{found} {list(tensor.shape)}"
+            raise WeightUpdateError(f"the metadata has {name} {shape} next, but {came} came")
+        yield tensor.detach().to(getattr(torch, dtype))
+    if extra := next(given, None):
+        raise WeightUpdateError(f"{extra[0]} is not in the metadata")

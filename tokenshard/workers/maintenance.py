@@ -74,7 +74,7 @@ class Maintenance:
     def stage_broadcast(self, source: WeightBroadcast) -> None:
         refusal = None
         arriving = broadcast.receive(
-            source.init_info, source.update_info, self.rank, self._device, self._timeout
+            source.init_info, source.update_info, self._device, self._timeout
         )
         for name, tensor in arriving:  # to the end whatever happens, or the peers would wait
             try:
