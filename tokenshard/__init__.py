@@ -1,7 +1,7 @@
 """A tensor-parallel LLM engine that returns the numbers behind each token.
 
-The names exported here are the public interface. So are those of `tokenshard.training`; every
-other submodule is internal.
+The names exported here are the public interface. So are those of `tokenshard.training` and
+`tokenshard.training.trl`; every other submodule is internal.
 """
 
 import importlib
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tokenshard.schema.prompts import TokensPrompt
     from tokenshard.schema.replies import GenerateReply
     from tokenshard.schema.stats import EngineStats
+    from tokenshard.server.app import create_app
 
 # A name is imported when it is first used. A process that only builds requests or reads results
 # then needs no torch, and the command can take charge of Ctrl-C before anything slow is loaded.
@@ -54,6 +55,7 @@ _MODULES = {
     "schema.prompts": ["TokensPrompt"],
     "schema.replies": ["GenerateReply"],
     "schema.stats": ["EngineStats"],
+    "server.app": ["create_app"],
 }
 
 __all__ = [
@@ -80,6 +82,7 @@ __all__ = [
     "TokensPrompt",
     "TokenshardError",
     "WeightUpdateError",
+    "create_app",
     "decode",
     "encode",
 ]

@@ -6,7 +6,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.compat import interface
-from tokenshard.server.app import create_app
+from tokenshard.server.app import build_app
 from tokenshard.server.config import ServerConfig
 
 RELEASED = Path(__file__).with_name("released")
@@ -24,7 +24,7 @@ def test_no_released_name_parameter_field_or_flag_is_gone(name, current):
 
 
 def test_no_released_route_is_gone(driver):
-    client = TestClient(create_app(driver._engine, ServerConfig(enable_admin_routes=True)))
+    client = TestClient(build_app(driver._engine, ServerConfig(enable_admin_routes=True)))
     for method, path in map(str.split, released("routes.txt")):
         # No route takes TRACE, so the answer lists the route's methods and nothing is run.
         assert method in client.request("TRACE", path).headers.get("allow", ""), path

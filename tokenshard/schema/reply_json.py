@@ -21,13 +21,18 @@ MINUS_INFINITY = -9999.0  # JSON has no spelling for it.
 _SCORES_AT_ONCE = 1024
 
 
-def document(reply: GenerateReply, prompt: dict[str, Any]) -> dict[str, Any]:
-    """A generate reply that is not an error. `prompt` is what `prompt_fields` gave, or empty."""
+def document(
+    reply: GenerateReply, prompt: dict[str, Any], names_tokens: bool = False
+) -> dict[str, Any]:
+    """A generate reply that is not an error. `prompt` is what `prompt_fields` gave, or empty.
+
+    With `names_tokens`, each logprob also has the `token` that vLLM gave it before 0.32.
+    """
     fields = msgspec.structs.asdict(reply) | prompt
     del fields["error"]
     if reply.fingerprint is None:
         del fields["fingerprint"]
-    return fields | {"choices": array(map(_choice, reply.choices or ()))}
+    return fields | {"choices": array(_choice(c, names_tokens) for c in reply.choices or ())}
 
 
 def prompt_fields(output: RequestOutput | None, params: SamplingParams) -> dict[str, Any]:
@@ -86,12 +91,19 @@ def floats(values: np.ndarray) -> list[Any]:
     return np.where(np.isneginf(values), MINUS_INFINITY, values).tolist()
 
 
-def _choice(choice: CompletionOutput) -> dict[str, Any]:
+def _choice(choice: CompletionOutput, names_tokens: bool) -> dict[str, Any]:
     fields = msgspec.structs.asdict(choice) | sampling_fields(choice)
     del fields["error"]
     if choice.logprobs is not None:
-        fields["logprobs"] = {"content": array(entries(choice.logprobs))}
+        rows = entries(choice.logprobs)
+        fields["logprobs"] = {"content": array(map(_named, rows) if names_tokens else rows)}
     return fields
+
+
+def _named(entry: dict[str, Any]) -> dict[str, Any]:
+    for item in entry, *entry["top_logprobs"]:
+        item["token"] = f"token_id:{item['token_id']}"
+    return entry
 
 
 def _listed(ids: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from tokenshard.schema.bodies import parse_json
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.fields import checked
 from tokenshard.schema.input_files import ExtraColumns
-from tokenshard.server.app import create_app
+from tokenshard.server.app import build_app
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import as_http_error
 
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
 
 class BatchRunner:
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        self._engine, self._app = engine, create_app(engine, config, log_requests=False)
+        self._engine, self._app = engine, build_app(engine, config, log_requests=False)
         self._columns = ExtraColumns(_Line.__struct_fields__)
 
     async def answers(self, lines: Iterable[tuple[int, str]]) -> AsyncIterator[Answer]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -70,14 +69,7 @@ async def _answer(_: Request, error: Exception) -> Response:
     return as_http_error(error).response()
 
 
-async def _answer_unrouted(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = f"there is no route {request.method} {request.scope['path']!r}"
-    return HttpError(error.status_code, message).response(error.headers)
-
-
 HANDLERS = {
-    HTTPException: _answer_unrouted,
     **dict.fromkeys([HttpError, TokenshardError], _answer),
     Exception: _answer,  # Starlette raises these again afterwards, so that they are logged
 }

@@ -60,11 +60,31 @@ class Metrics(Collector):
             ("tokenshard:pending_bytes", "Set aside for bodies and outputs.", pending.bytes),
         ]
         counters = [(*names, getattr(stats, field)) for field, names in _COUNTERS.items()]
+        queried = stats.prefill_tokens + stats.cached_tokens
+        counters += [
+            ("vllm:prefix_cache_queries", "Tokens that were prefilled or found.", queried),
+            ("vllm:prefix_cache_hits", "Tokens that were found.", stats.cached_tokens),
+        ]
         for family, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, text, value in rows:
                 metric = family(name, text, labels=list(self._labels))
                 metric.add_metric(list(self._labels.values()), value)
                 yield metric
+        labels = self._labels | {name: str(value) for name, value in self.cache_config().items()}
+        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=list(labels))
+        info.add_metric(list(labels.values()), 1)
+        yield info
+
+    def cache_config(self) -> dict[str, float]:
+        """Under vLLM's names. Trainers and routers choose their concurrency from these."""
+        config, blocks = self._engine.config, self._engine.stats().kv_blocks
+        return {
+            "block_size": config.block_size,
+            "num_gpu_blocks": blocks,
+            "kv_cache_size_tokens": blocks * config.block_size,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+        }
 
     def watcher(self, arrived: float) -> Callable[[Request], None]:
         """Follows one request from the engine's thread, so a slow reader does not skew times."""

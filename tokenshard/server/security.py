@@ -12,11 +12,14 @@ from tokenshard.server.errors import HttpError
 _OPEN_PATH = "/health"
 
 
-def check_access(config: ServerConfig, on_loopback: bool) -> None:
-    key = config.api_key
+def check_key(key: str | None) -> None:
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise ConfigError("the API key must be one or more ASCII characters, with no spaces")
-    if config.enable_admin_routes and key is None and not on_loopback:
+
+
+def check_access(config: ServerConfig, on_loopback: bool) -> None:
+    check_key(config.api_key)
+    if config.enable_admin_routes and config.api_key is None and not on_loopback:
         raise ConfigError(
             f"--enable-admin-routes needs --api-key, since host {config.host!r} is not loopback"
         )

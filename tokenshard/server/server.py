@@ -53,9 +53,9 @@ class Server:
         threading.Thread(target=self._run, name="tokenshard-http", daemon=True).start()
 
     def serve(self, engine: "Engine") -> None:
-        from tokenshard.server.app import create_app  # imports torch: not before the port is ours
+        from tokenshard.server.app import build_app  # imports torch: not before the port is ours
 
-        self._app.set_result(create_app(engine, self._config))
+        self._app.set_result(build_app(engine, self._config))
 
     def wait(self, timeout: float) -> bool:
         """Whether the server has stopped within `timeout` seconds."""

@@ -18,7 +18,7 @@ from tokenshard.schema.replies import Usage
 from tokenshard.server.agents import MessageReader, ToolChoice, reply_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, Dialect, Wire, respond
+from tokenshard.server.generation import ChoicePart, Dialect, Wire, client_id, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
 
@@ -94,11 +94,7 @@ async def chat(call: Call) -> Reply | Stream:
     body, stream, given = await call.parse(ChatBody.parse)
     kind = "chat.completion.chunk" if stream else "chat.completion"
     heading, names = openai.heading(call, body, "chatcmpl-", kind)
-    if body.messages is None:
-        raise InvalidRequestError("messages is missing", "messages")
-    params, turn = _params(call, body, given), await call.aside(_Turn, call, body)
-    if params.get("structured_outputs") or turn.tool_choice.enforced:
-        call.expect_grammar()
+    params, turn = await _prepare(call, body, given)
 
     def document(parts: list[ChoicePart], usage: Usage | None) -> dict[str, Any]:
         token_names = call.backend.token_names
@@ -110,6 +106,40 @@ async def chat(call: Call) -> Reply | Stream:
     # counts twice any logprobs in a choice's first chunk. So those chunks hold only the role.
     dialect = Dialect(names, document, stream, Wire(), announces_choices=True)
     return await respond(call, [params], turn.admit, dialect)
+
+
+async def render(call: Call) -> Reply:
+    """The body for the generate route that draws the same tokens as this chat would."""
+    body, _, given = await call.parse(ChatBody.parse)
+    call.check_model(body.model)
+    params, turn = await _prepare(call, body, given)
+    request = await call.aside(turn.admit, params)
+    # The two routes have different defaults for `max_tokens`, and a seed is drawn for each run.
+    own = {"max_tokens": request.params.max_tokens, "seed": params.get("seed"), "output_kind": None}
+    settled = msgspec.to_builtins(request.params, str_keys=True) | own
+    return Reply.json(
+        {
+            "request_id": client_id(call, body.request_id),
+            "model": call.engine.model.name,
+            "token_ids": request.prompt,
+            "features": None,
+            "sampling_params": {k: value for k, value in settled.items() if value is not None},
+            "cache_salt": body.cache_salt,
+            "stream": body.stream,
+            "stream_options": body.stream_options,
+        }
+    )
+
+
+async def _prepare(
+    call: Call, body: ChatBody, given: dict[str, Any]
+) -> tuple[dict[str, Any], _Turn]:
+    if body.messages is None:
+        raise InvalidRequestError("messages is missing", "messages")
+    params, turn = _params(call, body, given), await call.aside(_Turn, call, body)
+    if params.get("structured_outputs") or turn.tool_choice.enforced:
+        call.expect_grammar()
+    return params, turn
 
 
 def _template_kwargs(body: ChatBody, template: str) -> dict[str, Any] | None:
@@ -156,4 +186,7 @@ def _choice(part: ChoicePart, body: ChatBody, names: TokenNames) -> dict[str, An
     return openai.choice_fields(part, body) | {"logprobs": logprobs}
 
 
-ROUTES = [route("POST", "/v1/chat/completions", chat, queued=True)]
+ROUTES = [
+    route("POST", "/v1/chat/completions", chat, queued=True),
+    route("POST", "/v1/chat/completions/render", render, queued=True),
+]

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenshard.schema import replies, reply_json, reply_msgpack
 from tokenshard.schema.bodies import GenerateRequest
+from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.outputs import RequestOutput
 from tokenshard.schema.piecewise import Piece, framed
 from tokenshard.schema.replies import Failure, GenerateReply, Usage
@@ -49,15 +50,15 @@ class _MessagePack(Wire):
 
 
 async def generate(call: Call) -> Reply | Stream:
-    body = await call.parse(GenerateRequest.parse)
+    body = await call.parse(functools.partial(_parse, call))
     call.check_model(body.model)
-    body = msgspec.structs.replace(body, sampling_params=(body.sampling_params or {}) | DELTAS)
     if (body.sampling_params or {}).get("structured_outputs"):
         call.expect_grammar()
     request_id, raw = client_id(call, body.request_id), _accepts_msgpack(call)
+    as_json = functools.partial(_json, call.backend.config.return_tokens_as_token_ids)
     dialect = Dialect(
         names=[request_id],
-        document=functools.partial(_reply if raw else _json, request_id, body.return_token_ids),
+        document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
         stream=await call.aside(StreamOptions.parse, body.stream, body.stream_options),
         wire=_MessagePack(request_id, call.request.headers["accept"]) if raw else Wire(),
         # Without them, nothing in this route's reply depends on other requests.
@@ -65,6 +66,22 @@ async def generate(call: Call) -> Reply | Stream:
     )
     return await respond(
         call, [body], lambda body: call.engine.admission.admit_body(body, {}), dialect
+    )
+
+
+def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:
+    body = GenerateRequest.parse(fields)
+    params = (body.sampling_params or {}) | DELTAS
+    # prime-rl puts its options for the chat route among the sampling parameters.
+    echo = params.pop("return_token_ids", None)
+    if not isinstance(echo, bool | None):
+        raise InvalidRequestError("return_token_ids must be true or false", "return_token_ids")
+    # It also says in each later turn which experts to leave out, even if none are recorded.
+    has_routes = call.engine.config.enable_return_routed_experts
+    if not has_routes and params.get("return_routed_experts") is None:
+        params.pop("routed_experts_prompt_start", None)
+    return msgspec.structs.replace(
+        body, sampling_params=params, return_token_ids=body.return_token_ids or bool(echo)
     )
 
 
@@ -84,11 +101,11 @@ def _reply(
 
 
 def _json(
-    request_id: str, echo: bool, parts: list[ChoicePart], usage: Usage | None
+    names_tokens: bool, request_id: str, echo: bool, parts: list[ChoicePart], usage: Usage | None
 ) -> dict[str, Any]:
     opens_prompt = bool(parts) and parts[0].opens_prompt
     prompt = reply_json.prompt_fields(parts[0].prompt, parts[0].params) if opens_prompt else {}
-    return reply_json.document(_reply(request_id, echo, parts, usage), prompt)
+    return reply_json.document(_reply(request_id, echo, parts, usage), prompt, names_tokens)
 
 
 ROUTES = [route("POST", "/inference/v1/generate", generate, queued=True)]

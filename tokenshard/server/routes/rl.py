@@ -25,21 +25,22 @@ S = TypeVar("S", bound=msgspec.Struct)
 ROUTES: list[Route] = []
 
 
-class PauseQuery(msgspec.Struct):
+class PauseArguments(msgspec.Struct):
     mode: str = "abort"
     clear_cache: bool = True
 
 
-class SleepQuery(msgspec.Struct):
+class SleepArguments(msgspec.Struct):
     level: int = 1
     mode: str = "abort"
+    tags: list[Memory] | None = None  # what to free; all by default
 
 
-class WakeQuery(msgspec.Struct):
+class WakeArguments(msgspec.Struct):
     tags: list[str] | None = None
 
 
-class ResetQuery(msgspec.Struct):
+class ResetArguments(msgspec.Struct):
     reset_running_requests: bool = False
     reset_external: bool = False  # there is no cache outside the engine, so either way it is clear
 
@@ -48,8 +49,13 @@ class InitBody(msgspec.Struct):
     init_info: dict[str, Any] | None = None
 
 
+class StartBody(msgspec.Struct):
+    is_checkpoint_format: bool = True
+
+
 class UpdateBody(msgspec.Struct):
     update_info: TransferContents | None = None
+    weight_dir: str | None = None  # prime-rl's form, which is a whole update
 
 
 class FinishBody(msgspec.Struct):
@@ -66,7 +72,7 @@ class VersionBody(msgspec.Struct):
 
 @admin_route(ROUTES, "POST", "/pause")
 async def pause(call: Call) -> Reply:
-    query = _query(call, PauseQuery)
+    query = await _arguments(call, PauseArguments)
     await _on_own_thread(call.engine.controls.pause, query.mode, query.clear_cache)
     return Reply.json({"status": "paused"})
 
@@ -84,14 +90,26 @@ async def is_paused(call: Call) -> Reply:
 
 @admin_route(ROUTES, "POST", "/sleep")
 async def sleep(call: Call) -> Reply:
-    query = _query(call, SleepQuery)
-    await _on_own_thread(call.engine.controls.sleep, query.level, query.mode)
-    return Reply.json({"status": "sleeping", "level": query.level})
+    query = await _arguments(call, SleepArguments)
+    level, controls = query.level, call.engine.controls
+    kept = set(Memory).difference(query.tags or Memory)
+    if kept and level == 0:
+        raise InvalidRequestError("level 0 frees nothing, so it takes no tags", "tags")
+    if Memory.WEIGHTS in kept and level == 2:
+        level = 1  # level 2 would drop them
+
+    def free() -> None:
+        controls.sleep(level, query.mode)
+        if kept:
+            controls.wake_up(kept)
+
+    await _on_own_thread(free)
+    return Reply.json({"status": "sleeping", "level": level})
 
 
 @admin_route(ROUTES, "POST", "/wake_up")
 async def wake_up(call: Call) -> Reply:
-    tags, controls = _query(call, WakeQuery).tags, call.engine.controls
+    tags, controls = (await _arguments(call, WakeArguments)).tags, call.engine.controls
     await _on_own_thread(controls.wake_up, tags)
     status = "sleeping" if controls.is_sleeping else "awake"
     return Reply.json({"status": status, "tags": tags or list(Memory)})
@@ -104,7 +122,7 @@ async def is_sleeping(call: Call) -> Reply:
 
 @admin_route(ROUTES, "POST", "/reset_prefix_cache")
 async def reset_prefix_cache(call: Call) -> Reply:
-    running_too = _query(call, ResetQuery).reset_running_requests
+    running_too = (await _arguments(call, ResetArguments)).reset_running_requests
     success = await _on_own_thread(call.engine.controls.reset_prefix_cache, running_too)
     return Reply.json({"success": success})
 
@@ -129,13 +147,21 @@ async def init_weight_transfer_engine(call: Call) -> Reply:
 
 @admin_route(ROUTES, "POST", "/start_weight_update")
 async def start_weight_update(call: Call) -> Reply:
+    if not (await call.fields(StartBody)).is_checkpoint_format:
+        message = "is_checkpoint_format=false is not supported; send the checkpoint's own tensors"
+        raise InvalidRequestError(message, "is_checkpoint_format")
     await _on_own_thread(call.engine.updates.begin)
     return Reply.json({"message": "an update is open"})
 
 
 @admin_route(ROUTES, "POST", "/update_weights")
 async def update_weights(call: Call) -> Reply:
-    contents = _required((await call.fields(UpdateBody)).update_info, "update_info")
+    body = await call.fields(UpdateBody)
+    if body.weight_dir is not None:
+        if body.update_info is not None:
+            raise InvalidRequestError("give one of update_info and weight_dir", "weight_dir")
+        return _updated(await _on_own_thread(call.engine.updates.apply, body.weight_dir, None))
+    contents = _required(body.update_info, "update_info")
     if call.backend.transfer is None:
         raise InvalidRequestError("call /init_weight_transfer_engine first")
     broadcast = WeightBroadcast(init_info=call.backend.transfer, update_info=contents)
@@ -174,10 +200,8 @@ async def _on_own_thread(control: Callable[..., T], *args: Any) -> T:
     return await asyncio.wrap_future(outcome)
 
 
-def _query(call: Call, struct: type[S]) -> S:
-    """The query string as `struct`. Its values are text, read as JSON where they are that."""
-    if call.body.strip() not in (b"", b"{}"):
-        raise InvalidRequestError("this route takes its arguments in the query, not in a body")
+async def _arguments(call: Call, struct: type[S]) -> S:
+    """From the query, whose values are read as JSON where they are that, and from the body."""
     query, values = call.request.query_params, dict[str, Any]()
     for name, text in query.items():
         try:
@@ -186,6 +210,10 @@ def _query(call: Call, struct: type[S]) -> S:
             values[name] = text
     if "tags" in query:
         values["tags"] = [tag for tag in query.getlist("tags") if tag]
+    in_body = await call.parse(dict) if call.body.strip() else {}
+    for name, value in in_body.items():
+        if value is not None and values.setdefault(name, value) != value:
+            raise InvalidRequestError(f"the query and the body disagree on {name!r}", name)
     return checked(struct, values, "argument")
 
 

@@ -20,6 +20,16 @@ async def health(call: Call) -> Reply:
     return Reply(media_type="text/plain")
 
 
+async def liveness(call: Call) -> Reply:
+    call.engine.check_health()
+    return Reply.json({"status": "ok"})
+
+
+async def finish_session(call: Call) -> Reply:
+    """SkyRL tells its router when a trajectory ends. We route by prefix, and hold no sessions."""
+    return Reply.json({"status": "ok"})
+
+
 async def models(call: Call) -> Reply:
     cards = [_card(call, name) for name in call.engine.model.names]
     return Reply.json({"object": "list", "data": cards})
@@ -67,6 +77,8 @@ async def metrics(call: Call) -> Reply:
 
 ROUTES = [
     route("GET", "/health", health),
+    route("GET", "/liveness", liveness),
+    route("POST", "/finish_session", finish_session),
     route("GET", "/v1/models", models),
     route("GET", "/v1/models/{name:path}", one_model),
     route("GET", "/info", info),
