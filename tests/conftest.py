@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer to the hub
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

@@ -1,0 +1,203 @@
+"""TRL's GRPOTrainer, with a Tokenshard server in vLLM's place. It needs `tokenshard[trl]`."""
+
+import functools
+import ipaddress
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+import torch
+
+from tokenshard.collectives.broadcast import address_towards
+from tokenshard.schema.codec import decode
+from tokenshard.schema.errors import ConfigError, EngineError
+from tokenshard.schema.outputs import FinishReason, Scores
+from tokenshard.schema.params import LogprobsMode
+from tokenshard.schema.replies import GenerateReply
+from tokenshard.training.remote import GENERATE, MAX_CONNECTIONS, RemoteServer
+from tokenshard.training.sender import TensorMetadata, WeightSender
+
+try:
+    from trl import GRPOConfig
+    from trl.generation.vllm_client import VLLMClient
+    from trl.generation.vllm_generation import VLLMGeneration
+    from trl.trainer import grpo_trainer
+except ImportError as error:
+    raise ImportError(f"{error}; install TRL with: pip install 'tokenshard[trl]'") from error
+
+__all__ = ["GRPOConfig", "GRPOTrainer"]
+
+logger = logging.getLogger(__name__)
+
+
+class GRPOTrainer(grpo_trainer.GRPOTrainer):
+    """Takes TRL's own arguments, with `use_vllm=True` and `vllm_mode="server"`, and two more.
+
+    `api_key` defaults to TOKENSHARD_API_KEY or VLLM_API_KEY. `sender_host` is this machine's
+    address as the server's workers see it, and defaults to the one on the route to them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        *more: Any,
+        api_key: str | None = None,
+        sender_host: str | None = None,
+        **options: Any,
+    ) -> None:
+        if args is None or not args.use_vllm:
+            super().__init__(model, reward_funcs, args, *more, **options)
+            return
+        if args.vllm_mode != "server":
+            raise ConfigError(
+                f'vllm_mode="{args.vllm_mode}" is not supported: set vllm_mode="server", and start '
+                "`tokenshard serve MODEL --enable-admin-routes`"
+            )
+        if args.vllm_group_port != GRPOConfig.vllm_group_port:
+            logger.warning("vllm_group_port has no effect: each weight transfer takes free ports")
+
+        def connect(device: torch.device) -> _Client:
+            url = args.vllm_server_base_url
+            server = RemoteServer(
+                url or f"http://{args.vllm_server_host}:{args.vllm_server_port}", api_key
+            )
+            server.wait_until_healthy(args.vllm_server_timeout)
+            return _Client(server, device, sender_host, lambda: f"step {self.state.global_step}")
+
+        # TRL has no argument for its generation backend, and wants masks only from a recent vLLM.
+        with mock.patch.multiple(
+            grpo_trainer,
+            VLLMGeneration=functools.partial(_Generation, connect),
+            is_vllm_available=lambda min_version=None: True,
+        ):
+            super().__init__(model, reward_funcs, args, *more, **options)
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        """TRL sends weights before it generates, which would leave the server one step behind."""
+        result = super().train(*args, **options)
+        if self.use_vllm:
+            self.vllm_generation.sync_weights()
+        return result
+
+
+class _Generation(VLLMGeneration):
+    """TRL's own code still gathers prompts and sharded weights, and merges LoRA adapters."""
+
+    def __init__(self, connect: Callable[[torch.device], "_Client"], **settings: Any) -> None:
+        self._connect = connect
+        super().__init__(**settings)
+
+    def _init_vllm(self) -> None:
+        if self.accelerator.is_main_process:
+            self.vllm_client = self._connect(self.accelerator.device)
+        self.accelerator.wait_for_everyone()
+
+
+class _Client(VLLMClient):
+    def __init__(
+        self,
+        server: RemoteServer,
+        device: torch.device,
+        sender_host: str | None,
+        version: Callable[[], str],
+    ) -> None:
+        """TRL's constructor insists on vLLM, so this one sets what the inherited methods read."""
+        self._server, self._version = server, version
+        receivers = server.get("/get_world_size")["world_size"]  # fails without the admin routes
+        info = server.get("/info")
+        self.session, self.base_url, self.model = server.session, server.url, info["model"]
+        self.communicator = None
+        workers = info["workers"]
+        uses_nccl = device.type == "cuda" and all(w["device"] != "cpu" for w in workers)
+        host = sender_host or _own_address(server.url, [w["node"] for w in workers])
+        self._sender = WeightSender(receivers, host, device if uses_nccl else "cpu")
+
+    def get_server_info(self) -> dict[str, Any]:
+        """TRL checks the server's defaults, but each of our requests asks for these itself."""
+        config = super().get_server_info()
+        asked = {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS, "return_sampling_mask": True}
+        return config | {"model_config": config["model_config"] | asked}
+
+    def generate(
+        self,
+        prompts: Sequence[str | list[int]],
+        features: Any = None,
+        *,
+        max_tokens: int = 16,
+        logprobs: int | None = 0,
+        structured_outputs_regex: str | None = None,
+        generation_kwargs: dict[str, Any] | None = None,
+        **params: Any,
+    ) -> dict[str, Any]:
+        if any(features or ()):
+            raise ConfigError("Tokenshard takes text only, and these prompts have images")
+        params |= {"max_tokens": max_tokens, "logprobs": logprobs}
+        params["logprobs_mode"] = LogprobsMode.PROCESSED_LOGPROBS
+        if structured_outputs_regex is not None:
+            params["structured_outputs"] = {"regex": structured_outputs_regex}
+        params |= generation_kwargs or {}
+        with ThreadPoolExecutor(MAX_CONNECTIONS) as pool:
+            replies = list(pool.map(functools.partial(self._generate_one, params), prompts))
+
+        choices = [choice for reply in replies for choice in reply.choices or ()]
+        if any(choice.finish_reason == FinishReason.ABORT for choice in choices):
+            raise EngineError(f"{self.base_url} aborted a rollout, as it does when it is paused")
+        scored = [_best_first(choice.logprobs) for choice in choices if choice.logprobs is not None]
+        masks = [c.sampling_mask.tolist() for c in choices if c.sampling_mask is not None]
+        return {
+            "prompt_ids": [reply.prompt_token_ids for reply in replies],
+            "completion_ids": [choice.token_ids for choice in choices],
+            "logprobs": [values for values, _ in scored] or None,
+            "logprob_token_ids": [ids for _, ids in scored] or None,
+            "sampling_mask": masks or None,
+        }
+
+    def _generate_one(self, params: dict[str, Any], prompt: str | list[int]) -> GenerateReply:
+        body = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
+        response = self._server.call(
+            "POST",
+            GENERATE,
+            json={**body, "sampling_params": params, "return_token_ids": True},
+            headers={"Accept": "application/msgpack; version=2"},
+        )
+        return decode(response.content, GenerateReply)
+
+    def update_named_params(
+        self, metadata: Sequence[TensorMetadata], named_params: Iterable[tuple[str, torch.Tensor]]
+    ) -> None:
+        self._sender.update_servers(
+            self.base_url, named_params, self._version(), self._server.api_key, metadata
+        )
+
+
+def _best_first(scores: Scores) -> tuple[list[list[float]], list[list[int]]]:
+    """Per token, the logprobs and the ids of itself and its alternatives, in TRL's order."""
+    own = zip(scores.token_ids.tolist(), scores.logprobs.tolist(), strict=True)
+    tops = zip(scores.top_token_ids.tolist(), scores.top_logprobs.tolist(), strict=True)
+    rows = []
+    for (token, logprob), top in zip(own, tops, strict=True):
+        by_id = {token: logprob} | {i: value for i, value in zip(*top, strict=True) if i >= 0}
+        rows.append(dict(sorted(by_id.items(), key=lambda item: -item[1])))
+    return [list(row.values()) for row in rows], [list(row) for row in rows]
+
+
+def _own_address(url: str, nodes: list[str]) -> str:
+    """A server on this machine may have workers on others, which cannot use our loopback."""
+    for peer in (urlsplit(url).hostname or "", *filter(_is_address, nodes)):
+        if not ipaddress.ip_address(address := address_towards(peer)).is_loopback:
+            break
+    return address
+
+
+def _is_address(node: str) -> bool:
+    """Ray's workers report their node's address. An inline one is in the server's own process."""
+    try:
+        ipaddress.ip_address(node)
+    except ValueError:
+        return False
+    return True
