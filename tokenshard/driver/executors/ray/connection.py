@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import ray
 
 from tokenshard.driver.executors.placement import cluster_address, is_listening
-from tokenshard.driver.executors.ray import guest
 from tokenshard.driver.executors.ray.cluster import Cluster, connection_id
 from tokenshard.driver.executors.ray.private import PrivateRay
 from tokenshard.schema.errors import ConfigError
@@ -44,10 +43,14 @@ class _SharedConnection:
                     self._opened.close()
 
     def _open(self) -> None:
+        # A host that has its own connection must not depend on anything in this module.
+        from tokenshard.driver.executors.ray import guest
+
         guest.check_internals()
         with contextlib.ExitStack() as stack:
             if (address := cluster_address()) is not None:
-                _join(address, stack)
+                with _joining(address):
+                    stack.enter_context(guest.connected(address))
             else:
                 private = PrivateRay()
                 stack.callback(private.stop)
@@ -61,13 +64,14 @@ def _uses_ray_client() -> bool:
     return client is not None and client.ray.is_connected()
 
 
-def _join(address: str, stack: contextlib.ExitStack) -> None:
+@contextlib.contextmanager
+def _joining(address: str) -> Iterator[None]:
     if "://" in address:
         raise ConfigError(NO_CLIENT)
     try:
         if address != "auto" and not is_listening(address):  # Ray would keep trying for minutes
             raise ConnectionError("nothing answers there")
-        stack.enter_context(guest.connected(address))
+        yield
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
