@@ -1,6 +1,8 @@
 """Real workers on threads of the test's process. They start in milliseconds, where Ray takes
 seconds, so that many TP configurations can be tried. tests/integration runs the real thing."""
 
+import contextlib
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -9,12 +11,14 @@ import torch
 
 from tokenshard import ConfigError, Driver, EngineConfig, decode, encode
 from tokenshard.driver.executors.base import Executor
+from tokenshard.driver.replicas.scheduler_loop import SchedulerLoop
 from tokenshard.schema.errors import WorkerError
 from tokenshard.schema.plan import StepPlan, StepResult
 from tokenshard.schema.workers import WorkerInfo, WorkerSetup
 from tokenshard.workers.worker import Worker
 
 PLAINEST = {"async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
+ANYWHERE = {"node": "", "pid": 0, "device": "cpu", "platform": "", "max_kv_blocks": 4096}
 
 
 class ThreadGroup:
@@ -80,7 +84,7 @@ class ThreadExecutor(Executor):
         self._ranks = Ranks(self._setup.config.tensor_parallel_size)
         self._workers = self._ranks.run(lambda g: Worker(self._setup, g, torch.device("cpu")))
         self.workers = [
-            WorkerInfo(rank=rank, node="", pid=0, device="cpu", platform="", max_kv_blocks=4096)
+            WorkerInfo(rank=rank, replica=self._setup.replica, **ANYWHERE)
             for rank in range(len(self._workers))
         ]
 
@@ -117,13 +121,43 @@ class ThreadExecutor(Executor):
         self._workers = []
 
 
-def threaded_driver(model, on_launch=lambda plan: None, **settings):
-    """`on_launch` runs on the engine's thread before each step, which makes timing repeatable."""
-    threads = torch.get_num_threads()
-    with mock.patch(
-        "tokenshard.driver.engine.start_executor",
-        lambda setup, placement: ThreadExecutor(setup, on_launch),
+class ThreadScheduler:
+    """A replica's scheduler loop on a thread, with its own copy of the model's description."""
+
+    def __init__(self):
+        self.loop = None
+
+    def start(self, model, executor, num_blocks):
+        self.loop = SchedulerLoop(pickle.loads(pickle.dumps(model)), executor, num_blocks)
+        self.send, self.report = self.loop.send, self.loop.report
+
+    def close(self):
+        if self.loop:
+            self.loop.close()
+
+
+class ThreadHost:
+    def __init__(self, on_launch):
+        self.start_executor = lambda setup: ThreadExecutor(setup, on_launch)
+        self.open_scheduler = lambda replica: ThreadScheduler()
+        self.lend = self.share = lambda value: value
+        self.interrupt = self.close = lambda: None
+
+
+@contextlib.contextmanager
+def ranks_on_threads(on_launch=lambda plan: None):
+    with mock.patch.multiple(
+        "tokenshard.driver.engine",
+        start_executor=lambda setup, placement: ThreadExecutor(setup, on_launch),
+        reserve_replicas=lambda config, placement: ThreadHost(on_launch),
     ):
+        yield
+
+
+def threaded_driver(model, on_launch=lambda plan: None, **settings):
+    """`on_launch` runs before each step, on the thread that plans it, so timing is repeatable."""
+    threads = torch.get_num_threads()
+    with ranks_on_threads(on_launch):
         driver = Driver(EngineConfig(model, **settings))
     torch.set_num_threads(threads)
     return driver

@@ -8,6 +8,7 @@ that was asked for, in agreement with the others. `make fuzz` runs 10,000 of the
 import collections
 import itertools
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -68,6 +69,7 @@ def random_settings(rng, drafter):
         "enable_prefix_caching": rng.random() < 0.75,
         "block_size": block_size,
         "num_kv_blocks": rng.choice([128, 192, 4096]) // block_size,
+        "data_parallel_size": rng.choice([1, 1, 1, 2]),
     }
 
 
@@ -144,7 +146,13 @@ def play(model, settings, requests, rng):
         if rng.random() < 0.1:
             events.append(("abort", rng.randint(0, index)))
 
-    def next_events(plan=None):
+    one_at_a_time = threading.Lock()  # Each replica plans its steps on a thread of its own.
+
+    def before_step(plan):
+        with one_at_a_time:
+            next_events()
+
+    def next_events():
         while events and (event := events.popleft())[0] != "wait":
             action, index = event
             if action == "abort":
@@ -155,11 +163,12 @@ def play(model, settings, requests, rng):
 
     with (
         ThreadPoolExecutor(len(requests)) as readers,
-        threaded_driver(model, next_events, **settings, **EXTENSIONS) as driver,
+        threaded_driver(model, before_step, **settings, **EXTENSIONS) as driver,
     ):
         while len(streams) < len(requests):  # a one-step request keeps the engine stepping
             driver.generate([[5]], SamplingParams(max_tokens=1))
         items = [streams[index].result() for index in range(len(requests))]
+        driver.resume()  # Any control call waits until the replicas' statistics are up to date.
         return items, driver.stats()
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from examples.quantisation import sample_text
-from tests.ranks import ThreadExecutor
+from tests.ranks import ranks_on_threads
 from tokenshard.cli import main
 
 TEXT = sample_text(600)
@@ -35,10 +35,7 @@ def tokenshard(*args, on_launch=lambda plan: None, encoding="utf-8"):
         mock.patch.object(signal, "signal"),
         mock.patch.multiple(logger, handlers=[], propagate=True),
         mock.patch.multiple(logging.getLogger("uvicorn"), handlers=[], propagate=True),
-        mock.patch(
-            "tokenshard.driver.engine.start_executor",
-            lambda setup, placement: ThreadExecutor(setup, on_launch),
-        ),
+        ranks_on_threads(on_launch),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as exit,

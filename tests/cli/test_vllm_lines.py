@@ -46,9 +46,7 @@ LINES = {
     """"prompt_lookup_max": 4}' -O3""": [],
     """M --load-format dummy --enable-sleep-mode --weight-transfer-config '{"backend":"nccl"}' """
     "--logprobs-mode processed_logprobs --max-logprobs -1 --return-tokens-as-token-ids": [],
-    "M -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm": [
-        "--data-parallel-size 8: there is no data parallelism"
-    ],
+    "M -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm": [],
     "M --enable-lora --lora-modules sql-lora=adapters/sql": ["--enable-lora:", "--lora-modules"],
     "M --served-model-name qwen3-8b --runner pooling --max-model-len 2048": ["no embedding"],
     "M --quantization fp8": ["is not quantised"],

@@ -83,5 +83,7 @@ def test_chat_uses_the_template_that_the_tokenizer_has(llm):
 
 
 def test_all_refused_arguments_are_named():
-    with pytest.raises(ConfigError, match=r"(?s)3 problems.*adapters.*data parallelism.*max_num_s"):
-        LLM("model", enable_lora=True, data_parallel_size=2, max_num_seqs=0)
+    with pytest.raises(
+        ConfigError, match=r"(?s)3 problems.*adapters.*pipeline parallelism.*max_num_s"
+    ):
+        LLM("model", enable_lora=True, pipeline_parallel_size=2, max_num_seqs=0)

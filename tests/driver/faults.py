@@ -38,18 +38,26 @@ def freeze(driver):
     controls._update_modes()
 
 
+def workers_of(driver, replica):
+    return driver._engine._replicas.replicas[replica].workers
+
+
 class Killer:
     """Makes a driver's executor behave as Ray's does once a rank is dead, until it restarts."""
 
-    def __init__(self, driver):
+    def __init__(self, driver, replica=None):
         self.dead, self._countdown = False, None
         self.fatal_methods = []  # of Maintenance, in order: the rank dies just after running each
-        executor = driver._engine.executor
+        self.may_restart = threading.Event()
+        self.may_restart.set()
+        engine = driver._engine
+        executor = engine.executor if replica is None else workers_of(driver, replica).executor
         for name in "allocate_cache", "launch", "collect", "check_health", "call":
             setattr(executor, name, self._mortal(getattr(executor, name)))
         restart = executor.restart
 
         def revive(setup):
+            assert self.may_restart.wait(PATIENCE)
             restart(setup)
             self.dead = False
 

@@ -54,7 +54,7 @@ def run_batch(
 def _jobs(
     engine: "Engine", entries: Iterable[Entry], defaults: Mapping[str, Any], max_bytes: int
 ) -> Iterator[Job[tuple[Entry, SamplingParams | Failure]]]:
-    max_sequences = _BATCHES_AHEAD * engine.config.max_num_seqs
+    max_sequences = _BATCHES_AHEAD * engine.config.max_num_seqs * engine.config.data_parallel_size
     advised = False
     for number, entry in enumerate(entries):
         size = _BYTES_PER_CHARACTER * len(entry.text)

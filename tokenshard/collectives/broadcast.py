@@ -103,6 +103,14 @@ def receive(
             yield name, tensor
 
 
+def call_off(init: TransferInit, contents: TransferContents) -> None:
+    """Some ranks will never come, so withdraw the offer of these tensors, if it still stands."""
+    with contextlib.suppress(RuntimeError):  # The sender has gone, and nobody waits any more.
+        store = open_store(init)
+        if (offer := _standing_offer(store)) and offer.contents == contents:
+            withdraw(store)
+
+
 def _standing_offer(store: dist.Store) -> Offer | None:
     text = store.get(_OFFER_KEY) if store.check([_OFFER_KEY]) else b""
     return msgspec.json.decode(text, type=Offer) if text else None

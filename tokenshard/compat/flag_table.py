@@ -143,7 +143,7 @@ TABLE: list[Works | Passes | Refused] = [
         "it only tunes adapters",
     ),
     # Parallelism
-    Works("tensor-parallel-size= enable-batch-sharded-sampling"),
+    Works("tensor-parallel-size= data-parallel-size= enable-batch-sharded-sampling"),
     Passes("distributed-executor-backend=", "several ranks always run as Ray actors", only=("mp",)),
     Works("distributed-executor-backend=", _becomes("executor", uni="inline")),
     Works("worker-use-ray", lambda on: {"executor": "ray" if on else "auto"}),
@@ -152,12 +152,7 @@ TABLE: list[Works | Passes | Refused] = [
         "there is no pipeline parallelism; --tensor-parallel-size also spans nodes",
         unless=(1,),
     ),
-    Refused(
-        "data-parallel-size= data-parallel-size-local=",
-        "there is no data parallelism; start a server for each replica, or raise "
-        "--tensor-parallel-size",
-        unless=(1,),
-    ),
+    Passes("data-parallel-size-local=", "the replicas run wherever Ray has room"),
     Refused(
         "decode-context-parallel-size= prefill-context-parallel-size=",
         "there is no context parallelism; leave it out, and lower --max-model-len if need be",
@@ -175,7 +170,7 @@ TABLE: list[Works | Passes | Refused] = [
         dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= dcp-comm-backend=
         disable-nccl-for-dp-synchronization dcp-q-replicate dcp-kv-cache-interleave-size=
         cp-kv-cache-interleave-size= enable-elastic-ep elastic-ep-max-dp-size=""",
-        "it only tunes data or context parallelism",
+        "it tunes how vLLM spreads replicas or contexts",
     ),
     Passes(
         """enable-expert-parallel enable-ep-weight-filter all2all-backend= enable-eplb eplb-config=

@@ -5,18 +5,12 @@ import contextlib
 import logging
 import os
 import threading
-import time
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from tokenshard.driver.control import arguments
-from tokenshard.driver.control.inbox import POLL_INTERVAL, Inbox, Watchdog
-from tokenshard.driver.control.open_requests import OpenRequests
+from tokenshard.driver.control.inbox import HEALTH_INTERVAL, POLL_INTERVAL, Inbox, Watchdog
 from tokenshard.driver.control.pause import Controls
-from tokenshard.driver.control.restarts import RestartBudget
 from tokenshard.driver.control.updates import Updates
 from tokenshard.driver.control.worker_group import WorkerGroup
 from tokenshard.driver.executors import start_executor
@@ -25,24 +19,18 @@ from tokenshard.driver.intake.admission import Admission
 from tokenshard.driver.intake.settings import ServedModel, prepare
 from tokenshard.driver.openmp import disband_team
 from tokenshard.driver.profile import Profile
+from tokenshard.driver.replicas.host import reserve_replicas
+from tokenshard.driver.replicas.pool import ReplicaPool
+from tokenshard.driver.replicas.single import SingleReplica
 from tokenshard.driver.results.handle import RequestHandle
 from tokenshard.driver.results.request import Request
-from tokenshard.driver.scheduling.delivery import deliver
-from tokenshard.driver.scheduling.scheduler import Scheduler
-from tokenshard.driver.scheduling.step import Step
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import ConfigError, EngineError, WorkerError
 from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.plan import StepResult
-from tokenshard.schema.stats import EngineStats
-from tokenshard.schema.timing import Stopwatch
+from tokenshard.schema.stats import EngineStats, ReplicaStatus, total
 from tokenshard.schema.workers import WorkerInfo
-from tokenshard.workers.maintenance import Maintenance
 
 logger = logging.getLogger(__name__)
-
-_HEALTH_INTERVAL = 1.0  # seconds between checks of idle workers
-_GRAMMAR_WAIT = 0.005  # seconds that an engine with nothing to run waits for a grammar at a time
 
 
 class Engine:
@@ -59,37 +47,41 @@ class Engine:
     ) -> None:
         self.model = settings if isinstance(settings, ServedModel) else prepare(settings)
         self.config = config = self.model.setup.config
-        with contextlib.ExitStack() as stack:
-            self._profile = None
-            if config.profile:
-                self._profile = Profile(config.profile, config.tensor_parallel_size)
-                stack.callback(self._profile.close)
-            self._group = WorkerGroup(self.model.setup, lambda s: start_executor(s, placement))
-            self.executor, num_blocks = self._group.executor, self._group.num_blocks
-            stack.callback(self.executor.close)
-            self._stats = EngineStats(kv_blocks=num_blocks)
-            self._scheduler = Scheduler(self.model.setup, num_blocks, self._stats)
-            self.admission = Admission(self.model, self._scheduler.states.max_tokens)
-            self._teardown = stack.pop_all()
-
-        self._requests = OpenRequests(self._scheduler)
-        self._in_flight: deque[Step] = deque()
-        self._restarts = RestartBudget(config.max_restarts)
+        if not isinstance(placement, Placement | None):
+            raise ConfigError(f"placement must be a Placement, not a {type(placement).__name__}")
         self._ended: str | None = None  # why no request is taken any more
-        self._rebuilding: str | None = None  # why the workers are being rebuilt
-        self._health_check_due = 0.0
-
         self._thread = threading.Thread(target=self._run, name="tokenshard-engine", daemon=True)
         self._watchdog = Watchdog(config)
-        self._inbox = Inbox(self._thread, self._watchdog)
-        self.controls = Controls(config, self._inbox, self._requests, self._scheduler, self._group)
-        self.updates = Updates(
-            self.model.setup, self._inbox, self._requests, self._group, self.controls
-        )
+        self._inbox = inbox = Inbox(self._thread, self._watchdog)
+        with contextlib.ExitStack() as stack:
+            self._replicas = replicas = self._start_replicas(placement, stack)
+            self.admission = Admission(self.model, replicas.max_tokens)
+            self._teardown = stack.pop_all()
+
+        self._requests, self._scheduler = replicas.requests, replicas.scheduler
+        self._group = replicas.workers
+        self.controls = Controls(config, inbox, self._requests, self._scheduler, self._group)
+        self.updates = Updates(self.model.setup, inbox, self._requests, self._group, self.controls)
         self._is_inline = self.workers[0].pid == os.getpid()
         self._yield_cores()
         self._thread.start()
         atexit.register(self.close)  # after Ray's own exit hook, so that it runs before it
+
+    def _start_replicas(
+        self, placement: Placement | None, stack: contextlib.ExitStack
+    ) -> SingleReplica | ReplicaPool:
+        config, setup, profile = self.config, self.model.setup, None
+        if config.profile:
+            profile = stack.enter_context(contextlib.closing(Profile(config.profile, config)))
+        if config.data_parallel_size > 1:
+            host = reserve_replicas(config, placement)
+            pool = ReplicaPool(self.model, host, self._inbox.wake, profile)
+            return stack.enter_context(contextlib.closing(pool))
+        workers = WorkerGroup(setup, lambda own: start_executor(own, placement))
+        self.executor = stack.enter_context(contextlib.closing(workers.executor))
+        return SingleReplica(
+            setup, workers, lambda: self.admission.grammars.vocabulary, self._watchdog, profile
+        )
 
     # The engine's thread
 
@@ -99,10 +91,11 @@ class Engine:
             while not self._ended:
                 try:
                     self._serve_inbox()
-                    self._compile_grammars()
-                    self._step()
+                    self._watchdog.start_step()
+                    if not self._replicas.step(self.controls.is_frozen):
+                        self._idle()
                 except WorkerError as error:
-                    self._recover(error)
+                    self._replicas.recover(error, is_closing=lambda: bool(self._ended))
         except Exception as error:
             reason, message = FinishReason.ERROR, f"the engine has failed: {error}"
             logger.error(message, exc_info=not isinstance(error, EngineError | ConfigError))
@@ -117,104 +110,18 @@ class Engine:
         """Take in new requests and aborts, and run the control calls that are due."""
         self._inbox.run_posted()
         while call := self._inbox.next_call():
-            while self._in_flight:
-                self._collect()
+            self._watchdog.start_step()
+            self._replicas.drain()
             self._watchdog.start_slow_task(call.name)
             call.run()
         if problem := self._missing_weights():
             self._requests.end(self._requests.find(), FinishReason.ERROR, problem)
 
-    def _compile_grammars(self) -> None:
-        """Send new grammars to the workers, and queue the requests whose grammars are ready."""
-        scheduler = self._scheduler
-        if not scheduler.grammars.has_work:
-            return
-        self._watchdog.start_step()
-        update = scheduler.grammars.next_update(self.admission.grammars.vocabulary)
-        is_busy = (scheduler.running or scheduler.waiting) and not self.controls.is_frozen
-        ready = self.executor.call(
-            Maintenance.update_grammars, update, 0 if is_busy else _GRAMMAR_WAIT
-        )
-        for request in scheduler.grammars.note_compiled(ready):
-            scheduler.enqueue(request)
-
-    def _step(self) -> None:
-        """Launch the next step, then take in the one before, so that the workers never wait."""
-        frozen = self.controls.is_frozen
-        launched = not frozen and self._launch()
-        may_stay_in_flight = 1 if launched and self.config.async_scheduling else 0
-        if len(self._in_flight) > may_stay_in_flight:
-            self._collect()
-        elif not launched and (frozen or not self._scheduler.waiting):
-            self._idle()
-
-    def _launch(self) -> bool:
-        """Returns False if there is nothing to run."""
-        self._watchdog.start_step()
-        watch = Stopwatch()
-        if not (step := self._scheduler.plan(self._in_flight)):
-            return False
-        watch.record("plan")
-        self._in_flight.append(step)
-        self.executor.launch(step.plan)
-        watch.record("launch")
-        self._trace(watch, step)
-        return True
-
-    def _collect(self) -> None:
-        self._watchdog.start_step()
-        watch = Stopwatch()
-        results = self.executor.collect()
-        watch.record("wait")
-        step = self._in_flight.popleft()
-        outcome = deliver(step, results, self._scheduler.backlog, self._group.version, self._stats)
-        self._scheduler.confirm(step, outcome)
-        self._stats.steps += 1
-        self._restarts.note_healthy(steps=1)
-        self._requests.publish(step.requests)
-        watch.record("deliver")
-        self._trace(watch, step, results)
-
     def _idle(self) -> None:
         self._watchdog.stop()
         self._yield_cores()
-        if self._ended or self._scheduler.grammars.has_work:
-            return
-        # By the clock, since an inbox that is never quiet must not hide a dead rank.
-        if time.monotonic() >= self._health_check_due:
-            self.executor.check_health()
-            self._restarts.note_healthy(steps=0)
-            self._health_check_due = time.monotonic() + _HEALTH_INTERVAL
-        self._inbox.wait_for_post(_HEALTH_INTERVAL)
-
-    def _recover(self, error: WorkerError) -> None:
-        """Rebuild the workers. Results are a pure function of the request, so none changes."""
-        if culprit := self._scheduler.note_crash(self._in_flight):
-            message = f"this request brings the workers down even when it runs alone: {error}"
-            self._requests.end([culprit], FinishReason.ERROR, message)
-        self._in_flight.clear()
-
-        while not self._ended:
-            self._restarts.spend(error)
-            self._rebuilding = f"rebuilding the workers: {error}"
-            self._stats.restarts += 1
-            logger.warning("\n".join([self._rebuilding, *getattr(error, "__notes__", ())]))
-            self._watchdog.start_slow_task("rebuilding the workers")
-            try:
-                self._group.rebuild(cause=str(error))
-            except WorkerError as again:
-                error = again
-            else:
-                self._restarts.note_rebuilt()
-                self._rebuilding = None
-                return
-
-    def _trace(self, watch: Stopwatch, step: Step, results: Iterable[StepResult] = ()) -> None:
-        if self._profile:
-            size = {"sequences": step.sequences, "tokens": step.rows}
-            self._profile.add(watch.timings, None, **size)
-            for rank, result in enumerate(results):
-                self._profile.add(result.timings, rank, **size)
+        if not self._ended:
+            self._inbox.wait_for_post(HEALTH_INTERVAL)
 
     # Called from any thread
 
@@ -224,7 +131,7 @@ class Engine:
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self.executor.workers
+        return self._group.infos
 
     def submit(self, requests: list[Request]) -> list[RequestHandle]:
         """Queue admitted requests, all or none. Those with the same prompt share its prefill."""
@@ -241,13 +148,10 @@ class Engine:
         return len(requests)
 
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
-        return msgspec.structs.replace(
-            self._stats,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + sum(r.params.n for r in scheduler.grammars.held()),
-            kv_blocks_in_use=scheduler.states.blocks_in_use,
-        )
+        return total(status.stats for status in self.replicas())
+
+    def replicas(self) -> list[ReplicaStatus]:
+        return self._replicas.statuses()
 
     def check_alive(self) -> None:
         if self._ended:
@@ -255,13 +159,13 @@ class Engine:
 
     def check_health(self) -> None:
         self.check_alive()
-        if problem := self._rebuilding or self._missing_weights() or self._watchdog.delay():
+        if problem := self._replicas.problem or self._missing_weights() or self._watchdog.delay():
             raise EngineError(problem)
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._ended = self._ended or "the driver is closed"
-        self._inbox.post(lambda: None)  # wakes the engine's thread if it is idle
+        self._inbox.wake()
         while self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(POLL_INTERVAL)
             if self._thread.is_alive() and (problem := self._watchdog.hang()):

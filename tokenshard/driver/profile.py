@@ -1,19 +1,30 @@
 """Writes the stages of every step as a Chrome trace, which Perfetto and chrome://tracing open."""
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.timing import Timing
 
 _START = b'[\n{"ph":"M"'
 
 
+class Stages(msgspec.Struct, gc=False):
+    """One process's part in one step."""
+
+    timings: list[Timing]
+    rank: int | None  # None for the scheduler
+    sequences: int
+    tokens: int
+
+
 class Profile:
-    def __init__(self, path: str, ranks: int) -> None:
+    """Each replica is a process of the trace."""
+
+    def __init__(self, path: str, config: EngineConfig) -> None:
         try:
             if _holds_something_else(path):
                 raise ConfigError(f"the profile would overwrite {path!r}, which is not a profile")
@@ -21,23 +32,26 @@ class Profile:
         except OSError as error:
             raise ConfigError(f"cannot write the profile {path!r}: {error.strerror}") from error
         self._separator = b"["
-        for track, name in enumerate(["driver", *(f"rank {rank}" for rank in range(ranks))]):
-            self._write(track, ph="M", name="thread_name", args={"name": name})
+        names = ["driver" if config.data_parallel_size == 1 else "scheduler"]
+        names += [f"rank {rank}" for rank in range(config.tensor_parallel_size)]
+        for replica in range(config.data_parallel_size):
+            for track, name in enumerate(names):
+                self._write(replica, track, ph="M", name="thread_name", args={"name": name})
 
-    def add(self, timings: Iterable[Timing], rank: int | None = None, **details: int) -> None:
-        track = 0 if rank is None else rank + 1
-        for name, start, end in timings:
-            self._write(
-                track, ph="X", name=name, ts=start * 1e6, dur=(end - start) * 1e6, args=details
-            )
+    def add(self, stages: Stages, replica: int = 0) -> None:
+        track = 0 if stages.rank is None else stages.rank + 1
+        size = {"sequences": stages.sequences, "tokens": stages.tokens}
+        for name, start, end in stages.timings:
+            span = {"ts": start * 1e6, "dur": (end - start) * 1e6}
+            self._write(replica, track, ph="X", name=name, **span, args=size)
 
     def close(self) -> None:
         with self._file:
             self._file.write(b"\n]\n")
 
-    def _write(self, track: int, **event: Any) -> None:
+    def _write(self, replica: int, track: int, **event: Any) -> None:
         self._file.write(
-            self._separator + b"\n" + msgspec.json.encode(event | {"pid": 0, "tid": track})
+            self._separator + b"\n" + msgspec.json.encode(event | {"pid": replica, "tid": track})
         )
         self._separator = b","
 

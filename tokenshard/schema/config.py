@@ -169,3 +169,6 @@ class EngineConfig(msgspec.Struct, frozen=True):
     seed: Annotated[
         int | None, doc("Decides the seeds that are drawn for requests without one.")
     ] = None
+    data_parallel_size: Annotated[
+        Positive, doc("Replicas of the model behind one driver, each on ranks of its own.")
+    ] = 1

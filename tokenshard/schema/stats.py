@@ -1,5 +1,7 @@
 """What an engine has done since it started, and what it holds now."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 
@@ -22,3 +24,19 @@ class EngineStats(msgspec.Struct, kw_only=True):
     def acceptance_rate(self) -> float | None:
         """The share of drafted tokens that were kept; None before any was drafted."""
         return self.accepted_draft_tokens / self.draft_tokens if self.draft_tokens else None
+
+
+class ReplicaStatus(msgspec.Struct, kw_only=True):
+    replica: int
+    problem: str | None  # why it takes no requests
+    stats: EngineStats
+
+
+def total(parts: Iterable[EngineStats]) -> EngineStats:
+    listed, names = list(parts), EngineStats.__struct_fields__
+    return EngineStats(**{name: sum(getattr(part, name) for part in listed) for name in names})
+
+
+def counters(stats: EngineStats) -> EngineStats:
+    """What has been done, without what is held now."""
+    return msgspec.structs.replace(stats, running=0, waiting=0, kv_blocks=0, kv_blocks_in_use=0)

@@ -29,6 +29,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     undrawable_ids: list[int]  # the head has them and the tokenizer does not
     probe: ProbeSpec | None = None
     draft: DraftSetup | None = None
+    replica: int = 0
 
     @property
     def states(self) -> dict[str, StateSpec]:
@@ -68,3 +69,4 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     device: str  # "cpu" or "cuda:N"
     platform: str  # GPU architecture or CPU instruction set: bits are the same within one
     max_kv_blocks: int  # as many as this rank has memory for
+    replica: int = 0  # `rank` counts within it

@@ -45,9 +45,10 @@ class BatchRunner:
     async def answers(self, lines: Iterable[tuple[int, str]]) -> AsyncIterator[Answer]:
         """One for each numbered line, in order, while the lines after it are already running."""
         window: deque[asyncio.Task[Answer]] = deque()
+        config = self._engine.config
         for number, line in lines:
             window.append(asyncio.create_task(self._answer(number, line)))
-            if len(window) >= 4 * self._engine.config.max_num_seqs:
+            if len(window) >= 4 * config.max_num_seqs * config.data_parallel_size:
                 yield await window.popleft()
         while window:
             yield await window.popleft()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.results.request import Request
 from tokenshard.schema.outputs import FinishReason
+from tokenshard.schema.stats import ReplicaStatus
 from tokenshard.server.pending import Pending
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
@@ -53,31 +55,41 @@ class Metrics(Collector):
             self._ended.labels(**self._labels, finished_reason=reason.value)
 
     def collect(self) -> Iterator[Metric]:
-        stats, pending = self._engine.stats(), self._pending
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for replica in self._engine.replicas():  # vLLM's label for a replica is `engine`.
+            labels = self._labels | {"engine": str(replica.replica)}
+            for kind, rows in self._values(replica):
+                for name, text, value in rows:
+                    metric = families.setdefault(name, kind(name, text, labels=list(labels)))
+                    metric.add_metric(list(labels.values()), value)
+            cache = self.cache_config(replica.stats.kv_blocks)
+            labels |= {name: str(value) for name, value in cache.items()}
+            info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=list(labels))
+            families.setdefault(info.name, info).add_metric(list(labels.values()), 1)
+        yield from families.values()
+
+    def _values(self, replica: ReplicaStatus) -> list[tuple[Any, list[tuple[str, str, float]]]]:
+        stats, pending = replica.stats, self._pending
         gauges = [(*names, getattr(stats, field)) for field, names in _GAUGES.items()] + [
             ("vllm:kv_cache_usage_perc", "1 is full.", stats.kv_blocks_in_use / stats.kv_blocks),
-            ("tokenshard:pending_sequences", "Held for clients.", pending.sequences),
-            ("tokenshard:pending_bytes", "Set aside for bodies and outputs.", pending.bytes),
+            ("tokenshard:replica_up", "1 if it can run steps.", replica.problem is None),
         ]
+        if replica.replica == 0:  # What belongs to the server stands under the first replica.
+            gauges += [
+                ("tokenshard:pending_sequences", "Held for clients.", pending.sequences),
+                ("tokenshard:pending_bytes", "Set aside for bodies and outputs.", pending.bytes),
+            ]
         counters = [(*names, getattr(stats, field)) for field, names in _COUNTERS.items()]
         queried = stats.prefill_tokens + stats.cached_tokens
         counters += [
             ("vllm:prefix_cache_queries", "Tokens that were prefilled or found.", queried),
             ("vllm:prefix_cache_hits", "Tokens that were found.", stats.cached_tokens),
         ]
-        for family, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, text, value in rows:
-                metric = family(name, text, labels=list(self._labels))
-                metric.add_metric(list(self._labels.values()), value)
-                yield metric
-        labels = self._labels | {name: str(value) for name, value in self.cache_config().items()}
-        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=list(labels))
-        info.add_metric(list(labels.values()), 1)
-        yield info
+        return [(GaugeMetricFamily, gauges), (CounterMetricFamily, counters)]
 
-    def cache_config(self) -> dict[str, float]:
+    def cache_config(self, blocks: int) -> dict[str, float]:
         """Under vLLM's names. Trainers and routers choose their concurrency from these."""
-        config, blocks = self._engine.config, self._engine.stats().kv_blocks
+        config = self._engine.config
         return {
             "block_size": config.block_size,
             "num_gpu_blocks": blocks,
@@ -94,8 +106,10 @@ class Metrics(Collector):
             nonlocal tokens, latest
             now, count = time.monotonic(), request.progress.tokens
             if count > tokens:
-                (self._next_token if tokens else self._first_token).observe(now - latest)
-                if not tokens:
+                if tokens:
+                    self._next_token.observe((now - latest) / request.steps_in_news)
+                else:
+                    self._first_token.observe(now - latest)
                     self._prompt_tokens.labels(**self._labels).inc(len(request.prompt))
                 tokens, latest = count, now
             if request.finished:

@@ -81,6 +81,5 @@ def spare_bytes(config: EngineConfig, device: torch.device, foreign_bytes: int) 
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no container limit
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(
-        available * _HOST_SHARE * config.gpu_memory_utilization / config.tensor_parallel_size
-    )
+    ranks = config.tensor_parallel_size * config.data_parallel_size
+    return int(available * _HOST_SHARE * config.gpu_memory_utilization / ranks)

@@ -13,6 +13,7 @@ from tokenshard.schema.errors import EngineError, WorkerError
 T = TypeVar("T")
 
 POLL_INTERVAL = 0.25  # seconds between a waiting caller's looks at the watchdog
+HEALTH_INTERVAL = 1.0  # seconds between checks of idle workers
 # An executor's own deadline should pass first, because it can name the rank and replace it.
 GRACE = 15.0
 
@@ -94,6 +95,10 @@ class Inbox:
     def post(self, action: Callable[[], object]) -> None:
         """Have `action` run soon, perhaps with steps in flight. It must not raise."""
         self._posted.put(action)
+
+    def wake(self) -> None:
+        """End the wait of an idle engine."""
+        self._posted.put(lambda: None)
 
     def call(
         self, name: str, action: Callable[[], T], is_due: Callable[[], bool] = lambda: True

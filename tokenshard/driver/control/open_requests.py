@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Callable, Collection, Iterable
 
+from tokenshard.driver.control.interfaces import Scheduling
 from tokenshard.driver.results.request import Request
-from tokenshard.driver.scheduling.scheduler import Scheduler
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.outputs import FinishReason
 
 
 class OpenRequests:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduling) -> None:
         self._scheduler = scheduler
         self._by_id: dict[str, Request] = {}
         self._lock = threading.RLock()  # a signal handler may abort while its thread submits

@@ -13,9 +13,8 @@ from typing import TypeVar
 
 from tokenshard.driver.control.arguments import listed, one_of
 from tokenshard.driver.control.inbox import Inbox
+from tokenshard.driver.control.interfaces import Scheduling, Workers
 from tokenshard.driver.control.open_requests import OpenRequests
-from tokenshard.driver.control.worker_group import WorkerGroup
-from tokenshard.driver.scheduling.scheduler import Scheduler
 from tokenshard.schema.config import EngineConfig
 from tokenshard.schema.errors import EngineError, InvalidRequestError
 from tokenshard.schema.outputs import FinishReason
@@ -50,8 +49,8 @@ class Controls:
         config: EngineConfig,
         inbox: Inbox,
         requests: OpenRequests,
-        scheduler: Scheduler,
-        workers: WorkerGroup,
+        scheduler: Scheduling,
+        workers: Workers,
     ) -> None:
         self._config, self._inbox, self._requests = config, inbox, requests
         self._scheduler, self._workers = scheduler, workers

@@ -12,11 +12,11 @@ from typing import Any
 
 from tokenshard.driver.control.arguments import shown
 from tokenshard.driver.control.inbox import Inbox
+from tokenshard.driver.control.interfaces import Workers
 from tokenshard.driver.control.open_requests import OpenRequests
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.saved_weights import CheckpointFiles
 from tokenshard.driver.control.tensors import buckets
-from tokenshard.driver.control.worker_group import WorkerGroup
 from tokenshard.driver.intake.config_changes import check_same_model
 from tokenshard.schema.errors import ConfigError, EngineError, WeightUpdateError
 from tokenshard.schema.weight_transfer import WeightBroadcast
@@ -51,7 +51,7 @@ class Updates:
         setup: WorkerSetup,
         inbox: Inbox,
         requests: OpenRequests,
-        workers: WorkerGroup,
+        workers: Workers,
         controls: Controls,
     ) -> None:
         self._setup, self._config = setup, setup.config
@@ -72,7 +72,11 @@ class Updates:
         """Drops an update that was left open, as by a trainer that died."""
         with self._exclusively():
             self._open = None
-            self._open = _Update(self._discard_staged())
+            # The other replicas go on generating while one that is being rebuilt is awaited.
+            reloads = self._inbox.call(
+                _NAME, self._discard, lambda: not self._workers.is_rebuilding
+            )
+            self._open = _Update(reloads)
 
     def stage(self, source: WeightSource) -> None:
         with self._open_update() as update:
@@ -82,11 +86,10 @@ class Updates:
                 files = self._stage_folder(update, os.path.expanduser(os.fsdecode(source)))
                 update.files = files if update.sources == 1 else None
             elif isinstance(source, WeightBroadcast):
-                self._check_ranks(source)
-                self._stage(update, Maintenance.stage_broadcast, source)
+                self._stage(update, self._workers.stage_broadcast, source)
             else:
                 for bucket in buckets(source, self._config.startup_timeout):
-                    self._stage(update, Maintenance.stage_tensors, bucket)
+                    self._stage(update, self._workers.stage, Maintenance.stage_tensors, bucket)
 
     def finish(self, version: str | None) -> str:
         with self._open_update() as update:
@@ -132,7 +135,7 @@ class Updates:
                 self._open = None
                 logger.warning("a weight update failed: %s", str(error) or type(error).__name__)
                 with contextlib.suppress(EngineError):
-                    self._discard_staged()
+                    self._inbox.call(_NAME, self._discard)
                 raise
 
     def _stage_folder(self, update: _Update, name: str) -> CheckpointFiles:
@@ -141,7 +144,7 @@ class Updates:
         files = CheckpointFiles.of(folder := os.path.realpath(name))
         try:
             check_same_model(Path(folder), self._setup)
-            self._stage(update, Maintenance.stage_checkpoint, folder, None)
+            self._stage(update, self._workers.stage, Maintenance.stage_checkpoint, folder, None)
             if not files.unchanged:
                 raise WeightUpdateError(f"{folder} changed while it was being read")
             with open_checkpoint(folder, None) as checkpoint:
@@ -150,18 +153,10 @@ class Updates:
             raise WeightUpdateError(str(error)) from error
         return files
 
-    def _check_ranks(self, source: WeightBroadcast) -> None:
-        init, ranks = source.init_info, self._config.tensor_parallel_size
-        if not 1 <= init.rank_offset <= init.world_size - ranks:
-            raise WeightUpdateError(
-                f"{ranks} ranks from rank_offset {init.rank_offset} do not fit among the "
-                f"{init.world_size - 1} receivers of this broadcast"
-            )
-
-    def _stage(self, update: _Update, method: Callable[..., str | None], *args: object) -> None:
+    def _stage(self, update: _Update, method: Callable[..., None], *args: object) -> None:
         def stage() -> None:
             self._check_still_staged(update)
-            self._workers.stage(method, *args)
+            method(*args)
 
         self._inbox.call(_NAME, stage)
 
@@ -175,16 +170,10 @@ class Updates:
                 "send it again"
             )
 
-    def _discard_staged(self) -> int:
-        """Returns how often the workers have been reloaded."""
-        reloads = self._workers.reloads
-
-        def discard() -> int:
-            if self._workers.reloads == reloads:  # otherwise they hold nothing staged
-                self._workers.executor.call(Maintenance.discard_staged)
-            return self._workers.reloads
-
-        return self._inbox.call(_NAME, discard)
+    def _discard(self) -> int:
+        """Drop what is staged. Returns how often the workers have been reloaded."""
+        self._workers.discard_staged()
+        return self._workers.reloads
 
 
 def _check_version(version: Any) -> None:

@@ -12,9 +12,9 @@ import msgspec
 from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.driver.executors.base import Executor
 from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.config import Numerics
+from tokenshard.schema.config import EngineConfig, Numerics
 from tokenshard.schema.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
-from tokenshard.schema.weight_transfer import Memory
+from tokenshard.schema.weight_transfer import Memory, TransferInit, WeightBroadcast
 from tokenshard.schema.workers import WorkerInfo, WorkerSetup
 from tokenshard.workers.maintenance import Maintenance
 
@@ -22,28 +22,39 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerGroup:
+    is_rebuilding = False  # as far as a control call can see, since it waits for the same thread
+
     def __init__(self, setup: WorkerSetup, start: Callable[[WorkerSetup], Executor]) -> None:
         assert setup.checkpoint is not None
         self._setup = setup
-        self._saved = SavedWeights(CheckpointFiles.of(setup.checkpoint, setup.revision))
+        self.saved = SavedWeights(CheckpointFiles.of(setup.checkpoint, setup.revision))
         self.version = "default"
         self.asleep: set[Memory] = set()
         self.has_weights = True  # on the device or, while asleep, on the host
         self.reloads = 0  # each time, the ranks lose what was staged
         self.reload_cause = ""
+        self._original: list[WorkerInfo] = []  # Rebuilt ranks must give the same bits as these.
+        is_alone = setup.config.data_parallel_size == 1
+        self.name = "the workers" if is_alone else f"replica {setup.replica}"
+        prefix = "" if is_alone else f"{self.name}: "
         started, ranks = time.monotonic(), setup.config.tensor_parallel_size
-        logger.info("loading %s at tensor_parallel_size %d", setup.config.model, ranks)
+        logger.info("%sloading %s at tensor_parallel_size %d", prefix, setup.config.model, ranks)
         self.executor = start(setup)
         try:
             self.num_blocks = _count_blocks(setup, self.executor.workers)
             devices = ", ".join(worker.device for worker in self.executor.workers)
-            logger.info("loaded the weights on %s in %.1f s", devices, time.monotonic() - started)
+            seconds = time.monotonic() - started
+            logger.info("%sloaded the weights on %s in %.1f s", prefix, devices, seconds)
             tokens = f"{self.num_blocks * setup.config.block_size:,}"
             logger.info(
-                "warming up with a KV cache of %s tokens; a first run compiles kernels", tokens
+                "%swarming up with a KV cache of %s tokens; a first run compiles kernels",
+                prefix,
+                tokens,
             )
             self._prepare(self.num_blocks)
-            logger.info("the engine is ready after %.1f s", time.monotonic() - started)
+            self._original = self.executor.workers
+            if is_alone:
+                logger.info("the engine is ready after %.1f s", time.monotonic() - started)
         except BaseException:
             self.executor.close()
             raise
@@ -52,33 +63,59 @@ class WorkerGroup:
     def ready(self) -> bool:
         return self.has_weights and not self.asleep
 
-    def rebuild(self, cause: str) -> None:
-        """Fresh workers, as asleep as the old ones, with the last committed weights if possible."""
+    @property
+    def infos(self) -> list[WorkerInfo]:
+        return self.executor.workers
+
+    def rebuild(self, cause: str, spare: SavedWeights | None = None) -> None:
+        """Fresh workers, as asleep as the old ones, with the last committed weights if possible.
+
+        `spare` is another copy of those weights, for when the group's own has been lost.
+        """
         self.reloads, self.reload_cause = self.reloads + 1, cause
         if not (self.ready and self._restart_from_files()):
-            self._restart_empty()
-        logger.info("rebuilt the workers%s", "" if self.has_weights else ", which need weights")
+            self._restart_empty(spare)
+        logger.info("rebuilt %s%s", self.name, "" if self.has_weights else ", without weights")
 
     def stage(self, method: Callable[..., str | None], *args: object) -> None:
         """Call a method of `Maintenance` that any rank may refuse."""
         if refusal := _first(self.executor.call(method, *args)):
             raise WeightUpdateError(refusal)
 
+    def stage_broadcast(self, source: WeightBroadcast) -> None:
+        check_room(source.init_info, len(self.infos))
+        self.stage(Maintenance.stage_broadcast, source)
+
+    def discard_staged(self) -> None:
+        self.executor.call(Maintenance.discard_staged)
+
     def commit(self, version: str, files: CheckpointFiles | None) -> None:
-        """Serve what is staged. Rebuilt ranks will read it from `files`, or else from a backup."""
+        """Serve what is staged. If a rank fails, all are rebuilt with the weights that they had."""
+        self.check_staged()
+        saved = self.save_staged(files)
+        self.serve_staged()
+        self.note_committed(version, saved)
+
+    def check_staged(self) -> None:
         self.stage(Maintenance.check_staged)
-        saved = SavedWeights(files) if files else self._back_up()
-        # If a rank fails from here on, all are rebuilt, and so none keeps the new weights.
+
+    def save_staged(self, files: CheckpointFiles | None) -> SavedWeights:
+        """Where rebuilt ranks would find the new weights: in `files`, or else in a backup."""
+        return SavedWeights(files) if files else self._back_up()
+
+    def serve_staged(self) -> None:
         self.executor.call(Maintenance.commit_staged)
         if refusal := self._take_back({Memory.WEIGHTS} - self.asleep):
             raise WorkerError(refusal)
-        self.version, self._saved, self.has_weights = version, saved, True
+
+    def note_committed(self, version: str, saved: SavedWeights) -> None:
+        self.version, self.saved, self.has_weights = version, saved, True
 
     def sleep(self, keep_weights: bool) -> None:
         self.asleep = set(Memory)  # first, so that a rank which fails now is rebuilt asleep
         self.has_weights &= keep_weights
-        if not keep_weights and self._saved.backups:  # level 2 frees the host's memory too
-            self._saved = SavedWeights()
+        if not keep_weights and self.saved.backups:  # level 2 frees the host's memory too
+            self.saved = SavedWeights()
         self.executor.call(Maintenance.sleep, keep_weights)
 
     def wake(self, memories: set[Memory]) -> None:
@@ -86,7 +123,7 @@ class WorkerGroup:
         waking = memories & self.asleep
         # Dropped weights are reloaded only once everything wakes, because a trainer usually sends
         # new ones before that.
-        if waking and waking == self.asleep and not self.has_weights and self._saved.usable_files():
+        if waking and waking == self.asleep and not self.has_weights and self.saved.usable_files():
             self.reloads, self.reload_cause = self.reloads + 1, "they woke from sleep level 2"
             self.has_weights = self._reload()
             waking = set(Memory)
@@ -97,8 +134,8 @@ class WorkerGroup:
 
     def _restart_from_files(self) -> bool:
         """The quick way, which reads straight to the device. False if the files will not do."""
-        files = self._saved.usable_files()
-        if files is None or self._saved.backups:
+        files = self.saved.usable_files()
+        if files is None or self.saved.backups:
             return False
         try:
             self._restart(files, self.num_blocks)
@@ -107,10 +144,12 @@ class WorkerGroup:
                 raise
         return files.unchanged  # also while they were being read
 
-    def _restart_empty(self) -> None:
+    def _restart_empty(self, spare: SavedWeights | None) -> None:
         """The weights come by way of the host, since a trainer may be holding the device."""
         self._restart(None, num_blocks=0)
-        self.has_weights = self.has_weights and self._reload()
+        if self.has_weights and not self._reload():
+            self.saved = spare or self.saved
+            self.has_weights = bool(spare) and self._reload()
         if refusal := self._take_back(set(Memory) - self.asleep):
             if not self.asleep:
                 raise WorkerError(refusal)
@@ -123,7 +162,7 @@ class WorkerGroup:
 
     def _reload(self) -> bool:
         """Bring the saved weights to the hosts of ranks that hold none. False if they are gone."""
-        files, backups = self._saved.files, self._saved.backups
+        files, backups = self.saved.files, self.saved.backups
         self.executor.call(Maintenance.discard_staged)
         try:
             if files:
@@ -145,8 +184,8 @@ class WorkerGroup:
             return SavedWeights()  # no rank would ever read them
         staged = set().union(*self.executor.call(Maintenance.staged_names))
         every = set().union(*self.executor.call(Maintenance.tensor_names))
-        backups = {**self._saved.backups, **self.executor.back_up(staged)}
-        return SavedWeights(None if backups.keys() >= every else self._saved.files, backups)
+        backups = {**self.saved.backups, **self.executor.back_up(staged)}
+        return SavedWeights(None if backups.keys() >= every else self.saved.files, backups)
 
     def _take_back(self, memories: set[Memory]) -> str | None:
         """Fill the device again. Returns why a rank could not."""
@@ -160,15 +199,26 @@ class WorkerGroup:
         return refusal
 
     def _prepare(self, num_blocks: int) -> None:
-        platforms = {worker.platform for worker in self.executor.workers}
-        config = self._setup.config
-        exact = config.numerics is Numerics.EXACT
-        # Ranks that each sample every request must all draw the same tokens.
-        if len(platforms) > 1 and (exact or not config.enable_batch_sharded_sampling):
-            needs = "exact numerics need" if exact else "unsharded sampling needs"
-            mixed = ", ".join(sorted(platforms))
-            raise ConfigError(f"{needs} one kind of device, but the ranks have {mixed}")
+        check_platforms(self._setup.config, self._original + self.infos)
         self.executor.allocate_cache(num_blocks)
+
+
+def check_platforms(config: EngineConfig, workers: list[WorkerInfo]) -> None:
+    platforms = {worker.platform for worker in workers}
+    exact = config.numerics is Numerics.EXACT
+    # Ranks that each sample every request must all draw the same tokens.
+    if len(platforms) > 1 and (exact or not config.enable_batch_sharded_sampling):
+        needs = "exact numerics need" if exact else "unsharded sampling needs"
+        mixed = ", ".join(sorted(platforms))
+        raise ConfigError(f"{needs} one kind of device, but the ranks have {mixed}")
+
+
+def check_room(init: TransferInit, ranks: int) -> None:
+    if not 1 <= init.rank_offset <= init.world_size - ranks:
+        raise WeightUpdateError(
+            f"{ranks} ranks from rank_offset {init.rank_offset} do not fit among the "
+            f"{init.world_size - 1} receivers of this broadcast"
+        )
 
 
 def _first(refusals: list[str | None]) -> str | None:

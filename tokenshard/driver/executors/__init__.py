@@ -9,8 +9,6 @@ from tokenshard.schema.workers import WorkerSetup
 
 
 def start_executor(setup: WorkerSetup, placement: Placement | None) -> Executor:
-    if not isinstance(placement, Placement | None):
-        raise ConfigError(f"placement must be a Placement, not a {type(placement).__name__}")
     kind = setup.config.executor
     if kind is ExecutorKind.AUTO:
         spread = setup.config.tensor_parallel_size > 1 or placement or cluster_is_present()

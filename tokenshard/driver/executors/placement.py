@@ -24,6 +24,7 @@ class Placement:
         placement_group: The caller's `ray.util.PlacementGroup`, which outlives the driver.
             Without one the driver makes its own, and removes it when it closes.
         bundle_indices: Each rank's bundle in that group. By default rank i takes bundle i.
+            With several replicas, their ranks follow each other.
         gpus_per_worker: The share of one GPU that a CUDA worker reserves.
         cpus_per_worker: The CPUs that a worker reserves, and the threads it runs. By default a
             CPU worker reserves one, a CUDA worker none, and a node's ranks divide its cores.

@@ -67,6 +67,8 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         problems.append(
             "the inline executor runs one rank; tensor_parallel_size needs executor ray"
         )
+    if config.executor is ExecutorKind.INLINE and config.data_parallel_size > 1:
+        problems.append("the inline executor runs one rank; data_parallel_size needs executor ray")
     problems += unknown_parsers(config)
     for path in filter(None, [*config.logits_processors, config.sampler]):
         attempt(extensions.load, path)

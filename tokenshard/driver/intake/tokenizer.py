@@ -176,6 +176,20 @@ class Tokenizer:
         other._template_defaults = {**self._template_defaults, **defaults}
         return other
 
+    def without_chat(self) -> Self:
+        """A copy that another process can unpickle without importing transformers."""
+        other = copy.copy(self)
+        del other._wrapper
+        other._template_defaults = {}
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "spelling"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.spelling = functools.cache(self._spell)
+
     def for_transformers(self) -> Any:
         """A copy of transformers' tokenizer, whose calls may then set padding and truncation."""
         return copy.deepcopy(self._wrapper)

@@ -33,7 +33,7 @@ class Request:
     ) -> None:
         """Raises InvalidRequestError if the outputs would take more than `max_output_bytes`."""
         self.id, self.text, self.prompt, self.cache_salt = request_id, text, prompt, cache_salt
-        self.settings = settings
+        self.settings, self.shown_tokens = settings, shown_tokens
         self.params = params = settings.params
         config, vocab = model.setup.config, model.setup.spec.vocab_size
         output_rows = output_format(settings, model.setup)
@@ -58,6 +58,7 @@ class Request:
         # If not, nobody reads its outputs before it ends, so the engine may deliver them late.
         self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.watcher: Callable[[Request], None] | None = None  # the engine calls it with any news
+        self.steps_in_news = 1  # A replica may report several steps at once.
         # These are made only when someone waits. A future is a dozen objects, which the garbage
         # collector would walk again and again in a long queue.
         self._change: Future[None] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 
 from tokenshard.schema.model import Routing
@@ -42,6 +43,13 @@ class ComputedRoutes:
         return self._prompts[start, end]
 
 
+class NewRoutes(msgspec.Struct, gc=False):
+    """Rows on their way from a log in a scheduler process to the same log in the driver."""
+
+    prompt: bytes
+    output: bytearray
+
+
 class RouteLog:
     """A choice's `routed_experts`.
 
@@ -57,17 +65,29 @@ class RouteLog:
         self._on_append = on_append
         self._prompt = b""  # These rows come with the first token.
         self._output = bytearray()  # Each later token brings the row of the token before it.
-        self._tokens = 0
+        self.tokens = 0  # that `extend` has caught up with
 
     def extend(self, computed: ComputedRoutes, tokens: int) -> None:
         """Catch up with an output that now has this many tokens, of which the last has not run."""
         before, length = len(self._prompt) + len(self._output), self._prompt_length
         end = length + tokens - 1
-        if not self._tokens:
+        if not self.tokens:
             self._prompt = computed.read_prompt(self._start, min(length, end))
-        self._output += computed.read(length + max(0, self._tokens - 1), end)
-        self._tokens = tokens
+        self._output += computed.read(length + max(0, self.tokens - 1), end)
+        self.tokens = tokens
         self._on_append(len(self._prompt) + len(self._output) - before)
+
+    def take(self) -> NewRoutes:
+        """Give up the rows that are held."""
+        taken = NewRoutes(self._prompt, self._output)
+        self._prompt, self._output = b"", bytearray()
+        return taken
+
+    def put(self, new: NewRoutes) -> None:
+        """Append what `take` returned."""
+        self._prompt = self._prompt or new.prompt
+        self._output += new.output
+        self._on_append(len(new.prompt) + len(new.output))
 
     def read(self, start: int, end: int, finished: bool) -> np.ndarray:
         """The rows that came with output tokens `start` to `end`, as an array of their own."""

@@ -4,6 +4,7 @@ import array
 import functools
 from collections.abc import Callable, Mapping
 
+import msgspec
 import numpy as np
 
 from tokenshard.schema.outputs import SamplingMask, Scores
@@ -14,6 +15,16 @@ Columns = Mapping[str, np.ndarray]
 _COPY_BYTES = 2**20  # copied at a time, since a copy holds the GIL and so stops the engine's thread
 _PADDED = "mask_ids", "mask_words"
 _MASK_WORD = np.dtype([("masks", np.int32)])
+
+
+class NewRows(msgspec.Struct, gc=False):
+    """Rows on their way from a log in a scheduler process to the same log in the driver."""
+
+    rows: int
+    gathered: bytearray
+    direct: bytearray
+    masks: bytearray
+    mask_ends: list[int]  # in words of `masks`
 
 
 class RowLog:
@@ -65,6 +76,24 @@ class RowLog:
             records = np.concatenate([records[:, :first], records[:, last:]], axis=1)
         self._gathered += records.tobytes()
         self._count(len(records), len(self._masks) - before)
+
+    def take(self) -> NewRows:
+        """Give up the rows that are held. `rows` goes on counting them, and none can be read."""
+        count = len(self._gathered) // _without_mask(self.format).itemsize
+        ends = self._mask_offsets[1:].tolist()
+        taken = NewRows(count, self._gathered, self._direct, self._masks, ends)
+        self._gathered, self._direct, self._masks = bytearray(), bytearray(), bytearray()
+        del self._mask_offsets[1:]
+        return taken
+
+    def put(self, new: NewRows) -> None:
+        """Append what `take` returned."""
+        start = len(self._masks) // WORD_BYTES
+        self._gathered += new.gathered
+        self._direct += new.direct
+        self._masks += new.masks
+        self._mask_offsets.extend([start + end for end in new.mask_ends])
+        self._count(new.rows, len(new.masks))
 
     def columns(self, start: int = 0, end: int | None = None) -> Columns:
         """Each output's values in rows `start` to `end`, as arrays of their own."""

@@ -33,11 +33,11 @@ async def server_info(call: Call) -> Reply:
             "return_sampling_mask": config.return_sampling_mask,
             "enable_return_routed_experts": config.enable_return_routed_experts,
         },
-        "cache_config": call.backend.metrics.cache_config(),
+        "cache_config": call.backend.metrics.cache_config(engine.stats().kv_blocks),
         "parallel_config": {
             "tensor_parallel_size": config.tensor_parallel_size,
             "pipeline_parallel_size": 1,
-            "data_parallel_size": getattr(config, "data_parallel_size", 1),
+            "data_parallel_size": config.data_parallel_size,
         },
         "scheduler_config": {
             "max_num_seqs": config.max_num_seqs,

@@ -189,7 +189,7 @@ async def weight_info(call: Call) -> Reply:
 
 @admin_route(ROUTES, "GET", "/get_world_size")
 async def get_world_size(call: Call) -> Reply:
-    return Reply.json({"world_size": call.engine.config.tensor_parallel_size})
+    return Reply.json({"world_size": len(call.engine.workers)})
 
 
 async def _on_own_thread(control: Callable[..., T], *args: Any) -> T:

@@ -65,6 +65,7 @@ async def info(call: Call) -> Reply:
             "settings": engine.config,
             "server": server,
             "workers": engine.workers,
+            "replicas": engine.replicas(),
             "stats": engine.stats(),
         }
     )

@@ -119,6 +119,7 @@ class RankActor:
         self._worker = self.build_worker(self._setup, self._group, self._device)
         info = WorkerInfo(
             rank=self._rank,
+            replica=self._setup.replica,
             node=host,
             pid=os.getpid(),
             device=str(self._device),

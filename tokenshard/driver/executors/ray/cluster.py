@@ -16,6 +16,14 @@ class Cluster:
         return connection_id() == self.connection_id
 
 
+class OwnCluster(Cluster):
+    """The cluster as one of its actors sees it, whose connection lasts as long as it does."""
+
+    @property
+    def is_connected(self) -> bool:
+        return True
+
+
 def connection_id() -> str | None:
     """Tells one of this process's connections from the next. None while there is none."""
     if not ray.is_initialized():

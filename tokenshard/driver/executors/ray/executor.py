@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import ray
 
@@ -28,8 +29,14 @@ LARGEST_INLINE_PLAN = 100 * 1024  # Ray stores a larger argument, and would do s
 class RayExecutor:
     workers: list[WorkerInfo]
 
-    def __init__(self, setup: WorkerSetup, placement: Placement | None = None) -> None:
-        self._setup = setup
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        placement: Placement | None = None,
+        neighbours: Mapping[str, int] | None = None,
+    ) -> None:
+        """`neighbours` counts the ranks of other replicas on each node, which share its cores."""
+        self._setup, self._neighbours = setup, neighbours
         self._config = setup.config
         self._placement = placement or Placement()
         # The one way down, after a failed start as after a good one: actors, bundles, connection.
@@ -90,6 +97,13 @@ class RayExecutor:
     def close(self) -> None:
         self._teardown.close()
 
+    def for_an_actor(self) -> Self:
+        """A copy with which an actor can run steps on these ranks, but not restart or end them."""
+        other = copy.copy(self)
+        other._ranks, other._steps = self._ranks.for_an_actor(), collections.deque()
+        del other._teardown
+        return other
+
     def _start(self) -> None:
         ranks = self._ranks
         self._reservation.wait_until_free(self._config.placement_timeout)
@@ -99,7 +113,7 @@ class RayExecutor:
         url = None
         if len(places) > 1:
             [url] = ranks.wait([ranks.call_one(0, "open_rendezvous")], str, deadline)
-        threads = thread_counts(places, self._placement.cpus_per_worker)
+        threads = thread_counts(places, self._placement.cpus_per_worker, self._neighbours)
         replies = [ranks.call_one(rank, "start", url, count) for rank, count in enumerate(threads)]
         ready = ranks.wait(replies, Ready, deadline)
         self.workers = [rank.info for rank in ready]
@@ -113,9 +127,14 @@ class RayExecutor:
         return Deadline.after("step_timeout", self._config.step_timeout)
 
 
-def thread_counts(places: Sequence[Location], cpus_per_worker: float | None) -> list[int]:
+def thread_counts(
+    places: Sequence[Location],
+    cpus_per_worker: float | None,
+    neighbours: Mapping[str, int] | None = None,
+) -> list[int]:
     """Ranks move in lockstep, so a node's ranks get equal shares and a spare core stays idle."""
     ranks_on = collections.Counter(place.node_id for place in places)
+    ranks_on.update(neighbours or {})
     shares = [cpus_per_worker or place.cores / ranks_on[place.node_id] for place in places]
     return [max(1, min(int(share), p.cores)) for share, p in zip(shares, places, strict=True)]
 

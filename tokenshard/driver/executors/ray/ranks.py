@@ -1,14 +1,17 @@
 """The ranks' actors, from one start to the next restart: calling them, and ending them."""
 
+import copy
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from tokenshard.driver.executors.ray.actor import COLLECT_THREAD, STATUS_THREAD, RankActor
 from tokenshard.driver.executors.ray.blame import RankReport, blame, config_error
+from tokenshard.driver.executors.ray.cluster import OwnCluster
 from tokenshard.driver.executors.ray.messages import Location, RankStatus
 from tokenshard.driver.executors.ray.reservation import Reservation
 from tokenshard.schema.codec import decode, encode
@@ -63,6 +66,13 @@ class Ranks:
         places = self.wait(self.call("locate"), Location, deadline)
         self._names = [f"rank {r} (pid {p.pid} on {p.host})" for r, p in enumerate(places)]
         return places
+
+    def for_an_actor(self) -> Self:
+        other = copy.copy(self)
+        cluster = OwnCluster(self._reservation.cluster.is_private, connection_id=None)
+        other._reservation = dataclasses.replace(self._reservation, cluster=cluster)
+        other._ping = None
+        return other
 
     def call(self, method: str, *args: object) -> Replies:
         """Queue a call on every rank."""

@@ -77,11 +77,17 @@ class Reservation:
 
 
 @contextlib.contextmanager
-def reserve(config: EngineConfig, placement: Placement, cluster: Cluster) -> Iterator[Reservation]:
-    """Bundles of the caller's group, or of a new one that lasts as long as the context."""
+def reserve(
+    config: EngineConfig, placement: Placement, cluster: Cluster, replica: int | None = None
+) -> Iterator[Reservation]:
+    """Bundles of the caller's group, or of a new one that lasts as long as the context.
+
+    With `replica`, the placement is for all replicas, and this takes that one's share.
+    """
     size = config.tensor_parallel_size
+    all_ranks = size if replica is None else size * config.data_parallel_size
     if (group := placement.placement_group) is not None:
-        bundles = _callers_bundles(placement, size)
+        bundles = _callers_bundles(placement, all_ranks)
         has_gpus = any("GPU" in group.bundle_specs[bundle] for bundle in bundles)
         per_rank = _per_rank(config, placement, cluster, has_gpus)
         for bundle, name, needed in _needs(bundles, per_rank):
@@ -90,14 +96,16 @@ def reserve(config: EngineConfig, placement: Placement, cluster: Cluster) -> Ite
                     f"bundle {bundle} holds {held:g} {name}, and its workers need {needed:g}: "
                     f"enlarge it, or lower {name.lower()}s_per_worker"
                 )
-        yield Reservation(cluster, group, bundles, per_rank)
+        first = size * (replica or 0)
+        yield Reservation(cluster, group, bundles[first : first + size], per_rank)
         return
 
     total = ray.cluster_resources()
     per_rank = _per_rank(config, placement, cluster, has_gpus="GPU" in total)
     specs = [dict(per_rank) for _ in range(size)]
-    if cluster.is_private and any(total.get(k, 0) < v * size for k, v in per_rank.items()):
-        raise ConfigError(f"this machine has no room for the workers: {_shortfall(specs)}")
+    if cluster.is_private and any(total.get(k, 0) < v * all_ranks for k, v in per_rank.items()):
+        shortfall = _shortfall([per_rank] * all_ranks)
+        raise ConfigError(f"this machine has no room for the workers: {shortfall}")
     group = placement_group(specs, strategy="PACK")
     try:
         with removed_if_we_die(group, cluster):
@@ -149,5 +157,5 @@ def _shortfall(specs: Sequence[Resources]) -> str:
         if free.get(name, 0) < amount - ROUNDING
     ]
     if total.get("GPU", 0) < needed.get("GPU", 0) - ROUNDING:
-        missing.append("lower --tensor-parallel-size, or run on the CPU with --device cpu")
+        missing.append("lower --tensor-parallel-size or -dp, or run on the CPU with --device cpu")
     return "; ".join(missing) or f"the free resources are not on nodes that fit the bundles {specs}"
