@@ -40,6 +40,7 @@ MODELS = {  # each writes a tiny checkpoint
 }
 # These only repeat kinds of layer that the other models have too.
 REPEATS = {"window", "experts", "hybrid"}
+IN_BFLOAT16 = {"window", "experts-window", "hybrid"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")
@@ -221,6 +222,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     seen = collections.Counter()
     routed = "experts" in name
     keeps = {"enable_return_routed_experts": routed}
+    keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
     drafters += [{"method": "mtp"}] if "hybrid" in name else []
     with threaded_driver(model, **PLAINEST, **EXTENSIONS, **keeps) as plain:

@@ -39,7 +39,7 @@ def test_steps_with_a_model_drafter_never_wait_or_compile(tmp_path, monkeypatch,
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off when there is a GPU")
 def test_a_whole_hybrid_with_drafts_runs_through_the_triton_kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "kernels_for", lambda device: cuda)
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     heads = {"num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     model = tiny_hybrid(tmp_path, num_hidden_layers=2, **heads)
     settings = {"num_kv_blocks": 8, "enforce_eager": True, "num_speculative_tokens": 1}

@@ -46,7 +46,7 @@ def test_a_model_generates_what_it_does_on_the_cpu_and_padding_changes_no_bit(
 
     with engine() as driver:
         on_cpu = driver.generate(PROMPTS, PARAMS)
-    monkeypatch.setattr(worker, "kernels_for", lambda device: cuda)
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     with engine(enforce_eager=True) as driver:
         [alone] = driver.generate(PROMPTS[:1], PARAMS)
     monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))

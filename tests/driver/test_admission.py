@@ -218,7 +218,7 @@ def test_start_up_reports_every_bad_setting_together(checkpoint):
         "block_size=24",
         "gpu_memory_utilization=nan",
         "one of raw_logprobs, raw_logits",
-        "float32 only",
+        "float32 or bfloat16 only",
         "No module named 'nowhere'",
         "did you mean 'max_num_seqs'",
     ):

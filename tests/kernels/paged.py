@@ -21,11 +21,20 @@ class PagedLayer:
 
     The cache starts as NaN and its blocks are shuffled. The block table is stale past a sequence's
     end and before its window. There it points at another sequence's blocks, or with `stale` at that
-    one block.
+    one block. The cache has the sequences' `dtype` unless it is given.
     """
 
     def __init__(
-        self, kernels, heads, sequences, *, block_size=16, norm=None, window=None, stale=None
+        self,
+        kernels,
+        heads,
+        sequences,
+        *,
+        block_size=16,
+        norm=None,
+        window=None,
+        stale=None,
+        dtype=None,
     ):
         self.kernels, self.heads, self.sequences = kernels, heads, sequences
         self.norm, self.window, self.stale = norm, window, stale
@@ -35,7 +44,7 @@ class PagedLayer:
         shape = (len(sequences) + 1, longest // block_size + 2)  # slot 0 is nobody's
         self.tables = torch.randperm(shape[0] * shape[1], dtype=torch.int32).view(shape)
         keys, values = (
-            torch.full((self.tables.numel(), *block), torch.nan, dtype=sequences[0].dtype)
+            torch.full((self.tables.numel(), *block), torch.nan, dtype=dtype or sequences[0].dtype)
             for block in kernels.block_shapes(heads, block_size)
         )
         self.cache = KVCache(keys, values, self.tables, block_size)

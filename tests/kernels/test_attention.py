@@ -7,6 +7,7 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tests.kernels.sweeps import sweep
+from tokenshard.kernels import kernels_for
 from tokenshard.kernels.interface import HeadNorm, Heads
 
 SMALL = Heads(queries=2, kv=1, dim=24, group=2, offset=0)
@@ -194,3 +195,21 @@ def test_rewritten_positions_forget_what_they_held(kernels):
     layer.run([14], [8])
     layer.sequences, layer.fed = [qkv], [14]
     assert_near(layer.run([1], [3], [4])[0], expected(layer, qkv)[1][14:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("window", [None, 70])
+def test_sequences_that_share_their_first_blocks_keep_their_bits_on_the_cpu(dtype, window):
+    """Such rows read the shared blocks together. The last sequences share fewer, or none."""
+    lengths, shared = [60, 49, 81, 53, 40, 60] * 8, [3, 3, 3, 3, 1, 0] * 8
+    qkvs = sequences(SMALL, lengths)
+    for qkv, blocks in zip(qkvs, shared, strict=True):
+        qkv[: 16 * blocks] = qkvs[0][: 16 * blocks]
+    apart, together = (
+        PagedLayer(kernels_for(torch.device("cpu"), dtype), SMALL, qkvs, window=window, dtype=dtype)
+        for _ in range(2)
+    )
+    for slot, blocks in enumerate(shared, 1):
+        together.tables[slot, :blocks] = together.tables[1, :blocks]
+    steps = [length - 1 for length in lengths], [1] * len(lengths)
+    assert_same_bits(torch.cat(together.run(*steps)), torch.cat(apart.run(*steps)))

@@ -101,7 +101,7 @@ def test_a_shared_expert_matches_transformers_with_the_same_bits_at_any_tp_size(
     save_file(tensors, tmp_path / "model.safetensors")
 
     def on_rank(group, numerics):
-        context = Context(cpu, group, x.device, x.dtype, numerics, 1, {})
+        context = Context(cpu, group, x.device, x.dtype, x.dtype, numerics, 1, {})
         options = {"layer": 0, "renormalise": True, "shared_width": 23}
         layer = MixtureOfExperts(context, "mlp", 72, 19, Routing(1, EXPERTS, TOP_K), **options)
         with Checkpoint(tmp_path) as checkpoint:

@@ -108,7 +108,7 @@ def test_smollm_has_the_same_bits_at_any_tp_size(smollm, size):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off when there is a GPU")
 def test_a_whole_model_runs_through_the_triton_kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenshard.workers.worker.kernels_for", lambda device: cuda)
+    monkeypatch.setattr("tokenshard.workers.worker.kernels_for", lambda *_: cuda)
     model = tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=1)
     params = {"max_tokens": 3, "repetition_penalty": 1.2, "top_k": 4}
     params = {name: getattr(EVERYTHING, name) for name in EVERYTHING.__struct_fields__} | params

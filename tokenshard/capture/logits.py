@@ -18,7 +18,6 @@ from tokenshard.capture.reader import Capture
 from tokenshard.capture.scoring import Progress
 from tokenshard.capture.windows import Window
 from tokenshard.collectives.group import SoloGroup
-from tokenshard.kernels import kernels_for
 from tokenshard.schema.config import Numerics
 from tokenshard.workers.devices import platform_name
 from tokenshard.workers.readouts import TILE_ROWS
@@ -30,10 +29,11 @@ class Replay:
     """Runs on the kind of device that made the capture, if this machine has one."""
 
     def __init__(self, capture: Capture, vocab_size: int) -> None:
-        made_on = capture.numerics.platform
+        made_on, dtype = capture.numerics.platform, getattr(torch, capture.numerics.dtype)
         devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-        device = max(devices, key=lambda device: platform_name(device) == made_on)
-        if (here := platform_name(device)) != made_on or capture.numerics.mode != Numerics.EXACT:
+        device = max(devices, key=lambda device: platform_name(device, dtype) == made_on)
+        here = platform_name(device, dtype)
+        if here != made_on or capture.numerics.mode != Numerics.EXACT:
             logger.warning(
                 "the capture's numerics are %s, and these are exact on %s: its logits may differ "
                 "in their last bits",
@@ -41,7 +41,7 @@ class Replay:
                 here,
             )
         head = capture.head(vocab_size)
-        self._reference = ReferenceLogits(head, kernels_for(device), SoloGroup(), device)
+        self._reference = ReferenceLogits(head, SoloGroup(), device)
 
     def __call__(self, window: Window, first_row: int = 0) -> Iterator[tuple[slice, Tensor]]:
         """Tiles of the window's positions, and their float32 logits on the host."""

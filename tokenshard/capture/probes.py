@@ -12,7 +12,7 @@ from tokenshard.capture.divergence import FIGURES, compare
 from tokenshard.capture.manifest import ReferenceHead
 from tokenshard.collectives.columns import span, split, to_owners
 from tokenshard.collectives.group import Group
-from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
 from tokenshard.schema.errors import ConfigError
@@ -51,7 +51,7 @@ class Divergence:
 
     def __init__(self, context: Context, head: dict[str, Any]) -> None:
         self._head = msgspec.convert(head, ReferenceHead)
-        self._logits = ReferenceLogits(self._head, context.kernels, context.group, context.device)
+        self._logits = ReferenceLogits(self._head, context.group, context.device)
 
     def __call__(self, tile: Tile) -> dict[str, Tensor]:
         width, states = self._head.hidden_size, []
@@ -71,11 +71,10 @@ class ReferenceLogits:
     The head is split and multiplied as the model's own was, so the logits have the same bits.
     """
 
-    def __init__(
-        self, head: ReferenceHead, kernels: Kernels, group: Group, device: torch.device
-    ) -> None:
+    def __init__(self, head: ReferenceHead, group: Group, device: torch.device) -> None:
         self._group, self._device, self._widths = group, device, split(head.vocab_size, group.size)
-        self._dtype = getattr(torch, head.dtype) if device.type == "cuda" else torch.float32
+        dtype = getattr(torch, head.dtype)
+        kernels, self._dtype = kernels_for(device, dtype), activation_dtype(device, dtype)
         try:
             with safe_open(head.path, framework="pt") as file:
                 weight = file.get_slice("weight")[span(self._widths, group.rank)]

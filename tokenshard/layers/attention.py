@@ -92,7 +92,7 @@ class PagedAttention:
             pool.spec.window,
             context.kernels.block_shapes(heads, pool.block_size),
         )
-        self._index = pool.add_layer(*(Field(shape, context.dtype) for shape in shapes))
+        self._index = pool.add_layer(*(Field(shape, context.cache_dtype) for shape in shapes))
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         kernels, heads, pool = self._kernels, self._heads, self._pool

@@ -24,7 +24,8 @@ class Context:
     kernels: Kernels
     group: Group
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of activations
+    cache_dtype: torch.dtype  # the model's, which keys and values are kept in
     numerics: Numerics
     max_length: int
     pools: Mapping[str, StatePool]

@@ -19,7 +19,8 @@ def matrix(
 ) -> Matrix:
     """The product with these slices of the checkpoint, in the rank's numerics."""
     kernels = context.kernels
-    fast = context.numerics is Numerics.FAST
+    # On the CPU, torch has no product of bfloat16 operands with a float32 result.
+    fast = context.numerics is Numerics.FAST and context.dtype == context.cache_dtype
     prepare = functools.partial(VendorLinear, kernels) if fast else kernels.prepare_linear
     return context.add(Matrix(slices, lambda weight: prepare(weight, bias, output_dtype)))
 

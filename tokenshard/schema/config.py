@@ -66,7 +66,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     ] = ExecutorKind.AUTO
     device: Annotated[Device, doc("auto is cuda if the workers have it.")] = Device.AUTO
     dtype: Annotated[
-        DType, doc("Arithmetic. auto is the checkpoint's on CUDA; the CPU has float32 only.")
+        DType, doc("Arithmetic. auto is the checkpoint's on CUDA, and float32 on the CPU.")
     ] = DType.AUTO
     numerics: Annotated[
         Numerics,

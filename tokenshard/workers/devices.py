@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tokenshard.kernels import has_bfloat16_instructions
 from tokenshard.schema.config import Device, DType, EngineConfig
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.model import ModelSpec
@@ -30,9 +31,9 @@ def resolve_device(config: EngineConfig, index: int = 0) -> torch.device:
 def resolve_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return getattr(torch, spec.dtype if config.dtype is DType.AUTO else config.dtype)
-    if config.dtype not in (DType.AUTO, DType.FLOAT32):
-        raise ConfigError(f"dtype is {config.dtype}, but the CPU computes in float32 only")
-    return torch.float32
+    if config.dtype is DType.FLOAT16:
+        raise ConfigError("dtype is float16, but the CPU computes in float32 or bfloat16 only")
+    return torch.bfloat16 if config.dtype is DType.BFLOAT16 else torch.float32
 
 
 def warn_of_float32(config: EngineConfig, dtype: torch.dtype, device: torch.device) -> None:
@@ -44,10 +45,19 @@ def warn_of_float32(config: EngineConfig, dtype: torch.dtype, device: torch.devi
         )
 
 
-def platform_name(device: torch.device) -> str:
+def suggest_bfloat16(config: EngineConfig, device: torch.device) -> None:
+    if device.type == "cpu" and config.dtype is DType.AUTO and has_bfloat16_instructions():
+        logger.info(
+            "dtype auto is float32 on a CPU; this one has bfloat16 instructions, so dtype bfloat16 "
+            "would be faster, and less precise"
+        )
+
+
+def platform_name(device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "cuda":
         return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    extension = "_BF16" if dtype is torch.bfloat16 and has_bfloat16_instructions() else ""
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}{extension}"
 
 
 def return_free_memory(device: torch.device) -> None:

@@ -10,7 +10,7 @@ import torch
 from tokenshard.collectives.group import Group
 from tokenshard.decoding.autoregressive import AutoregressiveDecoder
 from tokenshard.decoding.interface import Decoder
-from tokenshard.kernels import kernels_for
+from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import Download
 from tokenshard.layers.context import Context
 from tokenshard.models import FAMILIES
@@ -45,13 +45,13 @@ class _Launched(NamedTuple):
 class Worker:
     def __init__(self, setup: WorkerSetup, group: Group, device: torch.device) -> None:
         self._setup, self._group, self._device = setup, group, device
-        self.platform = devices.platform_name(device)
         self.runs_ahead = device.type == "cuda"  # whether `launch` returns before its step is done
 
-        config, kernels = setup.config, kernels_for(device)
-        dtype = devices.resolve_dtype(config, setup.spec, device)
+        config, dtype = setup.config, devices.resolve_dtype(setup.config, setup.spec, device)
+        kernels, self.platform = kernels_for(device, dtype), devices.platform_name(device, dtype)
         if group.rank == 0:
             devices.warn_of_float32(config, dtype, device)
+            devices.suggest_bfloat16(config, device)
         self._foreign_bytes = devices.bytes_in_use(device)
         self._states = States(setup, device)
         self._routes = route_buffer(setup, group.rank, device)
@@ -59,6 +59,7 @@ class Worker:
             kernels,
             group,
             device,
+            activation_dtype(device, dtype),
             dtype,
             config.numerics,
             setup.max_model_len,

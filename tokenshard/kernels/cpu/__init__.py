@@ -1,12 +1,18 @@
 """The CPU backend: Numba kernels over explicit vectors. See `kernels.interface`."""
 
+from functools import partial
+from types import SimpleNamespace
+from typing import cast
+
+import torch
+
 from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
 from tokenshard.kernels.cpu.draw import bitmap_ids, draw
 from tokenshard.kernels.cpu.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cpu.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cpu.gated_delta import gated_delta
-from tokenshard.kernels.cpu.matmul import prepare_linear
+from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision, prepare_linear
 from tokenshard.kernels.cpu.penalties import penalise
 from tokenshard.kernels.cpu.rank import rank
 from tokenshard.kernels.cpu.recording import (
@@ -19,6 +25,7 @@ from tokenshard.kernels.cpu.recording import (
 from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
 from tokenshard.kernels.cpu.routing import route
 from tokenshard.kernels.cpu.tokens import commit_tokens, next_rows, noise, pad_batch
+from tokenshard.kernels.interface import Kernels
 
 __all__ = [
     "REPLAYS_FEWER_ROWS",
@@ -49,3 +56,12 @@ __all__ = [
     "sigmoid_mul",
     "silu_mul",
 ]
+
+
+def in_bfloat16(precision: Precision = BFLOAT16) -> Kernels:
+    """This backend, with products that round their operands and the layout of a bfloat16 cache."""
+    backend = SimpleNamespace(**{name: globals()[name] for name in __all__})
+    backend.block_shapes = partial(block_shapes, dtype=torch.bfloat16)
+    for prepare in (prepare_linear, prepare_experts_gate_up, prepare_experts_down):
+        setattr(backend, prepare.__name__, partial(prepare, precision=precision))
+    return cast(Kernels, backend)

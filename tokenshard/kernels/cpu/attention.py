@@ -1,13 +1,20 @@
 """Attention over the paged KV cache.
 
-Adjacent rows share their loads but never a sum, which makes prefill and decode the same
-computation.
+Rows are taken in bundles: adjacent rows of one sequence, or rows of sequences that begin with the
+same blocks, as the samples of a prompt do. A bundle's rows share their loads but never a sum, which
+makes prefill and decode the same computation.
+
+With a bfloat16 cache, queries and weights are rounded to pairs as well, so that one step of a
+product's depth covers two dimensions or two positions.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu import simd, softmax
+from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
 from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.rope import paging
@@ -20,6 +27,7 @@ _RUN_QUERIES = 96  # that share one read of the keys and values
 _MIX_BLOCKS = 4  # of values in one tile: its sums stay in registers, and the blocks in L1
 _MAX_SCORES = 2**22  # that a thread holds at once; in longer contexts, fewer rows attend together
 _SCORE_MARGIN = 3 * _TILE_WIDTH  # past a row of scores, for tiles that overhang it
+_ALL_POSITIONS = 2**62
 _NO_CANVASES = np.empty(0, np.int64)
 
 
@@ -37,7 +45,8 @@ def attention(
     most = max(_RUN_QUERIES, heads.group)
     widest = window + canvas_length + _RUN_QUERIES + _SCORE_MARGIN
     scores = max(heads.group * widest, min(most * widest, _MAX_SCORES))
-    sum_width = cache.values.shape[3] + _TILE_WIDTH
+    keys, values = as_words(cache.keys), as_words(cache.values)
+    sum_width = values.shape[3] + _TILE_WIDTH
     shape = len(queries), heads.queries, heads.dim
     launch(
         _attention,
@@ -50,12 +59,27 @@ def attention(
         canvases.starts.numpy() if canvases else _NO_CANVASES,
         canvas_length,
         *paging(batch, cache),
-        activations(parts, most * heads.dim).numpy().reshape(parts, most, heads.dim),
+        keys,
+        values,
+        activations(parts, most * keys.shape[2]).numpy().view(keys.dtype).reshape(parts, most, -1),
         activations(parts, scores + -scores % LANES).numpy(),
         activations(parts, most * sum_width).numpy().reshape(parts, most, sum_width),
         np.empty((parts, 2 * _MIX_BLOCKS, CACHE_VECTORS), np.int64),  # a cache line or more each
     )
     return out
+
+
+class _Bundle(NamedTuple):
+    """Rows that read one KV head together, and what they see."""
+
+    slots: np.ndarray
+    positions: np.ndarray
+    tables: np.ndarray
+    kv_head: int
+    heads: int  # query heads of each row
+    window: int
+    canvas: tuple[int, int]  # its start, which is -1 if the rows are causal, and its length
+    common: int  # Before this position, all the rows have the first one's blocks.
 
 
 @helper
@@ -81,12 +105,13 @@ def _attention(
     starts: np.ndarray,
 ) -> None:
     _, query_heads, dim = queries.shape
-    kv_heads, longest = keys.shape[1], 0
+    kv_heads, block_size, longest = keys.shape[1], keys.shape[3], 0
     for row in range(rows):
         longest = max(longest, min(window, positions[row] + 1) + canvas_length)
     # A task is a run of rows on one KV head. Parts take tasks in turn, because a prompt's later
-    # rows cost more. Runs also help in decode, where the choices of a request share their blocks.
+    # rows cost more.
     run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (6 * parts)))
+    run = run // 4 * 4 or run  # Samples mostly come in fours, which should not be parted.
     width = (longest + run) // LANES * LANES + _SCORE_MARGIN
     run = min(run, scores.shape[1] // (group * width))
     weights = scores[part][: run * group * width].reshape(run * group, width)
@@ -94,23 +119,24 @@ def _attention(
     for task in range(part, runs * kv_heads, parts):
         kv_head, index = divmod(task, runs)
         low = max(0, kv_head * group - offset)
-        high = min(query_heads, (kv_head + 1) * group - offset)
+        heads = min(query_heads, (kv_head + 1) * group - offset) - low
         row, end = index * run, min(rows, (index + 1) * run)
         while row < end:
-            count = adjacent_rows(slots[row:end], positions[row:end])
+            count, common = adjacent_rows(slots[row:end], positions[row:end]), _ALL_POSITIONS
+            if count == 1 and not canvas_length:
+                left = slots[row:end], positions[row:end]
+                count, common = _rows_with_one_prefix(*left, tables, block_size, window)
             canvas = canvas_starts[slots[row]] if canvas_length else -1, canvas_length
-            view = tables[slots[row]], kv_head, positions[row], count, window, canvas
-            mine = packed[part, : count * (high - low)]
-            _pack(mine, queries[row : row + count, low:high])
-            _score(weights, mine, keys, view, starts[part])
-            _mix(sums[part, : len(mine)], weights, values, view, dim, starts[part])
-            _divide(out[row : row + count, low:high], sums[part])
+            own = slots[row : row + count], positions[row : row + count]
+            bundle = _Bundle(*own, tables, kv_head, heads, window, canvas, common)
+            for q in range(count * heads):
+                to_words(packed[part, q], queries[row + q // heads, low + q % heads])
+            _score(weights, packed[part], keys, bundle, starts[part])
+            _weigh(sums[part], weights, values, bundle, dim)
+            _mix(sums[part], weights, values, bundle, starts[part])
+            for q in range(count * heads):
+                _divide(out[row + q // heads, low + q % heads], sums[part, q])
             row += count
-
-
-# What adjacent rows of a sequence see: their block table and KV head, the first one's position,
-# how many they are, the window, and the start (-1 if they are causal) and length of their canvas.
-View = tuple[np.ndarray, int, int, int, int, tuple[int, int]]
 
 
 @inlined
@@ -125,102 +151,128 @@ def adjacent_rows(slots: np.ndarray, positions: np.ndarray) -> int:
     return count
 
 
-@inlined
-def _seen(view: View, row: int) -> tuple[int, int]:
-    """The first, and one past the last, of the positions that a row attends to."""
-    _, _, position, _, window, (canvas_start, canvas_length) = view
-    if canvas_start >= 0:
-        return max(0, canvas_start + 1 - window), canvas_start + canvas_length
-    return max(0, position + row + 1 - window), position + row + 1
-
-
-@inlined
-def _origin(view: View) -> int:
-    """The position of the first column of scores. A position is always in the same lane."""
-    return _seen(view, 0)[0] // LANES * LANES
-
-
 @helper
-def _pack(packed: np.ndarray, queries: np.ndarray) -> None:
-    rows, heads, dim = queries.shape
-    for row in range(rows):
-        for head in range(heads):
-            for i in range(0, dim, LANES):
-                lanes = first(dim - i)
-                store(packed[row * heads + head], i, lanes, load(queries[row, head], i, lanes, 0.0))
+def _rows_with_one_prefix(
+    slots: np.ndarray, positions: np.ndarray, tables: np.ndarray, block_size: int, window: int
+) -> tuple[int, int]:
+    """How many of the first rows decode after the same blocks, and where those blocks end."""
+    blocks, count = positions[0] // block_size, 1
+    while count < len(slots) and max(positions[0], positions[count]) < window:
+        if count + 1 < len(slots) and slots[count + 1] == slots[count]:
+            break  # That sequence's rows make a better bundle of their own.
+        same, most = 0, min(blocks, positions[count] // block_size)
+        while same < most and tables[slots[count], same] == tables[slots[0], same]:
+            same += 1
+        if not same or (count > 1 and same < blocks):
+            break
+        blocks, count = same, count + 1
+    return count, blocks * block_size if count > 1 else _ALL_POSITIONS
+
+
+@inlined
+def _seen(bundle: _Bundle, row: int) -> tuple[int, int]:
+    """The first, and one past the last, of the positions that a row attends to."""
+    canvas_start, canvas_length = bundle.canvas
+    if canvas_start >= 0:
+        return max(0, canvas_start + 1 - bundle.window), canvas_start + canvas_length
+    return max(0, bundle.positions[row] + 1 - bundle.window), bundle.positions[row] + 1
+
+
+@inlined
+def _origin(bundle: _Bundle) -> int:
+    """The position of the first column of scores. A position is always in the same lane."""
+    return _seen(bundle, 0)[0] // LANES * LANES
 
 
 @helper
 def _score(
-    weights: np.ndarray, queries: np.ndarray, keys: np.ndarray, view: View, starts: np.ndarray
+    scores: np.ndarray, queries: np.ndarray, keys: np.ndarray, bundle: _Bundle, starts: np.ndarray
 ) -> None:
-    """Every query's product with every key that any of the rows sees."""
-    table, kv_head, _, rows, _, _ = view
-    _, kv_heads, dim, block_size = keys.shape
-    origin, stop, stride = _origin(view), _seen(view, rows - 1)[1], weights.shape[1]
-    entry, place = divmod(origin, block_size)
-    for tile in range(origin, stop, _TILE_WIDTH):
-        for v in range(CACHE_VECTORS):
-            starts[0, v] = (table[entry] * kv_heads + kv_head) * dim * block_size + place
-            if tile + (v + 1) * LANES < stop:  # past the end, score the last vector again
-                place += LANES
-                if place == block_size:
-                    entry, place = entry + 1, 0
-        for q in range(0, len(queries), CACHE_ROWS):
-            c, a = (weights, q * stride + tile - origin, stride), (queries, q * dim, dim)
-            count = min(CACHE_ROWS, len(queries) - q)
-            cache_tile(c, a, (keys, starts, block_size), count, (1, dim), False)
+    """Every query's product with every key that it sees, and with some that it does not."""
+    _, kv_heads, depth, block_size = keys.shape
+    rows, origin, stride = len(bundle.slots), _origin(bundle), scores.shape[1]
+    # First all rows on the common blocks, and then each row on its own.
+    for row in range(-1, rows if bundle.common != _ALL_POSITIONS else 0):
+        start, stop = origin, min(bundle.common, _seen(bundle, rows - 1)[1])
+        low, high, table = 0, rows * bundle.heads, bundle.tables[bundle.slots[max(row, 0)]]
+        if row >= 0:
+            start, stop = bundle.common, _seen(bundle, row)[1]
+            low, high = row * bundle.heads, (row + 1) * bundle.heads
+        entry, place = divmod(start, block_size)
+        for tile in range(start, stop, _TILE_WIDTH):
+            for v in range(CACHE_VECTORS):
+                block = table[entry] * kv_heads + bundle.kv_head
+                starts[0, v] = block * depth * block_size + place
+                if tile + (v + 1) * LANES < stop:  # past the end, score the last vector again
+                    place += LANES
+                    if place == block_size:
+                        entry, place = entry + 1, 0
+            for q in range(low, high, CACHE_ROWS):
+                c, a = (scores, q * stride + tile - origin, stride), (queries, q * depth, depth)
+                count = min(CACHE_ROWS, high - q)
+                cache_tile(c, a, (keys, starts, block_size), count, (1, depth), False)
 
 
 @helper
-def _softmax(row: np.ndarray, start: int, stop: int, scale: float) -> float:
-    """Turn `row[start:stop]` into weights and return their sum. Nothing outside it is read."""
-    low, last = start // LANES * LANES, stop // LANES * LANES
-    store(row, low, first(start - low), -np.inf)
-    store(row, last, ~first(stop - last), -np.inf)
-    best = simd.splat(-np.inf)
-    for i in range(low, stop, LANES):
-        best = simd.maximum(load(row, i, ALL, 0.0), best)
-    peak = simd.lane_max(best)
-    total = simd.splat(0.0)
-    for i in range(low, stop, LANES):
-        weights = simd.exp((load(row, i, ALL, 0.0) - peak) * scale)
-        store(row, i, ALL, weights)
-        total = total + weights
-    return simd.lane_sum(total)
+def _weigh(
+    sums: np.ndarray, scores: np.ndarray, values: np.ndarray, bundle: _Bundle, dim: int
+) -> None:
+    """Turn scores into weights, and start the sums of values. Each of them ends in its divisor."""
+    _, _, steps, width = values.shape
+    origin = _origin(bundle)
+    for q in range(len(bundle.slots) * bundle.heads):
+        start, stop = _seen(bundle, q // bundle.heads)
+        for i in range(0, sums.shape[1], LANES):
+            store(sums[q], i, ALL, 0.0)
+        if per_word(values) == 1:
+            sums[q, -1] = softmax.weigh(scores[q], start - origin, stop - origin, dim**-0.5)
+            continue
+        sums[q, -1] = softmax.weigh_as_pairs(scores[q], start - origin, stop - origin, dim**-0.5)
+        # A row may see just one half of its first or last pair. The other half may be NaN.
+        for position, alone in ((start, start % 2), (stop - 1, stop % 2)):
+            if not alone:
+                continue
+            entry, step = divmod(position // 2, steps)
+            block = bundle.tables[bundle.slots[q // bundle.heads], entry]
+            weight = half_of(scores[q, (position - origin) // 2], position % 2)
+            for i in range(0, width, LANES):
+                pairs = load(values[block, bundle.kv_head, step], i, ALL, 0.0)
+                total = simd.fma(weight, half_of(pairs, position % 2), load(sums[q], i, ALL, 0.0))
+                store(sums[q], i, ALL, total)
+
+
+@inlined
+def _whole_steps(bundle: _Bundle, row: int, size: int) -> tuple[int, int]:
+    """Like `_seen`, in steps of `size` positions of which the row sees all."""
+    start, stop = _seen(bundle, row)
+    return cdiv(start, size), stop // size
 
 
 @helper
 def _mix(
-    sums: np.ndarray,
-    weights: np.ndarray,
-    values: np.ndarray,
-    view: View,
-    dim: int,
-    starts: np.ndarray,
+    sums: np.ndarray, weights: np.ndarray, values: np.ndarray, bundle: _Bundle, starts: np.ndarray
 ) -> None:
-    """Turn scores into weights, and sum the values by them. Each of `sums` ends in its divisor."""
-    table, kv_head, _, rows, _, _ = view
-    _, kv_heads, block_size, width = values.shape
-    heads, origin = len(sums) // rows, _origin(view)
-    for q in range(len(sums)):
-        start, stop = _seen(view, q // heads)
-        for i in range(0, sums.shape[1], LANES):
-            store(sums[q], i, ALL, 0.0)
-        sums[q, -1] = _softmax(weights[q], start - origin, stop - origin, dim**-0.5)
+    """Add the weighted values to the sums."""
+    _, kv_heads, steps, width = values.shape  # A block has this many steps.
+    rows, heads, size = len(bundle.slots), bundle.heads, per_word(values)
+    origin, first_start = _origin(bundle) // size, _whole_steps(bundle, 0, size)[0]
+    # Rows take a block together only if each sees all of it, or a NaN might reach one.
+    all_from = cdiv(_whole_steps(bundle, rows - 1, size)[0], steps)
+    all_until = min(_whole_steps(bundle, 0, size)[1], bundle.common // size) // steps
+    last_stop = 0
+    for row in range(rows):
+        last_stop = max(last_stop, _whole_steps(bundle, row, size)[1])
 
-    (first_start, first_stop), (last_start, last_stop) = _seen(view, 0), _seen(view, rows - 1)
-    entry = first_start // block_size
-    while entry * block_size < last_stop:
-        # Rows take blocks together only if each sees all of them, or a NaN might reach one.
-        whole = first_stop // block_size - entry if last_start <= entry * block_size else 0
-        blocks, together = (min(whole, _MIX_BLOCKS), rows) if whole > 0 else (1, 1)
+    entry = first_start // steps
+    while entry * steps < last_stop:
+        shared = all_from <= entry < all_until
+        blocks, together = (min(all_until - entry, _MIX_BLOCKS), rows) if shared else (1, 1)
         for row in range(0, rows, together):
-            start, stop = _seen(view, row)
-            low, high = max(start, entry * block_size), min(stop, (entry + 1) * block_size)
+            table, (start, stop) = bundle.tables[bundle.slots[row]], _whole_steps(bundle, row, size)
+            low, high = max(start, entry * steps), min(stop, (entry + 1) * steps)
             for column in range(0, width if low < high else 0, _TILE_WIDTH):
                 for span in range(blocks):
-                    base = (table[entry + span] * kv_heads + kv_head - entry) * block_size + low
+                    base = (table[entry + span] * kv_heads + bundle.kv_head - entry) * steps + low
                     for v in range(CACHE_VECTORS):
                         starts[span, v] = base * width + min(column + v * LANES, width - LANES)
                 for q in range(row * heads, (row + together) * heads, CACHE_ROWS):
@@ -231,11 +283,7 @@ def _mix(
         entry += blocks
 
 
-@helper
+@inlined
 def _divide(out: np.ndarray, sums: np.ndarray) -> None:
-    rows, heads, dim = out.shape
-    for row in range(rows):
-        for head in range(heads):
-            total = sums[row * heads + head]
-            for i in range(0, dim, LANES):
-                store(out[row, head], i, first(dim - i), load(total, i, ALL, 0.0) / total[-1])
+    for i in range(0, len(out), LANES):
+        store(out, i, first(len(out) - i), load(sums, i, ALL, 0.0) / sums[-1])

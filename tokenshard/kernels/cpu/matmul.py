@@ -117,7 +117,8 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
 def unpack(packed: np.ndarray) -> Tensor:
     """The inverse of `pack`, with the rows and the column that it added as padding."""
     if packed.dtype == np.uint32:
-        return unpack(packed.view(np.float32)).contiguous().view(torch.bfloat16)
+        pairs = torch.from_numpy(packed).view(torch.bfloat16).unflatten(2, (-1, 2))
+        return pairs.transpose(1, 2).flatten(2).flatten(0, 1)
     dtype = next(dtype for dtype, stored in _STORED.items() if stored == packed.dtype)
     panels = torch.from_numpy(packed).view(dtype)
     if dtype == torch.bfloat16:

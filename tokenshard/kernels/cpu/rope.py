@@ -1,12 +1,16 @@
 """The KV cache's layout, and the operation that norms, rotates and caches heads.
 
 A block holds keys as [heads, dim, positions] and values as [heads, positions, dim], so that both
-products of attention run down their depth with no sum across lanes.
+products of attention run down their depth with no sum across lanes. In bfloat16, every two steps of
+that depth are interleaved, which makes them the pairs of `bfloat16.py`.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.bfloat16 import as_array, per_word
 from tokenshard.kernels.cpu.elementwise import normalise
 from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
@@ -16,15 +20,17 @@ from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 _NO_NORM = np.empty(0, np.float32)
 
 
-def block_shapes(heads: Heads, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    whole_vectors = heads.dim + -heads.dim % LANES
-    return (heads.kv, heads.dim, block_size), (heads.kv, block_size, whole_vectors)
+def block_shapes(
+    heads: Heads, block_size: int, dtype: torch.dtype = torch.float32
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    whole_vectors, size = heads.dim + -heads.dim % LANES, 4 // dtype.itemsize
+    keys = heads.kv, heads.dim // size, block_size * size
+    return keys, (heads.kv, block_size // size, whole_vectors * size)
 
 
 def paging(batch: Batch, cache: KVCache) -> tuple[np.ndarray, ...]:
     """The operands that say where each row's keys and values lie."""
-    tables, keys, values = cache.block_tables.numpy(), cache.keys.numpy(), cache.values.numpy()
-    return batch.slots.numpy(), batch.positions.numpy(), tables, keys, values
+    return batch.slots.numpy(), batch.positions.numpy(), cache.block_tables.numpy()
 
 
 def rope_and_cache(
@@ -43,7 +49,10 @@ def rope_and_cache(
         _NO_NORM if norm is None or norm.value_weight is None else norm.value_weight.numpy(),
         float(norm.eps) if norm else 0.0,
         *paging(batch, cache),
+        as_array(cache.keys),
+        as_array(cache.values),
         activations(threads(), heads.dim).numpy(),
+        as_array(activations(threads(), heads.dim).view(cache.keys.dtype)),
     )
     return queries
 
@@ -66,9 +75,11 @@ def _rope_and_cache(
     keys: np.ndarray,
     values: np.ndarray,
     scratch: np.ndarray,
+    stored_scratch: np.ndarray,  # of the cache's dtype
 ) -> None:
-    query_heads, rotated = queries.shape[1], scratch[part]
-    _, kv_heads, dim, block_size = keys.shape
+    _, query_heads, dim = queries.shape
+    rotated, stored, size = scratch[part], stored_scratch[part], per_word(keys)
+    kv_heads, block_size = keys.shape[1], keys.shape[3] // size
     for row in share(rows, part, parts):
         angles = rotary[positions[row]]
         for head in range(query_heads):
@@ -77,15 +88,22 @@ def _rope_and_cache(
         place = positions[row] % block_size
         for head in range(kv_heads):
             _rotate(rotated, qkv[row, query_heads + head], angles, key_norm, eps)
-            for d in range(dim):
+            for i in range(0, dim, LANES):
                 # An infinite key could score minus infinity, and so go unnoticed.
-                keys[block, head, d, place] = rotated[d] if abs(rotated[d]) < np.inf else np.nan
+                key = load(rotated, i, first(dim - i), 0.0)
+                finite = simd.above(np.inf, simd.maximum(key, 0.0 - key))
+                store(stored, i, first(dim - i), simd.where(finite, key, np.nan))
+            for step in range(dim // size):
+                for half in range(size):
+                    keys[block, head, step, place * size + half] = stored[step * size + half]
             value = qkv[row, query_heads + kv_heads + head]
             if len(value_norm):
                 normalise(rotated, value, value_norm, eps)
                 value = rotated
+            for i in range(0, dim, LANES):
+                store(stored, i, first(dim - i), load(value, i, first(dim - i), 0.0))
             for d in range(dim):
-                values[block, head, place, d] = value[d]
+                values[block, head, place // size, d * size + place % size] = stored[d]
 
 
 @helper

@@ -148,6 +148,7 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
     `c` and `a` are (array, offset, row stride). `depth` is (spans, steps in each), and `b` is
     (array, starts, stride): vector `v` at step `k` of span `s` begins at element
     `starts[s, v] + k * stride`. So each vector, and each span, may lie in its own KV block.
+    If `b` holds pairs, then `a` is read as pairs too.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -174,7 +175,7 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
                 with _rolled_loop(builder, steps) as k:
                     yield builder.add(builder.mul(span, steps), k), [read(s, k) for s in own]
 
-        a_rows = builder.gep(a_data, [a_offset]), a_stride
+        a_rows = builder.gep(builder.bitcast(a_data, b_data.type), [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride
         count = args[3], CACHE_ROWS
         _emit_tile(builder, count, a_rows, walk, c_rows, CACHE_VECTORS, args[5])
