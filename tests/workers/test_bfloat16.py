@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
-from tests.conftest import SMOLLM
 from tests.ranks import PLAINEST, run
 from tests.workers.test_models import EVERYTHING, PROMPT
 from tokenshard import EngineConfig
@@ -54,8 +53,9 @@ def test_fast_numerics_keep_the_dtype(checkpoint):
 
 @pytest.mark.slow
 def test_smollm_is_as_precise_as_transformers():
-    (result,) = run(SMOLLM, [PROMPT], EVERYTHING, dtype="bfloat16")
-    assert_as_precise_as_transformers(SMOLLM, result)
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    (result,) = run(model, [PROMPT], EVERYTHING, dtype="bfloat16")
+    assert_as_precise_as_transformers(model, result)
 
 
 @pytest.mark.parametrize(
