@@ -24,6 +24,7 @@ PANEL_WIDTH = PANEL_VECTORS * LANES
 CACHE_ROWS, CACHE_VECTORS = (6, 4) if HAS_AVX512 else (6, 1)
 
 _PREFETCH_BYTES = 2048
+_GROUP = 6  # rows that are addressed from one register
 
 # Emits a loop over the depth. Its body gets the step, and the vectors of `b` at that step.
 Walk = Callable[[], contextlib.AbstractContextManager[tuple[Any, list[Any]]]]
@@ -40,6 +41,16 @@ def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     loop_id = ir.MDValue(module, [], name=str(len(module.metadata)))
     loop_id.operands = loop_id, hint  # it must begin with itself
     last.terminator.set_metadata("llvm.loop", loop_id)
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """The same value, but LLVM cannot tell how it came about.
+
+    It would else find each row's address from the last one's, by an addition that takes a turn
+    from the multiplications. This way a load adds the row's offset for free.
+    """
+    signature = ir.FunctionType(value.type, [value.type])
+    return builder.asm(signature, "", "=r,0", [value], side_effect=False)
 
 
 def _emit_tile(
@@ -62,7 +73,8 @@ def _emit_tile(
         switch.add_case(I64(count), block)
         builder.position_at_end(block)
 
-        a_rows = [builder.gep(a[0], [builder.mul(a[1], I64(r))]) for r in range(count)]
+        row_bytes = builder.mul(a[1], I64(4))
+        offsets = [_opaque(builder, builder.mul(row_bytes, I64(r))) for r in range(_GROUP + 1)]
         c_rows = [builder.gep(c[0], [builder.mul(c[1], I64(r))]) for r in range(count)]
         cells = [
             builder.bitcast(builder.gep(row, [I64(v * LANES)]), FLOATS.as_pointer())
@@ -75,8 +87,12 @@ def _emit_tile(
                 builder.store(builder.load(cell, align=4), total)
 
         with b() as (step, b_vectors):
-            for r, row in enumerate(a_rows):
-                factor = spread(builder, builder.load(builder.gep(row, [step])))
+            group = _opaque(builder, builder.bitcast(builder.gep(a[0], [step]), cgutils.voidptr_t))
+            for r in range(count):
+                if r and not r % _GROUP:
+                    group = _opaque(builder, builder.gep(group, [offsets[_GROUP]]))
+                element = builder.gep(group, [offsets[r % _GROUP]]) if r % _GROUP else group
+                factor = spread(builder, builder.load(builder.bitcast(element, a[0].type)))
                 for total, vector in zip(sums[r * vectors :], b_vectors, strict=False):
                     builder.store(multiply_add(builder, factor, vector, builder.load(total)), total)
 
