@@ -64,7 +64,6 @@ class SharedCluster:
         }
         ports = ["port", "dashboard-port", "dashboard-agent-listen-port"]
         ports += ["min-worker-port", "max-worker-port"]
-        ports += ["ray-client-server-port"]  # here 0 means none, which spares a process
         log = self.folder / "head.log"
         head = subprocess.Popen(
             [*RAY, "start", "--head", "--block", "--num-cpus=2", *(f"--{p}=0" for p in ports)],
