@@ -1,6 +1,9 @@
 """Tokenshard on this machine's CPU, beside its peers. docs/performance.md gives the method."""
 
 import argparse
+import dataclasses
+import json
+from pathlib import Path
 
 import transformers
 
@@ -9,21 +12,23 @@ from benchmarks import (
     drafts,
     experts,
     features,
-    generation,
     hybrid,
     overheads,
+    peers,
     sampler,
     scaling,
+    throughput,
 )
+from benchmarks.engines import ENGINES
 from benchmarks.figures import Options
 from benchmarks.machine import machine
+from benchmarks.workloads import MODELS, WORKLOADS
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 PARTS = {
-    "throughput": generation.throughput,
+    "throughput": throughput.throughput,
     "experts": experts.rollouts,
     "hybrid": hybrid.rollouts,
-    "outputs": generation.outputs,
+    "outputs": overheads.outputs,
     "sampler": sampler.one_rank,
     "sharding": sampler.two_ranks,
     "idle": overheads.idle,
@@ -43,30 +48,77 @@ OWN_MODELS = {"experts": experts.MODEL, "hybrid": hybrid.MODEL, "draft-model": d
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART",
-                        help=", ".join(PARTS))  # fmt: skip
-    parser.add_argument("--models", nargs="+", default=MODELS, help="all but the first: throughput")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
-    parser.add_argument("--chart", metavar="PNG", help="draw the first model's throughput")
-    arguments = parser.parse_args()
-    if (arguments.chart or arguments.vllm) and "throughput" not in arguments.only:
-        parser.error("--chart and --vllm need the throughput part")
+    arguments = _arguments()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     print(machine(), flush=True)
+    result = {"machine": dataclasses.asdict(machine()), "figures": []}
     for model in arguments.models:
         first = model == arguments.models[0]
         for part in (part for part in arguments.only if first or part == "throughput"):
-            options = Options(OWN_MODELS.get(part, model), arguments.repeats, arguments.vllm)
+            options = Options(
+                OWN_MODELS.get(part, model),
+                arguments.repeats,
+                arguments.peers,
+                arguments.engines,
+                arguments.workloads or list(WORKLOADS),
+                arguments.shrink or 1,
+            )
             print(f"\n== {part}: {options.model}", flush=True)
-            figures = list(PARTS[part](options))
-            print(*figures, sep="\n", flush=True)
-            if arguments.chart and first and part == "throughput":
-                title = f"{model} in float32 on {machine().name}. Dotted: the machine's limit."
-                chart.draw(figures, title, arguments.chart)
+            for figure in PARTS[part](options):
+                print(f"\n{figure}\n", flush=True)
+                about = {"part": part, "model": options.model, "value": figure.value}
+                result["figures"].append(about | dataclasses.asdict(figure))
+                if arguments.json:  # after each figure, so that an interruption loses none
+                    arguments.json.write_text(json.dumps(result, indent=1) + "\n")
+    if arguments.chart:
+        chart.save([arguments.json], arguments.chart)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART",
+                        help=", ".join(PARTS))  # fmt: skip
+    parser.add_argument("--models", nargs="+", default=MODELS, help="all but the first: throughput")
+    parser.add_argument("--repeats", type=_positive, default=3)
+    parser.add_argument("--json", type=_new_file, metavar="FILE", help="write every repeat here")
+    parser.add_argument("--peers", type=Path, default=peers.FOLDER, metavar="FOLDER",
+                        help="what `make peers` set up")  # fmt: skip
+
+    group = parser.add_argument_group("the throughput part")
+    engines = [
+        choice
+        for name, engine in ENGINES.items()
+        for choice in (name, *(f"{name}:{precision}" for precision in engine.PRECISIONS))
+    ]
+    group.add_argument("--engines", nargs="+", choices=engines, default=(), metavar="ENGINE",
+                       help=f"{', '.join(engines)}; by default, all but transformers")  # fmt: skip
+    group.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    group.add_argument("--shrink", type=_positive, metavar="N",
+                       help="divide all lengths by N, to check the set-up")  # fmt: skip
+    group.add_argument("--chart", type=_new_file, metavar="PNG", help="draw what --json wrote")
+
+    arguments = parser.parse_args()
+    for name in "engines", "workloads", "shrink", "chart":
+        if getattr(arguments, name) and "throughput" not in arguments.only:
+            parser.error(f"--{name} needs the throughput part")
+    if arguments.chart and not arguments.json:
+        parser.error("--chart needs --json")
+    return arguments
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file's name in a folder that exists")
+    return path
 
 
 if __name__ == "__main__":

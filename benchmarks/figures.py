@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 OURS = "Tokenshard"
@@ -13,7 +14,11 @@ OURS = "Tokenshard"
 class Options:
     model: str
     repeats: int
-    vllm: str | None  # a Python interpreter that has it
+    # The rest are for the throughput part alone.
+    peers: Path = Path()
+    engines: Sequence[str] = ()  # each NAME or NAME:PRECISION; none means the default ones
+    workloads: Sequence[str] = ()
+    shrink: int = 1
 
 
 @dataclass(frozen=True)
@@ -27,42 +32,45 @@ class Figure:
     at_most: float | None = None
     limit: float | None = None  # what the machine would allow, in `unit`
     notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)  # for the JSON file
 
     @property
     def value(self) -> float:
+        return statistics.median(self._values())
+
+    def _values(self) -> list[float]:
         first, *others = self.samples.values()
-        if not others:
-            return statistics.median(first)
-        return statistics.median(a / b for a, b in zip(first, others[0], strict=True))
+        return [a / b for a, b in zip(first, others[0], strict=True)] if others else first
 
     def __str__(self) -> str:
         lines = [f"{self.name} ({self.unit})"]
-        for label, values in self.samples.items():
-            spread = f"{_short(min(values))} to {_short(max(values))}"
-            lines.append(f"  {label:<24}{_short(statistics.median(values)):>9}   ({spread})")
+        lines += [_row(label, values) for label, values in self.samples.items()]
         if self.limit is not None:
-            lines.append(f"  {'machine limit':<24}{_short(self.limit):>9}")
-        label = "ratio" if len(self.samples) > 1 else "median"
+            lines.append(f"  {'machine limit, float32':<24}{short(self.limit):>9}")
+        verdict = ""
         if (target := self.at_least or self.at_most) is not None:
             met = self.value >= target if self.at_least else self.value <= target
-            verdict = f"at {'least' if self.at_least else 'most'} {target:g}"
+            verdict = f"   at {'least' if self.at_least else 'most'} {target:g}"
             verdict += ": met" if met else ": MISSED"
-            lines.append(f"  {label:<24}{_short(self.value):>9}   {verdict}")
+        if len(self.samples) > 1:
+            lines.append(_row("ratio", self._values()) + verdict)
+        else:
+            lines[1] += verdict
         return "\n".join(lines + [f"  {note}" for note in self.notes])
 
 
 def alternate(
-    contenders: Mapping[str, Callable[[int], float]], repeats: int
+    contenders: Mapping[str, Callable[[int], float]], repeats: int, warm_up: bool = True
 ) -> dict[str, list[float]]:
     """Give each contender every repeat's number, taking turns to go first so that drift is shared.
 
-    Repeat 0 warms up, and is dropped.
+    With `warm_up`, a repeat 0 comes first, and is dropped.
     """
     samples: dict[str, list[float]] = {label: [] for label in contenders}
-    for repeat in range(repeats + 1):
+    for repeat in range(0 if warm_up else 1, repeats + 1):
         for label in list(contenders)[:: -1 if repeat % 2 else 1]:
             samples[label].append(contenders[label](repeat))
-    return {label: values[1:] for label, values in samples.items()}
+    return {label: values[-repeats:] for label, values in samples.items()}
 
 
 def seconds(function: Callable[..., object], *args: Any, **kwargs: Any) -> float:
@@ -71,5 +79,10 @@ def seconds(function: Callable[..., object], *args: Any, **kwargs: Any) -> float
     return time.perf_counter() - start
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:#.3g}".rstrip(".")
+
+
+def _row(label: str, values: list[float]) -> str:
+    spread = f"{short(min(values))} to {short(max(values))}"
+    return f"  {label:<24}{short(statistics.median(values)):>9}   ({spread})"

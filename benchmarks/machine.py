@@ -21,6 +21,7 @@ STREAMS = 4
 @dataclass(frozen=True)
 class Machine:
     name: str
+    threads: int
     flops: float  # float32, a second
     bandwidth: float  # bytes read from memory, a second
 
@@ -36,17 +37,20 @@ def machine() -> Machine:
     compute = min(seconds(_multiply, out, rounds) for _ in range(6))
     read = min(seconds(_read, out, data) for _ in range(6))
     flops = 2 * simd.LANES * CHAINS * rounds * parts / compute
-    name = f"{parts} threads of {_processor()} ({torch.backends.cpu.get_cpu_capability()})"
     # A wider unit than the chains can fill shows in a large product.
     square = torch.ones(2048, 2048)
     product = min(seconds(torch.mm, square, square) for _ in range(4))
-    return Machine(name, max(flops, 2 * 2048**3 / product), data.nbytes / read)
+    name = f"{parts} threads of {_processor()}"
+    return Machine(name, parts, max(flops, 2 * 2048**3 / product), data.nbytes / read)
 
 
 def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()
+    """Its name, and the instructions that decide a result, since a virtual one's name is vague."""
+    info = Path("/proc/cpuinfo").read_text()
+    found = re.search(r"model name\s*: (.*)", info)
+    bfloat16 = [flag for flag in ("avx512_bf16", "amx_bf16", "bf16") if flag in info.split()]
+    features = [torch.backends.cpu.get_cpu_capability(), *(bfloat16 or ["no bfloat16 products"])]
+    return f"{found[1] if found else platform.machine()} ({', '.join(features)})"
 
 
 @numba.njit(parallel=True)

@@ -1,4 +1,4 @@
-"""What the engine spends outside the model: idle workers, the driver, the queue and start-up."""
+"""What the engine spends outside the model: outputs, idle workers, the driver, queue, start-up."""
 
 import statistics
 import subprocess
@@ -14,6 +14,16 @@ from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig, Placement, SamplingParams
 
 RUNNING = 256
+
+
+def outputs(options: Options) -> Iterator[Figure]:
+    with Driver(EngineConfig(options.model, device="cpu", executor="inline")) as driver:
+        contenders = {
+            "on": lambda i: tokenshard_seconds(driver, ROLLOUTS, (i, "on")),
+            "off": lambda i: tokenshard_seconds(driver, ROLLOUTS, (i, "off"), outputs=False),
+        }
+        times = alternate(contenders, 2 * options.repeats)  # the difference is near the noise
+    yield Figure("Rollouts with masks and 5 logprobs on, against off", "s", times, at_most=1.03)
 
 
 def idle(options: Options) -> Iterator[Figure]:

@@ -11,8 +11,7 @@ def main(path: Path) -> None:
     import vllm
 
     spec = json.loads(path.read_text())
-    settings = spec.get("engine", {"dtype": "float32", "max_model_len": 4096})
-    engine = vllm.LLM(spec["model"], **settings)
+    engine = vllm.LLM(spec["model"], **spec["engine"])
     results = []
     for job in spec["jobs"]:
         params, times = vllm.SamplingParams(**job["params"]), []
@@ -25,19 +24,7 @@ def main(path: Path) -> None:
     path.write_text(json.dumps(results))
 
 
-def environment() -> dict[str, str]:
-    """All cores, as the other engines get; Intel's OpenMP, as vLLM advises; and loopback only."""
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-    return {
-        "LD_PRELOAD": ":".join(map(str, list(Path(sys.prefix).rglob("libiomp5*.so"))[:1])),
-        "VLLM_CPU_OMP_THREADS_BIND": cores,
-        "VLLM_CPU_KVCACHE_SPACE": "2",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
-
-
 if __name__ == "__main__":
-    if missing := {k: v for k, v in environment().items() if k not in os.environ}:
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | missing)
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
     main(Path(sys.argv[1]))

@@ -1,25 +1,21 @@
-"""The end-to-end workloads, and how each engine is asked to run one."""
+"""The end-to-end workloads, and how each engine is asked to run one.
 
-import json
+OpenVINO's own environment imports this module too, so each function imports its engine itself.
+"""
+
 import random
-import subprocess
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import torch
-import transformers
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from benchmarks.figures import seconds
-from tokenshard import Driver, SamplingParams
 
+if TYPE_CHECKING:
+    from tokenshard import Driver
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 FILTERS = {"top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}
 LOGPROBS = 5
 PLAIN_IDS = range(300, 30_000)  # in any real vocabulary, and not special
-
-_RUN = random.getrandbits(32)
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,14 @@ class Workload:
     def output_tokens(self) -> int:
         return self.prompts * self.n * self.new_tokens
 
+    def shrunk(self, factor: int) -> "Workload":
+        """The same batch with shorter sequences, which still have a step of decoding."""
+        prompt, new = (max(2, n // factor) for n in (self.prompt_tokens, self.new_tokens))
+        return replace(self, prompt_tokens=prompt, new_tokens=new)
+
     def fresh(self, repeat: object) -> list[list[int]]:
         """Prompts that no cache has seen, the same for every engine in a repeat."""
-        source = random.Random(f"{_RUN} {self} {repeat}")
+        source = random.Random(f"{self} {repeat}")
         return [source.choices(PLAIN_IDS, k=self.prompt_tokens) for _ in range(self.prompts)]
 
     def params(self, outputs: bool = True) -> dict[str, Any]:
@@ -51,11 +52,14 @@ class Workload:
 ROLLOUTS = Workload("Rollouts", 8, 128, 64, n=4, sampled=True)
 STREAM = Workload("One greedy stream", 1, 128, 64)
 LONG = Workload("Long prompts", 4, 2048, 32)
+WORKLOADS = {"rollouts": ROLLOUTS, "stream": STREAM, "long": LONG}
 
 
 def tokenshard_seconds(
-    driver: Driver, workload: Workload, repeat: object, outputs: bool = True
+    driver: "Driver", workload: Workload, repeat: object, outputs: bool = True
 ) -> float:
+    from tokenshard import SamplingParams
+
     masks = workload.sampled and outputs
     params = SamplingParams(**workload.params(outputs), return_sampling_mask=masks)
     prompts = workload.fresh(repeat)
@@ -68,19 +72,23 @@ def tokenshard_seconds(
     return seconds(run)
 
 
-def load_transformers(model: str) -> Any:
-    peer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def load_transformers(model: str, dtype: str = "float32") -> Any:
+    import transformers
+
+    peer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     peer.generation_config.eos_token_id = None
     return peer
 
 
-@torch.inference_mode()
 def transformers_seconds(peer: Any, workload: Workload, repeat: object) -> float:
+    import torch
+
     prompts = torch.tensor(workload.fresh(repeat))
     options: dict[str, Any] = {"do_sample": workload.sampled, "num_return_sequences": workload.n}
     if workload.sampled:
         options |= FILTERS | {"temperature": 1.0, "output_logits": True, "output_scores": True}
 
+    @torch.inference_mode()
     def run() -> None:
         output = peer.generate(
             prompts,
@@ -97,19 +105,20 @@ def transformers_seconds(peer: Any, workload: Workload, repeat: object) -> float
     return seconds(run)
 
 
-def vllm_seconds(
-    interpreter: str, model: str, workloads: Sequence[Workload], repeats: int
-) -> list[list[float]]:
-    """Per workload and repeat. vLLM runs afterwards and alone, since its idle threads spin."""
-    jobs = [
-        {"params": w.params(), "repeats": [w.fresh(repeat) for repeat in range(repeats + 1)]}
-        for w in workloads
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "job.json")
-        path.write_text(json.dumps({"model": model, "jobs": jobs}))
-        command = [interpreter, Path(__file__).with_name("vllm_peer.py"), path]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if done.returncode:
-            raise SystemExit(f"vLLM failed:\n{done.stdout[-4000:]}")
-        return [times[1:] for times in json.loads(path.read_text())]
+def openvino_seconds(pipeline: Any, workload: Workload, repeat: object) -> float:
+    import numpy as np
+    import openvino
+    import openvino_genai
+
+    options: dict[str, Any] = {"max_new_tokens": workload.new_tokens, "ignore_eos": True}
+    if workload.sampled:
+        options |= FILTERS | {"do_sample": True, "num_return_sequences": workload.n}
+    prompts = [openvino.Tensor(np.array([prompt])) for prompt in workload.fresh(repeat)]
+    configs = [openvino_genai.GenerationConfig(**options)] * len(prompts)
+
+    def run() -> None:
+        results = pipeline.generate(prompts, configs)
+        samples = [sample for result in results for sample in result.m_generation_ids]
+        assert sum(map(len, samples)) == workload.output_tokens
+
+    return seconds(run)

@@ -1,0 +1,104 @@
+"""How `make bench` compares engines, with made-up times in place of real ones."""
+
+import dataclasses
+import json
+import os
+import sys
+
+import psutil
+import pytest
+
+from benchmarks import chart, engines, peers, throughput
+from benchmarks.figures import Options
+from benchmarks.machine import Machine
+from benchmarks.workloads import LONG, ROLLOUTS, STREAM
+
+MACHINE = Machine("2 threads of a test", 2, 1e11, 1e10)
+OPTIONS = Options("org/model", repeats=2, workloads=["rollouts", "stream"])
+
+
+@pytest.fixture
+def ours(monkeypatch):
+    monkeypatch.setattr(throughput, "machine", lambda: MACHINE)
+    monkeypatch.setattr(throughput, "_least_seconds", lambda *_: 0.1)
+    kld = {"mean": 0.002, "same_top_token": 0.97, "tokens": 900}
+    monkeypatch.setattr(throughput, "_bfloat16_kld", lambda *_: kld)
+    seconds = {"float32": 4.0, "bfloat16": 2.0}
+    monkeypatch.setattr(engines.Tokenshard, "seconds", lambda _, s, *__: seconds[s["precision"]])
+
+
+@pytest.fixture
+def figures(ours, monkeypatch):
+    def llama_cpp(_, settings, workload, repeat):
+        seconds = {"f16": 9, "bf16": 3, "f32": 12}[settings["precision"]]
+        return seconds * (1 if settings["flash attention"] == "off" else 2)
+
+    def openvino(_, settings, workload, repeat):
+        return 1 if workload.sampled else 8
+
+    for engine, seconds in (engines.LlamaCpp, llama_cpp), (engines.OpenVINO, openvino):
+        monkeypatch.setattr(engine, "is_set_up", lambda _: True)
+        monkeypatch.setattr(engine, "seconds", seconds)
+    monkeypatch.setattr(engines.OpenVINO, "precisions", lambda _: ["f32"])
+    return list(throughput.throughput(OPTIONS))
+
+
+def test_our_faster_dtype_is_compared_with_each_workloads_fastest_peer(figures):
+    rollouts, stream = figures
+    assert rollouts.details["fastest_peer"] == "OpenVINO GenAI f32"
+    assert rollouts.value == 0.5 and "at least 1.3: MISSED" in str(rollouts)
+    assert stream.details["fastest_peer"] == "llama.cpp bf16"
+    assert stream.details["settings"]["llama.cpp bf16"]["flash attention"] == "off"
+    assert stream.value == 1.5 and "at least 1.25: met" in str(stream)
+    assert stream.samples["Tokenshard float32"] == [STREAM.output_tokens / 4] * 2
+    assert "mean KL of 0.002" in str(stream)
+
+
+def test_the_chart_names_the_fastest_peer_of_each_workload(figures):
+    about = {"part": "throughput", "model": OPTIONS.model}
+    saved = [about | {"value": figure.value} | dataclasses.asdict(figure) for figure in figures]
+    result = json.loads(json.dumps({"machine": dataclasses.asdict(MACHINE), "figures": saved}))
+    assert [axes.get_title("right") for axes in chart.draw([result]).axes] == [
+        "Rollouts\n0.50x OpenVINO GenAI, the fastest peer",
+        "One greedy stream\n1.50x llama.cpp, the fastest peer",
+    ]
+    with pytest.raises(SystemExit, match="cannot hold both"):
+        chart.draw([result, result | {"machine": {"name": "another"}}])
+
+
+def test_missing_peers_are_named_and_no_target_is_judged(ours, tmp_path, capsys):
+    options = dataclasses.replace(OPTIONS, peers=tmp_path)
+    rollouts, _ = throughput.throughput(options)
+    assert rollouts.at_least is None and "No peer ran" in str(rollouts)
+    printed = capsys.readouterr().out
+    assert "llama.cpp is not set up" in printed and "OpenVINO GenAI is not set up" in printed
+    with pytest.raises(SystemExit, match="make peers"):
+        list(throughput.throughput(dataclasses.replace(options, engines=["openvino:f32"])))
+
+
+def test_llama_cpp_is_charged_one_prefill_for_a_prompts_samples(tmp_path, monkeypatch):
+    def output(name, words):
+        sequences, length, steps = (words[words.index(f) + 1] for f in ("-npl", "-npp", "-ntg"))
+        assert words[words.index("--ctx-size") + 1] >= sequences * (length + steps)
+        prefill, decode = length * (1 if "-pps" in words else sequences), sequences * steps
+        return "a log line\n" + json.dumps({"t_pp": prefill, "t_tg": decode, "t": prefill + decode})
+
+    monkeypatch.setattr(engines, "_output", output)
+    engine = engines.LlamaCpp("org/model", peers.Peers(tmp_path), 2)
+    settings = {"precision": "f16", "flash attention": "on"}
+    assert engine.seconds(settings, ROLLOUTS, "") == 8 * 128 + 32 * 63
+    assert engine.seconds(settings, LONG, "") == 4 * 2048 + 4 * 31
+
+
+def test_an_engine_is_suspended_between_its_turns_and_its_failure_is_shown():
+    script = "import os\ninput(); print(os.getpid(), flush=True)\ninput(); exit('out of memory')"
+    process = engines.Process("The peer", [sys.executable, "-c", script])
+    try:
+        child = psutil.Process(process.call("first"))
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT)
+        assert child.status() == psutil.STATUS_STOPPED
+        with pytest.raises(SystemExit, match=r"The peer failed.*\nout of memory"):
+            process.call("second")
+    finally:
+        process.close()
+    assert not child.is_running()
