@@ -101,7 +101,8 @@ def _along_window(axes: Axes, tally: Tally) -> None:
         parts = [klds[stretch[0] : stretch[-1] + 1] for klds in windows]
         sums = np.array([part.sum(dtype=np.float64) for part in parts])
         counts = np.array([len(part) for part in parts])
-        means[point], errors[point] = sums.sum() / counts.sum(), window_stderr(sums, counts) or 0
+        error = window_stderr(sums, counts)  # The band has a gap where there is none.
+        means[point], errors[point] = sums.sum() / counts.sum(), np.nan if error is None else error
     context = [tally.min_context + stretch.mean() for stretch in stretches]
     axes.plot(context, means, marker=".")
     axes.fill_between(context, means - errors, means + errors, alpha=0.25, linewidth=0)
