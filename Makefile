@@ -6,6 +6,8 @@ READY := $(VENV)/.installed
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has two ranks, which would need two GPUs.
 DEVICE ?= cpu
+# The engines that `bench` compares with are no dependencies, so they get a folder of their own.
+PEERS ?= .peers
 
 # Two test processes share the cores, so a thread that waits for work must sleep, not spin.
 # They compare bits with ranks on the CPU, so they see no GPU. `test-gpu` is for those.
@@ -15,7 +17,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 # keep their bytecode for the many processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels fuzz bench check-cuda test-gpu bench-gpu
+.PHONY: demo test test-slow lint kernels fuzz bench peers check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 --device $(DEVICE) \
@@ -44,7 +46,10 @@ fuzz: $(READY)
 	$(PYTEST) -s tests/test_composition.py --requests 10000 $(ARGS)
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --peers '$(PEERS)' $(ARGS)
+
+peers: $(READY)
+	$(BIN)/python -m benchmarks.peers '$(PEERS)' $(ARGS)
 
 # The part of `test` that checks the CUDA path without a GPU.
 check-cuda: $(READY)
