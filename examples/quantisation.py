@@ -1,4 +1,4 @@
-"""Quantise a model to int8 and int4, and measure what each costs.
+"""Quantise a model in four ways, and compare what each costs and saves.
 
     python examples/quantisation.py FOLDER [--model NAME] [--characters N]
 
@@ -28,7 +28,9 @@ NVFP4 = {
 }
 SCHEMES = {
     "int8": {"type": "int", "num_bits": 8, "strategy": "channel"},
+    "fp8": {"type": "float", "num_bits": 8, "strategy": "channel"},
     "int4": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64},
+    "nvfp4": NVFP4,
 }
 
 
@@ -80,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--characters", type=int, default=80_000)
+    parser.add_argument("--characters", type=int, default=20_000)
     args = parser.parse_args()
     model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
 
@@ -92,9 +94,8 @@ def main() -> None:
     tokenshard("capture", model, "--text=text.txt", "--output=reference")
     for name, weights in SCHEMES.items():
         quantise(model, args.folder / name, weights)
-        tokenshard(
-            "kld", name, "--reference=reference", f"--json={name}.json", f"--plot={name}.png"
-        )
+    tokenshard("kld", *SCHEMES, "--reference=reference", "--json=all.json", "--plot=all.png")
+    tokenshard("kld", "int4", "--reference=reference", "--plot=int4.png")
 
 
 if __name__ == "__main__":
