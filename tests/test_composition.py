@@ -20,6 +20,7 @@ from tests.checkpoints import TOKENIZER_SIZE, VOCAB, tiny_checkpoint
 from tests.compare import assert_same
 from tests.hybrids import tiny_hybrid
 from tests.invariants import assert_complete_and_consistent
+from tests.latents import tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
@@ -37,10 +38,11 @@ MODELS = {  # each writes a tiny checkpoint
     ),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
+    "latent-experts": tiny_latent,
 }
 # These only repeat kinds of layer that the other models have too.
 REPEATS = {"window", "experts", "hybrid"}
-IN_BFLOAT16 = {"window", "experts-window", "hybrid"}
+IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")
@@ -72,6 +74,11 @@ def random_settings(rng, drafter):
         "num_kv_blocks": rng.choice([128, 192, 4096]) // block_size,
         "data_parallel_size": rng.choice([1, 1, 1, 2]),
     }
+
+
+def context_parallel(rng, ranks):
+    ranks, size = rng.choice([(ranks, 1), (2, 2), (2, 2), (4, 2), (4, 4)])
+    return {"tensor_parallel_size": ranks, "decode_context_parallel_size": size}
 
 
 def random_request(rng, stems, routed):
@@ -224,7 +231,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps = {"enable_return_routed_experts": routed}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
-    drafters += [{"method": "mtp"}] if "hybrid" in name else []
+    drafters += [{"method": "mtp"}] if "hybrid" in name or "latent" in name else []
     with threaded_driver(model, **PLAINEST, **EXTENSIONS, **keeps) as plain:
         for seed in itertools.count(first):
             # A short run goes on until it has met everything, or plainly never will.
@@ -242,6 +249,8 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
                 requests.append(candidate)
 
             settings = random_settings(rng, drafters[seed % len(drafters)]) | keeps
+            if "latent" in name:
+                settings |= context_parallel(rng, settings["tensor_parallel_size"])
             streams, stats = play(model, settings, requests, rng)
             for items, alone, (prompt, params) in zip(streams, expected, requests, strict=True):
                 got = RequestOutput.join(items) if params.output_kind == 1 else items[-1]

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.kernels.expert_launches import MIXTURES, ExpertsRank
+from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tokenshard.kernels.cuda import runtime
@@ -88,7 +89,7 @@ def describe(binary):
 
 def main(arch, model, dtype, *sizes):
     triton.runtime.driver.set_active(AbsentGPU(int(arch)))
-    kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS)
+    kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS), (LatentRank, LATENTS)
     kind, shapes = next(pair for pair in kinds if model in pair[1])
     used, reported = {}, set()
 

@@ -31,6 +31,7 @@ _NEUTRAL_IF_EXACT = {
     *("tensor_parallel_size", "enforce_eager", "enable_batch_sharded_sampling", "block_size"),
     *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enable_prefix_caching"),
     *("num_speculative_tokens", "speculative_config", "data_parallel_size"),
+    "decode_context_parallel_size",
 }
 # What these resolve to is compared, since a moved folder or a spelled-out default changes nothing.
 _RESOLVED = {

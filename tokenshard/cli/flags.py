@@ -23,7 +23,11 @@ from tokenshard.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
-_SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_SHORT = {
+    "tensor_parallel_size": ["-tp"],
+    "data_parallel_size": ["-dp"],
+    "decode_context_parallel_size": ["-dcp"],
+}
 _LEVELS = "debug", "info", "warning", "error", "critical"
 _LEVEL_VARIABLES = "TOKENSHARD_LOG_LEVEL", "VLLM_LOGGING_LEVEL"
 # The headings of --help. An engine setting that is not listed stands under "Engine".

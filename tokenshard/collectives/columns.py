@@ -28,6 +28,14 @@ def gather_columns(group: Group, mine: Tensor, widths: Sequence[int]) -> Tensor:
     return torch.cat([block[:, :width] for block, width in zip(blocks, widths, strict=True)], dim=1)
 
 
+def scatter_columns(group: Group, whole: Tensor, widths: Sequence[int]) -> Tensor:
+    """From each rank's own [rows, sum(widths)] to this rank's columns of all, side by side."""
+    rows, width = len(whole), widths[group.rank]
+    flat = torch.cat([columns.flatten() for columns in whole.split(list(widths), dim=1)])
+    arrived = group.all_to_all(flat, [rows * each for each in widths], [rows * width] * group.size)
+    return arrived.view(group.size, rows, width).transpose(0, 1).flatten(1).contiguous()
+
+
 def exchange_rows(
     group: Group, mine: Tensor, widths: Sequence[int], counts: Sequence[int]
 ) -> Tensor:

@@ -154,8 +154,8 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Passes("data-parallel-size-local=", "the replicas run wherever Ray has room"),
     Refused(
-        "decode-context-parallel-size= prefill-context-parallel-size=",
-        "there is no context parallelism; leave it out, and lower --max-model-len if need be",
+        "prefill-context-parallel-size=",
+        "it adds no ranks here; --decode-context-parallel-size splits the cache in prefill too",
         unless=(1,),
     ),
     Passes("nnodes=", "the ranks run wherever Ray has room", only=(1,)),

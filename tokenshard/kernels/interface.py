@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.latent import LatentKernels
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 from tokenshard.kernels.tokens import SampledRows, TokenTable
 
@@ -118,6 +119,20 @@ class Routes:
     ends: Tensor  # int32 [experts]: where each expert's group ends in `order`, if there are rows
 
 
+@dataclass(frozen=True, slots=True)
+class SigmoidRouter:
+    """Experts rank by the sigmoid of their logit plus `bias`, and weigh by the sigmoid alone.
+
+    They lie in `groups` equal runs, which rank by the sum of their two best experts. Only the best
+    `top_groups` are chosen from. A tie goes to the earlier group.
+    """
+
+    bias: Tensor  # float32 [experts]
+    groups: int
+    top_groups: int
+    scale: float  # multiplies the weights
+
+
 class GroupedLinear(Protocol):
     """Like `Linear`, but each of a row's choices meets the matrix of its own expert."""
 
@@ -185,7 +200,7 @@ class Ranking:
     top_scores: Tensor  # float32 [rows, k]; -inf past the finite ones
 
 
-class Kernels(Protocol):
+class Kernels(LatentKernels, Protocol):
     """A backend is a module with these functions.
 
     `scores` is always float32 [rows, vocab] with unit column stride and any row stride.
@@ -239,11 +254,19 @@ class Kernels(Protocol):
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
         """`sigmoid(gate) * x`."""
 
-    def route(self, logits: Tensor, k: int, renormalise: bool, log: Tensor | None) -> Routes:
+    def route(
+        self,
+        logits: Tensor,
+        k: int,
+        renormalise: bool,
+        log: Tensor | None,
+        sigmoid: SigmoidRouter | None = None,
+    ) -> Routes:
         """Choose by float32 `logits` [rows, experts]: logit descending, then id ascending.
 
         NaN ranks as minus infinity. The weights are the softmax over all experts, or with
         `renormalise` over the chosen. `log` (int32 [rows or more, k]) gets a copy of the ids.
+        With `sigmoid`, its scores take the place of the logits and of the softmax.
         """
 
     def prepare_experts_gate_up(
@@ -259,6 +282,9 @@ class Kernels(Protocol):
 
         `weight` is [experts * out, in]. The order of a row's sum follows from its own routes.
         """
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x + y`."""
 
     def add_gated(self, x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
         """`x + sigmoid(gates) * y`, for float32 `gates` [rows, 1]."""

@@ -31,6 +31,7 @@ class Context:
     pools: Mapping[str, StatePool]
     parameters: list[Parameter] = field(default_factory=list)
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
+    dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
 
     def add(self, parameter: P) -> P:
         self.parameters.append(parameter)

@@ -7,16 +7,25 @@ depends on the routes, and in exact numerics nothing is added across the wire.
 import functools
 from collections.abc import Callable
 
+import msgspec
 import torch
 from torch import Tensor
 
 from tokenshard.collectives.columns import gather_columns
-from tokenshard.kernels.interface import GroupedLinear
+from tokenshard.kernels.interface import GroupedLinear, SigmoidRouter
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ColumnParallelLinear, matrix
-from tokenshard.schema.config import Numerics
+from tokenshard.schema.config import Numerics, Positive
 from tokenshard.schema.model import Routing
 from tokenshard.weights.parameters import Matrix, TensorSlice
+
+
+class SigmoidScoring(msgspec.Struct, frozen=True):
+    """The settings of a `SigmoidRouter`."""
+
+    groups: Positive
+    top_groups: Positive
+    scale: float
 
 
 class MixtureOfExperts:
@@ -31,11 +40,14 @@ class MixtureOfExperts:
         layer: int | None,
         renormalise: bool,
         router: str = "gate",
+        sigmoid: SigmoidScoring | None = None,
         shared_width: int = 0,
+        gates_shared: bool = True,
     ) -> None:
         """`layer` is where its routes are reported; a draft layer has None.
 
-        With a `shared_width`, every row also passes through a shared expert, under a sigmoid gate.
+        The router takes a softmax unless `sigmoid` is given. With a `shared_width`, every row also
+        passes through a shared expert, which has a sigmoid gate of its own if `gates_shared`.
         """
         self._context, self._k, self._renormalise = context, routing.top_k, renormalise
         self._log = None if layer is None or context.routes is None else context.routes[layer]
@@ -54,13 +66,20 @@ class MixtureOfExperts:
             for each in names
             for part in ("gate", "up")
         ]
-        self._router = _replicated(context, f"{name}.{router}", routing.experts, hidden)
+        self._router = replicated_logits(context, f"{name}.{router}", routing.experts, hidden)
+        self._sigmoid = None
+        if sigmoid:
+            bias = context.vector(f"{name}.{router}.e_score_correction_bias", routing.experts)
+            self._sigmoid = SigmoidRouter(bias, sigmoid.groups, sigmoid.top_groups, sigmoid.scale)
         self._gate_up = stack(kernels.prepare_experts_gate_up, gate_up)
         self._down = stack(kernels.prepare_experts_down, [split.of(each, width) for each in names])
-        self._shared = _SharedExpert(context, name, split, shared_width) if shared_width else None
+        self._shared = None
+        if shared_width:
+            self._shared = _SharedExpert(context, name, split, shared_width, gates_shared)
 
     def __call__(self, x: Tensor) -> Tensor:
-        routes = self._context.kernels.route(self._router(x), self._k, self._renormalise, self._log)
+        rule = self._k, self._renormalise, self._log, self._sigmoid
+        routes = self._context.kernels.route(self._router(x), *rule)
         inner = self._split.inputs(self._gate_up(x, routes), self._widths, self._k)
         mine = self._down(inner, routes)
         if self._shared:
@@ -100,21 +119,25 @@ class _DownSplit:
 
 
 class _SharedExpert:
-    def __init__(self, context: Context, block: str, split: _DownSplit, width: int) -> None:
+    def __init__(
+        self, context: Context, block: str, split: _DownSplit, width: int, gated: bool
+    ) -> None:
         self._kernels, self._split, self._widths = context.kernels, split, context.widths(width)
-        name = f"{block}.shared_expert"
+        name = f"{block}.shared_expert" if gated else f"{block}.shared_experts"
         outputs = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self._gate_up = ColumnParallelLinear(context, split.hidden, outputs, bias=False)
         self._down = matrix(context, [split.of(name, width)], None, context.dtype)
-        self._gate = _replicated(context, f"{name}_gate", 1, split.hidden)
+        self._gate = replicated_logits(context, f"{name}_gate", 1, split.hidden) if gated else None
 
     def __call__(self, x: Tensor, routed: Tensor) -> Tensor:
         """Adds its part before the ranks join theirs, which saves a collective."""
         inner = self._split.inputs(self._kernels.silu_mul(self._gate_up(x)), self._widths)
+        if self._gate is None:
+            return self._kernels.add(routed, self._down(inner))
         return self._kernels.add_gated(routed, self._down(inner), self._gate(x))
 
 
-def _replicated(context: Context, name: str, outputs: int, inputs: int) -> Matrix:
+def replicated_logits(context: Context, name: str, outputs: int, inputs: int) -> Matrix:
     """Float32 logits that every rank computes. The ranks must agree, so it is always exact."""
     prepare = functools.partial(
         context.kernels.prepare_linear, bias=None, output_dtype=torch.float32

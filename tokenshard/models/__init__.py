@@ -1,9 +1,21 @@
 """Internal. One file for each model family. docs/architecture.md says how to add one."""
 
-from tokenshard.models import granite_moe, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe
+from tokenshard.models import (
+    deepseek_v3,
+    glm_moe_dsa,
+    granite_moe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from tokenshard.models.interface import Family
 
 FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolves
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "glm_moe_dsa": glm_moe_dsa.FAMILY,
     "granitemoe": granite_moe.FAMILY,
     "llama": llama.FAMILY,
     "ministral": mistral.FAMILY,

@@ -38,4 +38,4 @@ class Family:
     """Runs on every rank."""
 
     build_mtp: Callable[[Context, ModelSpec, Any], MTPLayer] | None = None
-    """The draft layer of the model that `build` gave. It has the state `full_attention`."""
+    """The draft layer of the model that `build` gave. It has the model's kinds of paged state."""

@@ -172,3 +172,6 @@ class EngineConfig(msgspec.Struct, frozen=True):
     data_parallel_size: Annotated[
         Positive, doc("Replicas of the model behind one driver, each on ranks of its own.")
     ] = 1
+    decode_context_parallel_size: Annotated[
+        Positive, doc("How many of the ranks split each sequence's latent cache: 1, 2, 4 or 8.")
+    ] = 1

@@ -37,3 +37,5 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     states: dict[str, StateSpec]  # what the layers keep for each sequence, by kind of layer
     details: dict[str, Any]  # the family's own settings, which only the family reads
     routing: Routing | None = None  # None for a model without experts
+    mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts
+    has_latent_cache: bool = False  # which context parallelism can split

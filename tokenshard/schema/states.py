@@ -11,6 +11,9 @@ from tokenshard.schema.config import EngineConfig
 _TYPICAL_LENGTH = 256  # tokens in the cache for each recurrent state, if memory is short
 _FEWEST_STATES = 4
 
+STRIPES = 8
+"""Latent attention sums a sequence in this many parts, which context parallelism deals to ranks."""
+
 
 class Paged(msgspec.Struct, frozen=True, tag=True):
     """State for each token, such as keys and values, in blocks of `block_size` tokens."""

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# These weigh their experts by a softmax, and return the logits, the weights and the ids.
-_ROUTERS = "GraniteMoeTopKRouter", "Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter"
+# These return the logits, the weights and the ids.
+_ROUTERS = (
+    *("GraniteMoeTopKRouter", "Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter"),  # by a softmax
+    *("DeepseekV3TopkRouter", "GlmMoeDsaTopkRouter"),  # by sigmoids, and a scaling factor
+)
 
 
 @contextlib.contextmanager
@@ -67,7 +70,12 @@ def _reroute(
         )
     routes = routes.to(logits.device)
     ids = torch.where(routes >= 0, routes, own_ids)
-    if getattr(router, "norm_topk_prob", True):
+    renormalise = getattr(router, "norm_topk_prob", True)
+    if (scale := getattr(router, "routed_scaling_factor", None)) is not None:
+        weights = logits.gather(1, ids).sigmoid()
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalise else weights
+        weights = weights * scale
+    elif renormalise:
         weights = logits.gather(1, ids).softmax(1, dtype=torch.float32)
     else:
         weights = logits.softmax(1, dtype=torch.float32).gather(1, ids)

@@ -1,7 +1,7 @@
 """Reads slices of a checkpoint's weights, by the names that the model gives them."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from tokenshard.weights.folder import (
     weight_files,
 )
 from tokenshard.weights.formats import SUFFIXES, format_of
-from tokenshard.weights.names import model_name
+from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.stored import StoredTensor, open_tensors
 
 HUB_FILES = [
@@ -29,8 +29,6 @@ HUB_FILES = [
     "hf_quant_config.json",
 ]
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-
-Rename = Callable[[str], str | None]
 
 
 class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):

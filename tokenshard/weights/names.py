@@ -4,6 +4,11 @@ Loading and every kind of weight update come through here, so they accept the sa
 """
 
 import re
+from collections.abc import Callable
+
+from tokenshard.schema.model import ModelSpec
+
+Rename = Callable[[str], str | None]
 
 # These wrappers put a level into the name, wherever in the model they are applied.
 _WRAPPERS = {
@@ -30,7 +35,6 @@ _RENAMES = [
 _UNUSED = [
     r"^(v_head|value_head)\.",
     r"^(model\.)?visual\.",  # Images are refused, so a vision tower never runs.
-    r"^mtp\.",  # A draft layer changes only the speed. `draft_layer_name` reads it.
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
@@ -49,15 +53,16 @@ _REFUSED = {
 }
 
 
-def model_name(given: str) -> str | None:
+def model_name(given: str, skipped: tuple[str, ...] = ("mtp.",)) -> str | None:
     """The model's name for a tensor, or None if the tensor cannot change the result.
 
+    `skipped` are the prefixes of MTP layers, which change only the speed.
     Raises ValueError, with the remedy, for a known kind of tensor that cannot be applied.
     """
     name = ".".join(level for level in given.split(".") if level not in _WRAPPERS)
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
-    if any(re.search(pattern, name) for pattern in _UNUSED):
+    if name.startswith(skipped) or any(re.search(pattern, name) for pattern in _UNUSED):
         return None
     for pattern, reason in _REFUSED.items():
         if re.search(pattern, name):
@@ -65,6 +70,18 @@ def model_name(given: str) -> str | None:
     return name
 
 
-def draft_layer_name(given: str) -> str | None:
-    """Like `model_name`, for the tensors of the checkpoint's MTP layer alone."""
-    return given if given.startswith("mtp.") else None
+def model_names(spec: ModelSpec) -> Rename:
+    return lambda given: model_name(given, spec.mtp_prefixes)
+
+
+def draft_layer_names(spec: ModelSpec) -> Rename:
+    """Like `model_names`, for the tensors of the checkpoint's first MTP layer alone."""
+
+    def rename(given: str) -> str | None:
+        name = model_name(given, skipped=())
+        # Some checkpoints repeat the model's embedding and head there, which the layer shares.
+        if name is None or re.search(r"\.(embed_tokens|shared_head\.head)\.", name):
+            return None
+        return name if name.startswith(spec.mtp_prefixes[:1]) else None
+
+    return rename

@@ -16,7 +16,7 @@ from tokenshard.schema.errors import WeightUpdateError
 from tokenshard.schema.fields import suggestion
 from tokenshard.weights import experts
 from tokenshard.weights.checkpoint import Checkpoint
-from tokenshard.weights.names import model_name
+from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.parameters import Parameter, TensorSlice
 
 
@@ -27,9 +27,10 @@ class Weights:
         aliases: Mapping[str, str],
         device: torch.device,
         dtype: torch.dtype,
+        rename: Rename = model_name,
     ) -> None:
         """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet."""
-        self._parameters, self._aliases = parameters, aliases
+        self._parameters, self._aliases, self.rename = parameters, aliases, rename
         self._device, self._dtype = device, dtype
         self._parts: dict[str, set[TensorSlice]] = {}
         for parameter in parameters:
@@ -60,7 +61,7 @@ class Weights:
     def stage_tensor(self, name: str, tensor: Tensor) -> None:
         """Keep a copy of this rank's slices of a whole tensor."""
         try:
-            own_name = model_name(name)
+            own_name = self.rename(name)
         except ValueError as error:
             raise WeightUpdateError(str(error)) from error
         if own_name is None:

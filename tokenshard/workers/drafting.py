@@ -12,7 +12,7 @@ from tokenshard.models.interface import Model
 from tokenshard.schema.speculation import Method, SpeculativeConfig
 from tokenshard.schema.workers import DRAFT_POOL, WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.names import draft_layer_name, model_name
+from tokenshard.weights.names import draft_layer_names, model_names
 from tokenshard.weights.store import Weights
 from tokenshard.workers.forward import Forward
 
@@ -45,7 +45,7 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Model) -> Draftin
         drafter = DraftModel(forward, small.head, setup)
 
     weights = Weights(context.parameters, aliases, context.device, context.dtype)
-    rename = draft_layer_name if is_mtp else model_name
+    rename = (draft_layer_names if is_mtp else model_names)(draft.spec)
     with open_checkpoint(draft.checkpoint, draft.revision, rename) as checkpoint:
         weights.load(checkpoint)
     return Drafting(drafter, forward, weights)

@@ -62,7 +62,7 @@ class Maintenance:
 
     @_refusable
     def stage_checkpoint(self, name: str, revision: str | None) -> None:
-        with open_checkpoint(name, revision) as checkpoint:
+        with open_checkpoint(name, revision, self._weights.rename) as checkpoint:
             self._weights.stage_checkpoint(checkpoint)
 
     @_refusable

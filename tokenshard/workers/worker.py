@@ -21,6 +21,7 @@ from tokenshard.schema.plan import StepPlan, StepResult
 from tokenshard.schema.timing import Stopwatch, Timing
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
+from tokenshard.weights.names import model_names
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
 from tokenshard.workers.drafting import build_drafting
@@ -65,11 +66,13 @@ class Worker:
             setup.max_model_len,
             self._states.pools,
             routes=self._routes,
+            dcp_size=config.decode_context_parallel_size,
         )
         self._model = FAMILIES[setup.spec.family].build(context, setup.spec)
-        self._weights = Weights(context.parameters, self._model.aliases, device, dtype)
+        rename = model_names(setup.spec)
+        self._weights = Weights(context.parameters, self._model.aliases, device, dtype, rename)
         if setup.checkpoint:
-            with open_checkpoint(setup.checkpoint, setup.revision) as checkpoint:
+            with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:
                 self._weights.load(checkpoint)
 
         self._forward = Forward(self._model, context, setup)

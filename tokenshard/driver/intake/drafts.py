@@ -11,7 +11,7 @@ from tokenshard.schema.speculation import Method, SpeculativeConfig
 from tokenshard.schema.states import Paged
 from tokenshard.schema.workers import DraftSetup, WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.names import draft_layer_name
+from tokenshard.weights.names import draft_layer_names
 
 
 def find_draft(
@@ -24,14 +24,16 @@ def find_draft(
 
 def _own_layer(setup: WorkerSetup) -> DraftSetup:
     assert setup.checkpoint is not None
-    with open_checkpoint(setup.checkpoint, setup.revision, draft_layer_name) as checkpoint:
-        if checkpoint.is_empty or not FAMILIES[setup.spec.family].build_mtp:
+    spec = setup.spec
+    with open_checkpoint(setup.checkpoint, setup.revision, draft_layer_names(spec)) as checkpoint:
+        if checkpoint.is_empty or not (spec.mtp_prefixes and FAMILIES[spec.family].build_mtp):
             raise ConfigError(
                 f"speculative_config: method mtp needs draft weights, but {setup.config.model} has "
-                "no MTP layer (transformers leaves mtp.* out when it saves); use ngram or "
+                "no MTP layer (transformers leaves it out when it saves); use ngram or "
                 "draft_model"
             )
-    spec = msgspec.structs.replace(setup.spec, states={"full_attention": Paged()})
+    paged = {name: state for name, state in spec.states.items() if isinstance(state, Paged)}
+    spec = msgspec.structs.replace(spec, states=paged)
     return DraftSetup(Method.MTP, spec, setup.checkpoint, setup.revision)
 
 

@@ -19,6 +19,7 @@ from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.fields import check_fields
 from tokenshard.schema.model import ModelSpec
 from tokenshard.schema.speculation import SpeculativeConfig
+from tokenshard.schema.states import STRIPES
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers.devices import resolve_dtype
 
@@ -120,4 +121,21 @@ def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
         )
     if config.enable_return_routed_experts and spec.routing is None:
         problems.append(f"enable_return_routed_experts: this {spec.family} model has no experts")
+    if reason := _why_no_context_parallelism(config, spec):
+        size = config.decode_context_parallel_size
+        problems.append(f"decode_context_parallel_size={size}: {reason}")
     return problems
+
+
+def _why_no_context_parallelism(config: EngineConfig, spec: ModelSpec) -> str | None:
+    size, ranks = config.decode_context_parallel_size, config.tensor_parallel_size
+    if size > 1 and not spec.has_latent_cache:
+        return (
+            f"it splits the cache of latent attention, which {spec.family} models do not have; "
+            "tensor_parallel_size splits their cache by heads"
+        )
+    if STRIPES % size:
+        return f"it must divide {STRIPES}, the parts that attention is summed in, to keep the bits"
+    if ranks % size:
+        return f"it uses the tensor-parallel ranks, so it must divide tensor_parallel_size={ranks}"
+    return None

@@ -12,6 +12,9 @@ from tokenshard.kernels.cpu.draw import bitmap_ids, draw
 from tokenshard.kernels.cpu.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cpu.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cpu.gated_delta import gated_delta
+from tokenshard.kernels.cpu.indexer import index_candidates, keep_best
+from tokenshard.kernels.cpu.latent import cache_keys, multiply_heads, norm_and_rotate
+from tokenshard.kernels.cpu.latent_attention import attend_latents, finish_partials, merge_partials
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision, prepare_linear
 from tokenshard.kernels.cpu.penalties import penalise
 from tokenshard.kernels.cpu.rank import rank
@@ -23,25 +26,34 @@ from tokenshard.kernels.cpu.recording import (
     run_torch,
 )
 from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
-from tokenshard.kernels.cpu.routing import route
+from tokenshard.kernels.cpu.routing import add, route
 from tokenshard.kernels.cpu.tokens import commit_tokens, next_rows, noise, pad_batch
 from tokenshard.kernels.interface import Kernels
 
 __all__ = [
     "REPLAYS_FEWER_ROWS",
+    "add",
     "add_gated",
     "add_rms_norm",
+    "attend_latents",
     "attention",
     "bitmap_ids",
     "block_shapes",
+    "cache_keys",
     "capturer",
     "causal_conv",
     "commit_tokens",
     "draw",
+    "finish_partials",
     "gated_delta",
     "gelu_mul",
+    "index_candidates",
+    "keep_best",
+    "merge_partials",
+    "multiply_heads",
     "next_rows",
     "noise",
+    "norm_and_rotate",
     "pad_batch",
     "penalise",
     "prepare_experts_down",

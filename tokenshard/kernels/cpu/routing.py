@@ -1,19 +1,25 @@
-"""Chooses each row's experts, and groups the choices by expert."""
+"""Chooses each row's experts, groups the choices by expert, and adds a shared expert."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.jit import helper, share
+from tokenshard.kernels.cpu import elementwise, simd
+from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
-from tokenshard.kernels.interface import Routes
+from tokenshard.kernels.interface import Routes, SigmoidRouter
 
 _NO_LOG = np.empty((0, 0), np.int32)
 
 
-def route(logits: Tensor, k: int, renormalise: bool, log: Tensor | None) -> Routes:
+def route(
+    logits: Tensor,
+    k: int,
+    renormalise: bool,
+    log: Tensor | None,
+    sigmoid: SigmoidRouter | None = None,
+) -> Routes:
     rows, count = logits.shape
     routes = Routes(
         experts=activations(rows, k).view(torch.int32),
@@ -22,9 +28,28 @@ def route(logits: Tensor, k: int, renormalise: bool, log: Tensor | None) -> Rout
         ends=activations(1, count).view(torch.int32).view(-1),
     )
     experts, logged = routes.experts.numpy(), _NO_LOG if log is None else log.numpy()
-    launch(_choose, rows, experts, routes.weights.numpy(), logged, logits.numpy(), int(renormalise))
+    operands = experts, routes.weights.numpy(), logged, logits.numpy(), int(renormalise)
+    if sigmoid:
+        rule = sigmoid.bias.numpy(), sigmoid.top_groups, float(sigmoid.scale)
+        scratch = (activations(threads(), width).numpy() for width in (count, sigmoid.groups))
+        launch(_choose_by_sigmoid, rows, *operands, *rule, *scratch)
+    else:
+        launch(_choose, rows, *operands)
     launch(_group, rows, routes.order.numpy(), routes.ends.numpy(), experts)
     return routes
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    out = activations(*x.shape)
+    launch(_add, len(x), out.numpy(), x.numpy(), y.numpy())
+    return out
+
+
+@helper
+def _add(part: int, parts: int, rows: int, out: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    for row in share(rows, part, parts):
+        for i in range(out.shape[1]):
+            out[row, i] = x[row, i] + y[row, i]
 
 
 @helper
@@ -54,6 +79,59 @@ def _choose(
         for i in range(0, k, LANES):
             lanes = first(k - i)
             store(scores, i, lanes, simd.exp(load(scores, i, lanes, -np.inf) - peak) / total)
+
+
+@helper
+def _choose_by_sigmoid(
+    part: int,
+    parts: int,
+    rows: int,
+    experts: np.ndarray,
+    weights: np.ndarray,
+    log: np.ndarray,
+    logits: np.ndarray,
+    renormalise: int,
+    bias: np.ndarray,
+    top_groups: int,
+    scale: float,
+    expert_scores: np.ndarray,  # this and the next are scratch memory, a row for each part
+    group_scores: np.ndarray,
+) -> None:
+    k, scores = experts.shape[1], expert_scores[part]
+    for row in share(rows, part, parts):
+        for i in range(0, len(scores), LANES):
+            lanes = first(len(scores) - i)
+            unbiased = elementwise.sigmoid(load(logits[row], i, lanes, 0.0))
+            store(scores, i, lanes, unbiased + load(bias, i, lanes, 0.0))
+        _drop_groups(scores, group_scores[part], top_groups)
+        _top_k(experts[row], weights[row], scores)
+        total = 1e-20  # All the sigmoids may be zero.
+        for i in range(k):
+            logit = simd.splat(logits[row, experts[row, i]])
+            store(weights[row], i, 1, elementwise.sigmoid(logit))
+            total += weights[row, i]
+            if len(log):
+                log[row, i] = experts[row, i]
+        for i in range(k):
+            weights[row, i] *= scale / total if renormalise else scale
+
+
+@helper
+def _drop_groups(scores: np.ndarray, groups: np.ndarray, kept: int) -> None:
+    """Give minus infinity to all experts outside the `kept` best groups."""
+    size = len(scores) // len(groups)
+    for group in range(len(groups)):
+        best = second = np.float32(-np.inf)
+        for score in scores[group * size : (group + 1) * size]:
+            if score > second:
+                best, second = max(best, score), min(best, score)
+        groups[group] = best + second
+    for group, own in enumerate(groups):
+        ahead = 0
+        for other, score in enumerate(groups):
+            ahead += score > own or (score == own and other < group)
+        if ahead >= kept:
+            scores[group * size : (group + 1) * size] = -np.inf
 
 
 @helper

@@ -7,30 +7,42 @@ from tokenshard.kernels.cuda.draw import draw
 from tokenshard.kernels.cuda.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cuda.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cuda.gated_delta import gated_delta
+from tokenshard.kernels.cuda.indexer import index_candidates, keep_best
+from tokenshard.kernels.cuda.latent import cache_keys, multiply_heads, norm_and_rotate
+from tokenshard.kernels.cuda.latent_attention import attend_latents, finish_partials, merge_partials
 from tokenshard.kernels.cuda.matmul import prepare_linear
 from tokenshard.kernels.cuda.penalties import penalise
 from tokenshard.kernels.cuda.rank import rank
 from tokenshard.kernels.cuda.recording import REPLAYS_FEWER_ROWS, capturer, record, run_torch
 from tokenshard.kernels.cuda.rope import block_shapes, rope_and_cache
-from tokenshard.kernels.cuda.routing import route
+from tokenshard.kernels.cuda.routing import add, route
 from tokenshard.kernels.cuda.runtime import reads_blocks
 from tokenshard.kernels.cuda.tokens import commit_tokens, next_rows, noise, pad_batch
 
 __all__ = [
     "REPLAYS_FEWER_ROWS",
+    "add",
     "add_gated",
     "add_rms_norm",
+    "attend_latents",
     "attention",
     "bitmap_ids",
     "block_shapes",
+    "cache_keys",
     "capturer",
     "causal_conv",
     "commit_tokens",
     "draw",
+    "finish_partials",
     "gated_delta",
     "gelu_mul",
+    "index_candidates",
+    "keep_best",
+    "merge_partials",
+    "multiply_heads",
     "next_rows",
     "noise",
+    "norm_and_rotate",
     "pad_batch",
     "penalise",
     "prepare_experts_down",

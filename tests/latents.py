@@ -1,0 +1,102 @@
+"""Tiny GLM-5 and DeepSeek-V3 checkpoints in the published layout, with an MTP layer."""
+
+import copy
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.checkpoints import EOS, VOCAB, edit_weights, tiny_tokenizer
+from tests.mixtures import oracle
+
+HIDDEN, TOP_K = 72, 24
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "max_position_embeddings": 1024,
+    "eos_token_id": EOS,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 101,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 19,
+    "num_nextn_predict_layers": 1,
+}
+_OWN = {
+    "glm_moe_dsa": {
+        # With few heads many index scores tie at zero, and transformers has no rule for ties.
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": TOP_K,
+        "indexer_types": ["full", "shared", "full"],
+        "rope_interleave": True,
+        "scoring_func": "sigmoid",
+    },
+    "deepseek_v3": {},
+}
+_MTP_NORMS = "enorm", "hnorm", "shared_head.norm"
+
+
+def tiny_latent(folder, family="glm_moe_dsa", *, seed=0, **changes):
+    config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | _OWN[family] | changes))
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    generator, layers = torch.Generator().manual_seed(seed), config.num_hidden_layers
+
+    def random(name, shape):
+        return 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight")
+
+    def add_mtp_layer(tensors):
+        last, own = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
+        shapes = {n.removeprefix(last): t.shape for n, t in tensors.items() if last in n}
+        shapes |= {f"{norm}.weight": (config.hidden_size,) for norm in _MTP_NORMS}
+        shapes["eh_proj.weight"] = config.hidden_size, 2 * config.hidden_size
+        tensors |= {own + name: random(name, shape) for name, shape in shapes.items()}
+        # DeepSeek-V3 repeats these two in the layer.
+        tensors[f"{own}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{own}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(random(name, tensor.shape))
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return edit_weights(folder, add_mtp_layer)
+
+
+@torch.no_grad()
+def mtp_logits(folder, tokens):
+    """[tokens - 1, vocab]: row i has seen the tokens up to i + 1, and guesses the next.
+
+    transformers does not load the MTP layer, so it becomes the only layer of a second model.
+    """
+    model, stored = oracle(folder), load_file(f"{folder}/model.safetensors")
+    own, ids = f"model.layers.{model.config.num_hidden_layers}.", torch.tensor([tokens])
+
+    def read(name):
+        stem, _, kind = name.rpartition(".")
+        if kind not in ("gate_up_proj", "down_proj"):
+            return stored[own + name]
+        parts, experts = kind.split("_")[:-1], range(model.config.n_routed_experts)
+        rows = [[stored[f"{own}{stem}.{e}.{part}_proj.weight"] for part in parts] for e in experts]
+        return torch.stack([torch.cat(matrices) for matrices in rows])
+
+    def filled(module, prefix=""):
+        module = copy.deepcopy(module)
+        module.load_state_dict({key: read(prefix + key) for key in module.state_dict()})
+        return module
+
+    text = model.model
+    enorm, hnorm, norm = (filled(text.norm, f"{name}.") for name in _MTP_NORMS)
+    embedded, hidden = text.embed_tokens(ids[:, 1:]), text(ids).last_hidden_state[:, :-1]
+    x = torch.cat([enorm(embedded), hnorm(hidden)], dim=-1) @ read("eh_proj.weight").T
+    text.layers, text.norm = torch.nn.ModuleList([filled(text.layers[-1])]), norm
+    return model(inputs_embeds=x, use_cache=False).logits[0]

@@ -1,0 +1,17 @@
+"""DeepSeek-V3: GLM-5 without the indexer, so that each token attends to all before it."""
+
+from typing import Any
+
+from tokenshard.models import config as configs
+from tokenshard.models import glm_moe_dsa
+from tokenshard.models.interface import Family
+from tokenshard.schema.model import ModelSpec
+
+
+def _parse(config: Any) -> ModelSpec:
+    configs.same_window(config, None)
+    expert_layers = range(config.first_k_dense_replace or 0, config.num_hidden_layers)
+    return glm_moe_dsa.parse_variant(config, expert_layers)
+
+
+FAMILY = Family(("DeepseekV3ForCausalLM",), _parse, glm_moe_dsa.Glm, glm_moe_dsa.MTP)

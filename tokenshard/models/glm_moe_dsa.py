@@ -1,0 +1,247 @@
+"""GLM-5: latent attention over the positions that an indexer selects, experts, and an MTP layer.
+
+Only some layers have an indexer. The others attend to what the latest one selected.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from torch import Tensor
+
+from tokenshard.kernels.interface import Batch, Layer
+from tokenshard.layers.context import Context
+from tokenshard.layers.embedding import Embedding, LMHead
+from tokenshard.layers.experts import MixtureOfExperts, SigmoidScoring
+from tokenshard.layers.latent_attention import (
+    INDEX_STATE,
+    LATENT_STATE,
+    IndexerShape,
+    LatentAttention,
+    LatentShape,
+)
+from tokenshard.layers.linear import SplitInputLinear
+from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.norm import RMSNorm
+from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
+from tokenshard.models import config as configs
+from tokenshard.models.interface import Family
+from tokenshard.schema.config import Positive
+from tokenshard.schema.model import ModelSpec
+from tokenshard.schema.states import Paged
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Published configs state these, and transformers ignores them. No other value has maths here.
+_FIXED = {
+    "rope_interleave": True,
+    "indexer_rope_interleave": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+    "mlp_bias": False,
+}
+
+
+class GlmDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Captures identify a model by these values, so a new field needs a default."""
+
+    layers: Positive
+    attention: LatentShape
+    rope_theta: Annotated[float, msgspec.Meta(gt=0)]
+    interpolated_rope: Rope | None
+    indexer: IndexerShape | None
+    indexer_layers: tuple[int, ...]
+    expert_layers: tuple[int, ...]
+    mlp_width: Positive
+    expert_width: Positive
+    shared_expert_width: Annotated[int, msgspec.Meta(ge=0)]
+    scoring: SigmoidScoring
+    renormalise: bool
+    norm_eps: Annotated[float, msgspec.Meta(ge=0)]
+    tied_embeddings: bool
+
+
+class DecoderLayer:
+    def __init__(
+        self, context: Context, spec: ModelSpec, glm: GlmDetails, rotary: Tensor, index: int
+    ) -> None:
+        """The MTP layer follows the last one. It has experts and an indexer if the model has."""
+        name, hidden, eps = f"model.layers.{index}", spec.hidden_size, glm.norm_eps
+        is_mtp = index == glm.layers
+        indexer = glm.indexer if is_mtp or index in glm.indexer_layers else None
+        self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", hidden, eps)
+        self._attention = LatentAttention(
+            context, f"{name}.self_attn", hidden, glm.attention, rotary, indexer
+        )
+        self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps)
+        self._mlp: Layer
+        if spec.routing and (is_mtp or index in glm.expert_layers):
+            self._mlp = MixtureOfExperts(
+                context,
+                f"{name}.mlp",
+                hidden,
+                glm.expert_width,
+                spec.routing,
+                layer=None if is_mtp else index,
+                renormalise=glm.renormalise,
+                sigmoid=glm.scoring,
+                shared_width=glm.shared_expert_width,
+                gates_shared=False,
+            )
+        else:
+            self._mlp = GatedMLP(context, f"{name}.mlp", hidden, glm.mlp_width, bias=False)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, selected: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, residual = self._attention_norm(x, residual)
+        x, selected = self._attention(x, selected, batch)
+        x, residual = self._mlp_norm(x, residual)
+        return self._mlp(x), residual, selected
+
+
+class Glm:
+    def __init__(self, context: Context, spec: ModelSpec) -> None:
+        self.details = glm = msgspec.convert(spec.details, GlmDetails)
+        vocab, hidden = spec.vocab_size, spec.hidden_size
+        rope = glm.interpolated_rope or plain_rope(glm.attention.rotary_dim, glm.rope_theta, None)
+        self.rotary = rotary_table(context, rope)
+        self.embed = Embedding(context, _EMBEDDING, vocab, hidden)
+        self._layers = [DecoderLayer(context, spec, glm, self.rotary, i) for i in range(glm.layers)]
+        self._norm = RMSNorm(context, "model.norm", hidden, glm.norm_eps)
+        self.head = LMHead(context, spec.head_weight, vocab, hidden)
+        self.aliases: Mapping[str, str] = {_HEAD: _EMBEDDING} if glm.tied_embeddings else {}
+
+    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x, residual, selected = self.embed(tokens), None, None
+        for layer in self._layers:
+            x, residual, selected = layer(x, residual, selected, batch)
+        return self._norm(x, residual)[0]
+
+
+class MTP:
+    """From the model's hidden state at a position and the next token, the state one further on."""
+
+    def __init__(self, context: Context, spec: ModelSpec, model: Glm) -> None:
+        glm, hidden = model.details, spec.hidden_size
+        name, self._embed = f"model.layers.{glm.layers}", model.embed
+        self._embedding_norm, self._hidden_norm, self._norm = (
+            RMSNorm(context, f"{name}.{norm}", hidden, glm.norm_eps)
+            for norm in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self._join = SplitInputLinear(context, f"{name}.eh_proj", [hidden, hidden], hidden)
+        self._layer = DecoderLayer(context, spec, glm, model.rotary, glm.layers)
+
+    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> Tensor:
+        embedded = self._embedding_norm(self._embed(tokens), None)[0]
+        # The layer's first norm adds the projection's two halves, as it would add a residual.
+        x, residual = self._join(embedded, self._hidden_norm(hidden, None)[0])
+        x, residual, _ = self._layer(x, residual, None, batch)
+        return self._norm(x, residual)[0]
+
+
+def parse_variant(
+    config: Any,
+    expert_layers: Sequence[int],
+    indexer: IndexerShape | None = None,
+    indexer_layers: Sequence[int] = (),
+) -> ModelSpec:
+    """The spec of a model with latent attention and sigmoid-scored experts."""
+    configs.refuse_foreign_keys(config, own_keys=[*_FIXED, "routed_scaling_factor"])
+    configs.require_silu(config)
+    for key, value in _FIXED.items():
+        if (given := getattr(config, key, value)) != value:
+            raise ValueError(f"{key}={given!r} is not supported; {value!r} is")
+    if configs.rope_type(config) == "llama3":
+        raise ValueError(f"rope scaling 'llama3' is not supported for {config.model_type} models")
+    layers = config.num_hidden_layers
+    details = GlmDetails(
+        layers=layers,
+        attention=_latent_shape(config),
+        rope_theta=float(config.rope_parameters["rope_theta"]),
+        interpolated_rope=configs.interpolated_rope(config),
+        indexer=indexer,
+        indexer_layers=tuple(indexer_layers),
+        expert_layers=tuple(expert_layers),
+        mlp_width=config.intermediate_size,
+        expert_width=config.moe_intermediate_size,
+        shared_expert_width=config.moe_intermediate_size * config.n_shared_experts,
+        scoring=_scoring(config),
+        renormalise=bool(config.norm_topk_prob),
+        norm_eps=float(config.rms_norm_eps),
+        tied_embeddings=config.tie_word_embeddings,
+    )
+    draft_layers = range(layers, layers + (getattr(config, "num_nextn_predict_layers", 0) or 0))
+    return ModelSpec(
+        family=config.model_type,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_positions=configs.max_positions(config),
+        dtype=configs.checkpoint_dtype(config),
+        max_tensor_parallel_size=details.attention.heads,
+        head_weight=_EMBEDDING if details.tied_embeddings else _HEAD,
+        states={name: Paged() for name in (LATENT_STATE, INDEX_STATE)[: 2 if indexer else 1]},
+        details=configs.checked(details),
+        routing=configs.routing(config, config.n_routed_experts) if expert_layers else None,
+        mtp_prefixes=tuple(f"model.layers.{index}." for index in draft_layers),
+        has_latent_cache=True,
+    )
+
+
+def _latent_shape(config: Any) -> LatentShape:
+    scale, rope = (
+        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
+        config.rope_parameters,
+    )
+    # YaRN scales only the rotary part of a score, so these models scale the whole of it here.
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
+        scale *= (0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]) + 1) ** 2
+    return LatentShape(
+        heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        kv_rank=config.kv_lora_rank,
+        plain_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        scale=scale,
+        bias=config.attention_bias,
+    )
+
+
+def _scoring(config: Any) -> SigmoidScoring:
+    experts, groups, kept = config.n_routed_experts, config.n_group or 1, config.topk_group or 1
+    size, rest = divmod(experts, groups)
+    # A group ranks by its two best experts.
+    if rest or size < 2 or kept > groups or kept * size < (config.num_experts_per_tok or 0):
+        raise ValueError(
+            f"num_experts_per_tok={config.num_experts_per_tok} of {experts} experts cannot be "
+            f"chosen with n_group={groups} and topk_group={kept}"
+        )
+    return SigmoidScoring(groups, kept, float(config.routed_scaling_factor))
+
+
+def _layers_of_kind(config: Any, key: str, kind: str, *others: str) -> list[int]:
+    kinds = getattr(config, key)[: config.num_hidden_layers]
+    if unknown := set(kinds) - {kind, *others}:
+        raise ValueError(f"{key} holds {min(unknown)!r}, which is not supported")
+    if len(kinds) < config.num_hidden_layers:
+        raise ValueError(f"{key} has {len(kinds)} entries for {config.num_hidden_layers} layers")
+    return [index for index, each in enumerate(kinds) if each == kind]
+
+
+def _parse(config: Any) -> ModelSpec:
+    _layers_of_kind(config, "layer_types", "indexed_attention")
+    indexer_layers = _layers_of_kind(config, "indexer_types", "full", "shared")
+    if 0 not in indexer_layers:
+        raise ValueError("indexer_types begins with 'shared', but no earlier layer selects")
+    if config.index_head_dim < config.qk_rope_head_dim:
+        raise ValueError("index_head_dim is less than the qk_rope_head_dim that it rotates")
+    indexer = IndexerShape(
+        heads=config.index_n_heads, dim=config.index_head_dim, top_k=config.index_topk
+    )
+    expert_layers = _layers_of_kind(config, "mlp_layer_types", "sparse", "dense")
+    return parse_variant(config, expert_layers, indexer, indexer_layers)
+
+
+FAMILY = Family(("GlmMoeDsaForCausalLM",), _parse, Glm, MTP)
