@@ -13,7 +13,7 @@ from tokenshard.driver.results.choice import Choice
 
 PROMPT = list(range(10, 30))
 PARAMS = SamplingParams(
-    seed=1, max_tokens=80, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
+    seed=1, max_tokens=150, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
 )
 
 
@@ -36,7 +36,7 @@ def streamed(driver, batch):
 
 
 def test_records_of_any_format_wait_and_arrive_unchanged(checkpoint, one_by_one):
-    with threaded_driver(checkpoint, num_kv_blocks=20) as driver:
+    with threaded_driver(checkpoint, num_kv_blocks=32) as driver:
         [[plain]] = streamed(driver, [PARAMS])
         batch = [
             replace(PARAMS, n=2),
@@ -70,4 +70,5 @@ def test_a_sliding_window_releases_its_blocks_in_time(tmp_path, one_by_one):
     model = tiny_checkpoint(tmp_path, "mistral", sliding_window=16)
     with threaded_driver(model, num_kv_blocks=4) as driver:
         driver.generate(PROMPT, PARAMS)
-        assert driver.stats().preemptions == 0 and len(one_by_one) < 20
+        assert driver.stats().preemptions == 0
+    assert len(one_by_one) <= 2 * 10  # In each of ten blocks, one fills and one leaves the window.

@@ -12,12 +12,14 @@ import numpy as np
 from tokenshard.driver.results.request import Request
 from tokenshard.driver.scheduling.sequence import RunningSequence
 from tokenshard.driver.scheduling.step import Step
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD
+from tokenshard.schema.plan import Readout
+from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, WORD_BYTES
+from tokenshard.schema.reuse import LastResult
 from tokenshard.schema.states import Paged
 from tokenshard.schema.workers import WorkerSetup
 
-# Of one sequence. These bound the backlog's memory at 64 KiB a slot.
-_MAX_RECORDS, _MAX_RECORD_WORDS, _MAX_STOP_IDS = 64, 256, 8
+# Of one sequence. These bound the backlog's memory at about 128 KiB a slot.
+_MAX_RECORDS, _MAX_RECORD_WORDS, _MAX_STOP_IDS = 128, 256, 8
 
 
 class Backlog:
@@ -28,11 +30,13 @@ class Backlog:
         self._is_used = setup.decode_rows == 1 and not setup.config.enable_return_routed_experts
         self._has_window = any(isinstance(s, Paged) and s.window for s in setup.states.values())
         slots = setup.config.max_num_seqs
-        self._records = np.empty((slots, _MAX_RECORDS, 0), np.int32)  # as wide as the widest yet
+        # This grows as wide as the widest record yet. It has room for one that is not held.
+        self._records = np.empty((slots, _MAX_RECORDS + 1, 0), np.int32)
         self._counts = np.zeros(slots, np.int64)
         self._limits = np.zeros(slots, np.int64)  # the counts at which there is no more room
         self._stop_ids = np.full((slots, _MAX_STOP_IDS), -1, np.int32)
         self._allowed: set[RunningSequence] = set()
+        self._places = LastResult(_places)
 
     def allow(self, running: RunningSequence) -> None:
         """Let a decoding sequence's next records wait, if nothing depends on them."""
@@ -41,11 +45,12 @@ class Backlog:
         if request.is_streamed or not self._is_used or not _can_wait(request):
             return
         self._allowed.add(running)
-        # The slot staggers the turns of sequences that began together, so that no step has all.
-        limit = -(len(choice.tokens) + slot + 1) % _MAX_RECORDS
+        limit = sequence.max_length - sequence.length - 1
+        if limit > _MAX_RECORDS:  # Sequences that began together must not all be due in one step.
+            limit = -(len(choice.tokens) + slot + 1) % _MAX_RECORDS
         if self._has_window:  # The prefix cache can take blocks late, but a window must free them.
             limit = min(limit, running.confirm_at - sequence.length)
-        self._limits[slot] = min(limit, sequence.max_length - sequence.length - 1)
+        self._limits[slot] = limit
         stop_ids = [*request.rules.stop_ids]
         self._stop_ids[slot] = stop_ids + [-1] * (_MAX_STOP_IDS - len(stop_ids))
         if (wider := choice.log.words - self._records.shape[2]) > 0:
@@ -56,24 +61,21 @@ class Backlog:
 
         Returns the other readouts, each as its index and its first word in `gathered`.
         """
-        starts = itertools.accumulate(step.record_words, initial=0)
-        if not self._allowed:
-            return list(zip(range(len(step.readers)), starts, strict=False))
+        if not (self._allowed and step.readers):
+            return list(enumerate(itertools.accumulate([0, *step.record_words])))[:-1]
+        slots, starts = self._places(step.plan.readouts, step.record_words)
+        records = _windows(gathered, self._records.shape[2])[starts]
+        counts = self._counts[slots]
+        is_due = (counts >= self._limits[slots]) | (records[:, STATUS_WORD] != 0)
+        is_due |= (self._stop_ids[slots] == records[:, TOKEN_WORD, None]).any(axis=1)
+        is_held = ~is_due
+        self._records[slots, counts] = records
+        self._counts[slots] = counts + is_held
 
-        words = np.frombuffer(gathered, np.int32)
-        slots = np.array([running.slot for running in step.readers], np.int64)
-        first_words = np.fromiter(starts, np.int64, len(slots))
-        counts, tokens = self._counts[slots], words[first_words + TOKEN_WORD]
-        held = (counts < self._limits[slots]) & (words[first_words + STATUS_WORD] == 0)
-        held[np.flatnonzero(self._stop_ids[slots] == tokens[:, None]) // _MAX_STOP_IDS] = False
-
-        slots, counts, width = slots[held], counts[held], self._records.shape[2]
-        self._records[slots, counts] = _windows(words, width)[first_words[held]]
-        self._counts[slots] = counts + 1
-        for running in itertools.compress(step.readers, held.tolist()):
+        for running in itertools.compress(step.readers, is_held.tolist()):
             del step.scheduled[running]
-        due = np.flatnonzero(~held)
-        return list(zip(due.tolist(), first_words[due].tolist(), strict=True))
+        (due,) = is_due.nonzero()
+        return list(zip(due.tolist(), starts[due].tolist(), strict=True))
 
     def flush(self, running: RunningSequence) -> bool:
         """Hand over a sequence's records, and hold no more of them. False if it had none."""
@@ -106,7 +108,12 @@ def _can_wait(request: Request) -> bool:
     )
 
 
-def _windows(words: np.ndarray, width: int) -> np.ndarray:
-    """[len(words), width]: the words from each place on. A narrower record drags others along."""
-    padded = np.concatenate([words, np.zeros(width, np.int32)])
-    return np.ndarray((len(words), width), np.int32, padded, strides=2 * padded.strides)
+def _places(readouts: list[Readout], words: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each readout's slot, and its first word among the gathered records."""
+    return np.array([readout.slot for readout in readouts]), np.cumsum([0, *words[:-1]])
+
+
+def _windows(gathered: memoryview, width: int) -> np.ndarray:
+    """int32 [words, width]: the words from each place on. A narrower record drags others along."""
+    padded = b"".join([gathered, bytes(width * WORD_BYTES)])
+    return np.ndarray((len(gathered), width), np.int32, padded, strides=(WORD_BYTES, WORD_BYTES))

@@ -43,11 +43,15 @@ class Sequence:
 
     def hash_blocks(self, blocks: int, block_size: int) -> None:
         """Extend `block_hashes` to this many blocks, which confirmed tokens must fill."""
-        prompt, output, hashes = self.request.prompt, self.choice.tokens, self.block_hashes
-        for start in range(len(hashes) * block_size, blocks * block_size, block_size):
-            low, high = (max(0, at - len(prompt)) for at in (start, start + block_size))
-            parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
-            hashes.append(chain_hash(parent, prompt[start : start + block_size] + output[low:high]))
+        prompt, hashes = self.request.prompt, self.block_hashes
+        if blocks <= len(hashes):
+            return
+        start, end = len(hashes) * block_size, blocks * block_size
+        output = self.choice.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
+        tokens = prompt[start:end] + output
+        parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
+        for at in range(0, len(tokens), block_size):
+            hashes.append(parent := chain_hash(parent, tokens[at : at + block_size]))
 
 
 @dataclass(eq=False, slots=True)
