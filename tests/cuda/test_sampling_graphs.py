@@ -26,6 +26,7 @@ def replayed(monkeypatch):
     monkeypatch.setattr(cpu, "REPLAYS_FEWER_ROWS", False)
     monkeypatch.setattr(cpu, "record", lambda *args: [padded(r) for r in record(*args)])
     monkeypatch.setattr(cpu, "capturer", lambda device: capture)
+    monkeypatch.setattr(cpu, "fused_sampler", lambda *_: None)
     return replayed
 
 

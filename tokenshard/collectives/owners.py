@@ -32,6 +32,7 @@ class OwnerPlan:
         self._shares: list[list[int]] = [[] for _ in range(group.size)]
         for item in itertools.chain.from_iterable(by_kind.values()):
             self._shares[owners[item]].append(item)
+        self._is_in_order = len(by_kind) <= 1
 
     @property
     def mine(self) -> list[int]:
@@ -49,6 +50,8 @@ class OwnerPlan:
 
         Item `i` has `sizes[i]` elements. Ranks pad to the largest share, for one all-gather.
         """
+        if self._group.size == 1:
+            return self.reorder(mine, sizes)
         capacity = max(sum(sizes[item] for item in share) for share in self._shares)
         if not capacity:
             return mine
@@ -60,6 +63,8 @@ class OwnerPlan:
 
     def reorder(self, mine: Tensor, sizes: Sequence[int]) -> Tensor:
         """This rank's items alone, in batch order."""
+        if self._is_in_order:
+            return mine
         return _in_batch_order(mine, offsets(self.mine, sizes), sizes)
 
 

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.fused_sampler import FusedSampler, SamplerTables
 from tokenshard.kernels.latent import LatentKernels
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 from tokenshard.kernels.tokens import SampledRows, TokenTable
@@ -401,6 +402,9 @@ class Kernels(LatentKernels, Protocol):
         Scores outside the bitmap `kept` count as minus infinity. `temperature` (float64 [rows],
         positive) affects `log_mass` alone. `k` may be anything from 0 to the vocabulary's size.
         """
+
+    def fused_sampler(self, tables: SamplerTables, undrawable_ids: Tensor) -> FusedSampler | None:
+        """A sampler that never draws these int64 ids, if the backend has one."""
 
     def bitmap_ids(self, bitmap: Tensor, width: int) -> Tensor:
         """Each row's first `width` set bits, ascending, as int32 [rows, width] padded with -1."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.fused_sampler import FusedSampler
 from tokenshard.kernels.interface import BITMAP_WORD, Draw, Kernels
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling import constraints, scores
@@ -33,6 +34,14 @@ class Sampled:
     faults: dict[int, str]  # what an extension or a grammar raised, by row among all those sampled
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Rows that a fused sampler has turned into records, and which have no other outputs."""
+
+    rows: int
+    gathered: Tensor  # int32 [rows * words]
+
+
 class BatchSampler:
     def __init__(
         self, kernels: Kernels, settings: SlotSettings, setup: WorkerSetup, device: torch.device
@@ -40,18 +49,20 @@ class BatchSampler:
         self._kernels, self._settings = kernels, settings
         self._extensions = Extensions(setup.config)
         self._undrawable = upload(setup.undrawable_ids, np.int64, device)
+        self._fused = kernels.fused_sampler(settings.tables, self._undrawable)
 
     def __call__(
         self, logits: Tensor, rows: Rows, masks: GrammarMasks | None = None
-    ) -> Iterator[Sampled]:
+    ) -> Iterator[Sampled | Packed]:
         """The outputs of `logits` (float32 [rows, vocab], which may be overwritten), in order."""
         for is_prompt, where, part in rows.groups(lambda segment: segment.kind is RowKind.PROMPT):
+            own = logits if part is rows else logits[where]
             if is_prompt:
-                yield from self._score_prompts(logits[where], part)
+                yield from self._score_prompts(own, part)
+            elif self._fused and _can_fuse(self._fused, part):
+                yield from _sample_fused(self._fused, own, part)
             else:
-                yield from self._sample(
-                    logits[where], part, masks and masks.part(where), where.start
-                )
+                yield from self._sample(own, part, masks and masks.part(where), where.start)
 
     def _score_prompts(self, logits: Tensor, rows: Rows) -> Iterator[Sampled]:
         for row_format, where, part in rows.groups(lambda segment: segment.format):
@@ -151,6 +162,20 @@ class BatchSampler:
         touched = torch.cat([history, self._undrawable.expand(len(history), -1)], dim=1)
         saved = logits.gather(1, touched)
         return logits, lambda: logits.scatter_(1, touched, saved)
+
+
+def _can_fuse(fused: FusedSampler, rows: Rows) -> bool:
+    kinds = {(segment.rules, segment.kind) for segment in rows.segments}
+    return all(
+        kind is RowKind.SAMPLE and not rules.constrained and fused.serves(rules.format(kind))
+        for rules, kind in kinds
+    )
+
+
+def _sample_fused(fused: FusedSampler, logits: Tensor, rows: Rows) -> Iterator[Packed]:
+    for row_format, where, part in rows.groups(lambda segment: segment.format):
+        own = logits if part is rows else logits[where]
+        yield Packed(where.stop - where.start, fused(own, part.history, row_format))
 
 
 def _nothing() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.fused_sampler import SamplerTables
 from tokenshard.kernels.interface import Filters, Penalties
 from tokenshard.kernels.transfer import upload
 from tokenshard.schema.plan import Join, RowKind, SequenceSettings
@@ -105,6 +106,7 @@ class SlotSettings:
         self._filters[3].fill_(1)  # top_p
         self._penalties[0].fill_(1)  # repetition
         self.seeds, self._min_tokens = by_slot(2, torch.int64)
+        self.tables = SamplerTables(self._filters, self._penalties, self.seeds)
 
     def update(self, left: Sequence[int], joins: Sequence[Join]) -> None:
         for slot in left:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard.collectives.columns import span
 from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.owners import ItemRows, OwnerPlan
 from tokenshard.decoding.interface import Decoder
@@ -16,7 +17,7 @@ from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.embedding import LMHead
 from tokenshard.sampling.rows import Rows, Segment
-from tokenshard.sampling.sampler import Sampled
+from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
 from tokenshard.schema.plan import RowKind, StepPlan
 from tokenshard.schema.records import WORD_BYTES
@@ -53,42 +54,55 @@ class Records(NamedTuple):
     faults: list[tuple[int, int, str]]  # as in `StepResult`
 
 
+class _TileRows(NamedTuple):
+    """What a `Tile` has before the forward pass has run. Tensors are int64 [rows]."""
+
+    rows: Tensor | slice  # of the forward pass, owner after owner
+    counts: list[int]  # of each rank
+    segments: list[Segment]
+    # This rank's part:
+    mine: slice
+    own_slots: Tensor
+    own_segments: list[Segment]
+    own_readouts: list[ItemRows]
+
+
 class Readouts:
     """Who samples which rows of a step, and where their records go. It follows from the plan."""
 
     def __init__(self, plan: StepPlan, settings: SlotSettings, group: Group, sharded: bool) -> None:
-        self._plan, self._settings, self._group, self._sharded = plan, settings, group, sharded
+        self._readouts, self._settings = plan.readouts, settings
+        self._group, self._sharded = group, sharded
         # Unsharded, the driver gives all readouts to rank 0, and every rank acts as a lone rank 0.
         self._samplers = group if sharded else SoloGroup()
         pairs = [(r, settings.rules[r.slot].format(r.kind)) for r in plan.readouts]
         kinds = [(readout.kind is RowKind.PROMPT, row) for readout, row in pairs]
         self._owners = OwnerPlan(self._samplers, [r.owner for r in plan.readouts], kinds)
-        self.words = [r.rows * row.gathered.itemsize // WORD_BYTES for r, row in pairs]
+        self.words = [r.rows * row.words for r, row in pairs]
         self._direct_words = [r.rows * row.direct.itemsize // WORD_BYTES for r, row in pairs]
+        self._tiles: list[_TileRows] = []
+
+    def serves(self, plan: StepPlan) -> bool:
+        """Whether the next step reads out the same rows, as most decode steps do."""
+        return not plan.joins and plan.readouts == self._readouts
 
     def exchange(
-        self, hidden: Tensor, head: LMHead, batch: Batch, decoder: Decoder
+        self, plan: StepPlan, hidden: Tensor, head: LMHead, batch: Batch, decoder: Decoder
     ) -> Iterator[Tile]:
         """Compute the logits tile by tile, and bring each row whole to its owner."""
-        readouts, rank = self._plan.readouts, self._samplers.rank
-        for shares in self._owners.tiles([readout.rows for readout in readouts], TILE_ROWS):
-            counts = [sum(part.rows for part in share) for share in shares]
-            described = [
-                (readouts[item].first_row + row, readouts[item].slot)
-                for item, start, rows in itertools.chain.from_iterable(shares)
-                for row in range(start, start + rows)
-            ]
-            rows, slots = upload(np.transpose(described), np.int64, hidden.device)
-            states, owned = hidden.index_select(0, rows), counts if self._sharded else None
-            segments = [list(map(self._segment, share)) for share in shares]
-            mine = slice(first := sum(counts[:rank]), first + counts[rank])
-            history = decoder.history(slots[mine], batch.positions[rows[mine]])
+        if not self._tiles:
+            shares = self._owners.tiles([readout.rows for readout in self._readouts], TILE_ROWS)
+            self._tiles = [self._tile_rows(each, hidden.device) for each in shares]
+        for tile in self._tiles:
+            states, owned = _take(hidden, tile.rows), tile.counts if self._sharded else None
+            positions = _take(_take(batch.positions, tile.rows), tile.mine)
+            history = decoder.history(tile.own_slots, positions)
             yield Tile(
-                hidden=states[mine],
+                hidden=_take(states, tile.mine),
                 logits=head(states, owned),
-                rows=Rows(segments[rank], history, self._plan.max_length),
-                readouts=shares[rank],
-                segments=list(itertools.chain.from_iterable(segments)),
+                rows=Rows(tile.own_segments, history, plan.max_length),
+                readouts=tile.own_readouts,
+                segments=tile.segments,
                 owned=owned,
             )
 
@@ -103,17 +117,43 @@ class Readouts:
             return mine[:0]
         return self._owners.reorder(mine, self._direct_words)
 
+    def _tile_rows(self, shares: Sequence[list[ItemRows]], device: torch.device) -> _TileRows:
+        readouts, rank = self._readouts, self._samplers.rank
+        described = [
+            (readouts[item].first_row + row, readouts[item].slot)
+            for item, start, rows in itertools.chain.from_iterable(shares)
+            for row in range(start, start + rows)
+        ]
+        rows, slots = upload(np.transpose(described), np.int64, device)
+        is_from_the_start = all(row == place for place, (row, _) in enumerate(described))
+        counts = [sum(part.rows for part in share) for share in shares]
+        segments = [list(map(self._segment, share)) for share in shares]
+        mine = span(counts, rank)
+        return _TileRows(
+            rows=slice(0, len(described)) if is_from_the_start else rows,
+            counts=counts,
+            segments=list(itertools.chain.from_iterable(segments)),
+            mine=mine,
+            own_slots=slots[mine],
+            own_segments=segments[rank],
+            own_readouts=shares[rank],
+        )
+
     def _segment(self, part: ItemRows) -> Segment:
-        readout = self._plan.readouts[part.item]
+        readout = self._readouts[part.item]
         rules = self._settings.rules[readout.slot]
         return Segment(rules, readout.kind, readout.index + part.start, part.rows)
 
 
-def pack(tile: Tile, outputs: Iterable[Sampled], probed: dict[str, Tensor]) -> Records:
+def pack(tile: Tile, outputs: Iterable[Sampled | Packed], probed: dict[str, Tensor]) -> Records:
     """Put the outputs of each of a tile's rows side by side, as its format says."""
     records, start = Records([], [], []), 0
     faults: dict[int, str] = {}
     for sampled in outputs:
+        if isinstance(sampled, Packed):
+            records.gathered.append(sampled.gathered)
+            start += sampled.rows
+            continue
         where = slice(start, start := start + len(sampled.columns["token"]))
         columns = sampled.columns | {name: values[where] for name, values in probed.items()}
         records.gathered.extend(record_words(columns, sampled.format.gathered))
@@ -129,6 +169,13 @@ def record_words(columns: dict[str, Tensor], record: np.dtype) -> list[Tensor]:
     if not record.names:
         return []
     return [torch.column_stack([columns[name].view(torch.int32) for name in record.names]).view(-1)]
+
+
+def _take(values: Tensor, rows: Tensor | slice) -> Tensor:
+    """Even a view takes torch microseconds to make, and a lone rank's decode step needs none."""
+    if isinstance(rows, slice):
+        return values if rows.stop - rows.start == values.shape[0] else values[rows]
+    return values.index_select(0, rows)
 
 
 def _joined(parts: Iterable[list[Tensor]], device: torch.device) -> Tensor:

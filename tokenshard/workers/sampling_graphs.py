@@ -19,7 +19,7 @@ from tokenshard.kernels.interface import Capture, Replay
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
 from tokenshard.sampling.rows import Rows, Segment
-from tokenshard.sampling.sampler import BatchSampler
+from tokenshard.sampling.sampler import BatchSampler, Sampled
 from tokenshard.sampling.settings import Rules, SlotSettings
 from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.plan import RowKind, StepPlan
@@ -125,6 +125,7 @@ class SamplingGraphs:
             history = self._decoder.history(padded.slots[own], padded.positions[own])
             segment = Segment(rules, RowKind.SAMPLE, 0, len(logits))
             [sampled] = self._sampler(logits, Rows([segment], history, self._setup.max_model_len))
+            assert isinstance(sampled, Sampled), "a backend with graphs has no fused sampler"
             [mine] = record_words(sampled.columns, sampled.format.gathered)
         owners = OwnerPlan(group, range(group.size), [None] * group.size)
         gathered = owners.gather(mine, [count * _words(rules) for count in counts])

@@ -18,10 +18,15 @@ _EVERY_KERNEL = SamplingParams(
 )
 
 
-def warmup_plan(setup: WorkerSetup) -> StepPlan:
-    """A step that reaches every kernel on every rank, so that no real step waits to compile."""
+def warmup_plans(setup: WorkerSetup) -> list[StepPlan]:
+    """Steps that reach every kernel on every rank, so that no real step waits to compile."""
     readouts = [Readout(0, RowKind.SAMPLE, 0, 1, owner, 0) for owner in range(setup.samplers)]
-    return _plan([_join(0, _EVERY_KERNEL)], [Chunk(0, 1)], readouts, max_length=2)
+    # Without a constraint, a fused sampler or a graph may take the separate kernels' place.
+    constrained = msgspec.structs.replace(_EVERY_KERNEL, allowed_token_ids=[0])
+    return [
+        _plan([_join(0, params)], [Chunk(0, 1)], readouts, max_length=2)
+        for params in (_EVERY_KERNEL, constrained)
+    ]
 
 
 def widest_recorded_settings() -> SequenceSettings:

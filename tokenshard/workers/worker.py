@@ -32,7 +32,7 @@ from tokenshard.workers.readouts import Probe, Readouts, Records, Tile, pack
 from tokenshard.workers.routes import download_routes, route_buffer
 from tokenshard.workers.sampling_graphs import SamplingGraphs
 from tokenshard.workers.states import States
-from tokenshard.workers.warmup import heaviest_plans, warmup_plan
+from tokenshard.workers.warmup import heaviest_plans, warmup_plans
 
 
 class _Launched(NamedTuple):
@@ -104,6 +104,7 @@ class Worker:
             device,
             config.step_timeout,
         )
+        self._readouts: Readouts | None = None  # of the last step
         self._launched: deque[_Launched] = deque()
 
     @torch.inference_mode()
@@ -121,11 +122,12 @@ class Worker:
         routes = download_routes(self._routes, len(tokens), self._setup)
         watch.record("forward")
 
-        sharded = self._setup.config.enable_batch_sharded_sampling
-        readouts = Readouts(plan, self._settings, self._group, sharded)
+        if not (readouts := self._readouts) or not readouts.serves(plan):
+            sharded = self._setup.config.enable_batch_sharded_sampling
+            readouts = self._readouts = Readouts(plan, self._settings, self._group, sharded)
         sampled: list[Records] = []
         if (records := self._sampling_graphs(plan)) is None:
-            tiles = readouts.exchange(hidden, self._model.head, batch, self._decoder)
+            tiles = readouts.exchange(plan, hidden, self._model.head, batch, self._decoder)
             sampled = [self._sample(tile, grammars, watch) for tile in tiles]
             records = readouts.gather(sampled, self._device)
         watch.record("gather")
@@ -163,7 +165,7 @@ class Worker:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Get ready to run. All ranks call this together."""
-        self._rehearse(num_blocks, [warmup_plan(self._setup)])
+        self._rehearse(num_blocks, warmup_plans(self._setup))
 
     def close(self) -> None:
         """Call this before closing the group, which waits for the graphs that use it."""

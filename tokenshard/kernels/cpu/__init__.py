@@ -27,6 +27,7 @@ from tokenshard.kernels.cpu.recording import (
 )
 from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
 from tokenshard.kernels.cpu.routing import add, route
+from tokenshard.kernels.cpu.sampler import fused_sampler
 from tokenshard.kernels.cpu.tokens import commit_tokens, next_rows, noise, pad_batch
 from tokenshard.kernels.interface import Kernels
 
@@ -45,6 +46,7 @@ __all__ = [
     "commit_tokens",
     "draw",
     "finish_partials",
+    "fused_sampler",
     "gated_delta",
     "gelu_mul",
     "index_candidates",

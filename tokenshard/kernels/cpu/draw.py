@@ -9,16 +9,17 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import nucleus, scans, simd
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
-from tokenshard.kernels.cpu.scans import BUCKETS, GROUP, LOWEST
+from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
 from tokenshard.kernels.interface import BITMAP_WORD, Draw, Filters
+from tokenshard.schema.arithmetic import cdiv
 
 
 def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
-    count, vocab = scores.shape
+    (count, vocab), parts = scores.shape, threads()
     result = Draw(
         tokens=torch.zeros(count, dtype=torch.int32),
-        kept=torch.zeros(count, -(-vocab // BITMAP_WORD), dtype=torch.int32),
+        kept=torch.empty(count, cdiv(vocab, BITMAP_WORD), dtype=torch.int32),
         counts=torch.zeros(count, dtype=torch.int32),
         peak=torch.empty(count, dtype=torch.float32),
         log_mass=torch.zeros(count, dtype=torch.float32),
@@ -35,14 +36,15 @@ def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
         result.counts.numpy(),
         result.peak.numpy(),
         result.log_mass.numpy(),
-        threads(),
+        np.empty((parts, cdiv(vocab, GROUP)), np.float32),
+        *nucleus.scratch(parts, vocab),
     )
     return result
 
 
 def bitmap_ids(bitmap: Tensor, width: int) -> Tensor:
-    ids = torch.full((len(bitmap), width), -1, dtype=torch.int32)
-    _bitmap_ids(ids.numpy(), bitmap.numpy().view(np.uint32), threads())
+    ids = torch.empty(len(bitmap), width, dtype=torch.int32)
+    _bitmap_ids(ids.numpy(), bitmap.numpy(), threads())
     return ids
 
 
@@ -59,28 +61,43 @@ def _draw(
     counts: np.ndarray,
     peaks: np.ndarray,
     log_masses: np.ndarray,
-    parts: int,
+    maxima: np.ndarray,
+    ids: np.ndarray,
+    values: np.ndarray,
+    masses: np.ndarray,
+    work: np.ndarray,
 ) -> None:
-    flat, stride, vocab = scores
-    all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
-    ids = np.empty((parts, vocab), np.int32)
-    values = np.empty((parts, vocab + GROUP), np.float32)
-    masses = np.empty((parts, vocab + GROUP), np.int64)
-    work = np.empty((parts, vocab + max(BUCKETS, nucleus.BANDS)), np.int64)
+    (flat, stride, vocab), parts = scores, len(maxima)
     for part in prange(parts):
-        maxima, scratch = all_maxima[part], (ids[part], values[part], masses[part], work[part])
+        scratch = ids[part], values[part], masses[part], work[part]
         for r in range(np.int64(part), len(tokens), parts):
             row = flat[r * stride :][:vocab]
-            peaks[r] = peak = scans.find_maxima(maxima, row, kept[r, :0])
-            if not math.isfinite(peak):
-                continue
-            scale = 1 / temperature[r] if temperature[r] else 1.0
             filters = temperature[r], min_p[r], top_k[r], top_p[r]
-            cut = _find_cut(row, kept[r, :0], maxima, peak, filters, scratch)
-            counts[r], mass = _keep(kept[r], masses[part], row, maxima, cut, peak, scale)
-            log_masses[r] = scans.log_mass(mass)
-            target = simd.multiply_high(noise[r], mass)
-            tokens[r] = _invert(row, kept[r], masses[part], target, peak, scale)
+            drawn = draw_row(row, kept[r], maxima[part], filters, noise[r], scratch)
+            tokens[r], counts[r], peaks[r], log_masses[r] = drawn
+
+
+@helper
+def draw_row(
+    row: np.ndarray,
+    kept: np.ndarray,
+    maxima: np.ndarray,
+    filters: tuple[float, float, int, float],
+    noise: int,
+    scratch: nucleus.Scratch,
+) -> tuple[int, int, np.float32, np.float32]:
+    """Fills in the bitmap `kept`, and returns the token, count, peak and log mass of a `Draw`."""
+    _, values, masses, _ = scratch
+    for i in range(len(kept)):
+        kept[i] = 0
+    peak = scans.find_maxima(maxima, row, kept[:0], values)
+    if not math.isfinite(peak):
+        return 0, 0, peak, np.float32(0)
+    scale = 1 / filters[0] if filters[0] else 1.0
+    cut = _find_cut(row, kept[:0], maxima, peak, filters, scratch)
+    count, mass = _keep(kept, masses, row, maxima, cut, peak, scale)
+    token = _invert(row, kept, masses, simd.multiply_high(noise, mass), peak, scale)
+    return token, count, peak, np.float32(scans.log_mass(mass))
 
 
 @helper
@@ -143,9 +160,10 @@ def _keep(
                 scores = scans.read(row, kept[:0], i)
                 ties = simd.at_least(scores, lowest) & first(last_id + 1 - i)
                 lanes = simd.above(scores, lowest) | ties
-                kept[i // LANES] = lanes
-                count += simd.count_bits(lanes)
-                mass = simd.add_masses(mass, scans.weigh(scores, lanes, peak, scale))
+                if lanes:
+                    kept[i // LANES] = lanes
+                    count += simd.count_bits(lanes)
+                    mass = simd.add_masses(mass, scans.weigh(scores, lanes, peak, scale))
             group_masses[group] = simd.mass_sum(mass)
             total += group_masses[group]
     return count, total
@@ -175,10 +193,18 @@ def _invert(
 def _bitmap_ids(ids: np.ndarray, bitmap: np.ndarray, parts: int) -> None:
     for part in prange(parts):
         for r in share(len(ids), np.int64(part), parts):
-            count = 0
-            for word in range(bitmap.shape[1]):
-                bits = np.int64(bitmap[r, word])
-                while bits and count < ids.shape[1]:
-                    ids[r, count] = word * BITMAP_WORD + simd.lowest_bit(bits)
-                    count += 1
-                    bits &= bits - 1
+            list_bits(ids[r], bitmap[r])
+
+
+@helper
+def list_bits(ids: np.ndarray, bitmap: np.ndarray) -> None:
+    """Fill `ids` with the first set bits of a bitmap, and then with -1."""
+    count = 0
+    for word in range(len(bitmap)):
+        bits = np.int64(bitmap[word]) & (1 << BITMAP_WORD) - 1
+        while bits and count < len(ids):
+            ids[count] = word * BITMAP_WORD + simd.lowest_bit(bits)
+            count += 1
+            bits &= bits - 1
+    for rest in range(count, len(ids)):
+        ids[rest] = -1

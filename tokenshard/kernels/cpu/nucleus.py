@@ -16,6 +16,16 @@ _BANDS_PER_NAT = 32  # so the last band lies 32 nats down, where no token has an
 Scratch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # ids, values, masses and work
 
 
+def scratch(parts: int, vocab: int) -> Scratch:
+    """Room for each of `parts` threads to draw from a row, or to rank it."""
+    return (
+        np.empty((parts, vocab), np.int32),
+        np.empty((parts, vocab + GROUP), np.float32),
+        np.empty((parts, vocab + GROUP), np.int64),
+        np.empty((parts, vocab + max(scans.BUCKETS, BANDS)), np.int64),
+    )
+
+
 @inlined
 def mass_to_keep(mass: int, top_p: float) -> int:
     return min(mass, max(1, math.ceil(top_p * mass)))

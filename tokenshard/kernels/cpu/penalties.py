@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from tokenshard.kernels.cpu.jit import kernel, share, threads
+from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
 from tokenshard.kernels.cpu.scans import flat_rows
 from tokenshard.kernels.interface import History, Penalties
 
@@ -38,21 +38,33 @@ def _penalise(
     flat, stride, vocab = scores
     scratch = np.empty((parts, vocab), np.int32)
     for part in prange(parts):
-        counts = scratch[part]
         for r in share(len(slots), np.int64(part), parts):
-            if repetition[r] == 1 and frequency[r] == 0 and presence[r] == 0:
-                continue
-            row, history = flat[r * stride :][:vocab], tokens[slots[r], : lengths[r]]
-            for token in history:
-                counts[token] = 0
-            for token in history[prompt_lengths[r] :]:
-                counts[token] += 1
-            for token in history:
-                if counts[token] < 0:  # done at an earlier place in the history
-                    continue
-                x = row[token]
-                x = x / repetition[r] if x > 0 else x * repetition[r]
-                if counts[token]:
-                    x = x - frequency[r] * np.float32(counts[token]) - presence[r]
-                row[token] = x
-                counts[token] = -1
+            if repetition[r] != 1 or frequency[r] != 0 or presence[r] != 0:
+                row, history = flat[r * stride :][:vocab], tokens[slots[r], : lengths[r]]
+                penalties = repetition[r], frequency[r], presence[r]
+                penalise_row(row, history, prompt_lengths[r], penalties, scratch[part])
+
+
+@helper
+def penalise_row(
+    row: np.ndarray,
+    history: np.ndarray,
+    prompt_length: int,
+    penalties: tuple[np.float32, np.float32, np.float32],
+    counts: np.ndarray,
+) -> None:
+    """`counts` is scratch space: an int32 for each id."""
+    repetition, frequency, presence = penalties
+    for token in history:
+        counts[token] = 0
+    for token in history[prompt_length:]:
+        counts[token] += 1
+    for token in history:
+        if counts[token] < 0:  # It was penalised at an earlier place in the history.
+            continue
+        x = row[token]
+        x = x / repetition if x > 0 else x * repetition
+        if counts[token]:
+            x = x - frequency * np.float32(counts[token]) - presence
+        row[token] = x
+        counts[token] = -1

@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu import scans, simd
-from tokenshard.kernels.cpu.jit import helper, kernel, threads
+from tokenshard.kernels.cpu.jit import cdiv, helper, kernel, threads
 from tokenshard.kernels.cpu.scans import BUCKETS, GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import LANES
 from tokenshard.kernels.interface import Ranking
@@ -50,7 +50,7 @@ def _rank(
 ) -> None:
     flat, stride, vocab = scores
     k = top_ids.shape[1]
-    all_maxima = np.empty((parts, -(-vocab // GROUP)), np.float32)
+    all_maxima = np.empty((parts, cdiv(vocab, GROUP)), np.float32)
     all_ids = np.empty((parts, vocab), np.int32)
     all_values = np.empty((parts, max(vocab, GROUP)), np.float32)
     work = np.empty((parts, vocab + BUCKETS), np.int64)
@@ -58,13 +58,12 @@ def _rank(
         maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
         for r in range(np.int64(part), len(peaks), parts):
             row, floor = flat[r * stride :][:vocab], np.float32(LOWEST)
-            peaks[r] = peak = scans.find_maxima(maxima, row, kept[r])
-            if not math.isfinite(peak):
+            ahead = parts * stride if r + parts < len(peaks) else 0
+            peaks[r], log_masses[r] = normalise(row, kept[r], maxima, temperature[r], values, ahead)
+            if not math.isfinite(peaks[r]):
                 continue
-            mass = scans.total_mass(row, kept[r], peak, 1 / temperature[r], values)
-            log_masses[r] = scans.log_mass(mass)
             for j in range(ids.shape[1]):
-                id_scores[r, j], ranks[r, j] = _place(row, kept[r], maxima, ids[r, j])
+                id_scores[r, j], ranks[r, j] = place(row, kept[r], maxima, ids[r, j])
             if k:
                 count = scans.collect_best(best, values, row, kept[r], maxima, floor, k, work[part])
                 for j in range(count):
@@ -72,7 +71,24 @@ def _rank(
 
 
 @helper
-def _place(
+def normalise(
+    row: np.ndarray,
+    kept: np.ndarray,
+    maxima: np.ndarray,
+    temperature: float,
+    buffer: np.ndarray,
+    ahead: int,
+) -> tuple[np.float32, np.float32]:
+    """Fills in `maxima`, and returns the peak and the log mass. The next row is `ahead` on."""
+    peak = scans.find_maxima(maxima, row, kept, buffer)
+    if not math.isfinite(peak):
+        return peak, np.float32(0)
+    mass = scans.total_mass(row, kept, maxima, peak, 1 / temperature, buffer, ahead)
+    return peak, np.float32(scans.log_mass(mass))
+
+
+@helper
+def place(
     row: np.ndarray, kept: np.ndarray, maxima: np.ndarray, token: int
 ) -> tuple[np.float32, int]:
     """A token's score, and how many scores are at least as high."""

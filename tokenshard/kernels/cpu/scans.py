@@ -4,6 +4,8 @@ A row is read whole once, for the maximum of each group of GROUP scores. Later p
 groups whose maximum is too low to matter, so a narrow filter costs little more than that one read.
 """
 
+import math
+
 import numpy as np
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from tokenshard.kernels.interface import MASS_BITS
 
 GROUP = 256
 LOWEST = float(np.finfo(np.float32).min)
+_READ_AHEAD = 1024  # scores
+_MASSLESS_GAP = -(MASS_BITS + 2) * math.log(2)  # Below it, every mass rounds to 0.
 _RADIX_BITS = 8
 BUCKETS = 1 << _RADIX_BITS
 
@@ -56,14 +60,30 @@ def log_mass(mass: int) -> float:
     return np.log(mass / 2.0**MASS_BITS)
 
 
+@inlined
+def copy_if_partial(row: np.ndarray, kept: np.ndarray, group: int, buffer: np.ndarray) -> bool:
+    """Put a group that has gaps in `buffer`, as `read` gives it, so that no loop needs a branch."""
+    start = group * GROUP
+    if not len(kept) and start + GROUP <= len(row):
+        return False
+    for j in range(0, GROUP, LANES):
+        scores = read(row, kept, start + j) if start + j < len(row) else simd.splat(-np.inf)
+        store(buffer, j, ALL, scores)
+    return True
+
+
 @helper
-def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> np.float32:
+def find_maxima(
+    maxima: np.ndarray, row: np.ndarray, kept: np.ndarray, buffer: np.ndarray
+) -> np.float32:
     """Fill in each group's best score, and return the row's: NaN if any is NaN or +inf."""
     peak, sound = np.float32(-np.inf), ALL
     for group in range(len(maxima)):
+        whole = buffer if copy_if_partial(row, kept, group, buffer) else row[group * GROUP :]
         best = simd.splat(-np.inf)
-        for i in group_range(row, group):
-            scores = read(row, kept, i)
+        for j in range(0, GROUP, LANES):
+            simd.prefetch(whole, j + _READ_AHEAD)
+            scores = load(whole, j, ALL, 0.0)
             best = simd.maximum(scores, best)
             sound &= simd.above(np.inf, scores)
         maxima[group] = simd.lane_max(best)
@@ -73,17 +93,30 @@ def find_maxima(maxima: np.ndarray, row: np.ndarray, kept: np.ndarray) -> np.flo
 
 @helper
 def total_mass(
-    row: np.ndarray, kept: np.ndarray, peak: float, scale: float, buffer: np.ndarray
+    row: np.ndarray,
+    kept: np.ndarray,
+    maxima: np.ndarray,
+    peak: float,
+    scale: float,
+    buffer: np.ndarray,
+    ahead: int,
 ) -> int:
-    """Three short loops over a `buffer` of GROUP floats: the CPU overlaps them better than one."""
+    """This is all arithmetic, so meanwhile it fetches the row that starts `ahead` scores on."""
     total = simd.masses(0.0)
-    for start in range(0, len(row), GROUP):
-        places = range(0, min(GROUP, len(row) - start), LANES)
-        for j in places:
-            store(buffer, j, ALL, gaps(read(row, kept, start + j), peak, scale))
-        for j in places:
-            store(buffer, j, ALL, simd.exp(load(buffer, j, ALL, 0.0)))
-        for j in places:
+    for group in range(len(maxima)):
+        if (np.float64(maxima[group]) - peak) * scale < _MASSLESS_GAP:
+            continue
+        whole = buffer if copy_if_partial(row, kept, group, buffer) else row[group * GROUP :]
+        if scale != 1:
+            for j in range(0, GROUP, LANES):
+                store(buffer, j, ALL, simd.scaled_gap(load(whole, j, ALL, 0.0), peak, scale))
+            whole = buffer
+        origin = peak if scale == 1 else np.float32(0)
+        # The CPU overlaps the rounds of two short loops better than those of one long one.
+        for j in range(0, GROUP, LANES):
+            simd.prefetch(row, group * GROUP + j + ahead)
+            store(buffer, j, ALL, simd.exp(load(whole, j, ALL, 0.0) - origin))
+        for j in range(0, GROUP, LANES):
             total = simd.add_masses(total, simd.masses(load(buffer, j, ALL, 0.0)))
     return simd.mass_sum(total)
 

@@ -10,7 +10,7 @@ from tokenshard.kernels.tokens import GAMMA, MULTIPLIERS, SampledRows, TokenTabl
 from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, Status
 
 # Numba's cache knows only this folder's source, so constants from elsewhere are arguments.
-_HASH = np.array([GAMMA, *MULTIPLIERS]).view(np.uint64)
+HASH = np.array([GAMMA, *MULTIPLIERS]).view(np.uint64)
 _CODES = np.array([STATUS_WORD, TOKEN_WORD, Status.OK, Status.REJECTED, Status.UNUSED])
 
 
@@ -53,7 +53,7 @@ def pad_batch(
 
 def noise(seeds: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
     out = np.empty(len(slots), np.int64)
-    _noise(out, seeds.numpy(), slots.numpy(), positions.numpy(), _HASH)
+    _noise(out, seeds.numpy(), slots.numpy(), positions.numpy(), HASH)
     return torch.from_numpy(out)
 
 
@@ -68,10 +68,16 @@ def _mix(bits: np.uint64, first: np.uint64, second: np.uint64) -> np.uint64:
 def _noise(
     out: np.ndarray, seeds: np.ndarray, slots: np.ndarray, positions: np.ndarray, hash: np.ndarray
 ) -> None:
-    gamma, first, second = hash[0], hash[1], hash[2]
     for row in range(len(out)):
-        mixed = _mix(np.uint64(seeds[slots[row]]) + gamma, first, second)
-        out[row] = np.int64(_mix(mixed + np.uint64(positions[row]) * gamma, first, second))
+        out[row] = hash_position(seeds[slots[row]], positions[row], hash)
+
+
+@inlined
+def hash_position(seed: int, position: int, hash: np.ndarray) -> np.int64:
+    """One row's noise, given the constants `HASH`."""
+    gamma, first, second = hash[0], hash[1], hash[2]
+    mixed = _mix(np.uint64(seed) + gamma, first, second)
+    return np.int64(_mix(mixed + np.uint64(position) * gamma, first, second))
 
 
 def commit_tokens(

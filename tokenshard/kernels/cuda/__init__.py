@@ -3,7 +3,7 @@
 from tokenshard.kernels.cuda.attention import attention
 from tokenshard.kernels.cuda.bitmaps import bitmap_ids
 from tokenshard.kernels.cuda.conv import causal_conv
-from tokenshard.kernels.cuda.draw import draw
+from tokenshard.kernels.cuda.draw import draw, fused_sampler
 from tokenshard.kernels.cuda.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cuda.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cuda.gated_delta import gated_delta
@@ -34,6 +34,7 @@ __all__ = [
     "commit_tokens",
     "draw",
     "finish_partials",
+    "fused_sampler",
     "gated_delta",
     "gelu_mul",
     "index_candidates",

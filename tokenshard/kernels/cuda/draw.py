@@ -17,6 +17,7 @@ from tokenshard.kernels.cuda.keys import (
     vector_rows,
 )
 from tokenshard.kernels.cuda.selection import MaskedScores, select
+from tokenshard.kernels.fused_sampler import SamplerTables
 from tokenshard.kernels.interface import Draw, Filters
 from tokenshard.schema.arithmetic import cdiv
 
@@ -82,6 +83,10 @@ def _pick_tokens(
     tl.store(tokens + row, tl.where(total > 0, token, 0))
     tl.store(counts + row, tl.sum(tl.load(chunk_counts + row * chunks + each, each < chunks, 0)))
     tl.store(log_masses + row, log_mass(total))
+
+
+def fused_sampler(tables: SamplerTables, undrawable_ids: Tensor) -> None:
+    """A GPU splits each row over many programs, and a graph spares it the separate launches."""
 
 
 def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
