@@ -2,12 +2,14 @@ import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams
 from tokenshard.kernels import cpu
+from tokenshard.kernels.cpu import table
 from tokenshard.workers.worker import Worker
 
 PARAMS = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=2)
@@ -53,3 +55,23 @@ def test_an_update_is_recorded_again_only_if_it_changes_the_dtype(
         driver.update_weights(new, version="default")
         assert_same(driver.generate([[5, 6, 7]], PARAMS), expected)
     assert len(made) == recordings
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["recorded", "eager"])
+def test_the_last_layer_finishes_only_the_rows_that_are_read(checkpoint, monkeypatch, eager):
+    prompts, counts, run_table = [list(range(5, 25)), list(range(30, 45))], [], table.run
+    scored = SamplingParams(max_tokens=1, temperature=0, logprobs=2, prompt_logprobs=0)
+    expected = run(checkpoint, prompts, scored)
+
+    def counted(operations, parts, rows):
+        counts.append(rows)
+        run_table(operations, parts, rows)
+
+    with threaded_driver(checkpoint, enforce_eager=eager) as driver:
+        monkeypatch.setattr(table, "run", counted)
+        results = driver.generate(prompts, [replace(scored, prompt_logprobs=None), scored])
+    # The first prompt is read at its last row, and the second at all of its 15.
+    assert (counts[0], min(counts)) == (35, 16)
+    assert counts.count(16) > 1  # the end of the pass, besides the head
+    assert_same(results[0].outputs[0].logprobs, expected[0].outputs[0].logprobs)
+    assert_same(results[1].prompt_logprobs, expected[1].prompt_logprobs)

@@ -66,6 +66,8 @@ class Batch:
     row_starts: Tensor  # int64 [sequences + 1]: each sequence's first row, then the row count
     max_rows: int  # the most rows that one sequence has
     max_length: int  # greater than every position
+    # The ascending rows whose final hidden states are read. If it is empty, they all are.
+    read_rows: list[int] = field(default_factory=list)
     # What a backend works out once for all layers. So a batch serves one set of positions only.
     shared: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -231,6 +233,13 @@ class Kernels(LatentKernels, Protocol):
         """`function(x)`, as an operation that can be recorded. Collectives go through this.
 
         `function` treats rows alike and returns new activations [rows, width].
+        """
+
+    def keep_read_rows(self, batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]:
+        """The batch and activations, cut to `batch.read_rows` or, if a backend prefers, whole.
+
+        Later operations run on these rows alone. They need not be adjacent, so they can attend to
+        a cache but not advance a state. A replay looks at the list anew.
         """
 
     def prepare_linear(

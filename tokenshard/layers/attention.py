@@ -95,8 +95,18 @@ class PagedAttention:
         self._index = pool.add_layer(*(Field(shape, context.cache_dtype) for shape in shapes))
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        kernels, heads, pool = self._kernels, self._heads, self._pool
-        keys, values = pool.layer(self._index)
-        cache = KVCache(keys, values, pool.block_tables, pool.block_size)
-        queries = kernels.rope_and_cache(qkv, self._rotary, self._norm, heads, batch, cache)
-        return kernels.attention(queries, heads, batch, cache, self._window)
+        return self.attend(self.cache(qkv, batch), batch)
+
+    def cache(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Store the rows' keys and values, and return their queries."""
+        cache = self._kv_cache()
+        return self._kernels.rope_and_cache(
+            qkv, self._rotary, self._norm, self._heads, batch, cache
+        )
+
+    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
+        return self._kernels.attention(queries, self._heads, batch, self._kv_cache(), self._window)
+
+    def _kv_cache(self) -> KVCache:
+        keys, values = self._pool.layer(self._index)
+        return KVCache(keys, values, self._pool.block_tables, self._pool.block_size)

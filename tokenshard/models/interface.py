@@ -19,6 +19,7 @@ class Model(Protocol):
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Final hidden states [rows, hidden], from token ids [rows].
 
+        It may return just the rows that `Kernels.keep_read_rows` has kept.
         This is recorded, so it calls layers and does no arithmetic of its own.
         """
 

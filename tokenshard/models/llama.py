@@ -76,13 +76,17 @@ class Attention:
         if llama.head_norm:
             query, key = (context.vector(f"{name}.{part}_norm.weight", dim) for part in "qk")
             norm = HeadNorm(query, key, llama.norm_eps)
-        self._attend = PagedAttention(context, _state(window), self._qkv.heads, rotary, norm)
+        self._paged = PagedAttention(context, _state(window), self._qkv.heads, rotary, norm)
         self._out = RowParallelLinear(
             context, f"{name}.o_proj", heads * dim, hidden, llama.output_bias, unit=dim
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._out(self._attend(self._qkv(x), batch))
+    def cache(self, x: Tensor, batch: Batch) -> Tensor:
+        """Store the rows' keys and values, and return their queries."""
+        return self._paged.cache(self._qkv(x), batch)
+
+    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
+        return self._out(self._paged.attend(queries, batch))
 
 
 class DecoderLayer:
@@ -97,7 +101,8 @@ class DecoderLayer:
         multipliers: Multipliers,
     ) -> None:
         name, eps, window = f"model.layers.{index}", llama.norm_eps, llama.windows[index]
-        scale = multipliers.residual
+        self._is_last = index == len(llama.windows) - 1
+        self._kernels, scale = context.kernels, multipliers.residual
         incoming = scale if index else multipliers.embedding
         self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", hidden, eps, incoming)
         self._attention = Attention(context, f"{name}.self_attn", hidden, llama, rotary, window)
@@ -109,7 +114,10 @@ class DecoderLayer:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, residual = self._attention_norm(x, residual)
-        x, residual = self._mlp_norm(self._attention(x, batch), residual)
+        queries = self._attention.cache(x, batch)
+        if self._is_last:  # Most rows of a prompt are here only to leave their keys and values.
+            batch, (queries, residual) = self._kernels.keep_read_rows(batch, queries, residual)
+        x, residual = self._mlp_norm(self._attention.attend(queries, batch), residual)
         return self._mlp(x), residual
 
 

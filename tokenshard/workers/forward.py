@@ -10,7 +10,7 @@ a row the same bits whatever its neighbours, so the padding changes nothing.
 
 import bisect
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, Replay, Work
 from tokenshard.layers.context import Context
+from tokenshard.schema.plan import Readout
+from tokenshard.schema.speculation import Method
 from tokenshard.schema.workers import WorkerSetup
 
 # A larger step computes for so long that Python's share of it is negligible.
@@ -66,12 +68,38 @@ class Forward:
         self._tokens = torch.zeros(most, dtype=torch.int32, device=device)
         self._slots = torch.zeros(most, dtype=torch.int64, device=device)
         self._positions = torch.zeros_like(self._slots)
+        self._read_rows: list[int] = []
+        # Kept routes and an MTP layer read every row, whether or not it has a readout.
+        has_mtp = setup.draft is not None and setup.draft.method is Method.MTP
+        self._all_rows_are_read = config.enable_return_routed_experts or has_mtp
         self._row_starts = self._slots.new_zeros(most + 1)
         shape, dtype = (most, setup.spec.hidden_size), context.dtype
         self._hidden = [torch.zeros(shape, dtype=dtype, device=device)] if takes_hidden else []
 
-    def __call__(self, tokens: Tensor, batch: Batch, *hidden: Tensor) -> Tensor:
-        """Final hidden states [rows, hidden], which the next call may overwrite."""
+    def __call__(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        *hidden: Tensor,
+        readouts: Sequence[Readout] | None = None,
+    ) -> Tensor:
+        """Final hidden states [rows, hidden], which the next call may overwrite.
+
+        If `readouts` are given, the states of all other rows may be left at zero.
+        """
+        self._read_rows.clear()
+        if readouts is None or self._all_rows_are_read or batch.max_rows <= self._setup.decode_rows:
+            return self._run(tokens, batch, hidden)
+        read = {row for r in readouts for row in range(r.first_row, r.first_row + r.rows)}
+        self._read_rows += sorted(read) or [0]  # An empty list would stand for all rows.
+        states = self._run(tokens, dataclasses.replace(batch, read_rows=self._read_rows), hidden)
+        if len(states) == len(tokens):
+            return states
+        whole = states.new_zeros(len(tokens), states.shape[1])
+        whole[self._read_rows] = states
+        return whole
+
+    def _run(self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor]) -> Tensor:
         rows, self.padded = len(tokens), None
         if not self._replays or batch.max_rows > self._sequence_rows or rows > self.max_rows:
             return self._model(tokens, batch, *hidden)
@@ -104,6 +132,7 @@ class Forward:
             positions=self._positions[:rows],
             row_starts=self._row_starts[: rows + 1],
             max_rows=self._sequence_rows,
+            read_rows=self._read_rows,
             max_length=self._setup.max_model_len,
         )
 

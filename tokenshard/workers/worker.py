@@ -118,7 +118,7 @@ class Worker:
         grammars = self._grammars.begin_step(plan, self._settings, tokens, batch)
         watch.record("prepare")
 
-        hidden = self._forward(tokens, batch)
+        hidden = self._forward(tokens, batch, readouts=plan.readouts)
         routes = download_routes(self._routes, len(tokens), self._setup)
         watch.record("forward")
 

@@ -21,6 +21,7 @@ from tokenshard.kernels.cpu.rank import rank
 from tokenshard.kernels.cpu.recording import (
     REPLAYS_FEWER_ROWS,
     capturer,
+    keep_read_rows,
     reads_blocks,
     record,
     run_torch,
@@ -51,6 +52,7 @@ __all__ = [
     "gelu_mul",
     "index_candidates",
     "keep_best",
+    "keep_read_rows",
     "merge_partials",
     "multiply_heads",
     "next_rows",

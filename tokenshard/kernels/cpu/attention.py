@@ -23,7 +23,7 @@ from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
-_RUN_QUERIES = 96  # that share one read of the keys and values
+_RUN_QUERIES = 48  # that share one read of the keys and values, while their scores stay in L2
 _MIX_BLOCKS = 4  # of values in one tile: its sums stay in registers, and the blocks in L1
 _MAX_SCORES = 2**22  # that a thread holds at once; in longer contexts, fewer rows attend together
 _SCORE_MARGIN = 3 * _TILE_WIDTH  # past a row of scores, for tiles that overhang it

@@ -6,9 +6,10 @@ its row count when it runs, so one recording serves every step that fits its buf
 """
 
 import contextvars
+import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from tokenshard.kernels.cpu import memory, table
 from tokenshard.kernels.cpu.jit import threads
-from tokenshard.kernels.interface import Layer, Replay, Work
+from tokenshard.kernels.interface import Batch, Layer, Replay, Work
 
 REPLAYS_FEWER_ROWS = True
 
-_Step = Callable[[int], object]  # runs a part of a recording on this many rows
+_Step = Callable[[int], int]  # runs a part of a recording on some rows, and says how many go on
 _recorder: contextvars.ContextVar["_Recorder | None"] = contextvars.ContextVar(
     "recorder", default=None
 )
@@ -45,6 +46,15 @@ def launch(function: Any, rows: int, *operands: table.Operand) -> None:
 def run_torch(function: Layer, x: Tensor, width: int) -> Tensor:
     recorder = _recorder.get()
     return recorder.add_torch_call(function, x, width) if recorder else function(x)
+
+
+def keep_read_rows(batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]:
+    sources = batch.slots, batch.positions, *tensors
+    if recorder := _recorder.get():
+        slots, positions, *kept = recorder.add_selection(batch.read_rows, sources)
+    else:
+        slots, positions, *kept = (source[batch.read_rows or ...] for source in sources)
+    return dataclasses.replace(batch, slots=slots, positions=positions), kept
 
 
 def reads_blocks(width: int) -> bool:
@@ -70,7 +80,7 @@ def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
     return replays
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Recording:
     steps: list[_Step]
     output: Tensor
@@ -78,7 +88,7 @@ class _Recording:
 
     def __call__(self, rows: int) -> Tensor:
         for step in self.steps:
-            step(rows)
+            rows = step(rows)
         return self.output[:rows]
 
 
@@ -97,8 +107,28 @@ class _Recorder:
         self._end_table()
         out = self.buffers.take(len(x), width)
         source, target = (torch.from_numpy(self.buffers.alias(t.numpy())) for t in (x, out))
-        self._steps.append(lambda rows: target[:rows].copy_(function(source[:rows])))
+        self._steps.append(lambda rows: len(target[:rows].copy_(function(source[:rows]))))
         return out
+
+    def add_selection(self, chosen: list[int], sources: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the rows that `chosen` lists at that time, or else all, and go on with those."""
+        self._end_table()
+        outs = [
+            self.buffers.take(*x.shape) if x.ndim == 2 else torch.from_numpy(x.numpy().copy())
+            for x in sources
+        ]
+        pairs = [
+            [self.buffers.alias(x.numpy()) for x in pair]
+            for pair in zip(sources, outs, strict=True)
+        ]
+
+        def select(rows: int) -> int:
+            for source, target in pairs:
+                target[: len(chosen) or rows] = source[chosen or slice(rows)]
+            return len(chosen) or rows
+
+        self._steps.append(select)
+        return outs
 
     def finish(self, output: Tensor) -> _Recording:
         self._end_table()
@@ -107,7 +137,12 @@ class _Recorder:
     def _end_table(self) -> None:
         if self._table:
             operations, parts, self._table = np.array(self._table), threads(), []
-            self._steps.append(lambda rows: table.run(operations, parts, rows))
+            self._steps.append(functools.partial(_run_table, operations, parts))
+
+
+def _run_table(operations: np.ndarray, parts: int, rows: int) -> int:
+    table.run(operations, parts, rows)
+    return rows
 
 
 class _BufferPlan:

@@ -13,7 +13,13 @@ from tokenshard.kernels.cuda.latent_attention import attend_latents, finish_part
 from tokenshard.kernels.cuda.matmul import prepare_linear
 from tokenshard.kernels.cuda.penalties import penalise
 from tokenshard.kernels.cuda.rank import rank
-from tokenshard.kernels.cuda.recording import REPLAYS_FEWER_ROWS, capturer, record, run_torch
+from tokenshard.kernels.cuda.recording import (
+    REPLAYS_FEWER_ROWS,
+    capturer,
+    keep_read_rows,
+    record,
+    run_torch,
+)
 from tokenshard.kernels.cuda.rope import block_shapes, rope_and_cache
 from tokenshard.kernels.cuda.routing import add, route
 from tokenshard.kernels.cuda.runtime import reads_blocks
@@ -39,6 +45,7 @@ __all__ = [
     "gelu_mul",
     "index_candidates",
     "keep_best",
+    "keep_read_rows",
     "merge_partials",
     "multiply_heads",
     "next_rows",

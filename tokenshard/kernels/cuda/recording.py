@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import Capture, Layer, Replay, Work
+from tokenshard.kernels.interface import Batch, Capture, Layer, Replay, Work
 
 REPLAYS_FEWER_ROWS = False
 
@@ -71,6 +71,11 @@ def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
         torch.cuda.empty_cache()
         replays.append(capture(work))
     return replays
+
+
+def keep_read_rows(batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]:
+    """All rows stay: a graph fixes their count, and attention takes a sequence's rows in runs."""
+    return batch, list(tensors)
 
 
 def run_torch(function: Layer, x: Tensor, width: int) -> Tensor:
