@@ -92,10 +92,10 @@ def test_every_tiling_has_the_same_bits_split_or_not(kernels, monkeypatch):
         assert_same_bits(linear(x), expected)
 
 
-@pytest.mark.parametrize("inputs", [40, 1030], ids=["whole", "split"])
-def test_a_gated_product_has_the_bits_of_its_two_steps(typed_kernels, inputs):
+@pytest.mark.parametrize(("inputs", "outputs"), [(40, 128), (1030, 22)], ids=["whole", "split"])
+def test_a_gated_product_has_the_bits_of_its_two_steps(typed_kernels, inputs, outputs):
     kernels, dtype = typed_kernels
-    x, weight, bias = operands(3, inputs, 22, dtype)
+    x, weight, bias = operands(3, inputs, outputs, dtype)
     linear = kernels.prepare_linear(weight, bias, dtype)
     assert_same_bits(linear.silu_mul(x), kernels.silu_mul(linear(x)))
 

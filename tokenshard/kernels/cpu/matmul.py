@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.cpu import bfloat16, memory
-from tokenshard.kernels.cpu.elementwise import silu_mul
+from tokenshard.kernels.cpu.elementwise import activate, silu_mul
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
@@ -56,21 +56,31 @@ class PackedLinear:
         self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = activations(len(x), self._width)
-        scratch = activations(threads() * PANEL_ROWS, PANEL_WIDTH)
-        inputs = self._precision.inputs(x, self._depth)
-        arrays = out.numpy(), inputs, self._panels, self._bias, scratch.numpy()
-        launch(_matmul, len(x), *arrays, row_blocks(inputs))
-        return out
+        return self._multiply(x, halves=1)
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        return silu_mul(self(x))
+        if self._width % (2 * PANEL_WIDTH):  # One panel has columns of both halves.
+            return silu_mul(self(x))
+        return self._multiply(x, halves=2)
+
+    def _multiply(self, x: Tensor, halves: int) -> Tensor:
+        out = activations(len(x), self._width // halves)
+        inputs = self._precision.inputs(x, self._depth)
+        operands = out.numpy(), inputs, self._panels, self._bias, halves
+        launch(_matmul, len(x), *operands, tile_scratch(), row_blocks(inputs))
+        return out
 
     def fill(self, weight: Tensor) -> None:
         pack(weight, self._precision, into=self._panels)
 
     def unpack(self) -> Tensor:
         return unpack(self._panels)[: self._width, : self._depth].contiguous()
+
+
+def tile_scratch() -> np.ndarray:
+    """[threads, 2, PANEL_ROWS, PANEL_WIDTH]: room for the sums of a gate and an up projection."""
+    sums = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH)
+    return sums.numpy().reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
 
 
 def row_blocks(inputs: np.ndarray) -> np.ndarray:
@@ -135,31 +145,46 @@ def _matmul(
     x: np.ndarray,
     panels: np.ndarray,
     bias: np.ndarray,
+    halves: int,
     scratch: np.ndarray,
     blocks: np.ndarray,
 ) -> None:
-    width, tile = out.shape[1], scratch[part * PANEL_ROWS :]
+    """With two `halves`, the panels are a gate's and then an up projection's."""
+    count = len(panels) // halves
     tiles, tiles_per_block = cdiv(rows, PANEL_ROWS), blocks.shape[1] // PANEL_ROWS
-    own = share(len(panels), part, parts)
+    own, sums = share(count, part, parts), scratch[part]
     collide = x.shape[1] % _L1_STRIDE == 0 and min(rows, PANEL_ROWS) > _L1_WAYS
     for block in range(0, tiles, tiles_per_block):
         end = min(block + tiles_per_block, tiles)
         origin = rows * block // tiles
         source = x[origin:]
-        if collide and len(own) > 1:
+        if collide and halves * len(own) > 1:
             source = blocks[part]
             for row in range(origin, rows * end // tiles):
                 copy_row(source[row - origin], x[row])
         for panel in own:
             for index in range(block, end):
                 # Rows are dealt evenly: a last tile of a row or two would stall on its own sums.
-                start, stop = rows * index // tiles, rows * (index + 1) // tiles
-                panel_tile(tile, source[start - origin :], panels[panel], stop - start)
-                for offset in range(0, PANEL_WIDTH, LANES):
-                    column = panel * PANEL_WIDTH + offset
-                    lanes = first(width - column)
-                    for row in range(start, stop):
-                        sums = load(tile, (row - start) * PANEL_WIDTH + offset, ALL, 0.0)
-                        if len(bias):
-                            sums = sums + load(bias, column, lanes, 0.0)
-                        store(out, row * width + column, lanes, sums)
+                tile = share(rows, index, tiles)
+                for half in range(halves):
+                    weights = panels[half * count + panel]
+                    panel_tile(sums[half], source[tile.start - origin :], weights, len(tile))
+                _write(out[tile.start : tile.stop], sums[:halves], bias, panel * PANEL_WIDTH)
+
+
+@inlined
+def _write(out: np.ndarray, sums: np.ndarray, bias: np.ndarray, start: int) -> None:
+    """Add the bias to one tile of sums, or to a gate's and an up projection's, and store it."""
+    width = out.shape[1]
+    for column in range(start, min(start + PANEL_WIDTH, width), LANES):
+        lanes = first(width - column)
+        for row in range(len(out)):
+            value = load(sums[0, row], column - start, ALL, 0.0)
+            if len(bias):
+                value = value + load(bias, column, lanes, 0.0)
+            if len(sums) == 2:
+                up = load(sums[1, row], column - start, ALL, 0.0)
+                if len(bias):
+                    up = up + load(bias, width + column, lanes, 0.0)
+                value = activate(value, 0) * up
+            store(out[row], column, lanes, value)
