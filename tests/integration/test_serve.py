@@ -71,6 +71,7 @@ def test_the_command_of_vllm_users_returns_support_sets(server):
     assert_on_loopback(family(process.pid))
 
 
+@pytest.mark.slow  # tests/server and test_driver.py each show one half of this.
 def test_an_open_stream_outlives_a_rank_with_the_same_bits(server):
     _, client = server
     outputs = {"logprobs": 2, "prompt_logprobs": 1, "return_sample_logits": True}

@@ -3,6 +3,7 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
+from tests.kernels.sweeps import sweep
 
 
 def stacks(experts, hidden, width, dtype):
@@ -17,8 +18,10 @@ def prepared(kernels, gate_up, down):
     )
 
 
-@pytest.mark.parametrize(
-    ("rows", "experts", "k"), [(0, 4, 2), (1, 1, 1), (9, 7, 3), (5, 20, 20), (6, 300, 8)]
+@sweep(
+    "rows, experts, k",
+    quick=[(0, 4, 2), (1, 1, 1), (9, 7, 3), (5, 20, 20)],
+    slow=[(6, 300, 8)],
 )
 @pytest.mark.parametrize("renormalise", [False, True])
 def test_routes_match_reference_and_ties_go_to_the_lower_id(kernels, rows, experts, k, renormalise):

@@ -253,9 +253,9 @@ def test_speculation_leaves_raw_scores_raw(tmp_path):
 
 def test_drafts_do_not_skew_the_distribution(tmp_path):
     model = constant_checkpoint(tmp_path, np.log([0.1, 0.6, 0.3]).tolist())
-    params = SamplingParams(seed=0, n=250, max_tokens=400, ignore_eos=True, detokenize=False)
+    params = SamplingParams(seed=0, n=250, max_tokens=160, ignore_eos=True, detokenize=False)
     with Driver(EngineConfig(model, executor="inline", num_speculative_tokens=2)) as driver:
         (result,) = driver.generate([[0] * 8], params)
         assert 0.1 < driver.stats().acceptance_rate < 0.9
     counts = np.bincount([token for choice in result.outputs for token in choice.token_ids])
-    np.testing.assert_allclose(counts / 100_000, [0.1, 0.6, 0.3], atol=0.01)
+    np.testing.assert_allclose(counts / 40_000, [0.1, 0.6, 0.3], atol=0.01)

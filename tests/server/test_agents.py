@@ -160,7 +160,10 @@ def test_a_call_that_is_cut_off_or_not_wanted_is_text(agent):
     assert "weather" in choice.message.content and not calls_of(choice)
 
 
-@pytest.mark.parametrize("tool_choice", ["required", TOOLS[0]], ids=["required", "named"])
+# The test of strict tools forces a named call too.
+@pytest.mark.parametrize(
+    "tool_choice", ["required", pytest.param(TOOLS[0], id="named", marks=pytest.mark.slow)]
+)
 def test_a_forced_call_fits_its_schema(agent, tool_choice):
     options = {"n": 2, "reasoning_effort": "none", "logit_bias": {EOS: 20}}
     for choice in agent.ask(tools=TOOLS, tool_choice=tool_choice, **options):
@@ -175,6 +178,9 @@ def test_a_strict_tool_is_enforced_while_text_stays_free(agent):
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     assert summary(*agent.ask("<think>a</think>No.", tools=strict)) == ("a", "No.", [], "length")
     (forced,) = agent.ask(tools=strict, tool_choice=TOOLS[0], reasoning_effort="none")
+    [(name, arguments)] = calls_of(forced)
+    assert (name, forced.finish_reason, forced.message.content) == ("weather", "stop", None)
+    jsonschema.validate(arguments, WEATHER)
     text = agent.tokenizer.decode(forced.token_ids[:-1])
     assert calls_of(*agent.ask(text, tools=strict)) == calls_of(forced)
     with pytest.raises(openai.BadRequestError, match="does not fit"):
