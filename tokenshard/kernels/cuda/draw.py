@@ -10,6 +10,7 @@ from tokenshard.kernels.cuda.bitmaps import WORD, pack_bits
 from tokenshard.kernels.cuda.keys import (
     CHUNK,
     CHUNK_WARPS,
+    blocks_reaching,
     load_row,
     log_mass,
     make_key,
@@ -30,6 +31,7 @@ def _mark_kept(
     cuts: tl.tensor,
     chunk_masses: tl.tensor,  # int64 [rows, chunks]
     chunk_counts: tl.tensor,  # int32 [rows, chunks]
+    maxima: tl.tensor,
     kept: tl.tensor,  # int32 [rows, words]
     stride: tl.int64,
     vocab: tl.int32,
@@ -38,11 +40,14 @@ def _mark_kept(
 ) -> None:
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids, cut = chunk * CHUNK + tl.arange(0, CHUNK), tl.load(cuts + row)
-    key = make_key(load_row(scores, row, ids, stride, vocab, UNIT), ids)
+    blocks = blocks_reaching(maxima, row, chunk, vocab, cut)
+    key = make_key(load_row(scores, row, ids, stride, vocab, UNIT, blocks), ids)
     word = chunk * (CHUNK // WORD) + tl.arange(0, CHUNK // WORD)
     tl.store(kept + row * words + word, pack_bits(key >= cut), word < words)
-    weight = mass(key, cut, tl.load(peaks + row), tl.load(temperatures + row))
-    tl.store(chunk_masses + row * tl.num_programs(1) + chunk, tl.sum(weight))
+    weight = tl.full((), 0, tl.int64)
+    if blocks != 0:
+        weight = tl.sum(mass(key, cut, tl.load(peaks + row), tl.load(temperatures + row)))
+    tl.store(chunk_masses + row * tl.num_programs(1) + chunk, weight)
     tl.store(chunk_counts + row * tl.num_programs(1) + chunk, tl.sum((key >= cut).to(tl.int32)))
 
 
@@ -109,6 +114,7 @@ def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
         _mark_kept,
         (rows, chunks),
         *shared,
+        selection.maxima,
         result.kept,
         scores.stride(0),
         vocab,

@@ -15,6 +15,8 @@ from tokenshard.kernels.interface import MASS_BITS
 
 CHUNK = tl.constexpr(4096)  # One program takes this many tokens of a row.
 CHUNK_WARPS = 8
+BLOCK = tl.constexpr(128)  # A chunk has 32 blocks, so a set of them is the bits of an int32.
+ALL_BLOCKS = tl.constexpr(-1)
 VECTOR = 4  # scores in the widest load
 
 INT32_MAX = tl.constexpr(0x7FFFFFFF)
@@ -65,6 +67,17 @@ def vector_rows(scores: Tensor) -> tuple[Tensor, int]:
 
 
 @triton.jit
+def blocks_reaching(
+    maxima: tl.tensor, row: tl.tensor, chunk: tl.tensor, vocab: tl.tensor, cut: tl.tensor
+) -> tl.tensor:
+    """The chunk's blocks that hold a key from `cut` up, given the best key of each block."""
+    blocks, bit = tl.cdiv(vocab, BLOCK), tl.arange(0, CHUNK // BLOCK)
+    block = chunk * (CHUNK // BLOCK) + bit
+    best = tl.load(maxima + row * blocks + block, block < blocks, BELOW_ALL)
+    return tl.sum((best >= cut).to(tl.int32) << bit)
+
+
+@triton.jit
 def load_row(
     scores: tl.tensor,
     row: tl.tensor,
@@ -72,10 +85,16 @@ def load_row(
     stride: tl.tensor,
     vocab: tl.tensor,
     UNIT: tl.constexpr,
+    blocks: tl.tensor = ALL_BLOCKS,
 ) -> tl.tensor:
-    """Ids past the vocabulary score minus infinity. `UNIT` is as `vector_rows` gives it."""
+    """Ids past the vocabulary, or outside these `blocks` of their chunk, score minus infinity.
+
+    `UNIT` is as `vector_rows` gives it.
+    """
     start = tl.multiple_of(scores + row * stride, 4 * UNIT)  # in bytes
-    return tl.load(start + ids, ids < vocab // UNIT * UNIT, -float("inf"))
+    bit = ids // BLOCK & (CHUNK // BLOCK - 1)
+    wanted = (tl.full((), blocks, tl.int32) >> bit & 1) != 0
+    return tl.load(start + ids, wanted & (ids < vocab // UNIT * UNIT), -float("inf"))
 
 
 @triton.jit
@@ -88,10 +107,11 @@ def load_scores(
     vocab: tl.tensor,
     masked: tl.tensor,
     UNIT: tl.constexpr,
+    blocks: tl.tensor = ALL_BLOCKS,
 ) -> tl.tensor:
     """Like `load_row`, and if `masked`, ids outside the bitmap score minus infinity too."""
     # A load under the bitmap's own mask could take only one score at a time.
-    score = load_row(scores, row, ids, stride, vocab, UNIT)
+    score = load_row(scores, row, ids, stride, vocab, UNIT, blocks)
     if masked:
         inside = load_bits(kept + row * ((vocab + WORD - 1) // WORD), ids, ids < vocab)
         score = tl.where(inside, score, -float("inf"))

@@ -1,15 +1,18 @@
 """Normalising rows, placing given tokens in them, and listing their best."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.keys import (
+    ABOVE_ALL,
     BELOW_ALL,
     CHUNK,
     CHUNK_WARPS,
     FIRST_FINITE,
+    blocks_reaching,
     first_key,
     key_token,
     load_scores,
@@ -24,6 +27,12 @@ from tokenshard.schema.arithmetic import cdiv
 TILE = tl.constexpr(1024)
 
 
+@triton.jit
+def _asked_token(asked: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+    token = tl.load(asked)
+    return tl.where(token < 0, vocab, token)
+
+
 @runtime.kernel()
 def _place_ids(
     scores: tl.tensor,
@@ -31,23 +40,30 @@ def _place_ids(
     stride: tl.int64,
     vocab: tl.int32,
     masked: tl.int32,
+    maxima: tl.tensor,
     asked: tl.tensor,  # int32 [rows, n]
     asked_scores: tl.tensor,  # float32 [rows, n]
     ranks: tl.tensor,  # int32 [rows, n], zeroed
     n: tl.int32,
     UNIT: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    key = make_key(load_scores(scores, kept, row, ids, stride, vocab, masked, UNIT), ids)
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    # Blocks that lie wholly below all the ids add to no rank, and need not be read.
+    lowest = tl.full((), ABOVE_ALL, tl.int64)
+    for column in range(n):
+        token = _asked_token(asked + row * n + column, vocab)
+        score = load_scores(scores, kept, row, token, stride, vocab, masked, 1)
+        lowest = tl.minimum(lowest, first_key(score))
+    blocks = blocks_reaching(maxima, row, chunk, vocab, lowest)
+    ids = chunk * CHUNK + tl.arange(0, CHUNK)
+    key = make_key(load_scores(scores, kept, row, ids, stride, vocab, masked, UNIT, blocks), ids)
     for column in range(n):
         at = row * n + column
-        token = tl.load(asked + at)
-        token = tl.where(token < 0, vocab, token)
+        token = _asked_token(asked + at, vocab)
         score = load_scores(scores, kept, row, token, stride, vocab, masked, 1)
         ahead = (key >= first_key(score)) & (ids < vocab)
         tl.atomic_add(ranks + at, tl.sum(ahead.to(tl.int32)), sem="relaxed")
-        tl.store(asked_scores + at, score, tl.program_id(1) == 0)
+        tl.store(asked_scores + at, score, chunk == 0)
 
 
 @runtime.kernel()
@@ -100,7 +116,7 @@ def rank(scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, 
         top_k=torch.full_like(temperature, k, dtype=torch.int64),
         top_p=torch.ones_like(temperature),
     )
-    selection = select(source, top_k_alone)
+    selection = select(source, top_k_alone, always_sum=True)
     result = Ranking(
         peak=selection.peaks,
         log_mass=scores.new_empty(rows),
@@ -113,6 +129,7 @@ def rank(scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, 
         _place_ids,
         source.grid if n else (0,),
         *source.arguments,
+        selection.maxima,
         ids,
         result.scores,
         result.ranks,

@@ -1,9 +1,9 @@
 """Finding where the filters cut each row, without sorting it. `keys.py` defines keys and cuts.
 
 One read of the scores finds the best key of each small block. Those give the row's peak and a floor
-that the cut cannot lie below. A second read lists the keys above the floor, usually a few hundred,
-and the cut is found by bisection among them. The list's order varies from run to run, but only
-integer sums, minima and maxima are taken from it.
+that the cut cannot lie below. The keys above the floor, usually a few hundred, are listed from the
+blocks that hold any, and the cut is found by bisection among them. The list's order varies from run
+to run, but only integer sums, minima and maxima are taken from it.
 """
 
 from dataclasses import dataclass
@@ -17,10 +17,12 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.keys import (
     ABOVE_ALL,
     BELOW_ALL,
+    BLOCK,
     CHUNK,
     CHUNK_WARPS,
     FIRST_FINITE,
     INT32_MAX,
+    blocks_reaching,
     first_key,
     key_score,
     load_scores,
@@ -30,7 +32,6 @@ from tokenshard.kernels.cuda.keys import (
 from tokenshard.kernels.interface import Filters
 from tokenshard.schema.arithmetic import cdiv
 
-BLOCK = tl.constexpr(128)
 SEARCH_TILE = tl.constexpr(2048)
 
 
@@ -62,7 +63,8 @@ class MaskedScores:
 class Selection:
     peaks: Tensor  # float32 [rows], as in Draw
     cuts: Tensor  # int64 [rows]: the filters keep the keys from this one up
-    masses: Tensor  # int64 [rows]: the mass that min_p alone would keep
+    maxima: Tensor  # int64 [rows, blocks]: the best key of each block
+    masses: Tensor  # int64 [rows]: the mass that min_p alone would keep, if it was summed
     candidates: Tensor  # int64 [rows, vocab]: with top_k on, every kept key and some others
     counts: Tensor  # int32 [rows]: how many candidates each row has
 
@@ -180,7 +182,11 @@ def _list_candidates(
     stride: tl.int64,
     vocab: tl.int32,
     masked: tl.int32,
+    maxima: tl.tensor,
+    always_sum: tl.int32,
     temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
     peaks: tl.tensor,
     cuts: tl.tensor,
     floors: tl.tensor,
@@ -189,13 +195,22 @@ def _list_candidates(
     counts: tl.tensor,
     UNIT: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    key = make_key(load_scores(scores, kept, row, ids, stride, vocab, masked, UNIT), ids)
-    weight = mass(key, tl.load(cuts + row), tl.load(peaks + row), tl.load(temperatures + row))
-    tl.atomic_add(masses + row, tl.sum(weight), sem="relaxed")
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    temperature = tl.load(temperatures + row)
+    cut, floor = tl.load(cuts + row), tl.load(floors + row)
+    # After top-k, top-p needs the mass of the candidates alone.
+    top_p_alone = (_top_k(top_ks, row, temperature) <= 0) & (tl.load(top_ps + row) < 1)
+    sums = (always_sum != 0) | top_p_alone
+    blocks = blocks_reaching(maxima, row, chunk, vocab, tl.where(sums, cut, floor))
+    if blocks == 0:
+        return
+    ids = chunk * CHUNK + tl.arange(0, CHUNK)
+    key = make_key(load_scores(scores, kept, row, ids, stride, vocab, masked, UNIT, blocks), ids)
+    if sums:
+        weight = mass(key, cut, tl.load(peaks + row), temperature)
+        tl.atomic_add(masses + row, tl.sum(weight), sem="relaxed")
 
-    chosen = (key >= tl.load(floors + row)).to(tl.int32)
+    chosen = (key >= floor).to(tl.int32)
     count = tl.sum(chosen)
     if count > 0:
         place = tl.atomic_add(counts + row, count, sem="relaxed") + tl.cumsum(chosen, 0) - 1
@@ -239,7 +254,8 @@ def _find_cuts(
     tl.store(cuts + row, cut)
 
 
-def select(scores: MaskedScores, filters: Filters) -> Selection:
+def select(scores: MaskedScores, filters: Filters, always_sum: bool = False) -> Selection:
+    """Summing a row's mass reads all of it again, so that is left out unless a filter needs it."""
     rows, vocab = scores.values.shape
     blocks = cdiv(vocab, BLOCK.value)
     peaks = scores.values.new_empty(rows)
@@ -273,7 +289,11 @@ def select(scores: MaskedScores, filters: Filters) -> Selection:
         _list_candidates,
         scores.grid,
         *source,
+        maxima,
+        int(always_sum),
         filters.temperature,
+        filters.top_k,
+        filters.top_p,
         peaks,
         cuts,
         floors,
@@ -298,4 +318,4 @@ def select(scores: MaskedScores, filters: Filters) -> Selection:
         vocab,
         num_warps=warps,
     )
-    return Selection(peaks, cuts, masses, candidates, counts)
+    return Selection(peaks, cuts, maxima, masses, candidates, counts)
