@@ -4,6 +4,7 @@ It needs no GPU. A call of torch counts as one launch, though a few, such as a s
 """
 
 import argparse
+import itertools
 import json
 import logging
 import math
@@ -27,6 +28,7 @@ ROWS, BLOCKS = 64, 1024
 MATMUL_ROWS = 1, 64, 65, 256
 GREEDY: dict[str, Any] = {"temperature": 0}
 SAMPLED: dict[str, Any] = {"top_k": 50, "top_p": 0.95, "logprobs": 5, "return_sampling_mask": True}
+MIXED = SAMPLED, SAMPLED | GREEDY, SAMPLED | {"top_k": 0}, GREEDY
 
 
 class Trace(NamedTuple):
@@ -34,8 +36,11 @@ class Trace(NamedTuple):
     graphs: list[list[Launch]]  # the launches of each graph that it replays, in order
 
 
-def trace(config: Config, ranks: int, rows: int, params: dict[str, Any]) -> Trace:
-    """Rank 0's fourth decode step, of sequences that all stay within their KV block."""
+def trace(config: Config, ranks: int, rows: int, *params: dict[str, Any]) -> Trace:
+    """Rank 0's fourth decode step, of sequences that take `params` in turn.
+
+    They all stay within their KV block.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         save_file({"model.norm.weight": torch.ones(1)}, Path(folder, "model.safetensors"))
@@ -43,8 +48,8 @@ def trace(config: Config, ranks: int, rows: int, params: dict[str, Any]) -> Trac
         model = prepare({"model": folder, "enable_prefix_caching": False, **sizes})
     scheduler = Scheduler(model.setup, BLOCKS, EngineStats(kv_blocks=BLOCKS))
     admission = Admission(model, scheduler.states.max_tokens)
-    for row in range(rows):
-        scheduler.add(admission.admit([row], SamplingParams(**params), str(row)))
+    for row, own in zip(range(rows), itertools.cycle(params)):
+        scheduler.add(admission.admit([row], SamplingParams(**own), str(row)))
     with fake_worker(model.setup, only_largest_graph=True) as (gpu, worker):
         worker.allocate_cache(BLOCKS)
         for _ in range(4):
@@ -61,7 +66,8 @@ def fewest_matmul_programs(config: Config, rows: int) -> int:
 
 
 def counts(config: Config) -> dict[str, dict[str, int]]:
-    steps = {"greedy": trace(config, 1, ROWS, GREEDY), "sampled": trace(config, 1, ROWS, SAMPLED)}
+    kinds = {"greedy": [GREEDY], "sampled": [SAMPLED], "mixed": MIXED}
+    steps = {name: trace(config, 1, ROWS, *params) for name, params in kinds.items()}
     tp1, tp8 = steps["greedy"], trace(config, 8, ROWS, GREEDY)
     return {
         "launches_outside_graphs": {name: len(step.outside) for name, step in steps.items()},

@@ -67,8 +67,42 @@ def test_replays_change_no_bit(checkpoint, replayed, shared, settings):
     assert len(set(replayed)) >= 3
 
 
+MASKED = {"return_sampling_mask": True}
+MIXES = {
+    "masks": [
+        {"temperature": 0} | MASKED,
+        {"top_k": 6} | MASKED,
+        {},
+        {"top_k": 3} | MASKED,
+        MASKED,
+    ],
+    "scores": [{"logprobs": 1}, SCORED, MASKED, SCORED | {"temperature": 0}, {"logprobs": 1}],
+    "processed": [
+        SCORED | {"logprobs_mode": "processed_logprobs", "temperature": row % 2} for row in range(5)
+    ],
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_requests_with_different_outputs_share_a_graph(checkpoint, replayed, monkeypatch, mix):
+    served, call = [], sampling_graphs.SamplingGraphs.__call__
+
+    def watched(self, plan):
+        records = call(self, plan)
+        if len(plan.chunks) == len(PROMPTS) and not plan.joins:
+            served.append(records is not None)
+        return records
+
+    monkeypatch.setattr(sampling_graphs.SamplingGraphs, "__call__", watched)
+    params = [replace(p, **own) for p, own in zip(requests(), MIXES[mix], strict=True)]
+    assert_same_as_eager(checkpoint, params, tensor_parallel_size=2, num_speculative_tokens=1)
+    assert served and all(served) and replayed
+
+
 @pytest.mark.parametrize(
-    "odd", [{"logit_bias": {9: 4.0}}, {"logprobs": 1}, {"return_sample_logits": True}], ids=str
+    "odd",
+    [{"logit_bias": {9: 4.0}}, {"logprob_token_ids": [4]}, {"return_sample_logits": True}],
+    ids=str,
 )
 def test_a_step_with_one_odd_request_is_not_replayed(checkpoint, replayed, odd):
     params = requests()

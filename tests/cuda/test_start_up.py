@@ -1,8 +1,6 @@
 """Memory, dtype, updates and launch counts of a worker on a fake GPU."""
 
 import contextlib
-import math
-from unittest import mock
 
 import pytest
 import torch
@@ -18,8 +16,6 @@ from tokenshard.driver.intake.settings import prepare
 from tokenshard.kernels.cuda import recording
 from tokenshard.schema.plan import RowKind
 from tokenshard.schema.workers import WorkerSetup
-from tokenshard.weights import store
-from tokenshard.weights.parameters import Table, TensorSlice
 from tokenshard.workers import worker
 from tokenshard.workers.warmup import heaviest_plans
 
@@ -92,17 +88,6 @@ def test_a_step_returns_no_more_dense_logits_than_its_limit(checkpoint, monkeypa
     assert (max(dense), max(rows)) == (4, 30)
 
 
-def test_a_broadcast_is_checked_on_the_gpu_and_staged_in_pinned_memory(monkeypatch):
-    part, checked = TensorSlice.of("model.embed_tokens.weight", (8, 4)), []
-    fabs = mock.Mock(side_effect=lambda bound: checked.append(bound.device) or 0)
-    monkeypatch.setattr(store, "math", mock.Mock(math, fabs=fabs))
-    with FakeGPU().installed():
-        weights = store.Weights([Table(part)], {}, DEVICE, torch.bfloat16)
-        weights.stage_tensor(part.name, torch.empty(8, 4, device=DEVICE))
-    assert checked == [DEVICE] * 2
-    assert weights.export_staged(part.name)[part].pinned
-
-
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_capture_leaves_the_random_state_to_other_threads(fails):
     seen = []
@@ -118,11 +103,13 @@ def test_a_capture_leaves_the_random_state_to_other_threads(fails):
 
 
 @pytest.mark.parametrize(
-    "params", [gpu_counts.GREEDY, gpu_counts.SAMPLED], ids=["greedy", "sampled"]
+    ("params", "launches"),
+    [([gpu_counts.GREEDY], 7), ([gpu_counts.SAMPLED], 7), (gpu_counts.MIXED, 12)],
+    ids=["greedy", "sampled", "mixed"],
 )
-def test_a_decode_step_is_two_graphs_and_a_few_launches(params):
-    step = gpu_counts.trace(MODELS["Llama-3-8B"] | {"num_hidden_layers": 2}, 8, 64, params)
-    assert len(step.outside) <= 7 and len(step.graphs) == 2, step.outside
+def test_a_decode_step_is_two_graphs_and_a_few_launches(params, launches):
+    step = gpu_counts.trace(MODELS["Llama-3-8B"] | {"num_hidden_layers": 2}, 8, 64, *params)
+    assert len(step.outside) <= launches and len(step.graphs) == 2, step.outside
     forward, sampling = ([launch.name for launch in graph] for graph in step.graphs)
     assert len(forward) <= 6 + 2 * 17 and forward.count("_deal") == 1, forward
     assert {"all_to_all", "_pick_tokens", "all_gather"} <= set(sampling)

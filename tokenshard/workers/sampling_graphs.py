@@ -1,9 +1,10 @@
 """The rest of a decode step as a second graph: the head, the exchange, the sampler and the gather.
 
-It serves a step whose forward pass was replayed, and in which every row draws a token and reports
-the same outputs. It reads the forward pass's own buffers, padding included, and finds each row's
-settings by its slot, so the host has nothing to give it. Which outputs requests will ask for is not
-known at start-up, so a graph is captured when a step first needs it.
+It serves a step whose forward pass was replayed, and in which every row draws a token. It reads the
+forward pass's own buffers, padding included, and finds each row's settings by its slot, so the host
+has nothing to give it. Which outputs requests will ask for is not known at start-up, so a graph is
+captured when a step first needs it. If they ask for different ones, the graph works out all of them
+for every row, and each row's own record is picked out afterwards.
 """
 
 from typing import NamedTuple
@@ -18,25 +19,25 @@ from tokenshard.decoding.interface import Decoder
 from tokenshard.kernels.interface import Capture, Replay
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
-from tokenshard.sampling.rows import Rows, Segment
-from tokenshard.sampling.sampler import BatchSampler, Sampled
+from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import Rules, SlotSettings
 from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.plan import RowKind, StepPlan
-from tokenshard.schema.records import WORD_BYTES, RowFormat
+from tokenshard.schema.records import RowFormat
 from tokenshard.schema.workers import WorkerSetup
 from tokenshard.workers.forward import Forward, PaddedRows
-from tokenshard.workers.readouts import record_words
+from tokenshard.workers.graph_outputs import GraphOutputs
 from tokenshard.workers.warmup import widest_recorded_settings
 
 MAX_GRAPHS = 256  # Further kinds of step run eagerly.
+MAX_FORMATS = 3  # So does a step with more, since each may cost a ranking of every row.
 
 
 class _Kind(NamedTuple):
     """All that decides what the sampler launches for rows without constraints."""
 
     bucket: int
-    format: RowFormat
+    formats: tuple[RowFormat, ...]
     penalised: bool
 
 
@@ -57,7 +58,7 @@ class SamplingGraphs:
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
         self._sharded = setup.config.enable_batch_sharded_sampling
         self._samplers = context.group if self._sharded else SoloGroup()
-        self._widest = Rules(widest_recorded_settings(), setup, context.device)
+        self._widest = GraphOutputs([Rules(widest_recorded_settings(), setup, context.device)])
         self._capture: Capture | None = None
         self._largest: Replay | None = None
         self._replays: dict[_Kind, Replay] = {}
@@ -66,17 +67,16 @@ class SamplingGraphs:
     def __call__(self, plan: StepPlan) -> Tensor | None:
         """The step's gathered records, or None if it is not one that a graph serves."""
         padded = self._forward.padded
-        if not self._capture or padded is None or not (rules := self._common_rules(plan)):
+        if not self._capture or padded is None or not (outputs := self._outputs_of(plan)):
             return None
-        kind = _Kind(len(padded.slots), rules.format(RowKind.SAMPLE), rules.penalised)
-        words = sum(chunk.rows for chunk in plan.chunks) * _words(rules)
-        # The next step overwrites the records, perhaps before these have reached the host.
+        kind = _Kind(len(padded.slots), outputs.formats, outputs.penalised)
+        rows = [chunk.rows for chunk in plan.chunks]
         if replay := self._replays.get(kind):
-            return replay(words).clone()
+            return outputs.pick(replay(sum(rows) * outputs.words), rows)
         if len(self._replays) == MAX_GRAPHS:
             return None
-        records = self._sample(padded, rules)[:words].clone()
-        self._replays[kind] = self._capture(lambda: self._sample(padded, rules))
+        records = outputs.pick(self._sample(padded, outputs), rows)
+        self._replays[kind] = self._capture(lambda: self._sample(padded, outputs))
         return records
 
     @torch.inference_mode()
@@ -89,7 +89,7 @@ class SamplingGraphs:
             zeros = torch.zeros(rows, dtype=torch.int64, device=context.device)
             hidden = zeros.new_zeros(rows, self._setup.spec.hidden_size, dtype=context.dtype)
             padded = PaddedRows(hidden, zeros + self._setup.config.max_num_seqs, zeros)
-            self._records = zeros.new_empty(rows * _words(self._widest), dtype=torch.int32)
+            self._records = zeros.new_empty(rows * self._widest.words, dtype=torch.int32)
             self._sample(padded, self._widest)
             self._largest = capture(lambda: self._sample(padded, self._widest))
             self._capture = capture
@@ -97,23 +97,24 @@ class SamplingGraphs:
     def drop_recordings(self) -> None:
         self._capture, self._largest, self._replays, self._records = None, None, {}, torch.empty(0)
 
-    def _common_rules(self, plan: StepPlan) -> Rules | None:
-        """Rules that make the sampler launch what all of the step's rows need, if any do."""
+    def _outputs_of(self, plan: StepPlan) -> GraphOutputs | None:
+        """What the step's graph must work out, if a graph can."""
         sampled = [(r.slot, r.rows) for r in plan.readouts if r.kind is RowKind.SAMPLE]
         if len(sampled) < len(plan.readouts) or sampled != [(c.slot, c.rows) for c in plan.chunks]:
             return None
         each = [self._settings.rules[slot] for slot, _ in sampled]
-        row_format = each[0].format(RowKind.SAMPLE)
+        if any(rules.constrained for rules in each):
+            return None
+        outputs = GraphOutputs(each)
         if (
-            row_format.direct.itemsize
-            or row_format.listed_by_id
-            or _words(each[0]) > _words(self._widest)
-            or any(r.format(RowKind.SAMPLE) is not row_format or r.constrained for r in each)
+            len(outputs.formats) > MAX_FORMATS
+            or outputs.words > self._widest.words
+            or any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
         ):
             return None
-        return max(each, key=lambda rules: rules.penalised)
+        return outputs
 
-    def _sample(self, padded: PaddedRows, rules: Rules) -> Tensor:
+    def _sample(self, padded: PaddedRows, outputs: GraphOutputs) -> Tensor:
         """Each rank takes a run of adjacent rows, so the gather leaves them in batch order."""
         group, rows = self._samplers, len(padded.slots)
         share = cdiv(rows, group.size)
@@ -123,14 +124,8 @@ class SamplingGraphs:
         if counts[group.rank]:
             own = span(counts, group.rank)
             history = self._decoder.history(padded.slots[own], padded.positions[own])
-            segment = Segment(rules, RowKind.SAMPLE, 0, len(logits))
-            [sampled] = self._sampler(logits, Rows([segment], history, self._setup.max_model_len))
-            assert isinstance(sampled, Sampled), "a backend with graphs has no fused sampler"
-            [mine] = record_words(sampled.columns, sampled.format.gathered)
+            sampled = self._sampler(logits, outputs.rows(history, self._setup.max_model_len))
+            mine = outputs.side_by_side(sampled)
         owners = OwnerPlan(group, range(group.size), [None] * group.size)
-        gathered = owners.gather(mine, [count * _words(rules) for count in counts])
+        gathered = owners.gather(mine, [count * outputs.words for count in counts])
         return self._records[: len(gathered)].copy_(gathered)
-
-
-def _words(rules: Rules) -> int:
-    return rules.format(RowKind.SAMPLE).gathered.itemsize // WORD_BYTES

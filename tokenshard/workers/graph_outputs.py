@@ -1,0 +1,90 @@
+"""How one sampling graph serves requests that ask for different outputs.
+
+A graph cannot know which row belongs to which request, so it gives every row a record in each of a
+few formats. The mask ends a record, and lists its ids first if they are few. So a record with a
+narrow mask, or with none, is the start of the same row's record with a wider one, and one format
+covers all the requests that are scored alike: greedy and sampled, whatever their `top_k`.
+"""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenshard.kernels.interface import History
+from tokenshard.kernels.transfer import upload
+from tokenshard.sampling.rows import Rows, Segment
+from tokenshard.sampling.sampler import Packed, Sampled
+from tokenshard.sampling.settings import Rules
+from tokenshard.schema.plan import RowKind
+from tokenshard.schema.records import RowFormat
+
+
+class GraphOutputs:
+    def __init__(self, sequences: Sequence[Rules]) -> None:
+        self._own = [rules.format(RowKind.SAMPLE) for rules in sequences]
+        self._rules = dict(zip(self._own, sequences, strict=True))
+        by_width = sorted(self._rules, key=lambda row: row.mask_bound)
+        widest = {_scoring(row): row for row in by_width}
+        self._covering = {row: widest[_scoring(row)] for row in by_width}
+        # In a fixed order, so that the same mix of requests finds its graph again.
+        self.formats = tuple(widest[scoring] for scoring in sorted(widest))
+        self.words = sum(row.words for row in self.formats)  # that the graph gives each row
+        self.penalised = any(rules.penalised for rules in sequences)
+
+    def rows(self, history: History, max_length: int) -> Rows:
+        """Rows that make the sampler launch whatever any of the sequences needs."""
+        segments = []
+        for row_format in self.formats:
+            rules = copy.copy(self._rules[row_format])
+            rules.penalised = self.penalised
+            segments.append(Segment(rules, RowKind.SAMPLE, 0, len(history.slots)))
+        return _OverlaidRows(segments, history, max_length)
+
+    @staticmethod
+    def side_by_side(outputs: Iterable[Sampled | Packed]) -> Tensor:
+        """int32 [rows * words], from what the sampler makes of `rows`."""
+        columns = []
+        for sampled in outputs:
+            assert isinstance(sampled, Sampled), "a backend with graphs has no fused sampler"
+            names = sampled.format.gathered.names or ()
+            columns += [sampled.columns[name].view(torch.int32) for name in names]
+        return torch.column_stack(columns).view(-1)
+
+    def pick(self, records: Tensor, rows: Sequence[int]) -> Tensor:
+        """Each row's own record, given how many `rows` each sequence has.
+
+        It is a copy, because the next step may overwrite `records` before they reach the host.
+        """
+        if len(self._rules) == 1:
+            return records[: sum(rows) * self.words].clone()
+        starts = itertools.accumulate((row.words for row in self.formats), initial=0)
+        offsets = dict(zip(self.formats, starts, strict=False))
+        places = [(offsets[self._covering[row]], row.words) for row in self._own]
+        offset, size = np.repeat(places, rows, axis=0).T
+        sources, targets = np.arange(len(size)) * self.words + offset, size.cumsum() - size
+        shifts, sizes = upload([sources - targets, size], np.int64, records.device)
+        total = int(size.sum())
+        index = torch.arange(total, device=records.device)
+        return records.index_select(0, index + shifts.repeat_interleave(sizes, output_size=total))
+
+
+class _OverlaidRows(Rows):
+    """Every segment spans all the rows, so the sampler draws once and reports in each format."""
+
+    def groups(self, key: Callable[[Segment], Any]) -> Iterator[tuple[Any, slice, Rows]]:
+        everything = slice(0, len(self.history.slots))
+        for value, segments in itertools.groupby(self.segments, key):
+            yield value, everything, dataclasses.replace(self, segments=list(segments))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scoring(row: RowFormat) -> str:
+    """A format's fields but for its mask, as a key that sorts."""
+    return repr(dataclasses.replace(row, mask_bound=0))
