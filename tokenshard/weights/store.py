@@ -1,8 +1,8 @@
 """Loads a rank's parameters, and replaces them all or not at all.
 
-An update is checked slice by slice wherever it arrives, and staged on the host. Committing writes
-each parameter into the memory that it already has, so the device never holds a second copy and a
-recorded forward pass stays valid.
+An update is checked and staged slice by slice wherever it arrives, as far as a GPU has room.
+Committing writes each parameter into the memory that it already has, so a recorded forward pass
+stays valid.
 """
 
 import math
@@ -18,6 +18,7 @@ from tokenshard.weights import experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.parameters import Parameter, TensorSlice
+from tokenshard.weights.staging import GPURoom, on_host
 
 
 class Weights:
@@ -39,6 +40,7 @@ class Weights:
         shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
         self._stacks = experts.stacked_shapes(shapes)
         self._staged: dict[TensorSlice, Tensor] = {}
+        self._room: GPURoom | None = None
         # These are on the host, and None while the device holds the weights.
         self._parked: dict[TensorSlice, Tensor] | None = {}
 
@@ -57,6 +59,11 @@ class Weights:
             for part in parts:
                 self._stage(part.name, part, checkpoint.read(part.name, part.shape, part.slices))
         checkpoint.check_all_read(self._aliases)
+
+    def offer_gpu_memory(self, size: int) -> None:
+        """Let the open update keep up to this many bytes of what arrives on the GPU there."""
+        if self._room is None and self.on_device:  # A sleeping engine leaves its GPU to others.
+            self._room = GPURoom(size)
 
     def stage_tensor(self, name: str, tensor: Tensor) -> None:
         """Keep a copy of this rank's slices of a whole tensor."""
@@ -101,17 +108,19 @@ class Weights:
     def export_staged(self, name: str) -> dict[TensorSlice, Tensor]:
         """A tensor's staged slices, which no later update will change."""
         may_become_parameter = self._device.type == "cpu"  # and then be written over in place
-        return {
-            part: self._staged[part].clone() if may_become_parameter else self._staged[part]
-            for part in self._parts.get(name, ())
-        }
+        export = Tensor.clone if may_become_parameter else on_host
+        return {part: export(self._staged[part]) for part in self._parts.get(name, ())}
 
     def stage_exported(self, part: TensorSlice, value: Tensor) -> None:
         """It takes the place of anything staged for that slice, and was checked before."""
         self._staged[part] = value.clone()
 
     def discard_staged(self) -> None:
-        self._staged = {}
+        self._staged, self._room = {}, None
+
+    def move_staged_to_host(self) -> None:
+        self._staged = {part: on_host(value) for part, value in self._staged.items()}
+        self._room = None
 
     def commit(self) -> bool:
         """Apply what is staged, and say whether every parameter stayed in its memory.
@@ -119,7 +128,7 @@ class Weights:
         One moves only on the CPU, which keeps weights in the dtype that they come in, when that
         dtype changes.
         """
-        staged, self._staged = self._staged, {}
+        staged, self._staged, self._room = self._staged, {}, None
         if self._parked is not None:
             self._parked |= staged
             return True
@@ -131,6 +140,7 @@ class Weights:
 
     def park(self, keep: bool) -> None:
         """Free the device, and `keep` the weights on the host or drop them."""
+        self.move_staged_to_host()
         parked = (self._parked or {}) if keep else {}
         for parameter in self._parameters:  # An `unpark` that ran out of memory has filled some.
             if keep and self.on_device:
@@ -149,16 +159,15 @@ class Weights:
         limit = torch.finfo(self._dtype).max
         if not all(math.fabs(bound) <= limit for bound in value.aminmax()):
             raise WeightUpdateError(f"{name} holds NaN, infinity or a value beyond {self._dtype}")
-        if value.is_cuda:  # Pinned memory crosses the bus several times as fast, both ways.
-            value = torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value)
-        if part in self._staged and not torch.equal(self._staged[part].float(), value.float()):
+        earlier = self._staged.get(part)
+        if earlier is not None and not torch.equal(earlier.to(value.device).float(), value.float()):
             tied = (
                 " (the model ties it to another tensor)"
                 if part.name in self._aliases.values()
                 else ""
             )
             raise WeightUpdateError(f"{name} was given two different values{tied}")
-        self._staged[part] = value
+        self._staged[part] = self._room.keep(value) if self._room else on_host(value)
 
     @torch.inference_mode()
     def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Tensor]) -> bool:

@@ -77,6 +77,16 @@ def bytes_in_use(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
+def unclaimed_bytes(
+    config: EngineConfig, device: torch.device, foreign_bytes: int, may_step: bool
+) -> int:
+    """Free GPU memory, less the rest of the engine's share if its steps may come to need that."""
+    free, total = torch.cuda.mem_get_info(device)
+    own = torch.cuda.memory_reserved(device) - foreign_bytes
+    claimed = max(total * config.gpu_memory_utilization - own, 0) if may_step else 0
+    return int(free - claimed - _GPU_MARGIN)
+
+
 def spare_bytes(config: EngineConfig, device: torch.device, foreign_bytes: int) -> int:
     """What this rank may spend on its KV cache. `foreign_bytes` were in use before it began.
 

@@ -1,6 +1,7 @@
 """What the driver does to a rank between steps: updating its weights, and freeing its memory."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec
 
@@ -9,7 +10,7 @@ import torch
 from tokenshard.collectives import broadcast
 from tokenshard.schema.errors import ConfigError, WeightUpdateError
 from tokenshard.schema.grammars import GrammarUpdate
-from tokenshard.schema.weight_transfer import HostTensor, WeightBroadcast
+from tokenshard.schema.weight_transfer import HostTensor, TransferContents, WeightBroadcast
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.host_tensors import from_host, to_host
 from tokenshard.weights.parameters import TensorSlice
@@ -39,6 +40,13 @@ def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
     return call
 
 
+def _largest_bytes(contents: TransferContents) -> int:
+    pairs = zip(contents.shapes, contents.dtype_names, strict=False)  # `receive` checks them.
+    return max(
+        (math.prod(shape) * (4 if name == "float32" else 2) for shape, name in pairs), default=0
+    )
+
+
 class Maintenance:
     """The driver runs these on every rank, through `Executor.call`."""
 
@@ -53,12 +61,14 @@ class Maintenance:
         rank: int,
         device: torch.device,
         timeout: float,
+        unclaimed_bytes: Callable[[bool], int],
     ) -> None:
         self._weights, self._states, self._draft_weights = weights, states, drafting.weights
         self._grammars = grammars
         forwards = [forward, drafting.forward] if drafting.forward else [forward]
         self._recorded: list[Forward | SamplingGraphs] = [*forwards, sampling_graphs]
         self.rank, self._device, self._timeout = rank, device, timeout
+        self._unclaimed_bytes = unclaimed_bytes
 
     @_refusable
     def stage_checkpoint(self, name: str, revision: str | None) -> None:
@@ -73,6 +83,10 @@ class Maintenance:
     @_refusable
     def stage_broadcast(self, source: WeightBroadcast) -> None:
         refusal = None
+        if self._device.type == "cuda":
+            # One whole tensor arrives while the last is still held.
+            room = self._unclaimed_bytes(self._states.num_blocks > 0)
+            self._weights.offer_gpu_memory(room - 2 * _largest_bytes(source.update_info))
         arriving = broadcast.receive(
             source.init_info, source.update_info, self._device, self._timeout
         )
@@ -106,6 +120,7 @@ class Maintenance:
 
     def discard_staged(self) -> None:
         self._weights.discard_staged()
+        self._return_staging_memory()
 
     def update_grammars(self, update: GrammarUpdate, wait: float) -> list[str]:
         """Unlike the other calls, this one may come while a step is in flight."""
@@ -114,6 +129,7 @@ class Maintenance:
     def commit_staged(self) -> None:
         if not self._weights.commit():
             self.drop_recordings()
+        self._return_staging_memory()
 
     def sleep(self, keep_weights: bool) -> None:
         self.drop_recordings()
@@ -135,6 +151,7 @@ class Maintenance:
 
     def wake_cache(self, num_blocks: int) -> str | None:
         self.drop_recordings()
+        self._weights.move_staged_to_host()  # An open update may lie in the cache's place.
         try:
             self._states.resize(num_blocks)
         except (RuntimeError, MemoryError):
@@ -151,3 +168,8 @@ class Maintenance:
     def drop_recordings(self) -> None:
         for part in self._recorded:
             part.drop_recordings()
+
+    def _return_staging_memory(self) -> None:
+        """torch would keep it from other processes, and the next update would find no room."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """One rank of the engine. It is a plain class: executors decide where it runs."""
 
+import functools
 import pkgutil
 from collections import deque
 from collections.abc import Sequence
@@ -103,6 +104,7 @@ class Worker:
             group.rank,
             device,
             config.step_timeout,
+            functools.partial(devices.unclaimed_bytes, config, device, self._foreign_bytes),
         )
         self._readouts: Readouts | None = None  # of the last step
         self._launched: deque[_Launched] = deque()
