@@ -1,9 +1,13 @@
 """The CPU's recordings: tables of operations with planned buffers."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from tokenshard.kernels import cpu
+from tokenshard.kernels.cpu import memory
 
 CPU, WIDTH = torch.device("cpu"), 40
 
@@ -76,3 +80,18 @@ def test_torch_arithmetic_that_a_replay_would_miss_is_refused():
     with pytest.raises(RuntimeError, match="mul cannot be recorded"):
         cpu.record([work], CPU)
     assert work().shape == (4, WIDTH)  # the failed recording has ended
+
+
+def test_small_weights_lie_in_order_in_one_array_that_goes_with_the_last_of_them():
+    def in_a_new_thread():
+        first, second = memory.floats(1000), memory.floats(3)
+        assert 4000 <= second.ctypes.data - first.ctypes.data < 4200
+        assert first.ctypes.data % 64 == second.ctypes.data % 64 == 0
+        arena = weakref.ref(first.base)
+        del first
+        assert arena() is second.base
+        del second
+        assert arena() is None
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(in_a_new_thread).result()
