@@ -18,12 +18,14 @@ import pytest
 
 from tests.checkpoints import TOKENIZER_SIZE, VOCAB, tiny_checkpoint
 from tests.compare import assert_same
+from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.hybrids import tiny_hybrid
 from tests.invariants import assert_complete_and_consistent
 from tests.latents import tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
+from tokenshard.schema.diffusion import REFUSED_PARAMS
 from tokenshard.schema.params import LogprobsMode
 from tokenshard.schema.records import ARRAY_FIELDS
 
@@ -39,6 +41,7 @@ MODELS = {  # each writes a tiny checkpoint
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
     "latent-experts": tiny_latent,
+    "diffusion": tiny_gemma,
 }
 # These only repeat kinds of layer that the other models have too.
 REPEATS = {"window", "experts", "hybrid"}
@@ -48,6 +51,12 @@ EXTENSIONS = {
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")
     ),
     "sampler": "tests.extensions:WithinTwo",
+}
+DIFFUSION = {"diffusion_config": CONVERGING | {"canvas_length": 7, "max_denoising_steps": 3}}
+# These follow from settings that a diffusion model refuses. Only extensions cause errors here.
+NOT_IN_DIFFUSION = {
+    *("accepted_drafts", "rejected_drafts", "grammars", "finish error", "error"),
+    *("sampling_mask", "sampling_logprobs"),
 }
 GRAMMARS = [
     {"json_object": True},
@@ -81,7 +90,7 @@ def context_parallel(rng, ranks):
     return {"tensor_parallel_size": ranks, "decode_context_parallel_size": size}
 
 
-def random_request(rng, stems, routed):
+def random_request(rng, stems, routed, refused=()):
     def ids(low, high):
         return rng.sample(range(TOKENIZER_SIZE), rng.randint(low, high))
 
@@ -130,6 +139,7 @@ def random_request(rng, stems, routed):
         ),
     }
     params = {name: value for name, (chance, value) in options.items() if rng.random() < chance}
+    params = {name: value for name, value in params.items() if name not in refused}
     if len(prompt) > 2 and rng.random() < 0.15:
         start = params["prompt_logprob_start"] = rng.randrange(len(prompt) - 1)
         params["prompt_logprob_token_ids"] = [[*ids(2, 2), -1] for _ in prompt[start + 1 :]]
@@ -171,7 +181,7 @@ def play(model, settings, requests, rng):
 
     with (
         ThreadPoolExecutor(len(requests)) as readers,
-        threaded_driver(model, before_step, **settings, **EXTENSIONS) as driver,
+        threaded_driver(model, before_step, **settings) as driver,
     ):
         while len(streams) < len(requests):  # a one-step request keeps the engine stepping
             driver.generate([[5]], SamplingParams(max_tokens=1))
@@ -232,7 +242,12 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
     drafters += [{"method": "mtp"}] if "hybrid" in name or "latent" in name else []
-    with threaded_driver(model, **PLAINEST, **EXTENSIONS, **keeps) as plain:
+    refused = ()
+    if name == "diffusion":
+        drafters, refused = [None], REFUSED_PARAMS
+        seen.update(NOT_IN_DIFFUSION)
+    keeps |= DIFFUSION if name == "diffusion" else EXTENSIONS
+    with threaded_driver(model, **PLAINEST, **keeps) as plain:
         for seed in itertools.count(first):
             # A short run goes on until it has met everything, or plainly never will.
             if seen["requests"] >= wanted + (PATIENCE if unseen(seen, routed) else 0):
@@ -241,7 +256,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
             stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (32, 49, 70)]
             requests, expected = [], []
             while len(requests) < PER_ENGINE:
-                candidate = random_request(rng, stems, routed)
+                candidate = random_request(rng, stems, routed, refused)
                 try:
                     expected += plain.generate([candidate[0]], candidate[1])
                 except InvalidRequestError:

@@ -166,7 +166,7 @@ def test_a_flag_without_effect_gets_one_line_unless_the_level_hides_it():
 
 def test_every_refusal_comes_in_one_run_and_only_typos_get_a_guess():
     err = parsed(
-        "M -pcp 2 --diffusion-config.canvas_length 8 --port 70000 --max-num-seqs 0 --api-key "
+        "M -pcp 2 --pooler-config.task embed --port 70000 --max-num-seqs 0 --api-key "
         "s3cret s4cret --disable-prefix-caching --expert-parallel-size 2 --data-paralel-size 2"
     )[2]
     assert "8 problems" in err and "cret" not in err

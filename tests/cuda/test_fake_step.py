@@ -13,7 +13,7 @@ from tests.ranks import threaded_driver
 from tokenshard import ConfigError, SamplingParams, decode, encode
 from tokenshard.schema.config import DType
 from tokenshard.schema.plan import StepPlan
-from tokenshard.workers import readouts, worker
+from tokenshard.workers import decoders, readouts
 
 SMALL = {"max_num_seqs": 12, "max_num_batched_tokens": 64, "max_logprobs": 20, "max_model_len": 80}
 HEAVY = SamplingParams(
@@ -85,7 +85,7 @@ def test_a_step_that_cannot_fit_is_refused_at_start_up(model, monkeypatch):
 
     with threaded_driver(model) as driver:
         setup = driver._engine.model.setup
-    monkeypatch.setattr(worker.BatchSampler, "__call__", run_out)
+    monkeypatch.setattr(decoders.BatchSampler, "__call__", run_out)
     config = msgspec.structs.replace(setup.config, enforce_eager=True, max_num_seqs=2)
     with (
         fake_worker(msgspec.structs.replace(setup, config=config)) as (_, rank),

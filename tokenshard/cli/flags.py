@@ -33,7 +33,7 @@ _LEVEL_VARIABLES = "TOKENSHARD_LOG_LEVEL", "VLLM_LOGGING_LEVEL"
 # The headings of --help. An engine setting that is not listed stands under "Engine".
 _HEADINGS = {
     "Model": """tokenizer served_model_name revision download_dir load_format hf_overrides
-        quantization trust_remote_code max_model_len""",
+        quantization trust_remote_code max_model_len diffusion_config""",
     "Requests": """seed generation_config override_generation_config return_sampling_mask
         logprobs_mode max_logprobs max_output_bytes enable_return_routed_experts logits_processors
         sampler""",

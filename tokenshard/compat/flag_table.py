@@ -115,7 +115,6 @@ TABLE: list[Works | Passes | Refused] = [
         "there are no embedding, reward or classifier heads; to score text, use prompt_logprobs",
         unless=("auto", "generate", "none"),
     ),
-    Refused("diffusion-config=", "diffusion models are not supported; use an autoregressive one"),
     Refused("enable-prompt-embeds", "prompts cannot be embeddings; send text or token ids"),
     Refused("omni mm-encoder-only", "only text is generated; leave it out"),
     Passes(
@@ -267,7 +266,7 @@ TABLE: list[Works | Passes | Refused] = [
     # Sampling and outputs
     Works("""
         max-logprobs= logprobs-mode= return-sampling-mask enable-return-routed-experts
-        logits-processors= speculative-config= num-speculative-tokens=
+        logits-processors= speculative-config= num-speculative-tokens= diffusion-config=
     """),
     Works("spec-method=", _becomes("speculative_config.method")),
     Works("spec-model= speculative-model=", _becomes("speculative_config.model")),

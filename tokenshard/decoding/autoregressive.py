@@ -1,8 +1,4 @@
-"""One token a step, or several where drafts turn out to equal the tokens that are drawn.
-
-Tokens and positions live on the device, because the driver plans a step before it has seen the
-last one: only the workers know which tokens were drawn and how many drafts were kept.
-"""
+"""One token a step, or several where drafts turn out to equal the tokens that are drawn."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,47 +8,43 @@ import torch
 from torch import Tensor
 
 from tokenshard.decoding.interface import Committed, Drafter
+from tokenshard.decoding.tokens import SlotTokens
 from tokenshard.kernels.interface import Batch, History, Kernels
-from tokenshard.kernels.tokens import SampledRows, TokenTable
+from tokenshard.kernels.tokens import SampledRows
 from tokenshard.kernels.transfer import upload
-from tokenshard.schema.plan import Chunk, Join, Readout, RowKind, StepPlan
+from tokenshard.schema.plan import Readout, RowKind, StepPlan
 from tokenshard.schema.reuse import LastResult
 from tokenshard.schema.workers import WorkerSetup
 
 
 class AutoregressiveDecoder:
+    feedback_words = 0
+
     def __init__(
         self, setup: WorkerSetup, kernels: Kernels, device: torch.device, drafter: Drafter | None
     ) -> None:
-        self._device, self._drafts = device, setup.config.num_speculative_tokens
-        self._kernels, self._drafter = kernels, drafter
-
-        def by_slot(*shape: int, dtype: torch.dtype) -> Tensor:
-            """The last slot belongs to the rows that pad a step."""
-            return torch.zeros(setup.config.max_num_seqs + 1, *shape, dtype=dtype, device=device)
-
-        self._tokens = by_slot(setup.max_model_len + self._drafts, dtype=torch.int32)
-        self._cursors = by_slot(dtype=torch.int64)
-        self._draft_counts = by_slot(dtype=torch.int32)
-        self._table = TokenTable(self._tokens, self._cursors, self._draft_counts, self._drafts)
-        self._prompt_lengths = by_slot(dtype=torch.int64)
-        self._places = torch.arange(1 + self._drafts, device=device)  # of a sequence's decode rows
-        self._forward_rows = LastResult(_forward_rows)
+        self._kernels, self._device, self._drafter = kernels, device, drafter
+        self._tokens = SlotTokens(setup, kernels, device)
+        self._table = self._tokens.table
+        self._draft_places = torch.arange(self._table.max_drafts, device=device)
         self._sampled_rows = LastResult(_sampled_rows)
 
     def inputs(self, plan: StepPlan) -> tuple[Tensor, Batch]:
         if plan.joins:
-            self._join(plan.joins)
-        slots, row_starts, max_rows = self._forward_rows(plan.chunks, self._device)
-        tokens, positions = self._kernels.next_rows(self._table, slots, row_starts)
-        return tokens, Batch(slots, positions, row_starts, max_rows, plan.max_length)
+            self._tokens.join(plan.joins)
+        return self._tokens.next_batch(plan)
 
     def history(self, slots: Tensor, positions: Tensor) -> History:
-        prompt_lengths = self._prompt_lengths.index_select(0, slots)
-        return History(self._tokens, slots, positions + 1, prompt_lengths)
+        return self._tokens.history(slots, positions + 1)
 
     def commit(
-        self, plan: StepPlan, batch: Batch, hidden: Tensor, records: Tensor, words: Sequence[int]
+        self,
+        plan: StepPlan,
+        batch: Batch,
+        hidden: Tensor,
+        records: Tensor,
+        words: Sequence[int],
+        feedback: Tensor | None,
     ) -> Committed | None:
         rows, row_count = self._sampled_rows(plan.readouts, words, self._device)
         # A sequence whose first row failed fails again in the step that is already planned.
@@ -71,28 +63,8 @@ class AutoregressiveDecoder:
         assert self._drafter is not None
         drafts, counts = self._drafter.propose(step)
         slots, lengths = step.history.slots, step.history.lengths
-        self._tokens[slots[:, None], lengths[:, None] + self._places[:-1]] = drafts
-        self._draft_counts[slots] = counts
-
-    def _join(self, joins: Sequence[Join]) -> None:
-        for join in joins:
-            self._tokens[join.slot, : len(join.tokens)] = upload(
-                join.tokens, np.int32, self._device
-            )
-        joined = [(join.slot, join.cached, join.prompt_length) for join in joins]
-        slots, cached, prompt_lengths = upload(np.transpose(joined), np.int64, self._device)
-        self._cursors[slots], self._prompt_lengths[slots] = cached, prompt_lengths
-        self._draft_counts.index_fill_(0, slots, 0)
-
-
-def _forward_rows(chunks: list[Chunk], device: torch.device) -> tuple[Tensor, Tensor, int]:
-    """The `slots`, `row_starts` and `max_rows` of a `Batch`."""
-    counts = np.array([chunk.rows for chunk in chunks])
-    starts = np.concatenate([[0], counts.cumsum()])
-    row_slots = np.repeat([chunk.slot for chunk in chunks], counts)
-    uploaded = upload(np.concatenate([row_slots, starts]), np.int64, device)
-    slots, row_starts = uploaded.split([len(row_slots), len(starts)])
-    return slots, row_starts, int(counts.max())
+        self._table.tokens[slots[:, None], lengths[:, None] + self._draft_places] = drafts
+        self._table.draft_counts[slots] = counts
 
 
 def _sampled_rows(

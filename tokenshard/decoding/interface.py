@@ -36,14 +36,23 @@ class Drafter(Protocol):
 class Decoder(Protocol):
     """It holds the sequences' tokens on the device, and never reads them on the host."""
 
-    def inputs(self, plan: StepPlan) -> tuple[Tensor, Batch]:
-        """The token ids [rows] and the batch of the plan's forward pass."""
+    feedback_words: int
+    """What it needs of each sampled row besides the record. Its sampler supplies them."""
+
+    def inputs(self, plan: StepPlan) -> tuple[Tensor, Batch, *tuple[Tensor, ...]]:
+        """The token ids [rows], the batch, and whatever else the model's forward pass takes."""
 
     def history(self, slots: Tensor, positions: Tensor) -> History:
         """What the sampler knows of the rows at these positions."""
 
     def commit(
-        self, plan: StepPlan, batch: Batch, hidden: Tensor, records: Tensor, words: Sequence[int]
+        self,
+        plan: StepPlan,
+        batch: Batch,
+        hidden: Tensor,
+        records: Tensor,
+        words: Sequence[int],
+        feedback: Tensor | None,
     ) -> Committed | None:
         """Take the new tokens from the gathered records, and mark the rows that do not count.
 

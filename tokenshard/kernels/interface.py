@@ -255,6 +255,17 @@ class Kernels(LatentKernels, Protocol):
     ) -> Tensor:
         """Add `scale * x` to `residual` in place, and return its norm times float32 `weight`."""
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Like `add_rms_norm` with no residual."""
+
+    def mix_rows(
+        self, x: Tensor, y: Tensor, factors: Tensor, batch: Batch, canvases: Canvases
+    ) -> Tensor:
+        """`a * x + b * y`. `factors` (float32 [4]) has a and b of causal rows, then of a canvas."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replace float32 `logits` by `cap * tanh(logits / cap)`."""
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up` for [rows, 2 * width], whose first half is the gate."""
 
@@ -278,6 +289,9 @@ class Kernels(LatentKernels, Protocol):
         `renormalise` over the chosen. `log` (int32 [rows or more, k]) gets a copy of the ids.
         With `sigmoid`, its scores take the place of the logits and of the softmax.
         """
+
+    def scale_routes(self, routes: Routes, scales: Tensor) -> None:
+        """Multiply each choice's weight by its expert's entry of float32 `scales`."""
 
     def prepare_experts_gate_up(
         self, weight: Tensor, experts: int, gelu: bool = False
@@ -401,6 +415,14 @@ class Kernels(LatentKernels, Protocol):
 
         `noise` is int64 [rows], read as unsigned. The token is the lowest kept id at which the mass
         summed in id order exceeds `noise * kept mass >> 64`.
+        """
+
+    def softmax(
+        self, scores: Tensor, temperature: Tensor, draw: Draw, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The probabilities [rows, vocab] behind an unfiltered draw, and their float32 entropy.
+
+        `temperature` (float64 [rows], positive) is the draw's, and `dtype` that of activations.
         """
 
     def rank(

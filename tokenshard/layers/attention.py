@@ -79,13 +79,14 @@ class GatedQKVParallelLinear:
 
 
 class PagedAttention:
-    """Norms and rotates queries and keys, caches keys and values, and attends causally."""
+    """Norms and rotates queries and keys, caches keys and values, and attends to the cache."""
 
     def __init__(
         self, context: Context, state: str, heads: Heads, rotary: Tensor, norm: HeadNorm | None
     ) -> None:
         """`state` names one of the model's `states`, whose window this layer has."""
         self._kernels, self._heads, self._rotary, self._norm = context.kernels, heads, rotary, norm
+        self._canvases = context.canvases
         self._pool = pool = context.pools[state]
         assert isinstance(pool.spec, Paged)
         self._window, shapes = (
@@ -105,7 +106,8 @@ class PagedAttention:
         )
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        return self._kernels.attention(queries, self._heads, batch, self._kv_cache(), self._window)
+        heads, cache = self._heads, self._kv_cache()
+        return self._kernels.attention(queries, heads, batch, cache, self._window, self._canvases)
 
     def _kv_cache(self) -> KVCache:
         keys, values = self._pool.layer(self._index)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenshard.collectives.columns import gather_columns, span, split
 from tokenshard.collectives.group import Group
-from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels.interface import Canvases, Kernels
 from tokenshard.layers.state import StatePool
 from tokenshard.schema.config import Numerics
 from tokenshard.weights.parameters import Parameter, TensorSlice, Vector
@@ -30,6 +30,7 @@ class Context:
     max_length: int
     pools: Mapping[str, StatePool]
     parameters: list[Parameter] = field(default_factory=list)
+    canvases: Canvases | None = None  # of a diffusion model
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
 

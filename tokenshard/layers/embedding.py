@@ -30,14 +30,20 @@ class Embedding:
 class LMHead:
     """Each rank computes the float32 logits of its slice of the vocabulary."""
 
-    def __init__(self, context: Context, weight: str, vocab: int, hidden: int) -> None:
+    def __init__(
+        self, context: Context, weight: str, vocab: int, hidden: int, soft_cap: float | None = None
+    ) -> None:
+        self._kernels, self._soft_cap = context.kernels, soft_cap
         self._group, self._widths = context.group, context.widths(vocab)
         mine = TensorSlice.of(weight, (vocab, hidden), context.own_columns(vocab))
         self._matrix = matrix(context, [mine], None, torch.float32)
 
     def __call__(self, hidden: Tensor, owned: list[int] | None) -> Tensor:
         """The whole rows of logits that this rank owns, given each rank's count, or else all."""
-        return to_owners(self._group, self._matrix(hidden), self._widths, owned)
+        logits = self._matrix(hidden)
+        if self._soft_cap:
+            self._kernels.soft_cap(logits, self._soft_cap)
+        return to_owners(self._group, logits, self._widths, owned)
 
     def argmax(self, hidden: Tensor) -> Tensor:
         """Each row's most likely token, as int32 [rows] on every rank."""

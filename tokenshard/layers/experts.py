@@ -41,6 +41,8 @@ class MixtureOfExperts:
         renormalise: bool,
         router: str = "gate",
         sigmoid: SigmoidScoring | None = None,
+        gelu: bool = False,
+        scales: str | None = None,
         shared_width: int = 0,
         gates_shared: bool = True,
     ) -> None:
@@ -48,6 +50,7 @@ class MixtureOfExperts:
 
         The router takes a softmax unless `sigmoid` is given. With a `shared_width`, every row also
         passes through a shared expert, which has a sigmoid gate of its own if `gates_shared`.
+        `scales` names a vector with a factor on each expert's output.
         """
         self._context, self._k, self._renormalise = context, routing.top_k, renormalise
         self._log = None if layer is None or context.routes is None else context.routes[layer]
@@ -71,15 +74,21 @@ class MixtureOfExperts:
         if sigmoid:
             bias = context.vector(f"{name}.{router}.e_score_correction_bias", routing.experts)
             self._sigmoid = SigmoidRouter(bias, sigmoid.groups, sigmoid.top_groups, sigmoid.scale)
-        self._gate_up = stack(kernels.prepare_experts_gate_up, gate_up)
+        self._gate_up = stack(
+            functools.partial(kernels.prepare_experts_gate_up, gelu=gelu), gate_up
+        )
+        self._scales = context.vector(f"{name}.{scales}", routing.experts) if scales else None
         self._down = stack(kernels.prepare_experts_down, [split.of(each, width) for each in names])
         self._shared = None
         if shared_width:
             self._shared = _SharedExpert(context, name, split, shared_width, gates_shared)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        logits = self._router(x if router_input is None else router_input)
         rule = self._k, self._renormalise, self._log, self._sigmoid
-        routes = self._context.kernels.route(self._router(x), *rule)
+        routes = self._context.kernels.route(logits, *rule)
+        if self._scales is not None:
+            self._context.kernels.scale_routes(routes, self._scales)
         inner = self._split.inputs(self._gate_up(x, routes), self._widths, self._k)
         mine = self._down(inner, routes)
         if self._shared:

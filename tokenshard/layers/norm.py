@@ -1,4 +1,4 @@
-"""The norm of the residual stream."""
+"""The RMS norms."""
 
 import torch
 from torch import Tensor
@@ -29,3 +29,13 @@ class RMSNorm:
             residual = self._kernels.run_torch(torch.zeros_like, x, x.shape[1])
         normed = self._kernels.add_rms_norm(x, residual, self._weight, self._eps, self._input_scale)
         return normed, residual
+
+
+class PlainRMSNorm:
+    """A norm that touches no residual stream. `weight` is its tensor's whole name."""
+
+    def __init__(self, context: Context, weight: str, size: int, eps: float) -> None:
+        self._kernels, self._weight, self._eps = context.kernels, context.vector(weight, size), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._weight, self._eps)

@@ -29,7 +29,7 @@ class StatePool:
 
     def __init__(self, spec: StateSpec, setup: WorkerSetup, device: torch.device) -> None:
         self.spec, self.block_size, self._device = spec, setup.config.block_size, device
-        columns = cdiv(setup.max_model_len, self.block_size) if isinstance(spec, Paged) else 1
+        columns = cdiv(setup.max_reserved_len, self.block_size) if isinstance(spec, Paged) else 1
         # The last slot belongs to the rows that pad a step, which write to a block of their own.
         slots = setup.config.max_num_seqs + 1
         self.block_tables = torch.zeros(slots, columns, dtype=torch.int32, device=device)

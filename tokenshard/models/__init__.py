@@ -2,6 +2,7 @@
 
 from tokenshard.models import (
     deepseek_v3,
+    diffusion_gemma,
     glm_moe_dsa,
     granite_moe,
     llama,
@@ -15,6 +16,7 @@ from tokenshard.models.interface import Family
 
 FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolves
     "deepseek_v3": deepseek_v3.FAMILY,
+    "diffusion_gemma": diffusion_gemma.FAMILY,
     "glm_moe_dsa": glm_moe_dsa.FAMILY,
     "granitemoe": granite_moe.FAMILY,
     "llama": llama.FAMILY,

@@ -108,10 +108,10 @@ def same_window(config: Any, window: int | None) -> list[int | None]:
     return [window] * config.num_hidden_layers
 
 
-def routing(config: Any, experts: int | None) -> Routing:
-    top_k = config.num_experts_per_tok
+def routing(config: Any, experts: int | None, top_k_key: str = "num_experts_per_tok") -> Routing:
+    top_k = getattr(config, top_k_key)
     if not 1 <= (top_k or 0) <= (experts or 0):
-        raise ValueError(f"num_experts_per_tok={top_k} cannot be chosen from {experts} experts")
+        raise ValueError(f"{top_k_key}={top_k} cannot be chosen from {experts} experts")
     if (experts or 0) > 2**16:
         raise ValueError(f"{experts} experts are not supported; up to {2**16} are")
     return Routing(config.num_hidden_layers, experts or 0, top_k)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from tokenshard.kernels.interface import Batch
+from tokenshard.kernels.interface import Batch, Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
 from tokenshard.schema.model import ModelSpec
@@ -22,6 +22,12 @@ class Model(Protocol):
         It may return just the rows that `Kernels.keep_read_rows` has kept.
         This is recorded, so it calls layers and does no arithmetic of its own.
         """
+
+
+class DiffusionModel(Model, Protocol):
+    """Its forward pass also takes each row's soft embedding from the last denoising step."""
+
+    soft_embedding: Layer  # from probabilities [rows, vocab] to float32 [rows, hidden]
 
 
 MTPLayer = Callable[[Tensor, Batch, Tensor], Tensor]

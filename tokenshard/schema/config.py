@@ -175,3 +175,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     decode_context_parallel_size: Annotated[
         Positive, doc("How many of the ranks split each sequence's latent cache: 1, 2, 4 or 8.")
     ] = 1
+    diffusion_config: Annotated[
+        dict[str, Any] | None,
+        doc("How a diffusion model denoises: canvas_length, max_denoising_steps, model_options."),
+    ] = None

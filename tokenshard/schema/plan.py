@@ -58,6 +58,7 @@ class RowKind(enum.IntEnum):
     PROMPT = 0  # scores the next prompt token
     SAMPLE = 1  # draws a token; rows after the first check drafts
     TRACE = 2  # treats the next token of a trace as drawn
+    CANVAS = 3  # denoises its own position; all rows give tokens, or none does
 
 
 class Readout(msgspec.Struct, array_like=True, gc=False):

@@ -20,6 +20,7 @@ from tokenshard.schema.probes import ProbeOutput
 from tokenshard.schema.workers import WorkerSetup
 
 WORD_BYTES = 4
+FEEDBACK = "feedback"  # a sampler's column that goes to every rank's decoder, and into no record
 
 
 class Status(enum.IntEnum):
@@ -30,6 +31,7 @@ class Status(enum.IntEnum):
     EMPTY = 4
     EXTENSION_FAULT = 5
     OUTSIDE_MASK = 6
+    UNSETTLED = 7  # the step settled no canvas
 
 
 class Route(enum.Enum):

@@ -20,6 +20,7 @@ class Paged(msgspec.Struct, frozen=True, tag=True):
 
     window: int | None = None  # a token reads only this many of the latest positions
     lookahead: int = 0  # a drafter writes this many positions past the last computed token
+    overrun: int = 0  # as in `Pace`
 
 
 class PerSequence(msgspec.Struct, frozen=True, tag=True):
@@ -54,7 +55,8 @@ def _blocks(state: Paged, num_blocks: int, longest_window: float, config: Engine
     """
     size = config.block_size
     if state.window and state.window < longest_window:
-        windows = config.max_num_seqs * (cdiv(state.window + state.lookahead, size) + 2)
+        held = state.window + state.lookahead + 2 * state.overrun
+        windows = config.max_num_seqs * (cdiv(held, size) + 2)
         num_blocks = min(num_blocks, windows + 2 * cdiv(config.max_num_batched_tokens, size))
     return num_blocks + cdiv(state.lookahead, size)
 

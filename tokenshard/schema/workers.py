@@ -3,7 +3,10 @@
 import msgspec
 
 from tokenshard.schema.config import EngineConfig
+from tokenshard.schema.diffusion import DiffusionConfig
 from tokenshard.schema.model import ModelSpec
+from tokenshard.schema.pace import Pace
+from tokenshard.schema.params import SamplingParams
 from tokenshard.schema.probes import ProbeSpec
 from tokenshard.schema.speculation import Method
 from tokenshard.schema.states import Paged, PerSequence, StateSpec
@@ -27,6 +30,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None  # the hub commit that the driver saw, so that every node loads the same
     max_model_len: int
     undrawable_ids: list[int]  # the head has them and the tokenizer does not
+    diffusion: DiffusionConfig | None = None
     probe: ProbeSpec | None = None
     draft: DraftSetup | None = None
     replica: int = 0
@@ -34,9 +38,11 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def states(self) -> dict[str, StateSpec]:
         """The state of the model and of its drafter, with room for drafts, by pool."""
-        drafts = self.config.num_speculative_tokens
+        drafts, overrun = self.config.num_speculative_tokens, self.pace.overrun
         states: dict[str, StateSpec] = {
-            name: state if isinstance(state, Paged) else PerSequence(drafts)
+            name: msgspec.structs.replace(state, overrun=overrun)
+            if isinstance(state, Paged)
+            else PerSequence(drafts)
             for name, state in self.spec.states.items()
         }
         # A drafter also runs the token before the newest again, so it looks one further back.
@@ -46,14 +52,30 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
         return states
 
     @property
+    def pace(self) -> Pace:
+        if self.diffusion:
+            return Pace.canvas_by_canvas(self.diffusion.canvas_length)
+        return Pace.token_by_token(self.config.num_speculative_tokens)
+
+    def check_decodable(self, params: SamplingParams) -> None:
+        """Raises InvalidRequestError for settings that this way of decoding cannot honour."""
+        if self.diffusion:
+            self.diffusion.check(params)
+
+    @property
+    def max_reserved_len(self) -> int:
+        """The most positions that a sequence may have state for."""
+        return self.max_model_len + self.pace.overrun
+
+    @property
     def decode_rows(self) -> int:
         """The most rows that one sequence needs in a decode step."""
-        return 1 + self.config.num_speculative_tokens
+        return self.pace.rows
 
     @property
     def max_dense_rows(self) -> int:
         """The most rows of a step that return their logits, which dwarf all other outputs."""
-        return 256
+        return max(256, self.decode_rows)
 
     @property
     def samplers(self) -> int:

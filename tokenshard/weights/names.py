@@ -27,6 +27,9 @@ _RENAMES = [
     (r"^(model\.language_model|language_model(\.model)?)\.(?=embed_tokens|layers|norm)", "model."),
     (r"^language_model\.(?=lm_head\.)", ""),  # these two are the text model inside a wrapper
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # the decoder, saved without its head
+    # DiffusionGemma's encoder and decoder are one stack of layers, but for a scalar in each.
+    (r"^model\.encoder\.language_model\.(.*)\.layer_scalar$", r"model.\1.encoder_layer_scalar"),
+    (r"^model\.(decoder|encoder\.language_model)\.", "model."),
     # Granite's files have older names than transformers gives its tensors in memory.
     (r"(?<=\.block_sparse_moe\.)input_linear\.weight$", "experts.gate_up_proj"),
     (r"(?<=\.block_sparse_moe\.)output_linear\.weight$", "experts.down_proj"),
@@ -35,6 +38,7 @@ _RENAMES = [
 _UNUSED = [
     r"^(v_head|value_head)\.",
     r"^(model\.)?visual\.",  # Images are refused, so a vision tower never runs.
+    r"^model\.encoder\.(vision_tower|embed_vision)\.",
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",

@@ -48,7 +48,7 @@ class Forward:
         setup: WorkerSetup,
         takes_hidden: bool = False,
     ) -> None:
-        """`model` is a `Model`, or if it `takes_hidden`, an `MTPLayer`."""
+        """`model` is a `Model`, or if it `takes_hidden`, an `MTPLayer` or a `DiffusionModel`."""
         kernels, device = context.kernels, context.device
         self._model, self._kernels, self._setup, self._device = model, kernels, setup, device
         config = setup.config
@@ -133,7 +133,7 @@ class Forward:
             row_starts=self._row_starts[: rows + 1],
             max_rows=self._sequence_rows,
             read_rows=self._read_rows,
-            max_length=self._setup.max_model_len,
+            max_length=self._setup.max_reserved_len,
         )
 
     def _work(self, bucket: int) -> Work:

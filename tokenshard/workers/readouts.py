@@ -20,7 +20,7 @@ from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
 from tokenshard.schema.plan import RowKind, StepPlan
-from tokenshard.schema.records import WORD_BYTES
+from tokenshard.schema.records import FEEDBACK, WORD_BYTES
 
 TILE_ROWS = 256  # of whole logits rows on a rank at once, which bounds the memory of long prompts
 
@@ -51,6 +51,7 @@ class Records(NamedTuple):
 
     gathered: list[Tensor]
     direct: list[Tensor]
+    feedback: list[Tensor]
     faults: list[tuple[int, int, str]]  # as in `StepResult`
 
 
@@ -110,6 +111,15 @@ class Readouts:
         """Every rank's records in batch order, by one padded all-gather."""
         return self._owners.gather(_joined((tile.gathered for tile in tiles), device), self.words)
 
+    def gather_feedback(
+        self, tiles: Sequence[Records], words: int, device: torch.device
+    ) -> Tensor | None:
+        """The same for the `words` of each sampled row that only the decoder reads."""
+        if not words:
+            return None
+        sizes = [r.rows * words * (r.kind is not RowKind.PROMPT) for r in self._readouts]
+        return self._owners.gather(_joined((tile.feedback for tile in tiles), device), sizes)
+
     def direct(self, tiles: Sequence[Records], device: torch.device) -> Tensor:
         """The records that this rank alone sends to the driver, in batch order."""
         mine = _joined((tile.direct for tile in tiles), device)
@@ -147,7 +157,7 @@ class Readouts:
 
 def pack(tile: Tile, outputs: Iterable[Sampled | Packed], probed: dict[str, Tensor]) -> Records:
     """Put the outputs of each of a tile's rows side by side, as its format says."""
-    records, start = Records([], [], []), 0
+    records, start = Records([], [], [], []), 0
     faults: dict[int, str] = {}
     for sampled in outputs:
         if isinstance(sampled, Packed):
@@ -158,6 +168,8 @@ def pack(tile: Tile, outputs: Iterable[Sampled | Packed], probed: dict[str, Tens
         columns = sampled.columns | {name: values[where] for name, values in probed.items()}
         records.gathered.extend(record_words(columns, sampled.format.gathered))
         records.direct.extend(record_words(columns, sampled.format.direct))
+        if FEEDBACK in columns:
+            records.feedback.append(columns[FEEDBACK].view(-1))
         faults |= sampled.faults
     if faults:
         rows = [(r.item, r.start + place) for r in tile.readouts for place in range(r.rows)]

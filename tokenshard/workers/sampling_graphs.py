@@ -19,12 +19,12 @@ from tokenshard.decoding.interface import Decoder
 from tokenshard.kernels.interface import Capture, Replay
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
-from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import Rules, SlotSettings
 from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.plan import RowKind, StepPlan
 from tokenshard.schema.records import RowFormat
 from tokenshard.schema.workers import WorkerSetup
+from tokenshard.workers.decoders import RowSampler
 from tokenshard.workers.forward import Forward, PaddedRows
 from tokenshard.workers.graph_outputs import GraphOutputs
 from tokenshard.workers.warmup import widest_recorded_settings
@@ -52,7 +52,7 @@ class SamplingGraphs:
         head: LMHead,
         decoder: Decoder,
         settings: SlotSettings,
-        sampler: BatchSampler,
+        sampler: RowSampler,
     ) -> None:
         self._setup, self._context, self._forward, self._head = setup, context, forward, head
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
@@ -83,7 +83,8 @@ class SamplingGraphs:
     def record(self) -> None:
         """Capture the largest graph, only so that its memory is measured and all others fit it."""
         context, rows = self._context, self._forward.max_rows
-        if self._capture or self._setup.config.enforce_eager:
+        # A canvas has so many rows that launching its sampler from Python costs little.
+        if self._capture or self._setup.config.enforce_eager or self._setup.diffusion:
             return
         if capture := context.kernels.capturer(context.device):
             zeros = torch.zeros(rows, dtype=torch.int64, device=context.device)

@@ -20,11 +20,13 @@ _EVERY_KERNEL = SamplingParams(
 
 def warmup_plans(setup: WorkerSetup) -> list[StepPlan]:
     """Steps that reach every kernel on every rank, so that no real step waits to compile."""
-    readouts = [Readout(0, RowKind.SAMPLE, 0, 1, owner, 0) for owner in range(setup.samplers)]
+    kind, rows = setup.pace.kind, setup.pace.unit
+    readouts = [Readout(0, kind, 0, rows, owner, 0) for owner in range(setup.samplers)]
+    join = _join_at_canvas if setup.diffusion else _join
     # Without a constraint, a fused sampler or a graph may take the separate kernels' place.
     constrained = msgspec.structs.replace(_EVERY_KERNEL, allowed_token_ids=[0])
     return [
-        _plan([_join(0, params)], [Chunk(0, 1)], readouts, max_length=2)
+        _plan([join(0, params)], [Chunk(0, rows)], readouts, max_length=rows + 1)
         for params in (_EVERY_KERNEL, constrained)
     ]
 
@@ -70,11 +72,29 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
         ]
         return _plan(joins, chunks, scored + sampled, setup.max_model_len)
 
+    if setup.diffusion:
+        sampled.clear()  # Its tokens come from canvases alone.
+        return [plan(RowKind.PROMPT), _heaviest_canvases(setup, params, dense)]
     return [plan(RowKind.PROMPT), plan(RowKind.TRACE)]
 
 
-def _join(slot: int, params: SamplingParams) -> Join:
-    return Join(slot, [0], prompt_length=1, cached=0, seed=0, settings=_settings(params))
+def _heaviest_canvases(
+    setup: WorkerSetup, params: SamplingParams, dense: SamplingParams
+) -> StepPlan:
+    config, rows = setup.config, setup.pace.rows
+    slots = range(min(config.max_num_seqs, config.max_num_batched_tokens // rows))
+    dense_slots = setup.max_dense_rows // rows * setup.samplers
+    joins = [_join_at_canvas(slot, dense if slot < dense_slots else params) for slot in slots]
+    readouts = [Readout(s, RowKind.CANVAS, s * rows, rows, s % setup.samplers, 0) for s in slots]
+    return _plan(joins, [Chunk(slot, rows) for slot in slots], readouts, setup.max_reserved_len)
+
+
+def _join_at_canvas(slot: int, params: SamplingParams) -> Join:
+    return _join(slot, msgspec.structs.replace(params, return_sampling_mask=False), cached=1)
+
+
+def _join(slot: int, params: SamplingParams, cached: int = 0) -> Join:
+    return Join(slot, [0], prompt_length=1, cached=cached, seed=0, settings=_settings(params))
 
 
 def _settings(params: SamplingParams) -> SequenceSettings:

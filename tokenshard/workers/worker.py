@@ -9,13 +9,10 @@ from typing import NamedTuple
 import torch
 
 from tokenshard.collectives.group import Group
-from tokenshard.decoding.autoregressive import AutoregressiveDecoder
-from tokenshard.decoding.interface import Decoder
 from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import Download
 from tokenshard.layers.context import Context
 from tokenshard.models import FAMILIES
-from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import SlotSettings
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.plan import StepPlan, StepResult
@@ -25,6 +22,7 @@ from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.names import model_names
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
+from tokenshard.workers.decoders import build_decoder, canvas_table
 from tokenshard.workers.drafting import build_drafting
 from tokenshard.workers.forward import Forward
 from tokenshard.workers.grammars import Grammars, StepGrammars
@@ -64,8 +62,9 @@ class Worker:
             activation_dtype(device, dtype),
             dtype,
             config.numerics,
-            setup.max_model_len,
+            setup.max_reserved_len,
             self._states.pools,
+            canvases=canvas_table(setup, device),
             routes=self._routes,
             dcp_size=config.decode_context_parallel_size,
         )
@@ -76,11 +75,12 @@ class Worker:
             with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:
                 self._weights.load(checkpoint)
 
-        self._forward = Forward(self._model, context, setup)
+        self._forward = Forward(self._model, context, setup, takes_hidden=bool(setup.diffusion))
         drafting = build_drafting(setup, context, self._model)
-        self._decoder: Decoder = AutoregressiveDecoder(setup, kernels, device, drafting.drafter)
         self._settings = SlotSettings(setup, device)
-        self._sampler = BatchSampler(kernels, self._settings, setup, device)
+        self._decoder, self._sampler = build_decoder(
+            setup, context, self._model, self._settings, drafting.drafter
+        )
         self._grammars = Grammars(setup.spec.vocab_size, device)
         self._sampling_graphs = SamplingGraphs(
             setup,
@@ -116,11 +116,11 @@ class Worker:
         self._settings.update(plan.left, plan.joins)
         self._states.grant(plan.grants)
         self._states.copy(plan.restores)
-        tokens, batch = self._decoder.inputs(plan)
+        tokens, batch, *conditioning = self._decoder.inputs(plan)
         grammars = self._grammars.begin_step(plan, self._settings, tokens, batch)
         watch.record("prepare")
 
-        hidden = self._forward(tokens, batch, readouts=plan.readouts)
+        hidden = self._forward(tokens, batch, *conditioning, readouts=plan.readouts)
         routes = download_routes(self._routes, len(tokens), self._setup)
         watch.record("forward")
 
@@ -132,9 +132,10 @@ class Worker:
             tiles = readouts.exchange(plan, hidden, self._model.head, batch, self._decoder)
             sampled = [self._sample(tile, grammars, watch) for tile in tiles]
             records = readouts.gather(sampled, self._device)
+        feedback = readouts.gather_feedback(sampled, self._decoder.feedback_words, self._device)
         watch.record("gather")
 
-        committed = self._decoder.commit(plan, batch, hidden, records, readouts.words)
+        committed = self._decoder.commit(plan, batch, hidden, records, readouts.words, feedback)
         self._states.copy(plan.copies)
         if committed:
             self._decoder.propose(committed)

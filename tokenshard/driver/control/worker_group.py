@@ -227,7 +227,7 @@ def _first(refusals: list[str | None]) -> str | None:
 
 def _count_blocks(setup: WorkerSetup, workers: list[WorkerInfo]) -> int:
     config = setup.config
-    per_sequence = cdiv(setup.max_model_len, config.block_size)
+    per_sequence = cdiv(setup.max_reserved_len, config.block_size)
     affordable = min(worker.max_kv_blocks for worker in workers)
     blocks = config.num_kv_blocks or min(affordable, config.max_num_seqs * per_sequence)
     if not blocks:
@@ -238,7 +238,7 @@ def _count_blocks(setup: WorkerSetup, workers: list[WorkerInfo]) -> int:
     if blocks < per_sequence:
         logger.warning(
             "the KV cache holds %d tokens, under max_model_len %d; longer requests are refused",
-            blocks * config.block_size,
+            max(0, blocks * config.block_size - setup.pace.overrun),
             setup.max_model_len,
         )
     return blocks

@@ -58,6 +58,7 @@ class Admission:
             raise InvalidRequestError("request_id must be a string", "request_id")
         request_id = uuid.uuid4().hex if request_id is None else request_id
         params = _read_params(params)
+        self._model.setup.check_decodable(params)
         limit, setting = self._max_length, "max_model_len"
         if params.truncate_prompt_tokens is not None:
             limit, setting = max(limit, _LONGEST_TO_TRUNCATE), "the limit for truncating of"

@@ -15,6 +15,7 @@ from tokenshard.driver.intake.model_files import ModelFiles
 from tokenshard.driver.intake.tokenizer import Tokenizer
 from tokenshard.sampling import extensions
 from tokenshard.schema.config import Device, EngineConfig, ExecutorKind
+from tokenshard.schema.diffusion import DiffusionConfig
 from tokenshard.schema.errors import ConfigError
 from tokenshard.schema.fields import check_fields
 from tokenshard.schema.model import ModelSpec
@@ -88,6 +89,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         template = config.chat_template, config.default_chat_template_kwargs
         tokenizer = attempt(overrides.with_chat_template, tokenizer, *template)
         generation = attempt(overrides.generation_config, config, files.generation_config) or {}
+        diffusion = attempt(DiffusionConfig.parse, config, files.spec, generation)
     if problems or not files or not speculation:
         raise ConfigError.listing(problems)
 
@@ -101,6 +103,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         revision=revision,
         max_model_len=config.max_model_len or files.spec.max_positions,
         undrawable_ids=tokenizer.missing_ids(files.spec.vocab_size) if tokenizer else [],
+        diffusion=diffusion,
     )
     setup = msgspec.structs.replace(setup, draft=find_draft(speculation, setup, tokenizer))
     eos = {*files.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ())}

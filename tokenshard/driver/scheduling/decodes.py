@@ -27,7 +27,7 @@ class Decodes:
 
     def _reserve(self, step: Step, running: RunningSequence) -> bool:
         """Give a decoding sequence room for its next step, if that takes no preemption."""
-        tokens, to_compute = running.planned + self._rows, running.sequence.max_length - 1
+        tokens, to_compute = running.planned + self._rows, running.sequence.max_planned
         if not running.reserved or tokens > to_compute:
             return False
         if not self._states.reserve(step.plan, running.slot, tokens):

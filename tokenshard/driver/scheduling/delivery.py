@@ -21,7 +21,7 @@ _FAILURES = {
 class Outcome(NamedTuple):
     """Where a step went otherwise than planned."""
 
-    unkept_rows: dict[RunningSequence, int]  # of drafts that were rejected or never made
+    unkept_rows: dict[RunningSequence, int]  # that were planned to give tokens, and gave none
     not_finite: set[RunningSequence]
 
 
@@ -62,7 +62,7 @@ def deliver(
         statuses, good, error = words[start + STATUS_WORD : end : stride].tolist(), rows, None
         if any(statuses):
             good = next(row for row, status in enumerate(statuses) if status)
-            if statuses[good] not in (Status.REJECTED, Status.UNUSED):
+            if statuses[good] not in (Status.REJECTED, Status.UNUSED, Status.UNSETTLED):
                 cause = _FAILURES.get(Status(statuses[good])) or faults[i, good]
                 error = f"{cause} (at {_place(sequence, readout, good)})"
             if statuses[good] == Status.NOT_FINITE:
@@ -81,8 +81,9 @@ def deliver(
                 for failed in request.choices if is_prompt else [choice]:
                     failed.finish(FinishReason.ERROR, error)
 
-        if rows > 1 and readout.kind is RowKind.SAMPLE:
+        if good < rows:
             outcome.unkept_rows[running] = rows - good
+        if rows > 1 and readout.kind is RowKind.SAMPLE:
             stats.draft_tokens += rows - 1 - statuses.count(Status.UNUSED)
             stats.accepted_draft_tokens += max(0, good - 1)
     return outcome

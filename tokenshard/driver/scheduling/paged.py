@@ -26,7 +26,7 @@ class _BlockTable:
 class PagedState:
     def __init__(self, name: str, spec: Paged, size: int, setup: WorkerSetup) -> None:
         self._name, self._window, self._block_size = name, spec.window, setup.config.block_size
-        self._lookahead, self._max_length = spec.lookahead, setup.max_model_len
+        self._lookahead, self._max_length = spec.lookahead, setup.max_reserved_len
         if self._window and spec.lookahead:
             self._window += 1  # A drafter runs the last computed token again.
         self._step_tokens = setup.config.max_num_batched_tokens
@@ -34,10 +34,11 @@ class PagedState:
         self._tables: dict[int, _BlockTable] = {}  # by slot
         # A sequence of any length fits if the pool holds its window and two steps in flight.
         self._capacity = size * self._block_size - spec.lookahead
-        spare = self._capacity - self._block_size - (self._window or sys.maxsize) + 1
+        usable = max(0, self._capacity - spec.overrun)
+        spare = usable - self._block_size - (self._window or sys.maxsize) + 1
         self._sliding_chunk = spare // 2
         slides = self._sliding_chunk >= setup.decode_rows
-        self.max_tokens = setup.max_model_len if slides else self._capacity
+        self.max_tokens = setup.max_model_len if slides else usable
 
     def match(self, hashes: Sequence[bytes]) -> int:
         """Only the blocks that the next token would read must be cached."""

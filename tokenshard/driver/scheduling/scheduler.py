@@ -1,7 +1,7 @@
 """Decides what runs in each step. It holds no tensors, and never needs the last step's result.
 
 A step may still be in flight when the next is planned, so the plan reserves rows and state for the
-case in which every draft is kept.
+case in which every row of that step gives a token.
 """
 
 import itertools
@@ -26,7 +26,7 @@ from tokenshard.schema.workers import WorkerSetup
 class Scheduler:
     def __init__(self, setup: WorkerSetup, num_blocks: int, stats: EngineStats) -> None:
         self._config, self._stats = setup.config, stats
-        self._samplers, self._decode_rows = setup.samplers, setup.decode_rows
+        self._samplers, self._pace = setup.samplers, setup.pace
         self._max_dense_rows = setup.max_dense_rows
         self.states = StateManager(setup, num_blocks)
         keeps_routes = setup.config.enable_return_routed_experts
@@ -45,7 +45,8 @@ class Scheduler:
         self._interrupted: dict[Sequence, int] = {}  # their lengths when the cache was forgotten
 
     def add(self, request: Request) -> None:
-        self._sequences[request] = [Sequence(request, choice) for choice in request.choices]
+        overrun = self._pace.overrun
+        self._sequences[request] = [Sequence(request, each, overrun) for each in request.choices]
         self._slots[request] = set()
         if self.grammars.add(request):
             self.enqueue(request)
@@ -66,7 +67,7 @@ class Scheduler:
 
     def plan(self, in_flight: Iterable[Step]) -> Step | None:
         """The next step: running sequences first, oldest first, then as many new ones as fit."""
-        step, preemptions = Step(self._samplers), self._stats.preemptions
+        step, preemptions = Step(self._samplers, self._pace.kind), self._stats.preemptions
         prefilled, oldest_first = [], iter(list(self.running.values()))
         while running := self._decodes.schedule(step, oldest_first):
             if running.is_current and self._advance(step, running):
@@ -144,17 +145,16 @@ class Scheduler:
     def _advance(self, step: Step, running: RunningSequence) -> bool:
         """Schedule as many of a sequence's next rows as fit. True if they complete its prefill."""
         start, decoding = running.planned, running.planned >= running.known
-        to_compute = running.sequence.max_length - 1  # The last token is never run.
+        to_compute = running.sequence.max_planned
         if decoding:
-            wanted = self._decode_rows
+            fewest, wanted = self._pace.unit, self._pace.rows
         else:
-            wanted = (
-                self.states.chunk_end(running.slot, start, min(running.known, to_compute)) - start
-            )
+            end = self.states.chunk_end(running.slot, start, min(running.known, to_compute))
+            fewest, wanted = 1, end - start
         rows = min(wanted, self._config.max_num_batched_tokens - step.rows, to_compute - start)
         if (first_dense := running.first_dense_position) is not None:
             rows = min(rows, max(first_dense - start, 0) + self._max_dense_rows - step.dense_rows)
-        if rows <= 0 or not self._reserve(step, running, start + rows):
+        if rows < fewest or not self._reserve(step, running, start + rows):
             return False
         first_row = step.rows
         step.add(running, rows)
@@ -168,7 +168,7 @@ class Scheduler:
     def _read_out_prefill(
         self, step: Step, running: RunningSequence, first_row: int, start: int
     ) -> bool:
-        """Add the readouts of a chunk that begins at position `start`. True if it draws a token."""
+        """Add the readouts of a chunk that begins at position `start`. True if it is the last."""
         request, end = running.sequence.request, running.planned
 
         def score(kind: RowKind, low: int, high: int, origin: int) -> None:
@@ -185,7 +185,7 @@ class Scheduler:
         if running.traced_from is not None:
             score(RowKind.TRACE, running.traced_from, end, last_of_prompt)
         elif end == running.known:
-            step.sample(running, step.rows - 1, 1)
+            step.sample(running, step.rows - 1, self._pace.prefill_tokens)
             return True
         return False
 
@@ -214,9 +214,9 @@ class Scheduler:
                 continue  # It was forked just now, or will be once the prefill is complete.
             if any(key in prefilled for prefilled in pending):
                 return  # Its prompt will be in the prefix cache one step from now.
-            tokens = sequence.max_length - 1  # The last token is never run.
+            tokens = sequence.max_planned
             if not sequence.trace:
-                tokens = min(tokens, sequence.length)
+                tokens = min(tokens, sequence.length + self._pace.overrun)
             hashes = self._reusable_hashes(sequence)
             if self._routes:
                 hashes = self._routes.match(hashes)
@@ -271,7 +271,7 @@ class Scheduler:
             running = self._join(step, child, parent.known)
             running.routes = parent.routes.fork(parent.known) if parent.routes else None
             step.add(running, 0)
-            step.sample(running, last_row, 1)
+            step.sample(running, last_row, self._pace.prefill_tokens)
 
     def _join(self, step: Step, sequence: Sequence, cached: int) -> RunningSequence:
         """Put a sequence into the next free slot, whose state holds its first `cached` tokens."""
@@ -303,7 +303,8 @@ class Scheduler:
     def _confirm_state(self, running: RunningSequence, end: int) -> None:
         """Its positions before `end` have been run. Cache the blocks that they fill for good."""
         sequence, size = running.sequence, self._config.block_size
-        computed = min(end, sequence.length - 1)  # The last token has not been run yet.
+        output_run = self._pace.tokens_run(len(sequence.choice.tokens))
+        computed = min(end, len(sequence.request.prompt) + output_run)
         if self._config.enable_prefix_caching:
             sequence.hash_blocks(computed // size, size)
         running.confirm_at = self.states.confirm(running.slot, computed, sequence.block_hashes)

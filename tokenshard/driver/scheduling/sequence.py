@@ -12,10 +12,11 @@ from tokenshard.driver.scheduling.block_pool import chain_hash, root_hash
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: Choice) -> None:
+    def __init__(self, request: Request, choice: Choice, overrun: int) -> None:
         self.request, self.choice = request, choice
         self.running: RunningSequence | None = None
         self.max_length = len(request.prompt) + choice.max_tokens
+        self.max_planned = self.max_length - 1 + overrun  # The last token is never run.
         self.trace = (request.params.trace_decode_token_ids or [])[: choice.max_tokens]
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
 

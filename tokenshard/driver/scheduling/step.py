@@ -11,7 +11,8 @@ from tokenshard.schema.plan import Chunk, Readout, RowKind, StepPlan
 
 
 class Step:
-    def __init__(self, samplers: int) -> None:
+    def __init__(self, samplers: int, kind: RowKind) -> None:
+        """`kind` is that of the readouts which give tokens."""
         self.plan = StepPlan(
             left=[],
             joins=[],
@@ -30,7 +31,7 @@ class Step:
         self.readers: list[RunningSequence] = []  # one for each of the plan's readouts
         self.record_words: list[int] = []  # the size of each readout's gathered records
         self.prefilled: set[Hashable] = set()  # fork keys of the prompts that the step completes
-        self._loads = [0] * samplers
+        self._loads, self._kind = [0] * samplers, kind
 
     @property
     def requests(self) -> list[Request]:
@@ -64,15 +65,16 @@ class Step:
         for turn, owner in enumerate(owners):
             loads[owner] += rows * len(range(turn, len(sequences), len(owners)))
         slots = tuple([running.slot for running in sequences])
-        chunks, readouts = _decode_rows(slots, rows, first_row, owners)
+        chunks, readouts = _decode_rows(self._kind, slots, rows, first_row, owners)
         plan.chunks += chunks
         plan.readouts += readouts
         self.readers += sequences
         self.record_words += [rows * running.record_words for running in sequences]
 
     def sample(self, running: RunningSequence, first: int, rows: int) -> None:
-        """Draw from these rows of the forward pass."""
-        self._read_out(running, RowKind.SAMPLE, first, rows, 0)
+        """Take tokens from these rows of the forward pass, if there are any."""
+        if rows:
+            self._read_out(running, self._kind, first, rows, 0)
 
     def score(self, running: RunningSequence, kind: RowKind, rows: range, index: int) -> None:
         """Spread prompt or trace rows over the ranks."""
@@ -97,10 +99,9 @@ class Step:
 
 @functools.lru_cache(maxsize=8)
 def _decode_rows(
-    slots: tuple[int, ...], rows: int, first_row: int, owners: tuple[int, ...]
+    kind: RowKind, slots: tuple[int, ...], rows: int, first_row: int, owners: tuple[int, ...]
 ) -> tuple[list[Chunk], list[Readout]]:
     """These stay the same from step to step, until a sequence joins or leaves."""
     places = zip(slots, itertools.count(first_row, rows), itertools.cycle(owners))
-    kind = RowKind.SAMPLE
     readouts = [Readout(slot, kind, first, rows, owner, 0) for slot, first, owner in places]
     return [Chunk(slot, rows) for slot in slots], readouts

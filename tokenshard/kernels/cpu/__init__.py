@@ -8,6 +8,7 @@ import torch
 
 from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
+from tokenshard.kernels.cpu.diffusion import mix_rows, rms_norm, scale_routes, soft_cap, softmax
 from tokenshard.kernels.cpu.draw import bitmap_ids, draw
 from tokenshard.kernels.cpu.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
 from tokenshard.kernels.cpu.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
@@ -54,6 +55,7 @@ __all__ = [
     "keep_best",
     "keep_read_rows",
     "merge_partials",
+    "mix_rows",
     "multiply_heads",
     "next_rows",
     "noise",
@@ -66,11 +68,15 @@ __all__ = [
     "rank",
     "reads_blocks",
     "record",
+    "rms_norm",
     "rope_and_cache",
     "route",
     "run_torch",
+    "scale_routes",
     "sigmoid_mul",
     "silu_mul",
+    "soft_cap",
+    "softmax",
 ]
 
 

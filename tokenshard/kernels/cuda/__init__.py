@@ -3,8 +3,15 @@
 from tokenshard.kernels.cuda.attention import attention
 from tokenshard.kernels.cuda.bitmaps import bitmap_ids
 from tokenshard.kernels.cuda.conv import causal_conv
+from tokenshard.kernels.cuda.diffusion import mix_rows, scale_routes, soft_cap, softmax
 from tokenshard.kernels.cuda.draw import draw, fused_sampler
-from tokenshard.kernels.cuda.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
+from tokenshard.kernels.cuda.elementwise import (
+    add_rms_norm,
+    gelu_mul,
+    rms_norm,
+    sigmoid_mul,
+    silu_mul,
+)
 from tokenshard.kernels.cuda.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cuda.gated_delta import gated_delta
 from tokenshard.kernels.cuda.indexer import index_candidates, keep_best
@@ -47,6 +54,7 @@ __all__ = [
     "keep_best",
     "keep_read_rows",
     "merge_partials",
+    "mix_rows",
     "multiply_heads",
     "next_rows",
     "noise",
@@ -59,9 +67,13 @@ __all__ = [
     "rank",
     "reads_blocks",
     "record",
+    "rms_norm",
     "rope_and_cache",
     "route",
     "run_torch",
+    "scale_routes",
     "sigmoid_mul",
     "silu_mul",
+    "soft_cap",
+    "softmax",
 ]

@@ -17,7 +17,7 @@ GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 @runtime.kernel("x", "residual", "weight", "out")
 def _add_rms_norm(
     x: tl.tensor,  # [blocks, rows, block_units * UNIT]
-    residual: tl.tensor,  # [rows, HIDDEN], as is `out`
+    residual: tl.tensor,  # [rows, HIDDEN], as is `out`; or None
     weight: tl.tensor,  # float32 [HIDDEN]
     out: tl.tensor,
     eps: tl.float32,
@@ -32,27 +32,41 @@ def _add_rms_norm(
     row, block = tl.program_id(0).to(tl.int64), block_units * UNIT
     at, skipped = row * HIDDEN + column, column // block * (tl.num_programs(0) - 1)
     total = tl.load(x + (row + skipped) * block + column, inside, 0.0).to(tl.float32) * SCALE
-    total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-    # Normalise the sum as it is stored, which is what the next layer will add to.
-    stored = total.to(residual.dtype.element_ty)
-    total = stored.to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + at, inside, 0.0).to(tl.float32)
+        # Normalise the sum as it is stored, which is what the next layer will add to.
+        stored = total.to(residual.dtype.element_ty)
+        total = stored.to(tl.float32)
     scale = tl.rsqrt(tl.sum(total * total) / HIDDEN + eps)
-    tl.store(residual + at, stored, inside)
+    if residual is not None:
+        tl.store(residual + at, stored, inside)
     tl.store(out + at, total * scale * tl.load(weight + column, inside), inside)
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
 ) -> Tensor:
-    rows, hidden = residual.shape
-    unit = runtime.block_unit(hidden)
-    out, updated = x.new_empty(rows, hidden), runtime.align(residual)
+    updated = runtime.align(residual)
+    out = _norm(x, updated, weight, eps, scale)
+    if updated is not residual:
+        # Unlike the method, the operator also runs on fake CUDA tensors in a CPU build of torch.
+        torch.ops.aten.copy_(residual, updated)
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _norm(x, None, weight, eps, 1.0)
+
+
+def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
+    rows, hidden = x.shape[-2], len(weight)
+    unit, out = runtime.block_unit(hidden), x.new_empty(rows, hidden)
     tile = triton.next_power_of_2(hidden)
     runtime.launch(
         _add_rms_norm,
         (rows,),
         runtime.align(x),
-        updated,
+        residual,
         runtime.align(weight),
         out,
         eps,
@@ -63,9 +77,6 @@ def add_rms_norm(
         TILE=tile,
         num_warps=min(max(tile // 512, 1), 16),
     )
-    if updated is not residual:
-        # Unlike the method, the operator also runs on fake CUDA tensors in a CPU build of torch.
-        torch.ops.aten.copy_(residual, updated)
     return out
 
 

@@ -1,0 +1,78 @@
+"""Layers that treat a canvas and causal rows differently, or that link denoising steps."""
+
+import torch
+from torch import Tensor
+
+from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.layers.context import Context
+from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.norm import PlainRMSNorm
+from tokenshard.schema.errors import ConfigError
+from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
+
+
+class _Mix:
+    """`a * x + b * y`, with `factors` a and b for causal rows, and then those for a canvas."""
+
+    def __init__(self, context: Context, factors: Tensor) -> None:
+        if context.canvases is None:
+            raise ConfigError("speculative_config: a diffusion model cannot be a draft model")
+        self._kernels, self._canvases, self._factors = context.kernels, context.canvases, factors
+
+    def __call__(self, x: Tensor, y: Tensor, batch: Batch) -> Tensor:
+        return self._kernels.mix_rows(x, y, self._factors, batch, self._canvases)
+
+
+class ScaledSum(_Mix):
+    """`(x + y) * scalar`, where causal rows and canvas rows each have a weight of their own."""
+
+    def __init__(self, context: Context, causal: str, canvas: str) -> None:
+        parts = [TensorSlice.of(name, (1,)) for name in (causal, causal, canvas, canvas)]
+        super().__init__(context, context.add(Vector(parts, context.device)).tensor)
+
+
+class SelfConditioning:
+    """Adds what the last step believed to a canvas's embeddings. Causal rows keep theirs."""
+
+    def __init__(self, context: Context, name: str, hidden: int, width: int, eps: float) -> None:
+        self._before = PlainRMSNorm(context, f"{name}.pre_norm.weight", hidden, eps)
+        self._mlp = GatedMLP(context, name, hidden, width, bias=False, gelu=True)
+        self._kernels, self._eps = context.kernels, eps
+        self._ones = torch.ones(hidden, device=context.device)
+        self._pick = _Mix(context, torch.eye(2, device=context.device).view(-1))
+
+    def __call__(self, embedded: Tensor, beliefs: Tensor, batch: Batch) -> Tensor:
+        total = self._kernels.run_torch(torch.clone, embedded, embedded.shape[1])
+        signal = self._mlp(self._before(beliefs))
+        conditioned = self._kernels.add_rms_norm(signal, total, self._ones, self._eps)
+        return self._pick(embedded, conditioned, batch)
+
+
+def soft_embedding(context: Context, weight: str, vocab: int, hidden: int) -> Matrix:
+    """From probabilities [rows, vocab] to their weighted embeddings, as float32 [rows, hidden].
+
+    Every rank holds the whole table. A canvas's owner can then take the product alone, and sends
+    the others a hidden state for each row, where it would otherwise send all its probabilities.
+    """
+    whole = TensorSlice.of(weight, (vocab, hidden))
+    return context.add(Matrix([whole], lambda table: _Transposed(context.kernels, table)))
+
+
+class _Transposed:
+    """`x @ weight`, where a `Linear` is `x @ weight.T`."""
+
+    def __init__(self, kernels: Kernels, weight: Tensor) -> None:
+        self._kernels = kernels
+        self._linear = kernels.prepare_linear(weight.T.contiguous(), None, torch.float32)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear(x)
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        return self._kernels.silu_mul(self(x))
+
+    def fill(self, weight: Tensor) -> None:
+        self._linear.fill(weight.T.contiguous())
+
+    def unpack(self) -> Tensor:
+        return self._linear.unpack().T.contiguous()

@@ -1,0 +1,44 @@
+"""Chooses a rank's way of decoding. The rest of the step is the same for all of them."""
+
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import torch
+
+from tokenshard.decoding.autoregressive import AutoregressiveDecoder
+from tokenshard.decoding.denoising import DenoisingSampler
+from tokenshard.decoding.diffusion import DiffusionDecoder
+from tokenshard.decoding.interface import Decoder, Drafter
+from tokenshard.kernels.interface import Canvases
+from tokenshard.layers.context import Context
+from tokenshard.models.interface import DiffusionModel, Model
+from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
+from tokenshard.sampling.settings import SlotSettings
+from tokenshard.schema.workers import WorkerSetup
+
+RowSampler = Callable[..., Iterator[Sampled | Packed]]
+"""It is called as a `BatchSampler` is."""
+
+
+def canvas_table(setup: WorkerSetup, device: torch.device) -> Canvases | None:
+    """What a diffusion decoder writes before each step, and the model's layers read."""
+    if setup.diffusion is None:
+        return None
+    starts = torch.full((setup.config.max_num_seqs + 1,), -1, device=device)
+    return Canvases(starts, setup.diffusion.canvas_length)
+
+
+def build_decoder(
+    setup: WorkerSetup,
+    context: Context,
+    model: Model,
+    settings: SlotSettings,
+    drafter: Drafter | None,
+) -> tuple[Decoder, RowSampler]:
+    kernels, device = context.kernels, context.device
+    if setup.diffusion is None:
+        sampler = BatchSampler(kernels, settings, setup, device)
+        return AutoregressiveDecoder(setup, kernels, device, drafter), sampler
+    decoder = DiffusionDecoder(setup, context, settings.seeds)
+    soft_embedding = cast(DiffusionModel, model).soft_embedding
+    return decoder, DenoisingSampler(setup, context, settings, decoder, soft_embedding)
