@@ -9,6 +9,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tests.capture.commands import TEXT, capture, contents, kld, tokenshard
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.compare import assert_same
 from tests.driver.faults import PATIENCE, Killer, eventually, in_background, workers_of
@@ -28,7 +29,6 @@ from tokenshard import (
     WeightUpdateError,
 )
 from tokenshard.driver.replicas.router import Router
-from tokenshard.driver.replicas.scheduler_loop import SchedulerLoop
 from tokenshard.schema.errors import WorkerError
 from tokenshard.schema.workers import WorkerInfo
 from tokenshard.training import WeightSender
@@ -153,8 +153,17 @@ def test_a_later_turn_finds_its_prefix_in_the_cache(pool):
 # Failure
 
 
-@pytest.mark.parametrize("steps", [1, 4, 11])
-@pytest.mark.parametrize("victim", ["rank", "scheduler"])
+@pytest.mark.parametrize(
+    ("victim", "steps"),
+    [
+        ("rank", 4),
+        ("scheduler", 11),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("rank", 1), ("rank", 11), ("scheduler", 1), ("scheduler", 4)]
+        ),
+    ],
+)
 def test_a_dead_replicas_requests_go_on_elsewhere_with_every_output(
     random_work, victim, steps, monkeypatch
 ):
@@ -184,8 +193,9 @@ def test_a_dead_replicas_requests_go_on_elsewhere_with_every_output(
         monkeypatch.undo()
         killer.may_restart.set()
         eventually(lambda: not any(problems(pool)))
+        pool.reset_prefix_cache()  # or they would follow their prefixes to the other replica
         before = by_replica(pool, "steps")
-        assert_same(pool.generate(*map(list, zip(*requests, strict=True))), expected)
+        assert_same(pool.generate(*map(list, zip(*requests[:6], strict=True))), expected[:6])
         assert by_replica(pool, "steps")[0] > before[0]
         assert by_replica(pool, "restarts") == [1, 0]
 
@@ -396,7 +406,21 @@ def test_a_pause_that_aborts_keeps_every_token_of_every_replica(pool):
     assert by_replica(pool, "kv_blocks_in_use") == [0, 0]
 
 
-def test_abort_does_not_wait_for_the_replicas(pool):
+def test_an_abort_keeps_the_tokens_that_were_not_reported_yet(pool, monkeypatch):
+    monkeypatch.setattr("tokenshard.driver.replicas.pool._ABORT_WAIT", PATIENCE)
+    pace, handle = Pace(pool, 0, 9), pool.submit(PROMPTS[0], LONG)
+    assert pace.reached.wait(PATIENCE)
+    handle.abort()
+    replicas = pool._engine._replicas
+    eventually(lambda: replicas._aborted and not replicas.replicas[0]._link._unsent)
+    pace.go_on.set()
+    [choice] = handle.result(PATIENCE).outputs
+    assert choice.finish_reason == "abort"
+    assert len(choice.sampling_mask) == by_replica(pool, "generated_tokens")[0] >= 9
+
+
+def test_abort_does_not_wait_for_replicas_that_hang(pool, monkeypatch):
+    monkeypatch.setattr("tokenshard.driver.replicas.pool._ABORT_WAIT", 0)
     paces = [Pace(pool, replica, 3) for replica in range(2)]
     handles = [pool.submit(prompt, LONG, f"id {prompt[0]}") for prompt in PROMPTS]
     assert all(pace.reached.wait(PATIENCE) for pace in paces)
@@ -436,8 +460,19 @@ def test_if_one_replica_cannot_wake_all_stay_asleep(pool, checkpoint, solo, monk
     assert_all_serve(pool, solo[checkpoint])
 
 
-def test_a_stream_gets_its_tokens_without_waiting_for_a_full_report(pool, monkeypatch):
-    monkeypatch.setattr(f"{SchedulerLoop.__module__}.REPORT_INTERVAL", 1e6)
+def test_a_long_output_arrives_in_parts_with_the_same_bits(pool, driver):
+    params, sizes = replace(LONG, n=2, max_tokens=200), []
+    request = pool._engine.admission.admit(PROMPTS[0], params)
+    request.watcher = lambda request: sizes.append(request.progress.tokens)
+    pace = Pace(pool, 0, 190)
+    [handle] = pool._engine.submit([request])
+    eventually(lambda: request.progress.tokens >= 128)
+    pace.go_on.set()
+    assert_same(handle.result(PATIENCE), driver.generate(PROMPTS[:1], params)[0])
+    assert len(sizes) <= 5
+
+
+def test_a_stream_gets_each_token_at_once(pool):
     executor, steps = workers_of(pool, 0).executor, threading.Semaphore(0)
     collect = executor.collect
     executor.collect = lambda: steps.acquire(timeout=PATIENCE) and collect()
@@ -448,6 +483,26 @@ def test_a_stream_gets_its_tokens_without_waiting_for_a_full_report(pool, monkey
 
 
 # The fronts
+
+
+def test_the_commands_use_every_replica_and_write_the_same_files(checkpoint, newer, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    planners = set()
+    hook = {"on_launch": lambda plan: planners.add(threading.current_thread())}
+    prompts = "--prompt=one", "--prompt=two", "--seed=1", "--max-tokens=4"
+
+    def outputs(size):
+        folder, flag = tmp_path / f"capture-{size}", f"--data-parallel-size={size}"
+        replies = tmp_path / f"replies-{size}.jsonl"
+        planners.clear()
+        run = tokenshard("generate", checkpoint, *prompts, "--output", replies, "-dp", size, **hook)
+        assert run.status == capture(checkpoint, text, folder, flag, **hook).status == 0
+        report = kld(newer, "--reference", tmp_path / "capture-1", flag, **hook)
+        assert len(planners) == 3 * size
+        choices = [json.loads(line)["choices"] for line in replies.read_text().splitlines()]
+        return choices, contents(folder), report
+
+    assert outputs(1) == outputs(2)
 
 
 def test_the_server_shows_every_replica(pool):

@@ -144,7 +144,7 @@ class Engine:
         """Takes what `Driver.abort` does. The requests end before the next step."""
         ids = None if request_ids is None else arguments.request_ids(request_ids)
         requests = self._requests.find(ids)
-        self._inbox.post(lambda: self._requests.end(requests, FinishReason.ABORT))
+        self._inbox.post(lambda: self._replicas.abort(requests))
         return len(requests)
 
     def stats(self) -> EngineStats:

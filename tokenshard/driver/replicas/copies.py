@@ -17,6 +17,9 @@ from tokenshard.schema.codec import decode, encode
 from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.plan import SequenceSettings
 
+# Of each choice that nobody streams. If the scheduler process dies, they are generated again.
+_TOKENS_PER_NEWS = 64
+
 Ending = tuple[FinishReason, str | None]  # with the error, if there is one
 
 
@@ -110,15 +113,18 @@ class Copy:
         request.progress.count_masks(snapshot.mask_bytes)
         self._reported_tokens = [len(tokens) for tokens in snapshot.tokens]
         self._reported_changes = request.progress.changes
+        self._reported_total = request.progress.tokens
         self._reported_at: int | None = None  # by the replica's count of steps
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether someone may be waiting for its news: a stream, its first token, or its end."""
-        request, changes = self.request, self.request.progress.changes
-        if changes == self._reported_changes:
+    def is_due(self) -> bool:
+        """Whether someone may be waiting for its news, or enough has gathered."""
+        request, progress = self.request, self.request.progress
+        if progress.changes == self._reported_changes:
             return False
-        return request.is_streamed or not self._reported_changes or request.finished
+        if request.is_streamed or not self._reported_changes or request.finished:
+            return True
+        return progress.tokens - self._reported_total >= _TOKENS_PER_NEWS * progress.unfinished
 
     def take_news(self, step: int) -> News | None:
         request, progress = self.request, self.request.progress
@@ -130,6 +136,7 @@ class Copy:
         choices = [self._news_of(i) for i in progress.changed_since(self._reported_changes)]
         steps = 1 if self._reported_at is None else max(1, step - self._reported_at)
         self._reported_changes, self._reported_at = progress.changes, step
+        self._reported_total = progress.tokens
         return News(request.id, steps, request.num_cached_tokens, log and log.take(), choices)
 
     def _news_of(self, index: int) -> ChoiceNews:

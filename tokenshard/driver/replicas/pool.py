@@ -26,9 +26,12 @@ from tokenshard.driver.replicas.worker_groups import WorkerGroups
 from tokenshard.driver.results.request import Request
 from tokenshard.driver.scheduling.states import StateManager
 from tokenshard.schema.errors import EngineError, WorkerError
+from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.stats import ReplicaStatus
 
 logger = logging.getLogger(__name__)
+
+_ABORT_WAIT = 2.0  # seconds, so that a replica which hangs cannot hold up an abort
 
 
 class ReplicaPool:
@@ -51,6 +54,7 @@ class ReplicaPool:
         self._unplaced: OrderedDict[Request, None] = OrderedDict()
         self._unplaced_sequences = 0
         self._placed: dict[Request, RemoteReplica] = {}
+        self._aborted: dict[Request, float] = {}  # with how long their last tokens are awaited
         self._crashed: weakref.WeakSet[Request] = weakref.WeakSet()  # in a step that failed
 
     # What the engine's loop calls
@@ -59,6 +63,7 @@ class ReplicaPool:
         """Returns False, since the engine's thread is woken whenever there is more to do."""
         self._take_reports()
         self._end_rebuilds()
+        self._end_overdue_aborts()
         if not frozen:
             self._place()
         for replica in self._up():
@@ -73,6 +78,16 @@ class ReplicaPool:
         while reports := [replica.flush() for replica in self._up() if not replica.is_up_to_date]:
             wait(reports, POLL_INTERVAL, FIRST_COMPLETED)
             self._take_reports()
+
+    def abort(self, requests: list[Request]) -> None:
+        """A replica ends those of which it may hold more tokens than it has reported."""
+        for request in requests:
+            replica = self._placed.get(request)
+            if replica and replica.state is State.UP and not request.is_streamed:
+                replica.abort(request)
+                self._aborted.setdefault(request, time.monotonic() + _ABORT_WAIT)
+            else:
+                self.requests.end([request], FinishReason.ABORT)
 
     def recover(self, error: WorkerError, is_closing: Callable[[], bool]) -> None:
         """The replica at fault is being rebuilt already, while the others go on."""
@@ -95,7 +110,7 @@ class ReplicaPool:
             self._unplaced_sequences -= request.params.n
 
     def catch_up(self, request: Request) -> None:
-        """A request that is aborted ends with its last report, and does not wait for another."""
+        """`drain` and `abort` have fetched all the tokens that there are."""
 
     def forget_cache(self) -> None:
         for replica in self._up():  # The others will have no cache.
@@ -138,6 +153,12 @@ class ReplicaPool:
             replica = self._placed[request] = self.replicas[index]
             replica.add(request)
             loads[index] = replica.load
+
+    def _end_overdue_aborts(self) -> None:
+        for request, deadline in list(self._aborted.items()):
+            if request not in self._placed or time.monotonic() > deadline:
+                del self._aborted[request]
+                self.requests.end([request], FinishReason.ABORT)
 
     def _take_reports(self) -> None:
         for replica in self._up():

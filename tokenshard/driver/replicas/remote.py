@@ -81,6 +81,9 @@ class RemoteReplica(Replica):
         self.load -= request.params.n
         self._link.command(SchedulerLoop.remove, ticket)
 
+    def abort(self, request: Request) -> None:
+        self._link.command(SchedulerLoop.abort, self._tickets[request])
+
     def apply(self, report: Report, version: str) -> list[Request]:
         """Bring the requests up to date. Returns those that have changed."""
         changed = []

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,8 +27,7 @@ from tokenshard.schema.errors import WorkerError
 from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.stats import EngineStats
 
-# Seconds between reports of the requests that nobody streams. A failure costs that much of them.
-REPORT_INTERVAL = 0.25
+REPORT_INTERVAL = 0.25  # seconds after which a report is sent for its statistics alone
 
 Command = tuple[Callable[..., None], tuple[Any, ...]]  # a method of SchedulerLoop, and arguments
 
@@ -58,11 +57,11 @@ class SchedulerLoop:
             model.setup, executor, num_blocks, lambda: grammars.vocabulary, profile, self._note_news
         )
         self._copies: dict[str, Copy] = {}
-        self._urgent: dict[str, Copy] = {}
+        self._due: dict[str, Copy] = {}  # for the next report
         self._is_held, self._has_workers, self._is_closed = True, True, False
         self._failure: Failure | None = None
         self._commands = self._reported_commands = 0
-        self._full_report_due = self._health_check_due = 0.0
+        self._report_due = self._health_check_due = 0.0
 
         self._inbox: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._asked: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
@@ -95,16 +94,23 @@ class SchedulerLoop:
 
     def remove(self, ticket: str) -> None:
         if copy := self._copies.pop(ticket, None):
-            self._urgent.pop(ticket, None)
+            self._due.pop(ticket, None)
             self._stepper.requests.end([copy.request], FinishReason.ABORT)
+
+    def abort(self, ticket: str) -> None:
+        """Unlike `remove`, this reports the tokens that the driver does not have yet."""
+        if copy := self._copies.get(ticket):
+            self._stepper.requests.end([copy.request], FinishReason.ABORT)
+            self._due[ticket] = copy
 
     def recompute(self) -> None:
         self._stepper.requests.recompute()
 
     def hold(self) -> None:
         """Leave the workers to the driver, and tell it of every token so far."""
-        self._is_held, self._full_report_due = True, 0.0
+        self._is_held = True
         self._stepper.drain(version="")
+        self._report_everything()
 
     def release(self) -> None:
         self._is_held = False
@@ -127,7 +133,8 @@ class SchedulerLoop:
                 except WorkerError as error:
                     tickets = [request.id for request in self._stepper.note_crash(error)]
                     self._failure = Failure(error, tickets, self._commands)
-                    self._is_held, self._has_workers, self._full_report_due = True, False, 0.0
+                    self._is_held, self._has_workers = True, False
+                    self._report_everything()
                 self._report_if_due()
         except Exception as error:
             failure = WorkerError(f"its scheduler raised {type(error).__name__}: {error}")
@@ -162,26 +169,26 @@ class SchedulerLoop:
 
     def _note_news(self, requests: list[Request]) -> None:
         for request in requests:
-            if (copy := self._copies.get(request.id)) and copy.is_urgent:
-                self._urgent[request.id] = copy
+            if (copy := self._copies.get(request.id)) and copy.is_due:
+                self._due[request.id] = copy
 
     def _note_stages(self, stages: Stages) -> None:
         self._stages.append(stages)
 
-    def _report_if_due(self) -> None:
-        if self._asked.empty():
-            return
-        if (now := time.monotonic()) >= self._full_report_due:
-            self._full_report_due = now + REPORT_INTERVAL
-            for copy in self._copies.values():
-                self._stepper.scheduler.catch_up(copy.request)
-            self._write_report(list(self._copies.values()))
-        elif self._urgent or (self._is_held and self._commands > self._reported_commands):
-            self._write_report(self._urgent.values())
+    def _report_everything(self) -> None:
+        for copy in self._copies.values():
+            self._stepper.scheduler.catch_up(copy.request)
+        self._due, self._report_due = dict(self._copies), 0.0
 
-    def _write_report(self, copies: Iterable[Copy]) -> None:
+    def _report_if_due(self) -> None:
+        is_awaited = self._is_held and self._commands > self._reported_commands
+        is_due = self._due or is_awaited or time.monotonic() >= self._report_due
+        if is_due and not self._asked.empty():
+            self._write_report()
+
+    def _write_report(self) -> None:
         news = []
-        for copy in copies:
+        for copy in self._due.values():
             if item := copy.take_news(self._stepper.steps):
                 news.append(item)
             if copy.request.done:
@@ -189,7 +196,8 @@ class SchedulerLoop:
         is_recomputing = bool(self._stepper.scheduler.recomputing())
         stats = self._stepper.stats()
         report = Report(self._commands, news, stats, is_recomputing, self._stages, self._failure)
-        self._urgent, self._stages, self._failure = {}, [], None
+        self._due, self._stages, self._failure = {}, [], None
         self._reported_commands = self._commands
+        self._report_due = time.monotonic() + REPORT_INTERVAL
         pickled = pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
         self._asked.get().set_result(pickled)

@@ -9,9 +9,11 @@ from tokenshard.driver.control.inbox import HEALTH_INTERVAL, Watchdog
 from tokenshard.driver.control.worker_group import WorkerGroup
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.base import Replica
+from tokenshard.driver.results.request import Request
 from tokenshard.driver.stepper import Stepper
 from tokenshard.schema.errors import WorkerError
 from tokenshard.schema.grammars import Vocabulary
+from tokenshard.schema.outputs import FinishReason
 from tokenshard.schema.stats import ReplicaStatus
 from tokenshard.schema.workers import WorkerSetup
 
@@ -49,6 +51,9 @@ class SingleReplica(Replica):
 
     def drain(self) -> None:
         self._stepper.drain(self.workers.version)
+
+    def abort(self, requests: list[Request]) -> None:
+        self.requests.end(requests, FinishReason.ABORT)
 
     def recover(self, error: WorkerError, is_closing: Callable[[], bool]) -> None:
         """Rebuild the workers. Results are a pure function of the request, so none changes."""
