@@ -56,16 +56,30 @@ def driver_time(options: Options) -> Iterator[Figure]:
     ):
         for repeat in range(options.repeats):
             driver.generate(_short_prompts(RUNNING, repeat), _params(128))
+        middle = time.time()
+        for repeat in range(options.repeats):
+            # A handle may be streamed at any time, so each of its records is delivered at once.
+            handles = [driver.submit(p, _params(128)) for p in _short_prompts(RUNNING, repeat)]
+            for handle in handles:
+                handle.result()
+    name = f"Driver time per step of {RUNNING} requests with masks and logprobs"
+    yield _time_per_step(name, traces.within(stages, 0, middle), options.repeats, at_most=1.5)
+    streams = traces.within(stages, middle, time.time())
+    yield _time_per_step(f"{name}, as streams", streams, options.repeats, at_most=None)
+
+
+def _time_per_step(
+    name: str, stages: list[traces.Stage], repeats: int, at_most: float | None
+) -> Figure:
     by_name: dict[str, list[float]] = {"plan": [], "launch": [], "deliver": []}
     for stage in stages:
         if stage.name in by_name and stage.sequences == stage.tokens == RUNNING:
             by_name[stage.name].append(1e3 * stage.seconds)
     steps = [sum(parts) for parts in zip(*by_name.values(), strict=True)]
-    size = len(steps) // options.repeats
-    means = [statistics.mean(steps[i * size :][:size]) for i in range(options.repeats)]
-    note = ", ".join(f"{name} {statistics.mean(ms):.2f}" for name, ms in by_name.items())
-    name = f"Driver time per step of {RUNNING} requests with masks and logprobs"
-    yield Figure(name, "ms", {OURS: means}, at_most=2, notes=[note])
+    size = len(steps) // repeats
+    means = [statistics.mean(steps[i * size :][:size]) for i in range(repeats)]
+    note = ", ".join(f"{stage} {statistics.mean(ms):.2f}" for stage, ms in by_name.items())
+    return Figure(name, "ms", {OURS: means}, at_most=at_most, notes=[note])
 
 
 def queue(options: Options) -> Iterator[Figure]:

@@ -33,6 +33,7 @@ from tokenshard.workers.worker import Worker
 ROWS, VOCAB, HISTORY = 64, 151_936, 128
 BLOCKS = ROWS * 512 // 16
 FULL = FILTERS | {"logprobs": LOGPROBS}
+FULL_IN_WORDS = "penalty, top-k 50, top-p 0.95, 5 logprobs and mask"
 TOP_P = {"top_p": 0.95}
 CPU = torch.device("cpu")
 TIMES_PER_REPEAT = 5
@@ -78,10 +79,19 @@ class Rank:
         return 1e3 * (time.perf_counter() - starts[0])
 
 
+def over_one_read(options: Options) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        rank, rows = Rank(_checkpoint(folder), SoloGroup(), FULL), logits(peaked=True)
+        ours = {OURS: lambda _: rank.milliseconds(rows)}
+        times = alternate(ours, 2 * TIMES_PER_REPEAT * options.repeats)
+    times["one read of the logits"] = [1e3 * rows.nbytes / machine().bandwidth] * len(times[OURS])
+    yield Figure(f"Sampling {ROWS} x {VOCAB:,} with {FULL_IN_WORDS}", "ms", times, at_most=4)
+
+
 def one_rank(options: Options) -> Iterator[Figure]:
     one_read = 1e3 * ROWS * VOCAB * 4 / machine().bandwidth
     cases = [
-        ("penalty, top-k 50, top-p 0.95, 5 logprobs and mask", FULL, True, _top_k_first, 10),
+        (FULL_IN_WORDS, FULL, True, _top_k_first, 10),
         ("top-p 0.95 and mask, on peaked rows", TOP_P, True, _processors, 30),
         ("top-p 0.95 and mask, on flat rows", TOP_P, False, _processors, 30),
     ]
