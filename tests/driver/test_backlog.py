@@ -10,11 +10,17 @@ from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import RequestOutputKind, SamplingParams
 from tokenshard.driver.results.choice import Choice
+from tokenshard.driver.scheduling import backlog
 
 PROMPT = list(range(10, 30))
 PARAMS = SamplingParams(
     seed=1, max_tokens=150, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
 )
+
+
+@pytest.fixture(autouse=True)
+def even_in_small_batches(monkeypatch):
+    monkeypatch.setattr(backlog, "_MIN_SEQUENCES", 1)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from tokenshard.schema.workers import WorkerSetup
 
 # Of one sequence. These bound the backlog's memory at about 128 KiB a slot.
 _MAX_RECORDS, _MAX_RECORD_WORDS, _MAX_STOP_IDS = 128, 256, 8
+_MIN_SEQUENCES = 8  # For fewer, the array operations take longer than the Python that they save.
 
 
 class Backlog:
@@ -38,11 +39,13 @@ class Backlog:
         self._allowed: set[RunningSequence] = set()
         self._places = LastResult(_places)
 
-    def allow(self, running: RunningSequence) -> None:
+    def allow(self, running: RunningSequence, step: Step) -> None:
         """Let a decoding sequence's next records wait, if nothing depends on them."""
         sequence, slot = running.sequence, running.slot
         request, choice = sequence.request, sequence.choice
-        if request.is_streamed or not self._is_used or not _can_wait(request):
+        if request.is_streamed or not self._is_used or step.sequences < _MIN_SEQUENCES:
+            return
+        if not _can_wait(request):
             return
         self._allowed.add(running)
         limit = sequence.max_length - sequence.length - 1

@@ -100,7 +100,7 @@ class Scheduler:
             if sequence.choice.finish_reason:
                 self._leave(sequence)
             elif running.reserved and not suspect:
-                self.backlog.allow(running)
+                self.backlog.allow(running, step)
         if self._suspects.clear_one() and self._suspects.runs_alone:
             for sequence in reversed(list(self.running)):  # They make way for the next suspect.
                 self._requeue(sequence)

@@ -58,33 +58,18 @@ def _rank(
         maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
         for r in range(np.int64(part), len(peaks), parts):
             row, floor = flat[r * stride :][:vocab], np.float32(LOWEST)
-            ahead = parts * stride if r + parts < len(peaks) else 0
-            peaks[r], log_masses[r] = normalise(row, kept[r], maxima, temperature[r], values, ahead)
-            if not math.isfinite(peaks[r]):
+            peaks[r] = peak = scans.find_maxima(maxima, row, kept[r], values)
+            if not math.isfinite(peak):
                 continue
+            ahead = parts * stride if r + parts < len(peaks) else 0
+            mass = scans.total_mass(row, kept[r], maxima, peak, 1 / temperature[r], values, ahead)
+            log_masses[r] = scans.log_mass(mass)
             for j in range(ids.shape[1]):
                 id_scores[r, j], ranks[r, j] = place(row, kept[r], maxima, ids[r, j])
             if k:
                 count = scans.collect_best(best, values, row, kept[r], maxima, floor, k, work[part])
                 for j in range(count):
                     top_ids[r, j], top_scores[r, j] = best[j], values[j]
-
-
-@helper
-def normalise(
-    row: np.ndarray,
-    kept: np.ndarray,
-    maxima: np.ndarray,
-    temperature: float,
-    buffer: np.ndarray,
-    ahead: int,
-) -> tuple[np.float32, np.float32]:
-    """Fills in `maxima`, and returns the peak and the log mass. The next row is `ahead` on."""
-    peak = scans.find_maxima(maxima, row, kept, buffer)
-    if not math.isfinite(peak):
-        return peak, np.float32(0)
-    mass = scans.total_mass(row, kept, maxima, peak, 1 / temperature, buffer, ahead)
-    return peak, np.float32(scans.log_mass(mass))
 
 
 @helper

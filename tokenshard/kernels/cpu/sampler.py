@@ -17,7 +17,7 @@ from tokenshard.kernels.cpu import nucleus, scans
 from tokenshard.kernels.cpu.draw import draw_row, list_bits
 from tokenshard.kernels.cpu.jit import helper, inlined, kernel, threads
 from tokenshard.kernels.cpu.penalties import penalise_row
-from tokenshard.kernels.cpu.rank import normalise, place
+from tokenshard.kernels.cpu.rank import place
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.tokens import HASH, hash_position
 from tokenshard.kernels.fused_sampler import SamplerTables
@@ -26,6 +26,8 @@ from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.records import WORD_BYTES, RowFormat, Source, Status
 
 _MAX_LISTED = 64  # The best tokens are sorted by insertion, which is only fast for a few.
+
+_Normaliser = tuple[np.float32, np.float32, float]  # a row's peak, log mass and temperature
 
 
 class _Layout(NamedTuple):
@@ -140,7 +142,12 @@ def _sample(
 ) -> None:
     parts = len(bitmaps)
     for part in prange(parts):
-        kept, saved, maxima = all_kept[part], all_saved[part], all_maxima[part]
+        kept, saved, maxima, buffer = (
+            all_kept[part],
+            all_saved[part],
+            all_maxima[part],
+            values[part],
+        )
         scratch = ids[part], values[part], masses[part], work[part]
         for r in range(np.int64(part), len(slots), parts):
             row, record, slot = logits[r], records[r], slots[r]
@@ -161,15 +168,21 @@ def _sample(
                 logprob = _logprob(row[token], peak, log_mass, temperature)
                 floats[r, layout.sampling_logprob] = logprob
                 _write_mask(record, layout, bitmaps[part], count)
-            if layout.score >= 0:
-                if layout.is_raw:
-                    _restore(row, saved, undrawable, history)
-                    temperature = 1.0
-                within = kept[: len(kept) if layout.is_filtered else 0]
+            if layout.score < 0:
+                continue
+
+            within = kept[: len(kept) if layout.is_filtered else 0]
+            if layout.is_raw:
+                peak = _restore(row, maxima, saved, undrawable, history, within, buffer)
+                record[layout.status], temperature = _status(peak, layout), 1.0
+                if record[layout.status]:
+                    continue
+            if not layout.is_filtered:  # If it is, the draw has weighed the same tokens.
                 ahead = parts * len(row) if r + parts < len(slots) else 0
-                _write_scores(
-                    record, floats[r], layout, row, within, maxima, temperature, ahead, scratch
-                )
+                mass = scans.total_mass(row, within, maxima, peak, 1.0, buffer, ahead)
+                log_mass = np.float32(scans.log_mass(mass))
+            normaliser = peak, log_mass, temperature
+            _write_scores(record, floats[r], layout, row, within, maxima, normaliser, scratch)
 
 
 @helper
@@ -183,12 +196,26 @@ def _edit(row: np.ndarray, saved: np.ndarray, undrawable: np.ndarray, history: n
 
 @helper
 def _restore(
-    row: np.ndarray, saved: np.ndarray, undrawable: np.ndarray, history: np.ndarray
-) -> None:
-    for i in range(len(history)):
-        row[history[i]] = saved[len(undrawable) + i]
-    for i in range(len(undrawable)):
-        row[undrawable[i]] = saved[i]
+    row: np.ndarray,
+    maxima: np.ndarray,
+    saved: np.ndarray,
+    undrawable: np.ndarray,
+    history: np.ndarray,
+    everything: np.ndarray,
+    buffer: np.ndarray,
+) -> np.float32:
+    """Put the raw logits and their groups' maxima back, and return their peak."""
+    only_rose = True
+    for i in range(len(undrawable) + len(history)):
+        token = undrawable[i] if i < len(undrawable) else history[i - len(undrawable)]
+        only_rose &= row[token] <= saved[i] < np.inf
+        row[token], maxima[token // GROUP] = saved[i], max(maxima[token // GROUP], saved[i])
+    if not only_rose:  # A negative penalty had raised a score, or one is not finite.
+        return scans.find_maxima(maxima, row, everything, buffer)
+    peak = maxima[0]
+    for best in maxima:
+        peak = max(peak, best)
+    return peak
 
 
 @helper
@@ -210,18 +237,14 @@ def _write_scores(
     row: np.ndarray,
     kept: np.ndarray,
     maxima: np.ndarray,
-    temperature: float,
-    ahead: int,
+    normaliser: _Normaliser,
     scratch: nucleus.Scratch,
 ) -> None:
-    """What `sampling.scores.report` gives."""
+    """What `sampling.scores.report` gives. `maxima` may count scores outside `kept`."""
     best, values, _, work = scratch
-    peak, log_mass = normalise(row, kept, maxima, temperature, values, ahead)
-    record[layout.status], token = _status(peak, layout), record[layout.token]
-    if record[layout.status]:
-        return
+    token = record[layout.token]
     score, record[layout.rank] = place(row, kept, maxima, token)
-    floats[layout.score] = _reported(score, peak, log_mass, temperature, layout)
+    floats[layout.score] = _reported(score, normaliser, layout)
 
     count, floor = 0, np.float32(LOWEST)
     if layout.listed:
@@ -236,7 +259,7 @@ def _write_scores(
             best[i], values[i] = -1, -np.inf
         record[layout.top_ids + i] = best[i]
         record[layout.top_ranks + i] = i + 1 if i < count else 0
-        floats[layout.top_scores + i] = _reported(values[i], peak, log_mass, temperature, layout)
+        floats[layout.top_scores + i] = _reported(values[i], normaliser, layout)
         if best[i] == token:
             record[layout.rank] = i + 1
 
@@ -249,9 +272,8 @@ def _status(peak: float, layout: _Layout) -> int:
 
 
 @inlined
-def _reported(
-    score: float, peak: float, log_mass: float, temperature: float, layout: _Layout
-) -> np.float32:
+def _reported(score: float, normaliser: _Normaliser, layout: _Layout) -> np.float32:
+    peak, log_mass, temperature = normaliser
     if layout.is_normalised:
         return _logprob(score, peak, log_mass, temperature)
     return _saturate(np.float64(score) / temperature, score)

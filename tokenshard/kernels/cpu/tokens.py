@@ -39,16 +39,31 @@ def _next_rows(
 def pad_batch(
     tokens: Tensor, batch: Batch, padded_tokens: Tensor, padded: Batch, padding_slot: int
 ) -> None:
-    rows, sequences = len(tokens), len(batch.row_starts) - 1
-    for source, target, padding in (
-        (tokens, padded_tokens.numpy(), 0),
-        (batch.slots, padded.slots.numpy(), padding_slot),
-        (batch.positions, padded.positions.numpy(), 0),
-    ):
-        target[:rows], target[rows:] = source.numpy(), padding
-    starts = padded.row_starts.numpy()
-    starts[:sequences] = batch.row_starts.numpy()[:-1]
-    starts[sequences:] = np.minimum(rows + np.arange(len(starts) - sequences), len(padded_tokens))
+    given = tokens, batch.slots, batch.positions, batch.row_starts
+    buffers = padded_tokens, padded.slots, padded.positions, padded.row_starts
+    _pad_batch(*[tensor.numpy() for tensor in given + buffers], padding_slot)
+
+
+@serial
+def _pad_batch(
+    tokens: np.ndarray,
+    slots: np.ndarray,
+    positions: np.ndarray,
+    starts: np.ndarray,
+    padded_tokens: np.ndarray,
+    padded_slots: np.ndarray,
+    padded_positions: np.ndarray,
+    padded_starts: np.ndarray,
+    padding_slot: int,
+) -> None:
+    rows, sequences = len(tokens), len(starts) - 1
+    for row in range(len(padded_tokens)):
+        padded_tokens[row] = tokens[row] if row < rows else 0
+        padded_slots[row] = slots[row] if row < rows else padding_slot
+        padded_positions[row] = positions[row] if row < rows else 0
+    for i in range(len(padded_starts)):
+        after = min(rows + i - sequences, len(padded_tokens))
+        padded_starts[i] = starts[i] if i < sequences else after
 
 
 def noise(seeds: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
