@@ -15,6 +15,7 @@ from benchmarks import (
     hybrid,
     overheads,
     peers,
+    quantised,
     sampler,
     scaling,
     throughput,
@@ -28,6 +29,7 @@ PARTS = {
     "throughput": throughput.throughput,
     "experts": experts.rollouts,
     "hybrid": hybrid.rollouts,
+    "int4": quantised.int4,
     "outputs": overheads.outputs,
     "sampler": sampler.over_one_read,
     "sampler-peers": sampler.one_rank,
@@ -45,7 +47,12 @@ PARTS = {
     "kld": features.kld,
 }
 # These parts run once, whatever --models says.
-OWN_MODELS = {"experts": experts.MODEL, "hybrid": hybrid.MODEL, "draft-model": drafts.MODEL}
+OWN_MODELS = {
+    "experts": experts.MODEL,
+    "hybrid": hybrid.MODEL,
+    "int4": quantised.MODEL,
+    "draft-model": drafts.MODEL,
+}
 
 
 def main() -> None:

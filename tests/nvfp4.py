@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
 
-from tests.checkpoints import edit_weights
+from tests.checkpoints import edit_weights, tiny_checkpoint
 
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _WEIGHTS = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
@@ -19,6 +20,19 @@ CONFIGS = {
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
     },
 }
+# Changes to a tiny mixture, after which every projection's rows are whole groups.
+NVFP4_MIXTURE = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 6,
+}
+
+
+def tiny_nvfp4(folder, **config):
+    with tempfile.TemporaryDirectory() as source:
+        nvfp4_copy(tiny_checkpoint(source, **config), folder)
+    return str(folder)
 
 
 def nvfp4_copy(source, folder, layout="modelopt"):
@@ -44,7 +58,9 @@ def nvfp4_copy(source, folder, layout="modelopt"):
             else:
                 scales, packed_name = stored_scales.float() / (1 / unit), f"{name}_packed"
                 tensors[f"{name}_global_scale"] = (1 / unit).reshape(1)
-            nearest = ((groups / scales).abs()[..., None] - MAGNITUDES).abs().argmin(-1)
+            nearest = torch.bucketize(
+                (groups / scales).abs(), MAGNITUDES[1:] - MAGNITUDES.diff() / 2
+            )
             codes = (nearest + 8 * (groups < 0)).flatten(1).to(torch.uint8)
             tensors[packed_name] = codes[:, 0::2] + 16 * codes[:, 1::2]
             tensors[f"{name}_scale"] = stored_scales[..., 0]

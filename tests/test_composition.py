@@ -23,6 +23,7 @@ from tests.hybrids import tiny_hybrid
 from tests.invariants import assert_complete_and_consistent
 from tests.latents import tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
+from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
 from tokenshard.schema.diffusion import REFUSED_PARAMS
@@ -38,6 +39,7 @@ MODELS = {  # each writes a tiny checkpoint
     "experts-window": partial(
         tiny_checkpoint, family="qwen3_moe", **QWEN3_MOE, use_sliding_window=True, sliding_window=40
     ),
+    "experts-nvfp4": partial(tiny_nvfp4, family="qwen3_moe", **QWEN3_MOE | NVFP4_MIXTURE),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
     "latent-experts": tiny_latent,

@@ -166,7 +166,7 @@ class LoneRank:
 class Blank:
     """A checkpoint of any shape."""
 
-    def read(self, name, shape, part):
+    def read_stored(self, name, shape, part):
         return torch.empty(shape, dtype=torch.bfloat16)[part]
 
     def check_all_read(self, aliases):

@@ -20,6 +20,7 @@ from tests.kernels.diffusion_launches import DIFFUSION_MODELS, DiffusionRank
 from tests.kernels.expert_launches import MIXTURES, ExpertsRank
 from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
+from tests.kernels.quantised_launches import QUANTISED, QuantisedRank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tokenshard.kernels.cuda import runtime
 
@@ -91,7 +92,7 @@ def describe(binary):
 def main(arch, model, dtype, *sizes):
     triton.runtime.driver.set_active(AbsentGPU(int(arch)))
     kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS), (LatentRank, LATENTS)
-    kinds += ((DiffusionRank, DIFFUSION_MODELS),)
+    kinds += ((DiffusionRank, DIFFUSION_MODELS), (QuantisedRank, QUANTISED))
     kind, shapes = next(pair for pair in kinds if model in pair[1])
     used, reported = {}, set()
 

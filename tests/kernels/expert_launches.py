@@ -32,12 +32,15 @@ class ExpertsRank:
         width, hidden = (split(total, size)[index] for total in (mixture.width, mixture.hidden))
         count = mixture.experts
         self.gate_up = cuda.prepare_experts_gate_up(
-            self.new(count * 2 * width, mixture.hidden), count
+            self.weight(count * 2 * width, mixture.hidden), count
         )
-        self.down = cuda.prepare_experts_down(self.new(count * hidden, mixture.width), count)
+        self.down = cuda.prepare_experts_down(self.weight(count * hidden, mixture.width), count)
 
     def new(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def weight(self, rows, columns):
+        return self.new(rows, columns)
 
     def run(self, step):
         mixture, rows = self.mixture, step.sequences * step.rows_each

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tokenshard.kernels.fused_sampler import FusedSampler, SamplerTables
 from tokenshard.kernels.latent import LatentKernels
+from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 from tokenshard.kernels.tokens import SampledRows, TokenTable
 
@@ -50,10 +51,10 @@ class Linear(Protocol):
     def silu_mul(self, x: Tensor) -> Tensor:
         """The bits of `Kernels.silu_mul(self(x))`, perhaps with a launch less."""
 
-    def fill(self, weight: Tensor) -> None:
-        """Overwrite the weight with one of the same shape and dtype, in the same memory."""
+    def fill(self, weight: Weight) -> None:
+        """Overwrite the weight with one of the same shape and layout, in the same memory."""
 
-    def unpack(self) -> Tensor:
+    def unpack(self) -> Weight:
         """The weight that this was prepared from."""
 
 
@@ -141,9 +142,9 @@ class GroupedLinear(Protocol):
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor: ...
 
-    def fill(self, weight: Tensor) -> None: ...
+    def fill(self, weight: Weight) -> None: ...
 
-    def unpack(self) -> Tensor: ...
+    def unpack(self) -> Weight: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,9 +244,9 @@ class Kernels(LatentKernels, Protocol):
         """
 
     def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype
+        self, weight: Weight, bias: Tensor | None, output_dtype: torch.dtype
     ) -> Linear:
-        """`x @ weight.T + bias`, for a float32, float16 or bfloat16 `weight` [out, in].
+        """`x @ weight.T + bias`, for a float32, 16-bit or quantised `weight` [out, in].
 
         `bias` is float32 [out], and is read at each call. On CUDA, `x` has the dtype of `weight`.
         """
@@ -294,14 +295,14 @@ class Kernels(LatentKernels, Protocol):
         """Multiply each choice's weight by its expert's entry of float32 `scales`."""
 
     def prepare_experts_gate_up(
-        self, weight: Tensor, experts: int, gelu: bool = False
+        self, weight: Weight, experts: int, gelu: bool = False
     ) -> GroupedLinear:
         """`silu(gate) * up` or `gelu(gate) * up` of each choice: [rows, in] to [rows, k * width].
 
         `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
         """
 
-    def prepare_experts_down(self, weight: Tensor, experts: int) -> GroupedLinear:
+    def prepare_experts_down(self, weight: Weight, experts: int) -> GroupedLinear:
         """The weighted sum of each row's `k` products, from [rows, k * in] to [rows, out].
 
         `weight` is [experts * out, in]. The order of a row's sum follows from its own routes.

@@ -67,12 +67,13 @@ class QuantisedWeight:
 
     encoding: Encoding
     columns: int
-    group: int  # this many columns share a scale; a row's last group may be short
+    group: int  # columns that share a scale: an even number, or all; the last group may be short
     codes: Tensor  # uint8 [rows, bytes]; of two 4-bit codes, the first is in the low bits
     scales: Tensor  # [rows, groups]: 16- or 32-bit floats, or E4M3 codes as uint8
     zero_points: Tensor | None = None  # int8 [rows, groups]
     global_scales: Tensor | None = None  # float32 [rows, 1], which multiply the scales first
     divides: bool = False  # whether the global scales divide them instead
+    dtype: torch.dtype = torch.float32  # CUDA's products round each weight to this
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -103,13 +104,17 @@ class QuantisedWeight:
     def __getitem__(self, rows: slice) -> Self:
         return self.map(lambda tensor: tensor[rows])
 
-    def to(self, device: torch.device | str) -> Self:
-        return self.map(lambda tensor: tensor.to(device))
+    def to(self, device: torch.device, dtype: torch.dtype) -> Self:
+        return dataclasses.replace(self.map(lambda tensor: tensor.to(device)), dtype=dtype)
+
+    def cpu(self) -> Self:
+        return self.map(Tensor.cpu)
 
     def clone(self) -> Self:
         return self.map(torch.clone)
 
-    def copy_(self, other: Self) -> None:
+    def copy_(self, other: "Weight") -> None:
+        assert isinstance(other, QuantisedWeight)
         for name, tensor in self.tensors.items():
             tensor.copy_(other.tensors[name])
 
@@ -145,6 +150,11 @@ Weight = Tensor | QuantisedWeight
 
 def as_floats(weight: Weight) -> Tensor:
     return weight.dequantise() if isinstance(weight, QuantisedWeight) else weight
+
+
+def layout_of(weight: Weight) -> object:
+    """A prepared product can be refilled with any matrix of its shape and layout."""
+    return weight.layout if isinstance(weight, QuantisedWeight) else weight.dtype
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenshard.collectives.columns import gather_columns
 from tokenshard.kernels.interface import GroupedLinear, SigmoidRouter
+from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ColumnParallelLinear, matrix
 from tokenshard.schema.config import Numerics, Positive
@@ -58,9 +59,10 @@ class MixtureOfExperts:
         self._widths, kernels = context.widths(width), context.kernels
 
         def stack(
-            prepare: Callable[[Tensor, int], GroupedLinear], slices: list[TensorSlice]
+            prepare: Callable[[Weight, int], GroupedLinear], slices: list[TensorSlice]
         ) -> Matrix:
-            return context.add(Matrix(slices, lambda weight: prepare(weight, routing.experts)))
+            product = Matrix(slices, lambda w: prepare(w, routing.experts), takes_quantised=True)
+            return context.add(product)
 
         names = [f"{name}.experts.{expert}" for expert in range(routing.experts)]
         own = context.own_columns(width)

@@ -1,6 +1,5 @@
 """Tensor-parallel projections."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tokenshard.collectives.columns import span
+from tokenshard.kernels.interface import Linear
+from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.vendor import VendorLinear
 from tokenshard.schema.config import Numerics
@@ -18,11 +19,16 @@ def matrix(
     context: Context, slices: list[TensorSlice], bias: Tensor | None, output_dtype: torch.dtype
 ) -> Matrix:
     """The product with these slices of the checkpoint, in the rank's numerics."""
-    kernels = context.kernels
     # On the CPU, torch has no product of bfloat16 operands with a float32 result.
     fast = context.numerics is Numerics.FAST and context.dtype == context.cache_dtype
-    prepare = functools.partial(VendorLinear, kernels) if fast else kernels.prepare_linear
-    return context.add(Matrix(slices, lambda weight: prepare(weight, bias, output_dtype)))
+
+    def prepare(weight: Weight) -> Linear:
+        # The vendor's product would need a quantised weight widened in memory.
+        if fast and not isinstance(weight, QuantisedWeight):
+            return VendorLinear(context.kernels, weight, bias, output_dtype)
+        return context.kernels.prepare_linear(weight, bias, output_dtype)
+
+    return context.add(Matrix(slices, prepare, takes_quantised=True))
 
 
 class Columns(NamedTuple):

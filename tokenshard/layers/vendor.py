@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels.quantised import Weight, as_floats
 
 
 class VendorLinear:
@@ -13,7 +14,7 @@ class VendorLinear:
         self._kernels = kernels
         self._bias, self._output_dtype, self._given_dtype = bias, output_dtype, weight.dtype
         # The CPU computes in float32, and torch cannot widen the weights as it multiplies.
-        self._weight = weight if weight.is_cuda else weight.float()
+        self._weight = weight if weight.is_cuda else weight.to(torch.float32, copy=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.run_torch(self._multiply, x, len(self._weight))
@@ -21,8 +22,8 @@ class VendorLinear:
     def silu_mul(self, x: Tensor) -> Tensor:
         return self._kernels.silu_mul(self(x))
 
-    def fill(self, weight: Tensor) -> None:
-        self._weight.copy_(weight)
+    def fill(self, weight: Weight) -> None:
+        self._weight.copy_(as_floats(weight))
 
     def unpack(self) -> Tensor:
         return self._weight.to(self._given_dtype)

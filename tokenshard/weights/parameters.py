@@ -1,12 +1,13 @@
 """A rank's slices of the checkpoint, as the layers use them. Each can be filled, read and freed."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from tokenshard.kernels.interface import GroupedLinear, Linear, Routes
+from tokenshard.kernels.quantised import Weight, layout_of
 
 
 class TensorSlice(NamedTuple):
@@ -34,10 +35,11 @@ class Parameter(Protocol):
     def fill(self, value: Tensor) -> bool:
         """Take this value, and say whether it went into the memory of the last one.
 
-        It does unless the parameter was empty, or had another dtype.
+        It does unless the parameter was empty, or had another dtype or format. A value on the host
+        may be someone's backup, so it is copied and never written over.
         """
 
-    def read(self) -> Tensor: ...
+    def read(self) -> Weight: ...
 
     def release(self) -> None: ...
 
@@ -82,7 +84,7 @@ class Table:
         if self._rows is not None and self._rows.dtype == value.dtype:
             self._rows.copy_(value)
             return True
-        self._rows = value
+        self._rows = value if value.is_cuda else value.clone()
         return False
 
     def read(self) -> Tensor:
@@ -94,14 +96,22 @@ class Table:
 
 
 class Matrix:
-    """The weight of a product, in the layout that `prepare` gives it."""
+    """The weight of a product, in the layout that `prepare` gives it.
+
+    `prepare` gets a quantised weight as such if it `takes_quantised`, and otherwise as floats.
+    """
 
     def __init__(
-        self, parts: Sequence[TensorSlice], prepare: Callable[[Tensor], Linear | GroupedLinear]
+        self,
+        parts: Sequence[TensorSlice],
+        prepare: Callable[[Any], Linear | GroupedLinear],
+        takes_quantised: bool = False,
     ) -> None:
         self.parts, self._prepare = tuple(parts), prepare
         self._linear: Linear | GroupedLinear | None = None
-        self._dtype: torch.dtype | None = None
+        self.takes_quantised = takes_quantised
+        self.layout: object = None  # of the last value, as is the size
+        self.nbytes = 0
 
     def __call__(self, x: Tensor, *routes: Routes) -> Tensor:
         """The experts' products also take the rows' routes."""
@@ -112,14 +122,18 @@ class Matrix:
         assert self._linear is not None, "the weights are not on the device"
         return cast(Linear, self._linear).silu_mul(x)
 
-    def fill(self, value: Tensor) -> bool:
-        if self._linear is not None and self._dtype == value.dtype:
+    def fill(self, value: Weight) -> bool:
+        if self._linear is not None and self.layout == layout_of(value):
             self._linear.fill(value)
             return True
-        self._linear, self._dtype = self._prepare(value), value.dtype
+        self._linear, self.layout, self.nbytes = (
+            self._prepare(value),
+            layout_of(value),
+            value.nbytes,
+        )
         return False
 
-    def read(self) -> Tensor:
+    def read(self) -> Weight:
         assert self._linear is not None, "the weights are not on the device"
         return self._linear.unpack()
 

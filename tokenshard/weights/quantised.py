@@ -101,7 +101,8 @@ class Quantised:
             weight = dataclasses.replace(weight, zero_points=small if is_small else zero)
             if not is_small:
                 return weight.dequantise()
-        return weight if group >= _MIN_GROUP else weight.dequantise()
+        has_form = group >= _MIN_GROUP and (group % 2 == 0 or group == len(columns))
+        return weight if has_form else weight.dequantise()
 
     def _groups(self, columns: range) -> tuple[int, Tensor]:
         """How many of these columns share each scale, and which stored scale each group has."""

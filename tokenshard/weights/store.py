@@ -2,9 +2,10 @@
 
 An update is checked and staged slice by slice wherever it arrives, as far as a GPU has room.
 Committing writes each parameter into the memory that it already has, so a recorded forward pass
-stays valid.
+stays valid. Only a parameter whose dtype or format changes has to move.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
 from tokenshard.schema.errors import WeightUpdateError
 from tokenshard.schema.fields import suggestion
 from tokenshard.weights import experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
-from tokenshard.weights.parameters import Parameter, TensorSlice
+from tokenshard.weights.parameters import Matrix, Parameter, TensorSlice
 from tokenshard.weights.staging import GPURoom, on_host
 
 
@@ -39,10 +41,10 @@ class Weights:
                 self._parts.setdefault(part.name, set()).add(part)
         shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
         self._stacks = experts.stacked_shapes(shapes)
-        self._staged: dict[TensorSlice, Tensor] = {}
+        self._staged: dict[TensorSlice, Weight] = {}
         self._room: GPURoom | None = None
         # These are on the host, and None while the device holds the weights.
-        self._parked: dict[TensorSlice, Tensor] | None = {}
+        self._parked: dict[TensorSlice, Weight] | None = {}
 
     @property
     def on_device(self) -> bool:
@@ -50,14 +52,15 @@ class Weights:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the first weights straight to the device. There are no old ones to keep safe."""
-        self._fill(self._parameters, lambda p: checkpoint.read(p.name, p.shape, p.slices))
+        self._fill(self._parameters, lambda p: checkpoint.read_stored(p.name, p.shape, p.slices))
         self._parked = None
         checkpoint.check_all_read(self._aliases)
 
     def stage_checkpoint(self, checkpoint: Checkpoint) -> None:
         for parts in self._parts.values():
             for part in parts:
-                self._stage(part.name, part, checkpoint.read(part.name, part.shape, part.slices))
+                value = checkpoint.read_stored(part.name, part.shape, part.slices)
+                self._stage(part.name, part, value)
         checkpoint.check_all_read(self._aliases)
 
     def offer_gpu_memory(self, size: int) -> None:
@@ -102,16 +105,30 @@ class Weights:
                     f"missing, such as {missing[0]}"
                 )
 
+    def check_room(self, free_bytes: int) -> None:
+        """Floats that replace quantised weights take more of the device than those did."""
+        if not self.on_device:
+            return  # Waking refuses weights that do not fit.
+        matrices = [p for p in self._parameters if isinstance(p, Matrix)]
+        growth = {m: self._growth(m) for m in matrices if not isinstance(m.layout, torch.dtype)}
+        needed, free_bytes = sum(growth.values()), max(free_bytes, 0)
+        if needed > free_bytes:
+            parts = max(growth, key=growth.__getitem__).parts
+            name = next(part.name for part in parts if part in self._staged)
+            raise WeightUpdateError(
+                f"the update replaces quantised weights, such as {name}, with ones that need "
+                f"{needed / 2**20:,.1f} MiB more, but {self._device} has {free_bytes / 2**20:,.1f} "
+                "MiB free; send a folder in the model's own format, or use a smaller KV cache"
+            )
+
     def names(self, staged_only: bool) -> list[str]:
         return list({part.name for part in self._staged} if staged_only else self._parts)
 
-    def export_staged(self, name: str) -> dict[TensorSlice, Tensor]:
+    def export_staged(self, name: str) -> dict[TensorSlice, Weight]:
         """A tensor's staged slices, which no later update will change."""
-        may_become_parameter = self._device.type == "cpu"  # and then be written over in place
-        export = Tensor.clone if may_become_parameter else on_host
-        return {part: export(self._staged[part]) for part in self._parts.get(name, ())}
+        return {part: on_host(self._staged[part]) for part in self._parts.get(name, ())}
 
-    def stage_exported(self, part: TensorSlice, value: Tensor) -> None:
+    def stage_exported(self, part: TensorSlice, value: Weight) -> None:
         """It takes the place of anything staged for that slice, and was checked before."""
         self._staged[part] = value.clone()
 
@@ -125,8 +142,7 @@ class Weights:
     def commit(self) -> bool:
         """Apply what is staged, and say whether every parameter stayed in its memory.
 
-        One moves only on the CPU, which keeps weights in the dtype that they come in, when that
-        dtype changes.
+        Matrices stay in the format that they come in, and on the CPU in their dtype too.
         """
         staged, self._staged, self._room = self._staged, {}, None
         if self._parked is not None:
@@ -154,13 +170,25 @@ class Weights:
             self._fill(self._parameters, self._parked.__getitem__)
             self._parked = None
 
-    def _stage(self, name: str, part: TensorSlice, value: Tensor) -> None:
+    def _growth(self, matrix: Matrix) -> int:
+        """How many more bytes a quantised matrix will take once what is staged is committed."""
+        staged = [self._staged.get(part) for part in matrix.parts]
+        layouts = {matrix.layout if value is None else layout_of(value) for value in staged}
+        if layouts == {matrix.layout}:
+            return 0
+        if len(layouts) == 1 and isinstance(staged[0], QuantisedWeight):
+            return sum(value.nbytes for value in staged if value is not None) - matrix.nbytes
+        count = sum(math.prod(map(len, part.ranges)) for part in matrix.parts)
+        return count * self._dtype.itemsize - matrix.nbytes
+
+    def _stage(self, name: str, part: TensorSlice, value: Weight) -> None:
         # Each rank checks its own slices, in the dtype that it will use.
         limit = torch.finfo(self._dtype).max
-        if not all(math.fabs(bound) <= limit for bound in value.aminmax()):
+        floats = as_floats(value)
+        if not all(math.fabs(bound) <= limit for bound in floats.aminmax()):
             raise WeightUpdateError(f"{name} holds NaN, infinity or a value beyond {self._dtype}")
-        earlier = self._staged.get(part)
-        if earlier is not None and not torch.equal(earlier.to(value.device).float(), value.float()):
+        earlier = as_floats(self._staged[part]).to(floats.device) if part in self._staged else None
+        if earlier is not None and not torch.equal(earlier.float(), floats.float()):
             tied = (
                 " (the model ties it to another tensor)"
                 if part.name in self._aliases.values()
@@ -170,26 +198,42 @@ class Weights:
         self._staged[part] = self._room.keep(value) if self._room else on_host(value)
 
     @torch.inference_mode()
-    def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Tensor]) -> bool:
+    def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Weight]) -> bool:
         uses = Counter(parameter.parts for parameter in parameters)
         # On one rank, a tied head is the embedding.
-        shared: dict[tuple[TensorSlice, ...], Tensor] = {}
+        shared: dict[tuple[TensorSlice, ...], Weight] = {}
         in_place = True
         for parameter in parameters:
             value = shared.get(parameter.parts)
             if value is None:
-                values = [self._place(read(part)) for part in parameter.parts]
-                value = values[0] if len(values) == 1 else torch.cat(values)
+                value = _join([self._place(read(part)) for part in parameter.parts])
             if uses[parameter.parts] > 1:
                 shared[parameter.parts] = value
-            in_place &= parameter.fill(value)
+            if isinstance(parameter, Matrix) and parameter.takes_quantised:
+                in_place &= parameter.fill(value)
+            else:
+                in_place &= parameter.fill(_widen(value))
         return in_place
 
-    def _place(self, value: Tensor) -> Tensor:
+    def _place(self, value: Weight) -> Weight:
         # CPU kernels widen weights in registers, which is lossless and halves the memory read.
-        if self._device.type == "cpu" or value.dim() != 2:
+        if self._device.type == "cpu" or len(value.shape) != 2:
             return value
         return value.to(self._device, self._dtype)
+
+
+def _join(values: list[Weight]) -> Weight:
+    """One product has one format, so parts that differ in theirs are joined as floats."""
+    if len(values) == 1:
+        return values[0]
+    quantised = [value for value in values if isinstance(value, QuantisedWeight)]
+    if len(quantised) == len(values) and len({value.layout for value in quantised}) == 1:
+        return QuantisedWeight.cat(quantised)
+    return torch.cat([_widen(value) for value in values])
+
+
+def _widen(value: Weight) -> Tensor:
+    return value.dequantise().to(value.dtype) if isinstance(value, QuantisedWeight) else value
 
 
 def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -198,6 +242,8 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise WeightUpdateError(f"{name} has shape {shapes}")
 
 
-def _export(parameter: Parameter) -> dict[TensorSlice, Tensor]:
-    pieces = parameter.read().cpu().split([len(part.ranges[0]) for part in parameter.parts])
-    return dict(zip(parameter.parts, pieces, strict=True))
+def _export(parameter: Parameter) -> dict[TensorSlice, Weight]:
+    whole = parameter.read().cpu()
+    ends = itertools.accumulate(len(part.ranges[0]) for part in parameter.parts)
+    spans = zip(parameter.parts, itertools.pairwise([0, *ends]), strict=True)
+    return {part: whole[start:stop] for part, (start, stop) in spans}

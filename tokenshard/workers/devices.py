@@ -87,6 +87,13 @@ def unclaimed_bytes(
     return int(free - claimed - _GPU_MARGIN)
 
 
+def free_bytes(device: torch.device) -> int:
+    """What more the device could hold now."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] - _GPU_MARGIN
+    return psutil.virtual_memory().available
+
+
 def spare_bytes(config: EngineConfig, device: torch.device, foreign_bytes: int) -> int:
     """What this rank may spend on its KV cache. `foreign_bytes` were in use before it began.
 

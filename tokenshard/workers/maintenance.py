@@ -8,6 +8,7 @@ from typing import ParamSpec
 import torch
 
 from tokenshard.collectives import broadcast
+from tokenshard.kernels.quantised import QuantisedWeight
 from tokenshard.schema.errors import ConfigError, WeightUpdateError
 from tokenshard.schema.grammars import GrammarUpdate
 from tokenshard.schema.weight_transfer import HostTensor, TransferContents, WeightBroadcast
@@ -23,7 +24,7 @@ from tokenshard.workers.sampling_graphs import SamplingGraphs
 from tokenshard.workers.states import States
 
 P = ParamSpec("P")
-Exported = dict[TensorSlice, HostTensor]  # a rank's slices of one tensor
+Exported = dict[TensorSlice, HostTensor | QuantisedWeight]  # a rank's slices of one tensor
 
 
 def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
@@ -102,11 +103,15 @@ class Maintenance:
     def stage_exported(self, tensors: Iterable[Exported]) -> None:
         for slices in tensors:
             for part, value in slices.items():
-                self._weights.stage_exported(part, from_host(value))
+                is_quantised = isinstance(value, QuantisedWeight)
+                self._weights.stage_exported(part, value if is_quantised else from_host(value))
 
     def export_staged(self, name: str) -> Exported:
         slices = self._weights.export_staged(name)
-        return {part: to_host(name, value) for part, value in slices.items()}
+        return {
+            part: value if isinstance(value, QuantisedWeight) else to_host(name, value)
+            for part, value in slices.items()
+        }
 
     def tensor_names(self) -> list[str]:
         return self._weights.names(staged_only=False)
@@ -117,6 +122,7 @@ class Maintenance:
     @_refusable
     def check_staged(self) -> None:
         self._weights.check_staged()
+        self._weights.check_room(devices.free_bytes(self._device))
 
     def discard_staged(self) -> None:
         self._weights.discard_staged()
@@ -126,10 +132,11 @@ class Maintenance:
         """Unlike the other calls, this one may come while a step is in flight."""
         return self._grammars.update(update, wait)
 
-    def commit_staged(self) -> None:
-        if not self._weights.commit():
-            self.drop_recordings()
+    def commit_staged(self) -> bool:
+        """Whether a weight moved. If one did on any rank, all must drop their recordings."""
+        in_place = self._weights.commit()
         self._return_staging_memory()
+        return not in_place
 
     def sleep(self, keep_weights: bool) -> None:
         self.drop_recordings()

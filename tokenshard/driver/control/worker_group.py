@@ -104,7 +104,7 @@ class WorkerGroup:
         return SavedWeights(files) if files else self._back_up()
 
     def serve_staged(self) -> None:
-        self.executor.call(Maintenance.commit_staged)
+        self._commit_staged()
         if refusal := self._take_back({Memory.WEIGHTS} - self.asleep):
             raise WorkerError(refusal)
 
@@ -176,8 +176,12 @@ class WorkerGroup:
             logger.warning("cannot reload the weights: %s", error)
             self.executor.call(Maintenance.discard_staged)
             return False
-        self.executor.call(Maintenance.commit_staged)
+        self._commit_staged()
         return True
+
+    def _commit_staged(self) -> None:
+        if any(self.executor.call(Maintenance.commit_staged)):
+            self.executor.call(Maintenance.drop_recordings)
 
     def _back_up(self) -> SavedWeights:
         if not self._setup.config.max_restarts:

@@ -44,7 +44,7 @@ class ModelFiles:
         config = read_json(self._folder / "config.json")
         if schemes := read_schemes(self._folder, config):
             logger.warning(
-                "%s is dequantised as it loads, and activations and the KV cache are never "
+                "%s has quantised weights, but activations and the KV cache are never "
                 "quantised: results show weight error only%s",
                 name,
                 f" (not applied: {', '.join(schemes.not_applied)})" if schemes.not_applied else "",

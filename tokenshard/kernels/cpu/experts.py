@@ -1,27 +1,27 @@
 """The experts' grouped products. An expert's rows are gathered, and meet its weights only once."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.elementwise import activate, sigmoid
 from tokenshard.kernels.cpu.jit import cdiv, helper, share, threads
-from tokenshard.kernels.cpu.matmul import FLOAT32, Precision, copy_row, pack, row_blocks, unpack
+from tokenshard.kernels.cpu.matmul import FLOAT32, PackedMatrices, Precision, copy_row, row_blocks
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.quantised import Weight
 
 
 def prepare_experts_gate_up(
-    weight: Tensor, experts: int, gelu: bool = False, precision: Precision = FLOAT32
+    weight: Weight, experts: int, gelu: bool = False, precision: Precision = FLOAT32
 ) -> GroupedLinear:
     return _GateUp(weight, experts, gelu, precision)
 
 
 def prepare_experts_down(
-    weight: Tensor, experts: int, precision: Precision = FLOAT32
+    weight: Weight, experts: int, precision: Precision = FLOAT32
 ) -> GroupedLinear:
     return _Down(weight, experts, precision)
 
@@ -32,37 +32,19 @@ def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     return out
 
 
-class _PackedStack:
-    """Matrices of one shape, each packed in panels of its own."""
-
-    def __init__(self, weight: Tensor, count: int, precision: Precision) -> None:
-        self._count, self._precision = count, precision
-        self._width, self._depth = len(weight) // count, weight.shape[1]
-        self._panels = self._pack(weight)
-
-    def fill(self, weight: Tensor) -> None:
-        self._pack(weight, into=self._panels)
-
-    def unpack(self) -> Tensor:
-        padded = unpack(self._panels.reshape(-1, *self._panels.shape[2:]))[:, : self._depth]
-        return padded.unflatten(0, (self._count, -1))[:, : self._width].flatten(0, 1).contiguous()
-
-    def _pack(self, weight: Tensor, into: np.ndarray | None = None) -> np.ndarray:
-        """[matrices, panels, in, PANEL_WIDTH]."""
-        stack = weight.unflatten(0, (self._count, self._width))
-        padded = torch.nn.functional.pad(stack, (0, 0, 0, -self._width % PANEL_WIDTH))
-        panels = pack(padded.flatten(0, 1), self._precision, into)
-        return panels.reshape(self._count, -1, *panels.shape[1:])
-
+class _PackedStack(PackedMatrices):
     def _operands(self, inputs: np.ndarray, routes: Routes) -> tuple[np.ndarray, ...]:
         """The weights, the grouping, and each thread's room for gathered rows and for two tiles."""
         grouping, blocks = (routes.order.numpy(), routes.ends.numpy()), row_blocks(inputs)
         tiles = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()
-        return self._panels, *grouping, blocks, tiles.reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
+        panels = self._panels.reshape(
+            self._count, len(self._panels) // self._count, *self._panels.shape[1:]
+        )
+        return panels, *grouping, blocks, tiles.reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
 
 
 class _GateUp(_PackedStack):
-    def __init__(self, weight: Tensor, experts: int, gelu: bool, precision: Precision) -> None:
+    def __init__(self, weight: Weight, experts: int, gelu: bool, precision: Precision) -> None:
         super().__init__(weight, 2 * experts, precision)
         self._gelu = int(gelu)
 

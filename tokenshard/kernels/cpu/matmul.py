@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import bfloat16, memory
+from tokenshard.kernels.cpu import bfloat16, memory, quantised
 from tokenshard.kernels.cpu.elementwise import activate, silu_mul
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import Linear
+from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.schema import arithmetic
 
 _BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels stream past
@@ -42,17 +43,51 @@ BFLOAT16 = Precision(rounds=True, pairs=HAS_BFLOAT16)
 
 
 def prepare_linear(
-    weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype, precision: Precision = FLOAT32
+    weight: Weight, bias: Tensor | None, output_dtype: torch.dtype, precision: Precision = FLOAT32
 ) -> Linear:
     if output_dtype != torch.float32:
         raise ValueError(f"the CPU's activations are float32, not {output_dtype}")
     return PackedLinear(weight, bias, precision)
 
 
-class PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
-        self._panels, self._precision = pack(weight, precision), precision
-        self._width, self._depth = weight.shape
+class PackedMatrices:
+    """The `count` matrices of one shape that make up a weight, each in panels of its own."""
+
+    def __init__(self, weight: Weight, count: int, precision: Precision) -> None:
+        self._count, self._precision = count, precision
+        self._width, self._depth = len(weight) // count, weight.shape[1]
+        self._like = weight[:0].clone()  # The layout, without any of the rows.
+        self._panels = self._pack(weight)  # [count * panels in each, ...]
+
+    def fill(self, weight: Weight) -> None:
+        self._pack(weight, into=self._panels)
+
+    def unpack(self) -> Weight:
+        if isinstance(self._like, QuantisedWeight):
+            return quantised.unpack(self._panels, self._like).map(self._unpad)
+        return self._unpad(unpack(self._panels)[:, : self._depth])
+
+    def _pack(self, weight: Weight, into: np.ndarray | None = None) -> np.ndarray:
+        precision = self._precision
+        if isinstance(weight, QuantisedWeight):
+            return quantised.pack(weight.map(self._pad), precision.rounds, precision.pairs, into)
+        return pack(self._pad(weight), precision, into)
+
+    def _pad(self, rows: Tensor) -> Tensor:
+        """Add rows of zeros to each matrix, to fill its last panel."""
+        if not (spare := -self._width % PANEL_WIDTH):
+            return rows.contiguous()
+        stack = rows.unflatten(0, (self._count, self._width))
+        return torch.nn.functional.pad(stack, (0, 0, 0, spare)).flatten(0, 1)
+
+    def _unpad(self, rows: Tensor) -> Tensor:
+        stack = rows.unflatten(0, (self._count, len(rows) // self._count))
+        return stack[:, : self._width].flatten(0, 1).contiguous()
+
+
+class PackedLinear(PackedMatrices):
+    def __init__(self, weight: Weight, bias: Tensor | None, precision: Precision) -> None:
+        super().__init__(weight, 1, precision)
         self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -69,12 +104,6 @@ class PackedLinear:
         operands = out.numpy(), inputs, self._panels, self._bias, halves
         launch(_matmul, len(x), *operands, tile_scratch(), row_blocks(inputs))
         return out
-
-    def fill(self, weight: Tensor) -> None:
-        pack(weight, self._precision, into=self._panels)
-
-    def unpack(self) -> Tensor:
-        return unpack(self._panels)[: self._width, : self._depth].contiguous()
 
 
 def tile_scratch() -> np.ndarray:
@@ -101,7 +130,7 @@ def copy_row(target: np.ndarray, source: np.ndarray) -> None:
 
 
 def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -> np.ndarray:
-    """[out, in] as [panels, in, PANEL_WIDTH], so that a tile reads its weights in one stream.
+    """Whole panels of [out, in] as [panels, in, PANEL_WIDTH], which a tile reads in one stream.
 
     Numba has no 16-bit floats, so float16 is held as int16, and bfloat16 as int32 pairs of columns
     `j` and `j + PANEL_WIDTH / 2`: one shift and one mask then widen a whole panel row. Pairs
@@ -109,8 +138,8 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
     `into` is an earlier result for the same shape and dtype, which is written over.
     """
     weight = precision.weights(weight)
-    spare = 0, weight.shape[1] % 2 if precision.pairs else 0, 0, -len(weight) % PANEL_WIDTH
-    padded = torch.nn.functional.pad(weight, spare) if any(spare) else weight.contiguous()
+    is_ragged = precision.pairs and weight.shape[1] % 2
+    padded = torch.nn.functional.pad(weight, (0, 1)) if is_ragged else weight
     padded = padded.view(torch.int32) if precision.pairs else padded
     count, depth = len(padded) // PANEL_WIDTH, padded.shape[1]
     if padded.dtype == torch.bfloat16:
@@ -125,7 +154,7 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
 
 
 def unpack(packed: np.ndarray) -> Tensor:
-    """The inverse of `pack`, with the rows and the column that it added as padding."""
+    """The inverse of `pack`, with any column that it added as padding."""
     if packed.dtype == np.uint32:
         pairs = torch.from_numpy(packed).view(torch.bfloat16).unflatten(2, (-1, 2))
         return pairs.transpose(1, 2).flatten(2).flatten(0, 1)

@@ -26,12 +26,16 @@ CACHE_ROWS, CACHE_VECTORS = (6, 4) if HAS_AVX512 else (6, 1)
 _PREFETCH_BYTES = 2048
 _GROUP = 6  # rows that are addressed from one register
 
+# What a quantised panel's own tile takes: `out` and its width, `x` and its width, the panel, rows.
+QUANTISED_TILE = types.void(*[types.voidptr, types.int64] * 3)
+_QUANTISED_TILE_POINTER = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I64] * 3).as_pointer()
+
 # Emits a loop over the depth. Its body gets the step, and the vectors of `b` at that step.
 Walk = Callable[[], contextlib.AbstractContextManager[tuple[Any, list[Any]]]]
 
 
 @contextlib.contextmanager
-def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     """A loop that LLVM may not unroll. Tuned for Zen it would, and then spill the sums."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
@@ -53,7 +57,7 @@ def _opaque(builder: Any, value: Any) -> Any:
     return builder.asm(signature, "", "=r,0", [value], side_effect=False)
 
 
-def _emit_tile(
+def emit_tile(
     builder: Any,
     rows: tuple[Any, int],
     a: tuple[Any, Any],
@@ -102,6 +106,12 @@ def _emit_tile(
     builder.position_at_end(done)
 
 
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Hardware prefetch stops at each page boundary, which starves a one-row product."""
+    ahead = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+
+
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
     """One depth step of a panel, as float32 or pairs. See `matmul.pack` for the storage types."""
 
@@ -123,6 +133,11 @@ def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
         high = builder.and_(pairs, spread(builder, I32(-65536), half))
         both = ir.VectorType(I32, PANEL_WIDTH)(list(range(PANEL_WIDTH)))
         row = builder.bitcast(builder.shuffle_vector(low, high, both), floats)
+    return vectors_of(builder, row)
+
+
+def vectors_of(builder: Any, row: Any) -> list[Any]:
+    """One depth step of a panel, cut into vectors."""
     starts = range(0, PANEL_WIDTH, LANES)
     picks = [ir.VectorType(I32, LANES)(list(range(start, start + LANES))) for start in starts]
     return [builder.shuffle_vector(row, row, pick) for pick in picks]
@@ -138,21 +153,23 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
             for array_type, array in zip(signature.args[:3], args, strict=False)
         ]
         out_width, x_width, panel_width = (builder.extract_value(a.shape, 1) for a in arrays)
+        if panel.dtype == types.uint8:  # A quantised panel begins with the address of its tile.
+            to, inputs, start = (builder.bitcast(a.data, cgutils.voidptr_t) for a in arrays)
+            tile = builder.load(builder.bitcast(start, _QUANTISED_TILE_POINTER.as_pointer()))
+            builder.call(tile, [to, out_width, inputs, x_width, start, args[3]])
+            return
         depth = builder.extract_value(arrays[2].shape, 0)
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
-            with _rolled_loop(builder, depth) as step:
+            with rolled_loop(builder, depth) as step:
                 pointer = builder.gep(arrays[2].data, [builder.mul(step, panel_width)])
-                # Hardware prefetch stops at each page boundary, which starves a one-row product.
-                as_bytes = builder.bitcast(pointer, cgutils.voidptr_t)
-                ahead = builder.gep(as_bytes, [I64(_PREFETCH_BYTES)])
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+                prefetch(builder, pointer)
                 yield step, _load_panel_row(builder, pointer, panel.dtype)
 
         a, c = (arrays[1].data, x_width), (arrays[0].data, out_width)
         count = args[3], PANEL_ROWS
-        _emit_tile(builder, count, a, walk, c, PANEL_VECTORS, cgutils.false_bit)
+        emit_tile(builder, count, a, walk, c, PANEL_VECTORS, cgutils.false_bit)
 
     return types.void(out, x, panel, types.int64), generate
 
@@ -185,15 +202,15 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
-            with _rolled_loop(builder, spans) as span:
+            with rolled_loop(builder, spans) as span:
                 row = builder.gep(starts, [builder.mul(span, I64(CACHE_VECTORS))])
                 own = [builder.load(builder.gep(row, [I64(v)])) for v in range(CACHE_VECTORS)]
-                with _rolled_loop(builder, steps) as k:
+                with rolled_loop(builder, steps) as k:
                     yield builder.add(builder.mul(span, steps), k), [read(s, k) for s in own]
 
         a_rows = builder.gep(builder.bitcast(a_data, b_data.type), [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride
         count = args[3], CACHE_ROWS
-        _emit_tile(builder, count, a_rows, walk, c_rows, CACHE_VECTORS, args[5])
+        emit_tile(builder, count, a_rows, walk, c_rows, CACHE_VECTORS, args[5])
 
     return types.void(c, a, b, types.int64, types.UniTuple(types.int64, 2), types.boolean), generate

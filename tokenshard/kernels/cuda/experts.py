@@ -16,7 +16,9 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.elementwise import gated
 from tokenshard.kernels.cuda.matmul import STEP_BYTES, STORE_WIDTH
 from tokenshard.kernels.cuda.runtime import dot
+from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
 from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.quantised import Weight
 from tokenshard.schema.arithmetic import cdiv
 
 ROW_TILE = tl.constexpr(512)
@@ -59,7 +61,10 @@ def _find_tile(
 @runtime.kernel("x", "weight", "out")
 def _multiply_grouped(
     x: tl.tensor,  # [choices / CHOICES_PER_ROW, INPUTS]
-    weight: tl.tensor,  # [EXPERTS, 2 if GATED else 1, outputs, INPUTS]
+    weight: tl.tensor,  # [EXPERTS, 2 if GATED else 1, outputs, INPUTS], for `load_weights`
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
     out: tl.tensor,  # [choices, outputs]
     order: tl.tensor,
     ends: tl.tensor,
@@ -74,6 +79,12 @@ def _multiply_grouped(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    SHIFT: tl.constexpr,
+    FACTOR: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    DIVIDES: tl.constexpr,
 ) -> None:
     outputs = units * UNIT
     column_tiles = tl.cdiv(outputs, TILE_COLUMNS)
@@ -85,18 +96,25 @@ def _multiply_grouped(
     choice = tl.load(order + place, place < end, 0)
     column = tl.program_id(0) % column_tiles * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
     x += (choice // CHOICES_PER_ROW).to(tl.int64) * INPUTS
-    weight += (expert * (2 if GATED else 1) * outputs + column).to(tl.int64) * INPUTS
+    row = (expert * (2 if GATED else 1) * outputs + column).to(tl.int64)
 
     # As in the linear layer, the weights are on the left, so all tilings use one instruction.
     total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     up = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     for step in range(0, INPUTS, STEP):
         k = step + tl.arange(0, STEP)
-        inside = (column < outputs) & (k[None, :] < INPUTS)
         right = tl.load(x + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
-        total = dot(tl.load(weight + k[None, :], inside, 0.0), right, total)
+        left = load_weights(
+            weight, scales, zero_points, global_scales, row, column < outputs,
+            step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+        )  # fmt: skip
+        total = dot(left.to(right.dtype), right, total)
         if GATED:
-            up = dot(tl.load(weight + outputs * INPUTS + k[None, :], inside, 0.0), right, up)
+            left = load_weights(
+                weight, scales, zero_points, global_scales, row + outputs, column < outputs,
+                step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+            )  # fmt: skip
+            up = dot(left.to(right.dtype), right, up)
     if GATED:
         total = gated(total, up, GELU)
     out += choice.to(tl.int64) * outputs + column
@@ -138,17 +156,17 @@ def _add_gated(
 
 
 class _TiledStack:
-    def __init__(self, weight: Tensor, experts: int, gated: bool, gelu: bool = False) -> None:
-        self._weight, self._experts, self._gated = runtime.align(weight), experts, gated
+    def __init__(self, weight: Weight, experts: int, gated: bool, gelu: bool = False) -> None:
+        self._weight, self._experts, self._gated = aligned(weight), experts, gated
         self._outputs, self._inputs = len(weight) // experts // (1 + gated), weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings = GATE_UP_TILINGS if gated else DOWN_TILINGS
         self._gelu, self._compiled = gelu, False
 
-    def fill(self, weight: Tensor) -> None:
-        self._weight.copy_(weight)
+    def fill(self, weight: Weight) -> None:
+        self._weight.copy_(weight)  # type: ignore[arg-type]
 
-    def unpack(self) -> Tensor:
+    def unpack(self) -> Weight:
         return self._weight
 
     def _multiply(self, x: Tensor, routes: Routes) -> Tensor:
@@ -170,7 +188,7 @@ class _TiledStack:
             _multiply_grouped,
             (tiles * cdiv(self._outputs, tiling.columns),),
             x,
-            self._weight,
+            *pointers(self._weight),
             out,
             routes.order,
             routes.ends,
@@ -185,6 +203,7 @@ class _TiledStack:
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
             STEP=STEP_BYTES // x.itemsize,
+            **constants(self._weight, STEP_BYTES // x.itemsize),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=255,
@@ -213,11 +232,11 @@ class _Down(_TiledStack):
         return out
 
 
-def prepare_experts_gate_up(weight: Tensor, experts: int, gelu: bool = False) -> GroupedLinear:
+def prepare_experts_gate_up(weight: Weight, experts: int, gelu: bool = False) -> GroupedLinear:
     return _GateUp(weight, experts, gated=True, gelu=gelu)
 
 
-def prepare_experts_down(weight: Tensor, experts: int) -> GroupedLinear:
+def prepare_experts_down(weight: Weight, experts: int) -> GroupedLinear:
     return _Down(weight, experts, gated=False)
 
 

@@ -16,7 +16,9 @@ from torch import Tensor
 from tokenshard.kernels.cuda import elementwise, runtime
 from tokenshard.kernels.cuda.elementwise import gated
 from tokenshard.kernels.cuda.runtime import dot
+from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
 from tokenshard.kernels.interface import Linear
+from tokenshard.kernels.quantised import Weight
 from tokenshard.schema.arithmetic import cdiv
 
 MIN_SEGMENT = 1024
@@ -57,7 +59,10 @@ def choose_grid(rows: int, outputs: int, segments: int) -> tuple[Tiling, tuple[i
 @runtime.kernel("x", "weight", "out", "partials")
 def _multiply(
     x: tl.tensor,  # [blocks, rows, block_units * BLOCK_UNIT], with INPUTS columns in all
-    weight: tl.tensor,  # [outputs, INPUTS]
+    weight: tl.tensor,  # [outputs, INPUTS]. See `load_weights` for this and the next three.
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,  # float32 [outputs], or None
     out: tl.tensor,  # [rows, outputs]
     partials: tl.tensor,  # float32 [SEGMENTS, rows, outputs], written in its place in a split
@@ -72,6 +77,12 @@ def _multiply(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    SHIFT: tl.constexpr,
+    FACTOR: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    DIVIDES: tl.constexpr,
 ) -> None:
     outputs, block = units * UNIT, block_units * BLOCK_UNIT
     band_programs = BAND * tl.cdiv(outputs, TILE_COLUMNS)
@@ -80,7 +91,6 @@ def _multiply(
     row = (band_start + within % band_height) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
     column = within // band_height * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
     x += row.to(tl.int64) * block
-    weight += column.to(tl.int64) * INPUTS
 
     # The tile is transposed. Triton picks the tensor-core instruction by the left operand's height,
     # so with the weights on the left, one row and a thousand get the same kind.
@@ -90,11 +100,14 @@ def _multiply(
         for step in range(0, SEGMENT, STEP):
             start = segment * SEGMENT + step
             k, skipped = start + tl.arange(0, STEP), (start // block * (rows - 1)).to(tl.int64)
-            left = tl.load(weight + k[None, :], (column < outputs) & (k[None, :] < INPUTS), 0.0)
+            left = load_weights(
+                weight, scales, zero_points, global_scales, column.to(tl.int64), column < outputs,
+                start, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+            )  # fmt: skip
             right = tl.load(
                 x + skipped * block + k[:, None], (row < rows) & (k[:, None] < INPUTS), 0.0
             )
-            partial = dot(left, right, partial)
+            partial = dot(left.to(right.dtype), right, partial)
         total += partial
 
     at = (tl.program_id(1) * rows + row).to(tl.int64) * outputs + column
@@ -154,24 +167,25 @@ def _store_unit(width: int) -> int:
 
 
 class TiledLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype) -> None:
-        self.weight = runtime.align(weight)
+    def __init__(self, weight: Weight, bias: Tensor | None, output_dtype: torch.dtype) -> None:
+        self.weight = aligned(weight)
         self.bias = bias
         self.output_dtype = output_dtype
         self.outputs, self.inputs = weight.shape
-        self.step = STEP_BYTES // weight.itemsize
+        self.step = STEP_BYTES // weight.dtype.itemsize
         self.segments = min(cdiv(self.inputs, MIN_SEGMENT), MAX_SEGMENTS)
         self.segment = cdiv(self.inputs, self.segments * self.step) * self.step
         self._has_gated = False
         # Compile every tiling now, so that no batch size meets the compiler later.
+        self._no_rows = pointers(weight)[0].new_empty(0, self.inputs, dtype=weight.dtype)
         for tiling in TILINGS:
-            self._multiply(weight.new_empty(0, self.inputs), tiling, (0, self.segments))
+            self._multiply(self._no_rows, tiling, (0, self.segments))
         self._add_segments(self._no_partials(), is_gated=False)
 
-    def fill(self, weight: Tensor) -> None:
-        self.weight.copy_(weight)
+    def fill(self, weight: Weight) -> None:
+        self.weight.copy_(weight)  # type: ignore[arg-type]
 
-    def unpack(self) -> Tensor:
+    def unpack(self) -> Weight:
         return self.weight
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -196,7 +210,7 @@ class TiledLinear:
             _multiply,
             grid,
             runtime.align(x),
-            self.weight,
+            *pointers(self.weight),
             self.bias,
             out,
             partials,
@@ -211,6 +225,7 @@ class TiledLinear:
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
             STEP=self.step,
+            **constants(self.weight, self.step),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=255,  # Otherwise the assembler spills a little, to fit one more program.
@@ -234,8 +249,8 @@ class TiledLinear:
         return out
 
     def _no_partials(self) -> Tensor:
-        return self.weight.new_empty(self.segments, 0, self.outputs, dtype=torch.float32)
+        return self._no_rows.new_empty(self.segments, 0, self.outputs, dtype=torch.float32)
 
 
-def prepare_linear(weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
+def prepare_linear(weight: Weight, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
     return TiledLinear(weight, bias, output_dtype)

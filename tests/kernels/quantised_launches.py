@@ -1,0 +1,54 @@
+"""Calls the CUDA products with GLM-5's shapes and quantised weights that hold no data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests.kernels.expert_launches import ExpertsRank, Mixture
+from tests.kernels.quantised import FORMS
+from tokenshard.collectives.columns import split
+from tokenshard.kernels import cuda
+from tokenshard.kernels.quantised import QuantisedWeight
+
+GLM_EXPERTS = Mixture(hidden=6144, width=2048, experts=256, k=8)
+# The inputs and outputs of the dense MLP's gate and up, its down, the query's and the attention's.
+GLM_PROJECTIONS = (6144, 2 * 12288), (12288, 6144), (2048, 64 * 256), (64 * 256, 6144)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    form: str
+    projections: tuple[tuple[int, int], ...] = GLM_PROJECTIONS
+
+
+QUANTISED = {f"GLM-5-{form}": Quantised(form) for form in FORMS}
+QUANTISED |= {f"GLM-5-{form}-mlp": Quantised(form, GLM_PROJECTIONS[:1]) for form in FORMS}
+
+
+class QuantisedRank(ExpertsRank):
+    def __init__(self, model, dtype, device, size=1, index=0):
+        self._form = model.form
+        super().__init__(GLM_EXPERTS, dtype, device, size, index)
+        self._linears = [
+            cuda.prepare_linear(self.weight(split(outputs, size)[index], inputs), None, dtype)
+            for inputs, outputs in model.projections
+        ]
+
+    def weight(self, rows, columns):
+        encoding, group, scale_dtype, extra = FORMS[self._form]
+        group, optional = group or columns, {}
+        scales = self.new(rows, len(range(0, columns, group)), dtype=scale_dtype)
+        if extra == "zero_points":
+            optional = {"zero_points": torch.empty_like(scales, dtype=torch.int8)}
+        elif extra:
+            overall = self.new(rows, 1, dtype=torch.float32)
+            optional = {"global_scales": overall, "divides": extra == "divides"}
+        codes = self.new(rows, columns * encoding.bits // 8, dtype=torch.uint8)
+        return QuantisedWeight(
+            encoding, columns, group, codes, scales, **optional, dtype=self.dtype
+        )
+
+    def run(self, step):
+        super().run(step)
+        for linear in self._linears:
+            linear(self.new(step.sequences * step.rows_each, linear.inputs))

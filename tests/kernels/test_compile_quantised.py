@@ -1,0 +1,27 @@
+"""The quantised products compile for real GPUs, with GLM-5's published shapes on eight ranks."""
+
+import pytest
+
+from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for
+
+QUICK = (90, "GLM-5-nvfp4-modelopt-mlp", "bfloat16", 8)
+SAMPLE = [
+    (100, "GLM-5-nvfp4-compressed-tensors", "bfloat16", 8),
+    (80, "GLM-5-fp8-block-mlp", "bfloat16", 8),
+    (90, "GLM-5-int4-zero-points-mlp", "float16", 8),
+]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in SAMPLE)],
+    ids=lambda target: "-".join(map(str, target)),
+)
+def test_they_fit_the_gpu_compile_in_the_first_step_and_use_tensor_cores(target):
+    binaries, arch = compile_for(target), target[0]
+    assert [b for b in binaries if b["shared"] > SHARED_MEMORY[arch]] == []
+    assert [b for b in binaries if any(b["spills_in_hot_loops"]) or b["late"]] == []
+    products = [binary for binary in binaries if binary["constants"].get("BITS")]
+    assert {binary["kernel"] for binary in products} == {"_multiply", "_multiply_grouped"}
+    for binary in products:
+        assert binary["tensor_ops"] == [TENSOR_OP[arch]]
