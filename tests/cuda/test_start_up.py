@@ -111,5 +111,19 @@ def test_a_decode_step_is_two_graphs_and_a_few_launches(params, launches):
     step = gpu_counts.trace(MODELS["Llama-3-8B"] | {"num_hidden_layers": 2}, 8, 64, *params)
     assert len(step.outside) <= launches and len(step.graphs) == 2, step.outside
     forward, sampling = ([launch.name for launch in graph] for graph in step.graphs)
-    assert len(forward) <= 6 + 2 * 17 and forward.count("_deal") == 1, forward
+    assert len(forward) <= 5 + 2 * 17 and forward.count("_deal") == 1, forward
     assert {"all_to_all", "_pick_tokens", "all_gather"} <= set(sampling)
+
+
+def test_no_copy_follows_the_all_gathers_of_a_mixture_of_experts():
+    mixture = {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "dtype": "bfloat16",
+        "num_hidden_layers": 1,
+    }
+    forward = [
+        launch.name for launch in gpu_counts.trace(mixture, 4, 2, gpu_counts.GREEDY).graphs[0]
+    ]
+    assert forward.count("all_gather") == 5 and "_multiply_grouped" in forward
+    assert "cat" not in forward

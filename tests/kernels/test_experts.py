@@ -87,6 +87,14 @@ def test_a_row_has_the_same_bits_in_any_batch_and_a_column_in_any_shard(kernels)
     assert_same_bits(second, whole[rows, columns])
 
 
+@pytest.mark.parametrize("kernels", ["triton"], indirect=True)
+def test_gathered_blocks_give_the_bits_of_the_joined_inputs(kernels):
+    _, down = prepared(kernels, *stacks(3, 9, 3 * 64, torch.float16))
+    routes, x = kernels.route(torch.randn(5, 3), 2, True, None), torch.randn(5, 2, 3 * 64).half()
+    gathered = torch.stack([block.flatten(1) for block in x.split(64, dim=2)])
+    assert_same_bits(down(gathered, routes), down(x.flatten(1), routes))
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_cpu_widens_half_weights_on_any_number_of_threads(threads, dtype, request):

@@ -225,9 +225,10 @@ class Kernels(LatentKernels, Protocol):
         """A way to add recordings one by one, if there is any. They share their memory."""
 
     def reads_blocks(self, width: int) -> bool:
-        """Whether a `Linear` and `add_rms_norm` also take `x` as [blocks, rows, width].
+        """Whether a `Linear` and the norms also take `x` as [blocks, rows, width].
 
         That is how an all-gather leaves the ranks' columns. It gives the bits of the joined `x`.
+        The experts' down product then takes [blocks, rows, k * width].
         """
 
     def run_torch(self, function: Layer, x: Tensor, width: int) -> Tensor:

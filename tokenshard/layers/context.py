@@ -58,6 +58,9 @@ class Context:
 
     def all_gather_blocks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """The same for a product or a norm, which may read the ranks' blocks where they arrive."""
-        if self.group.size > 1 and len(set(widths)) == 1 and self.kernels.reads_blocks(widths[0]):
-            return self.group.all_gather(x)
-        return self.all_gather(x, widths)
+        return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
+
+    def keeps_blocks(self, widths: Sequence[int]) -> bool:
+        """Whether kernels can read an all-gather of these shares without a copy that joins them."""
+        even = len(set(widths)) == 1
+        return self.group.size > 1 and even and self.kernels.reads_blocks(widths[0])

@@ -18,10 +18,16 @@ class Embedding:
         self._table = context.add(Table(TensorSlice.of(weight, (vocab, hidden), *index)))
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        context = self._context
-        width = self._widths[context.group.rank]
-        mine = context.kernels.run_torch(self._look_up, tokens, width)
-        return context.all_gather(mine, self._widths)
+        """The result is for a norm, since it may come in the ranks' blocks."""
+        return self._context.all_gather_blocks(self._own_columns(tokens), self._widths)
+
+    def joined(self, tokens: Tensor) -> Tensor:
+        """[rows, hidden], for any kernel."""
+        return self._context.all_gather(self._own_columns(tokens), self._widths)
+
+    def _own_columns(self, tokens: Tensor) -> Tensor:
+        width = self._widths[self._context.group.rank]
+        return self._context.kernels.run_torch(self._look_up, tokens, width)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         return self._table(tokens).to(self._context.dtype)

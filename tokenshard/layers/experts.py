@@ -115,6 +115,8 @@ class _DownSplit:
         group = self._context.group
         if self._by_inputs or group.size == 1:
             return x
+        if self._context.keeps_blocks(widths):
+            return group.all_gather(x)
 
         def gather(x: Tensor) -> Tensor:
             by_choice = x.view(len(x) * k, widths[group.rank])
@@ -123,10 +125,11 @@ class _DownSplit:
         return self._context.kernels.run_torch(gather, x, k * sum(widths))
 
     def join(self, mine: Tensor) -> Tensor:
+        """The result is for a norm, since it may come in the ranks' blocks."""
         context = self._context
         if self._by_inputs:
             return context.kernels.run_torch(context.group.all_reduce, mine, self.hidden)
-        return context.all_gather(mine, context.widths(self.hidden))
+        return context.all_gather_blocks(mine, context.widths(self.hidden))
 
 
 class _SharedExpert:

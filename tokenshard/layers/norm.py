@@ -1,6 +1,5 @@
 """The RMS norms."""
 
-import torch
 from torch import Tensor
 
 from tokenshard.layers.context import Context
@@ -26,7 +25,8 @@ class RMSNorm:
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `x` to the residual stream, or start one with it. Returns its norm and itself."""
         if residual is None:
-            residual = self._kernels.run_torch(torch.zeros_like, x, x.shape[1])
+            size = len(self._weight)  # `x` may be in the ranks' blocks.
+            residual = self._kernels.run_torch(lambda x: x.new_zeros(x.shape[-2], size), x, size)
         normed = self._kernels.add_rms_norm(x, residual, self._weight, self._eps, self._input_scale)
         return normed, residual
 

@@ -148,7 +148,7 @@ class DiffusionGemma:
         self.aliases: Mapping[str, str] = {_HEAD: _EMBEDDING}
 
     def __call__(self, tokens: Tensor, batch: Batch, *beliefs: Tensor) -> Tensor:
-        x = self._condition(self._scale(self._embed(tokens)), self._scale(*beliefs), batch)
+        x = self._condition(self._scale(self._embed.joined(tokens)), self._scale(*beliefs), batch)
         for layer in self._layers:
             x = layer(x, batch)
         return self._norm(x)

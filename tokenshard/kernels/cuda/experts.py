@@ -60,7 +60,7 @@ def _find_tile(
 
 @runtime.kernel("x", "weight", "out")
 def _multiply_grouped(
-    x: tl.tensor,  # [choices / CHOICES_PER_ROW, INPUTS]
+    x: tl.tensor,  # [blocks, x_rows, block_units * BLOCK_UNIT], with INPUTS columns in all
     weight: tl.tensor,  # [EXPERTS, 2 if GATED else 1, outputs, INPUTS], for `load_weights`
     scales: tl.tensor,
     zero_points: tl.tensor,
@@ -69,7 +69,10 @@ def _multiply_grouped(
     order: tl.tensor,
     ends: tl.tensor,
     units: tl.int32,
+    x_rows: tl.int32,  # choices / CHOICES_PER_ROW
+    block_units: tl.int32,
     UNIT: tl.constexpr,
+    BLOCK_UNIT: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
@@ -86,7 +89,7 @@ def _multiply_grouped(
     SPAN: tl.constexpr,
     DIVIDES: tl.constexpr,
 ) -> None:
-    outputs = units * UNIT
+    outputs, block = units * UNIT, block_units * BLOCK_UNIT
     column_tiles = tl.cdiv(outputs, TILE_COLUMNS)
     tile = tl.program_id(0) // column_tiles
     expert, start, end = _find_tile(ends, tile, EXPERTS, TILE_EXPERTS, TILE_ROWS)
@@ -95,7 +98,7 @@ def _multiply_grouped(
     place = start + tl.arange(0, TILE_ROWS)[None, :]
     choice = tl.load(order + place, place < end, 0)
     column = tl.program_id(0) % column_tiles * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
-    x += (choice // CHOICES_PER_ROW).to(tl.int64) * INPUTS
+    x += (choice // CHOICES_PER_ROW).to(tl.int64) * block
     row = (expert * (2 if GATED else 1) * outputs + column).to(tl.int64)
 
     # As in the linear layer, the weights are on the left, so all tilings use one instruction.
@@ -103,7 +106,9 @@ def _multiply_grouped(
     up = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     for step in range(0, INPUTS, STEP):
         k = step + tl.arange(0, STEP)
-        right = tl.load(x + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
+        # Only the down product follows an all-gather, and so has more than one block.
+        skipped = 0 if GATED else (step // block * (x_rows - 1)).to(tl.int64) * block
+        right = tl.load(x + skipped + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
         left = load_weights(
             weight, scales, zero_points, global_scales, row, column < outputs,
             step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
@@ -184,6 +189,9 @@ class _TiledStack:
         return out
 
     def _launch(self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, tiles: int) -> None:
+        rows, k = routes.weights.shape
+        per_row = 1 if self._gated else k  # The down product has an input for each choice.
+        block_unit = runtime.block_unit(self._inputs)
         runtime.launch(
             _multiply_grouped,
             (tiles * cdiv(self._outputs, tiling.columns),),
@@ -193,10 +201,13 @@ class _TiledStack:
             routes.order,
             routes.ends,
             self._outputs // self._unit,
+            rows * per_row,
+            x.shape[-1] // per_row // block_unit,
             UNIT=self._unit,
+            BLOCK_UNIT=block_unit,
             INPUTS=self._inputs,
             EXPERTS=self._experts,
-            CHOICES_PER_ROW=routes.weights.shape[1] if self._gated else 1,
+            CHOICES_PER_ROW=k // per_row,
             GATED=self._gated,
             GELU=self._gelu,
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
