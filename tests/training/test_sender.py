@@ -11,6 +11,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.ranks import run, threaded_driver
 from tests.server.harness import serving
 from tokenshard import WeightUpdateError
+from tokenshard.collectives import broadcast
 from tokenshard.training import WeightSender
 
 KEY = "a-key"
@@ -54,11 +55,25 @@ def assert_all_serve(drivers, folder, version):
 
 def test_engines_take_the_same_broadcast_with_no_rank_offset(drivers, newer, tensors):
     sender = WeightSender(3, timeout=60)
-    broadcast = sender.send(tensors)
+    offer = sender.send(tensors)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda driver: driver.update_weights(broadcast, "both"), drivers))
+        list(pool.map(lambda driver: driver.update_weights(offer, "both"), drivers))
     sender.wait()
     assert_all_serve(drivers, newer, "both")
+
+
+def test_more_ranks_than_receivers_are_refused(drivers, tensors):
+    sender = WeightSender(1, timeout=60)
+    offer = sender.send(tensors)
+    with pytest.raises(WeightUpdateError, match="2 ranks do not fit among the 1 receivers"):
+        drivers[0].update_weights(offer)
+    taken = f"{broadcast._standing_offer(sender._store).id}/receivers"
+    sender._store.add(taken, 1)  # as a rank of another engine would
+    with pytest.raises(WeightUpdateError, match="more ranks came than the sender's 1 receivers"):
+        drivers[1].update_weights(offer)
+    broadcast.withdraw(sender._store)
+    with pytest.raises(WeightUpdateError, match="0 of its 1 receivers came"):
+        sender.wait()
 
 
 def test_servers_take_tensors_that_live_only_until_the_next(drivers, urls, newer, tensors):

@@ -5,18 +5,21 @@ import socket
 import sys
 
 import pytest
-import torch
-from datasets import Dataset
 from peft import LoraConfig
 
+from examples import trl_grpo
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
-from tests.server.harness import GENERATE, serving, start_engine
+from tests.ranks import threaded_driver
+from tests.server.harness import serving, start_engine
+from tests.training.trl_runs import (
+    KEY,
+    ascii_share,
+    assert_trains_on_both_replicas,
+    assert_trains_on_policy,
+    make_trainer,
+    serving_a_trainer,
+)
 from tokenshard import ConfigError, EngineError
-from tokenshard.training.trl import GRPOConfig, GRPOTrainer
-
-KEY = "a-key"
-DIFFERENCE = "sampling/sampling_logp_difference/max"
-PROMPTS = ["the rest is in", "a cat", "on the way to the sea", "it was"]
 
 
 @pytest.fixture(scope="module")
@@ -33,74 +36,37 @@ def engine(checkpoint):
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with serving(engine, enable_admin_routes=True, api_key=KEY) as client:
-        client.headers["authorization"] = f"Bearer {KEY}"
+    with serving_a_trainer(engine) as client:
         yield client
 
 
-def ascii_share(completions, **_):
-    return [sum(map(str.isascii, text)) / (len(text) + 1) for text in completions]
-
-
-def make_trainer(checkpoint, url, folder, api_key=KEY, peft_config=None, **settings):
-    defaults = {
-        "use_vllm": True,
-        "vllm_mode": "server",
-        "vllm_server_base_url": str(url),
-        "max_steps": 3,
-        "per_device_train_batch_size": 8,
-        "num_generations": 4,
-        "max_completion_length": 6,
-        "learning_rate": 1e-2,
-        "temperature": 0.8,
-        "top_p": 0.9,
-        "top_k": 20,
-        "logging_steps": 1,
-    }
-    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    args = GRPOConfig(folder, use_cpu=True, bf16=False, **quiet, **defaults | settings)
-    dataset = Dataset.from_dict({"prompt": PROMPTS})
-    return GRPOTrainer(
-        checkpoint, ascii_share, args, dataset, peft_config=peft_config, api_key=api_key
-    )
-
-
-def assert_trains_on_policy(trainer, server):
-    ids = [5, 17, 3, 40, 41]
-
-    def scores():
-        reply = server.ok(GENERATE, {"token_ids": ids, "sampling_params": {"prompt_logprobs": 0}})
-        rows = zip(ids[1:], reply["prompt_logprobs"][1:], strict=True)
-        return torch.tensor([row[str(token)]["logprob"] for token, row in rows])
-
-    def own_scores():
-        with torch.no_grad():
-            logits = trainer.model(torch.tensor([ids])).logits[0, :-1]
-        return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-
-    before = own_scores()
-    trainer.train()
-    differences = [row[DIFFERENCE] for row in trainer.state.log_history if "grad_norm" in row]
-    assert len(differences) == 3
-    assert max(differences) < 1e-4
-    assert (own_scores() - before).abs().max() > 1e-2  # so stale weights would have shown
-    assert (own_scores() - scores()).abs().max() < 1e-4
-    assert server.get("/weight_info").json() == {"weight_version": "step 3"}
+def test_two_replicas_agree_with_the_trainer_under_top_p_and_top_k(checkpoint, tmp_path):
+    with threaded_driver(checkpoint, data_parallel_size=2) as driver:
+        assert_trains_on_both_replicas(driver, tmp_path)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
         {"peft_config": LoraConfig(r=4, target_modules="all-linear")},
         {"top_p": 1.0, "top_k": 0},
         {"vllm_structured_outputs_regex": "[a-zé]+"},
     ],
-    ids=["masks", "lora", "no masks", "regex"],
+    ids=["lora", "no masks", "regex"],
 )
 def test_the_trainer_and_the_engine_agree_at_every_step(checkpoint, server, tmp_path, settings):
     assert_trains_on_policy(make_trainer(checkpoint, server.base_url, tmp_path, **settings), server)
     assert "vllm" not in sys.modules
+
+
+def test_the_examples_reward_rises(checkpoint, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(trl_grpo, "without_e", ascii_share)  # a random model writes no words
+    monkeypatch.setenv("TOKENSHARD_API_KEY", KEY)
+    monkeypatch.chdir(tmp_path)
+    history = trl_grpo.train(checkpoint, str(server.base_url), steps=10, rate=3e-3)
+    assert history[-1]["reward"] > history[0]["reward"] + 0.1
+    trl_grpo.plot(history, "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_custom_rollout_gets_alternatives_in_trls_order(

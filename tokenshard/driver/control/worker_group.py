@@ -218,10 +218,9 @@ def check_platforms(config: EngineConfig, workers: list[WorkerInfo]) -> None:
 
 
 def check_room(init: TransferInit, ranks: int) -> None:
-    if not 1 <= init.rank_offset <= init.world_size - ranks:
+    if ranks > (receivers := init.world_size - 1):
         raise WeightUpdateError(
-            f"{ranks} ranks from rank_offset {init.rank_offset} do not fit among the "
-            f"{init.world_size - 1} receivers of this broadcast"
+            f"{ranks} ranks do not fit among the {receivers} receivers of this broadcast"
         )
 
 
