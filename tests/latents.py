@@ -44,6 +44,7 @@ _OWN = {
     },
     "deepseek_v3": {},
 }
+TWO_LAYERS = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 _MTP_NORMS = "enorm", "hnorm", "shared_head.norm"
 
 
@@ -57,7 +58,8 @@ def tiny_latent(folder, family="glm_moe_dsa", *, seed=0, **changes):
 
     def add_mtp_layer(tensors):
         last, own = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
-        shapes = {n.removeprefix(last): t.shape for n, t in tensors.items() if last in n}
+        like = {n: t for n, t in tensors.items() if last in n or ".0.self_attn.indexer." in n}
+        shapes = {name.split(".", 3)[3]: tensor.shape for name, tensor in like.items()}
         shapes |= {f"{norm}.weight": (config.hidden_size,) for norm in _MTP_NORMS}
         shapes["eh_proj.weight"] = config.hidden_size, 2 * config.hidden_size
         tensors |= {own + name: random(name, shape) for name, shape in shapes.items()}

@@ -21,7 +21,7 @@ from tests.compare import assert_same
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.hybrids import tiny_hybrid
 from tests.invariants import assert_complete_and_consistent
-from tests.latents import tiny_latent
+from tests.latents import TWO_LAYERS, tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
 from tests.ranks import PLAINEST, threaded_driver
@@ -42,7 +42,7 @@ MODELS = {  # each writes a tiny checkpoint
     "experts-nvfp4": partial(tiny_nvfp4, family="qwen3_moe", **QWEN3_MOE | NVFP4_MIXTURE),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
-    "latent-experts": tiny_latent,
+    "latent-experts": partial(tiny_latent, **TWO_LAYERS),
     "diffusion": tiny_gemma,
 }
 # These only repeat kinds of layer that the other models have too.
@@ -88,7 +88,7 @@ def random_settings(rng, drafter):
 
 
 def context_parallel(rng, ranks):
-    ranks, size = rng.choice([(ranks, 1), (2, 2), (2, 2), (4, 2), (4, 4)])
+    ranks, size = rng.choice([(ranks, 1), (4, 2), (4, 4), *[(2, 2)] * 5])
     return {"tensor_parallel_size": ranks, "decode_context_parallel_size": size}
 
 
@@ -243,7 +243,9 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps = {"enable_return_routed_experts": routed}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
-    drafters += [{"method": "mtp"}] if "hybrid" in name or "latent" in name else []
+    drafters += [{"method": "mtp"}] if "hybrid" in name else []
+    if "latent" in name:  # Even a short run should try its MTP layer under context parallelism.
+        drafters = [{"method": "mtp"}, *drafters[::-1]]
     refused = ()
     if name == "diffusion":
         drafters, refused = [None], REFUSED_PARAMS

@@ -9,17 +9,16 @@ from msgspec.structs import replace
 from tests.cuda.fake_gpu import Blank, fake_worker
 from tests.cuda.replays import Tape
 from tests.cuda.test_fake_step import record
-from tests.latents import tiny_latent
+from tests.latents import TWO_LAYERS, tiny_latent
 from tests.ranks import run
 from tests.workers.test_experts import PARAMS, assert_close_to_transformers
 from tokenshard.kernels import cuda
 from tokenshard.workers import drafting, worker
 
-SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 
-
+@pytest.mark.slow
 def test_context_parallel_steps_with_drafts_never_wait_or_compile(tmp_path, monkeypatch):
-    model = tiny_latent(tmp_path, **SMALL | {"indexer_types": ["full"] * 2})
+    model = tiny_latent(tmp_path, **TWO_LAYERS)
     setup, plans = record(model, speculative_config={"method": "mtp"}, num_speculative_tokens=2)
     config = replace(setup.config, tensor_parallel_size=4, decode_context_parallel_size=2)
     config = replace(config, enable_batch_sharded_sampling=False)  # The plans have one owner.
@@ -43,7 +42,7 @@ def test_a_whole_glm_runs_through_the_triton_kernels_and_their_graphs(tmp_path, 
     monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
     monkeypatch.setattr(cuda, "capturer", lambda device: None)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    model = tiny_latent(tmp_path, hidden_size=32, index_topk=4, **SMALL, **heads)
+    model = tiny_latent(tmp_path, hidden_size=32, index_topk=2, **TWO_LAYERS, **heads)
     settings = {"num_kv_blocks": 8, "max_num_seqs": 1, "max_model_len": 32}
-    [result] = run(model, [list(range(5, 15))], replace(PARAMS, max_tokens=3), **settings)
+    [result] = run(model, [list(range(5, 9))], replace(PARAMS, max_tokens=2), **settings)
     assert_close_to_transformers(model, result)

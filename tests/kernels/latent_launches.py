@@ -74,7 +74,7 @@ class LatentRank:
         partials = cuda.attend_latents(gathered, KV_RANK, 1 / 16, selected, batch, cache)
         if self.ranks > 1:
             partials = cuda.merge_partials(partials, heads * self.ranks, KV_RANK)
-        latents = cuda.finish_partials(partials, heads, KV_RANK, queries)
+        latents = cuda.finish_partials(partials, heads, KV_RANK, self.dtype)
         cuda.multiply_heads(latents, self.new(heads, KV_RANK, model.value_dim))
         router = SigmoidRouter(self.floats(EXPERTS), *model.groups, 2.5)
         cuda.route(self.floats(rows, EXPERTS), 8, True, None, router)

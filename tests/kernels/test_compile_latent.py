@@ -5,7 +5,7 @@ import pytest
 from tests.kernels.test_compile import SHARED_MEMORY, compile_for, of_kernel
 
 QUICK = (90, "GLM-5", "bfloat16", 8)
-OTHERS = [(100, "GLM-5", "bfloat16", 2, 8), (80, "DeepSeek-V3", "bfloat16", 1, 8)]
+OTHERS = [(100, "GLM-5", "bfloat16", 16), (80, "DeepSeek-V3", "bfloat16", 1)]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def attend(kernels, queries, selected, batch, caches):
     ]
     if len(caches) > 1:
         partials = [kernels.merge_partials(each, heads, VALUE) for each in partials]
-    return kernels.finish_partials(torch.cat(partials, dim=1), heads, VALUE, like=queries)
+    return kernels.finish_partials(torch.cat(partials, dim=1), heads, VALUE, queries.dtype)
 
 
 def reference_attention(queries, keys):

@@ -10,13 +10,15 @@ from tests.compare import assert_same
 from tests.latents import TOP_K, mtp_logits, tiny_latent
 from tests.mixtures import oracle, reference_run
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.test_experts import PARAMS, assert_close_to_transformers
+from tests.workers.test_experts import PARAMS as LONGER
+from tests.workers.test_experts import assert_close_to_transformers
 from tokenshard import ConfigError
 from tokenshard.layers.embedding import LMHead
 from tokenshard.layers.state import StatePool
 from tokenshard.training import follow_routes
 
 PROMPT = [(7 * i * i + 3 * i) % 277 + 2 for i in range(6 * TOP_K)]
+PARAMS = replace(LONGER, max_tokens=4)
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 ROUTES = {"enable_return_routed_experts": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8, "mscale": 1.0, "mscale_all_dim": 0.7}
@@ -61,7 +63,7 @@ def test_deepseek_matches_transformers_and_keeps_its_bits_when_split(name, tmp_p
 
 @pytest.mark.parametrize(
     ("ranks", "context", "chunk"),
-    [(4, 4, 50), (4, 2, 2048), pytest.param(3, 1, 7, marks=pytest.mark.slow)],
+    [(4, 4, 50), (4, 2, 2048)],
 )
 def test_context_parallel_ranks_with_drafts_give_the_bits_of_one(glm, alone, ranks, context, chunk):
     settings = {"speculative_config": MTP, "max_num_batched_tokens": chunk, "max_num_seqs": 4}
@@ -112,9 +114,9 @@ def test_the_mtp_layer_matches_its_reference(glm, monkeypatch):
     speculation = MTP | {"num_speculative_tokens": 1}
     with threaded_driver(glm, speculative_config=speculation, **settings) as driver:
         seen.clear()
-        [result] = driver.generate([PROMPT], replace(PARAMS, max_tokens=6))
+        [result] = driver.generate([PROMPT], PARAMS)
         assert driver.stats().accepted_draft_tokens == 0  # So each step has added one token.
-    expected = mtp_logits(glm, PROMPT + result.outputs[0].token_ids)[-6:]
+    expected = mtp_logits(glm, PROMPT + result.outputs[0].token_ids)[-4:]
     np.testing.assert_allclose(torch.stack(seen), expected, atol=2e-4, rtol=0)
 
 

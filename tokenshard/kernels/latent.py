@@ -16,6 +16,7 @@ that merge, and merging the ranks' results by halves completes the same tree.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -111,5 +112,7 @@ class LatentKernels(Protocol):
     def merge_partials(self, partials: Tensor, heads: int, value_dim: int) -> Tensor:
         """Merge each row's partial softmaxes by halves, to one a head. They may be overwritten."""
 
-    def finish_partials(self, partials: Tensor, heads: int, value_dim: int, like: Tensor) -> Tensor:
-        """Merge them likewise, and divide: [rows, heads * value_dim] in the dtype of `like`."""
+    def finish_partials(
+        self, partials: Tensor, heads: int, value_dim: int, dtype: torch.dtype
+    ) -> Tensor:
+        """Merge them likewise, and divide: [rows, heads * value_dim] activations of `dtype`."""

@@ -184,7 +184,7 @@ class LatentAttention:
             partials = kernels.run_torch(
                 lambda x: scatter_columns(peers, x, widths), merged, peers.size * widths[peers.rank]
             )
-        return kernels.finish_partials(partials, heads[peers.rank], rank, like=queries)
+        return kernels.finish_partials(partials, heads[peers.rank], rank, queries.dtype)
 
 
 def _replicated(

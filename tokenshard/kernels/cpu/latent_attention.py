@@ -5,6 +5,7 @@ other heads are there.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
@@ -58,7 +59,7 @@ def merge_partials(partials: Tensor, heads: int, value_dim: int) -> Tensor:
     return _merged(partials, heads, value_dim, value_dim + PARTIAL_EXTRA)
 
 
-def finish_partials(partials: Tensor, heads: int, value_dim: int, like: Tensor) -> Tensor:
+def finish_partials(partials: Tensor, heads: int, value_dim: int, dtype: torch.dtype) -> Tensor:
     return _merged(partials, heads, value_dim, value_dim)
 
 

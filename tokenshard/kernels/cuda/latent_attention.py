@@ -171,8 +171,8 @@ def merge_partials(partials: Tensor, heads: int, value_dim: int) -> Tensor:
     return _merge(partials, out, heads, value_dim, final=False)
 
 
-def finish_partials(partials: Tensor, heads: int, value_dim: int, like: Tensor) -> Tensor:
-    out = like.new_empty(len(partials), heads * value_dim)
+def finish_partials(partials: Tensor, heads: int, value_dim: int, dtype: torch.dtype) -> Tensor:
+    out = partials.new_empty(len(partials), heads * value_dim, dtype=dtype)
     return _merge(partials, out, heads, value_dim, final=True)
 
 
