@@ -12,8 +12,8 @@ import numpy as np
 from tokenshard.driver.results.request import Request
 from tokenshard.driver.scheduling.sequence import RunningSequence
 from tokenshard.driver.scheduling.step import Step
-from tokenshard.schema.plan import Readout
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, WORD_BYTES
+from tokenshard.schema.plan import Readout, RowKind
+from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD
 from tokenshard.schema.reuse import LastResult
 from tokenshard.schema.states import Paged
 from tokenshard.schema.workers import WorkerSetup
@@ -27,8 +27,9 @@ class Backlog:
     """A held record has drawn one token, which has not ended its choice. All arrays are by slot."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        # Drafts and routes are accounted for in every step, so their records cannot wait.
-        self._is_used = setup.decode_rows == 1 and not setup.config.enable_return_routed_experts
+        # Drafts, canvases and routes are accounted for in every step, so they cannot wait.
+        draws_one_token = setup.pace.kind is RowKind.SAMPLE and setup.pace.rows == 1
+        self._is_used = draws_one_token and not setup.config.enable_return_routed_experts
         self._has_window = any(isinstance(s, Paged) and s.window for s in setup.states.values())
         slots = setup.config.max_num_seqs
         # This grows as wide as the widest record yet. It has room for one that is not held.
@@ -66,8 +67,9 @@ class Backlog:
         """
         if not (self._allowed and step.readers):
             return list(enumerate(itertools.accumulate([0, *step.record_words])))[:-1]
-        slots, starts = self._places(step.plan.readouts, step.record_words)
-        records = _windows(gathered, self._records.shape[2])[starts]
+        width = self._records.shape[2]
+        slots, places = self._places(step.plan.readouts, step.record_words, width)
+        records = np.frombuffer(gathered, np.int32).take(places, mode="clip")
         counts = self._counts[slots]
         is_due = (counts >= self._limits[slots]) | (records[:, STATUS_WORD] != 0)
         is_due |= (self._stop_ids[slots] == records[:, TOKEN_WORD, None]).any(axis=1)
@@ -78,7 +80,7 @@ class Backlog:
         for running in itertools.compress(step.readers, is_held.tolist()):
             del step.scheduled[running]
         (due,) = is_due.nonzero()
-        return list(zip(due.tolist(), starts[due].tolist(), strict=True))
+        return list(zip(due.tolist(), places[due, 0].tolist(), strict=True))
 
     def flush(self, running: RunningSequence) -> bool:
         """Hand over a sequence's records, and hold no more of them. False if it had none."""
@@ -111,12 +113,7 @@ def _can_wait(request: Request) -> bool:
     )
 
 
-def _places(readouts: list[Readout], words: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each readout's slot, and its first word among the gathered records."""
-    return np.array([readout.slot for readout in readouts]), np.cumsum([0, *words[:-1]])
-
-
-def _windows(gathered: memoryview, width: int) -> np.ndarray:
-    """int32 [words, width]: the words from each place on. A narrower record drags others along."""
-    padded = b"".join([gathered, bytes(width * WORD_BYTES)])
-    return np.ndarray((len(gathered), width), np.int32, padded, strides=(WORD_BYTES, WORD_BYTES))
+def _places(readouts: list[Readout], words: list[int], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each readout's slot, and the places of `width` words from its first, even past its end."""
+    starts = np.cumsum([0, *words[:-1]])
+    return np.array([readout.slot for readout in readouts]), starts[:, None] + np.arange(width)
