@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from tests.capture.test_kld import IDS, WINDOWS
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tokenshard.capture import plot
 from tokenshard.capture.report import Candidate, Report, Tally, spell_ids
+from tokenshard.capture.statement import mean_with_error
 from tokenshard.capture.uncertainty import window_stderr
 from tokenshard.capture.windows import Window
 from tokenshard.cli.kld_comparison import Comparison
@@ -47,7 +49,7 @@ def test_several_candidates_share_a_table_and_a_plot_though_some_fail(
 
     rows = [line for line in run.out.splitlines() if line.startswith("/")]
     assert ["failed" in row for row in rows[:4]] == [True, False, True, False]
-    assert f"{quantised['mean_kld']:.4g} ± {quantised['mean_kld_window_stderr']:.2g}" in rows[1]
+    assert mean_with_error(msgspec.convert(quantised, Report)) in rows[1]
     assert f"{len(IDS) - len(WINDOWS)} tokens in {len(WINDOWS)} windows" in run.out
     assert r"_$w8a8[red]$\x1b[2J also quantises activations, which is left out" in run.out
     assert "\x1b" not in run.out + run.err + files[3].read_text()
@@ -94,6 +96,20 @@ def test_the_error_matches_the_spread_of_means_when_positions_are_correlated():
     spread = (sums.sum(axis=1) / counts.sum()).std()
     assert (errors**2).mean() ** 0.5 == pytest.approx(spread, rel=0.05)
     assert window_stderr(np.array([3.0, 0]), np.array([7, 0])) is None
+
+
+@pytest.mark.parametrize(
+    ("mean", "error", "text"),
+    [
+        (0.0025974, 7.31e-5, "0.002597 ± 0.000073"),
+        (3.261, 0.4, "3.26 ± 0.40"),
+        (1.234e-12, 5e-14, "1.23e-12 ± 5.0e-14"),
+        (0.25, None, "0.25"),
+        (0.0, 0.0, "0"),
+    ],
+)
+def test_a_mean_has_as_many_digits_as_its_error_allows(mean, error, text):
+    assert mean_with_error(SimpleNamespace(mean_kld=mean, mean_kld_window_stderr=error)) == text
 
 
 def test_the_plot_of_one_candidate_has_its_token_count_and_an_error_band():

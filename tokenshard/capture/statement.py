@@ -1,8 +1,11 @@
 """Says in words what a comparison measured. The table and the plot carry the same words."""
 
+import math
 from collections.abc import Sequence
 
 from tokenshard.capture.report import Report
+
+_MOST_DECIMALS = 7
 
 
 def what_was_measured(reports: Sequence[Report]) -> list[str]:
@@ -32,8 +35,12 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
 
 
 def mean_with_error(report: Report) -> str:
-    error = report.mean_kld_window_stderr
-    return f"{report.mean_kld:.4g}" + (f" ± {error:.2g}" if error else "")
+    """Both are rounded at the error's second digit."""
+    if not (error := report.mean_kld_window_stderr):
+        return f"{report.mean_kld:.4g}"
+    if (decimals := max(0, 1 - math.floor(math.log10(error)))) > _MOST_DECIMALS:
+        return f"{report.mean_kld:.2e} ± {error:.1e}"
+    return f"{report.mean_kld:.{decimals}f} ± {error:.{decimals}f}"
 
 
 def _count(number: int, noun: str) -> str:
