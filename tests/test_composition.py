@@ -45,9 +45,9 @@ MODELS = {  # each writes a tiny checkpoint
     "latent-experts": partial(tiny_latent, **TWO_LAYERS),
     "diffusion": tiny_gemma,
 }
-# These only repeat kinds of layer that the other models have too.
-REPEATS = {"window", "experts", "hybrid"}
-IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts"}
+# These only repeat kinds of layer that the other models have too, or what tests/diffusion checks.
+REPEATS = {"window", "experts", "hybrid", "diffusion"}
+IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts", "diffusion"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")

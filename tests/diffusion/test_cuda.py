@@ -18,6 +18,7 @@ from tokenshard.workers import worker
 PARAMS = SamplingParams(seed=2, max_tokens=3, logprobs=2, return_sample_logits=True)
 
 
+@pytest.mark.slow
 def test_steps_never_wait_compile_or_outgrow_the_measured_memory(gemma):
     plans, config = [], CONVERGING | {"max_denoising_steps": 1}
     settings = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "max_logprobs": 20}

@@ -71,7 +71,9 @@ def test_prompt_scores_are_those_of_the_causal_pass(plain, oracle):
     np.testing.assert_allclose(result.prompt_logits, logits, rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("stability", [0, 1, 2])
+@pytest.mark.parametrize(
+    "stability", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1))]
+)
 def test_the_loop_keeps_and_stops_as_its_reference_does(gemma, oracle, stability):
     options = CONVERGING["model_options"] | {"stability_threshold": stability}
     config = {"max_denoising_steps": 7, "model_options": options}

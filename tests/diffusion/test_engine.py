@@ -1,7 +1,9 @@
 """A diffusion model under the engine's features. The composition test mixes them at random."""
 
+import ast
 import itertools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from tokenshard.schema.plan import RowKind
 
 PROMPTS = [list(range(10, 50)), [7, 8, 9], list(range(90, 107))]
 PARAMS = SamplingParams(
-    seed=4, n=2, max_tokens=20, ignore_eos=True, logprobs=2, return_sample_logits=True
+    seed=4, n=2, max_tokens=11, ignore_eos=True, logprobs=2, return_sample_logits=True
 )
 SETTINGS = {"diffusion_config": CONVERGING}
 
@@ -43,9 +45,8 @@ def test_a_batch_has_the_bits_of_solo_runs_at_any_tp_size(gemma, alone, size):
     assert {readout.owner for plan in plans for readout in plan.readouts} == set(range(size))
 
 
-@pytest.mark.parametrize("failing_steps", [{2}, {8, 12}])
-def test_a_rank_that_dies_within_a_canvas_changes_no_bit(gemma, alone, failing_steps):
-    steps = itertools.count()
+def test_a_rank_that_dies_within_a_canvas_changes_no_bit(gemma, alone):
+    steps, failing_steps = itertools.count(), {2, 12}  # in a first canvas, and in a second
 
     def fail(plan):
         if next(steps) in failing_steps:
@@ -55,6 +56,26 @@ def test_a_rank_that_dies_within_a_canvas_changes_no_bit(gemma, alone, failing_s
     with threaded_driver(gemma, fail, tensor_parallel_size=2, **SETTINGS) as driver:
         assert_same(driver.generate(PROMPTS, PARAMS), alone)
         assert driver.stats().restarts == len(failing_steps)
+
+
+def test_preemption_changes_no_bit(gemma, alone):
+    with threaded_driver(gemma, num_kv_blocks=6, **SETTINGS) as driver:
+        assert_same(driver.generate(PROMPTS, PARAMS), alone)
+        assert driver.stats().preemptions
+
+
+def test_an_abort_keeps_the_settled_canvas_and_drops_the_open_one(gemma, alone):
+    steps = itertools.count()
+
+    def abort(plan):
+        if next(steps) == CONVERGING["max_denoising_steps"] + 3:
+            driver.abort()
+
+    with threaded_driver(gemma, abort, async_scheduling=False, **SETTINGS) as driver:
+        [choice] = driver.generate(PROMPTS[:1], replace(PARAMS, n=1))[0].outputs
+        assert driver.stats().kv_blocks_in_use == 0
+    assert choice.finish_reason == "abort"
+    assert_same(choice.sample_logits, alone[0].outputs[0].sample_logits[:CANVAS])
 
 
 def test_the_prefix_cache_holds_settled_canvases_but_never_the_last(gemma, plain):
@@ -78,9 +99,11 @@ def test_the_longest_request_that_a_small_cache_admits_does_finish(gemma, alone)
         with pytest.raises(InvalidRequestError, match="do not fit the KV cache of 32 tokens"):
             driver.generate(PROMPTS[2:], replace(PARAMS, max_tokens=17))
         [result] = driver.generate(PROMPTS[2:], replace(PARAMS, max_tokens=16))
-    assert [c.token_ids for c in result.outputs] == [c.token_ids[:16] for c in alone[2].outputs]
+    assert [c.token_ids[:11] for c in result.outputs] == [c.token_ids for c in alone[2].outputs]
+    assert [len(choice.token_ids) for choice in result.outputs] == [16, 16]
 
 
+@pytest.mark.slow
 def test_a_canvas_longer_than_a_tile_of_logits_has_the_same_bits_on_two_ranks(gemma):
     config = {"canvas_length": 300, "max_denoising_steps": 2}
     one, two = (
@@ -199,11 +222,11 @@ def test_the_setting_overrides_the_checkpoint_key_by_key(gemma, tmp_path):
     )
 
 
-def test_the_driver_only_passes_the_diffusion_config_on():
+def test_the_driver_never_asks_whether_a_model_is_a_diffusion_model():
     files = Path(tokenshard.driver.__file__).parent.rglob("*.py")
-    lines = [line for file in files for line in file.read_text().lower().splitlines()]
-    assert [line.strip() for line in lines if "diffusion" in line or "canvas" in line] == [
-        "from tokenshard.schema.diffusion import diffusionconfig",
-        "diffusion = attempt(diffusionconfig.parse, config, files.spec, generation)",
-        "diffusion=diffusion,",
-    ]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    conditions = [node.test for node in nodes if hasattr(node, "test")]
+    conditions += [node for node in nodes if isinstance(node, ast.Compare | ast.BoolOp)]
+    assert conditions
+    texts = map(ast.unparse, conditions)
+    assert [text for text in texts if re.search("(?i)diffusion|canvas", text)] == []

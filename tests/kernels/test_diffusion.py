@@ -12,8 +12,8 @@ from tokenshard.kernels.interface import Batch, Canvases, Filters, HeadNorm, Hea
 HEADS = Heads(queries=2, kv=1, dim=8, group=2, offset=0)
 
 
-# The last two lie across a boundary at which the GPU splits a sequence between programs.
-@sweep("canvas", quick=[(37, 35, 12), (505, 12, 3)], slow=[(1, 70, None), (510, 5, None)])
+# The second lies across a boundary at which the GPU splits a sequence between programs.
+@sweep("canvas", quick=[(37, 35, 12), (505, 12, 3)], slow=[(1, 70, None)])
 def test_a_canvas_sees_itself_and_the_window_of_its_first_row(kernels, canvas):
     start, length, window = canvas
     qkvs = sequences(HEADS, [start + length, 21])

@@ -38,6 +38,11 @@ _STEPS_AHEAD = 3
 
 def prepare(settings: Mapping[str, Any], generates: bool = False) -> engine_settings.ServedModel:
     model = engine_settings.prepare({**_SETTINGS, **settings})
+    if model.setup.diffusion:
+        raise CaptureError(
+            f"{model.name} is a diffusion model, and captures hold next-token distributions, "
+            "which it does not generate from"
+        )
     for name in (
         *_PARAMS,
         "enable_return_routed_experts",
