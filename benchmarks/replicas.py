@@ -32,6 +32,7 @@ class Run(NamedTuple):
     steps: int  # of all replicas
     driver_cpu: float  # seconds
     scheduler_cpu: float  # of all scheduler processes
+    worker_cpu: float
 
 
 def simulate(model: str, replicas: int, options: argparse.Namespace) -> Run:
@@ -56,12 +57,13 @@ def simulate(model: str, replicas: int, options: argparse.Namespace) -> Run:
             if process.status() != psutil.STATUS_ZOMBIE
             and "SchedulerActor" in " ".join(process.cmdline())
         ]
+        workers = [psutil.Process(worker.pid) for worker in driver.workers]
 
         def totals() -> tuple[float, ...]:
             stats = driver.stats()
-            scheduler_cpu = sum(sum(process.cpu_times()[:2]) for process in schedulers)
-            now, driver_cpu = time.perf_counter(), time.process_time()
-            return now, stats.generated_tokens, stats.steps, driver_cpu, scheduler_cpu
+            cpu = [sum(sum(p.cpu_times()[:2]) for p in kind) for kind in (schedulers, workers)]
+            now = time.perf_counter()
+            return now, stats.generated_tokens, stats.steps, time.process_time(), *cpu
 
         _generate(driver, prompts[:count], 8, options.stream)
         before = totals()
@@ -97,7 +99,7 @@ def _generate(driver: Driver, prompts: list[list[int]], tokens: int, stream: boo
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.replicas", description=__doc__)
-    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2, 8])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[8], help="besides 1")
     parser.add_argument("--step-ms", type=float, default=25, help="a simulated step")
     parser.add_argument("--batch", type=int, default=256, help="sequences on each replica")
     parser.add_argument("--tokens", type=int, default=400, help="of each sequence")
@@ -109,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"SIMULATION: a step of {options.batch} sequences sleeps for {options.step_ms:g} ms")
     print(f"All processes share {len(os.sched_getaffinity(0))} cores.")
     print("CPU times are in ms for one step of one replica. A lone replica's driver schedules it.")
-    print("replicas   tokens/s   speed-up   driver CPU   of a core   scheduler CPU", flush=True)
+    print("replicas   tokens/s   speed-up     driver  scheduler     worker  cores busy", flush=True)
     os.environ["RAY_ADDRESS"] = "local"
     with tempfile.TemporaryDirectory() as folder, connect():
         positions = PROMPT_TOKENS + options.tokens
@@ -118,12 +120,10 @@ def main(arguments: list[str] | None = None) -> None:
         for replicas in sorted({1, *options.replicas}):
             run = simulate(model, replicas, options)
             rates[replicas] = run.tokens / run.seconds
-            print(
-                f"{replicas:>8}{rates[replicas]:>11,.0f}{rates[replicas] / rates[1]:>10.2f}x"
-                f"{1e3 * run.driver_cpu / run.steps:>13.2f}{run.driver_cpu / run.seconds:>12.0%}"
-                f"{1e3 * run.scheduler_cpu / run.steps:>16.2f}",
-                flush=True,
-            )
+            cpu = run.driver_cpu, run.scheduler_cpu, run.worker_cpu
+            line = f"{replicas:>8}{rates[replicas]:>11,.0f}{rates[replicas] / rates[1]:>10.2f}x"
+            line += "".join(f"{1e3 * seconds / run.steps:>11.2f}" for seconds in cpu)
+            print(f"{line}{sum(cpu) / run.seconds:>12.2f}", flush=True)
     verdict = "met" if rates[replicas] / rates[1] >= TARGET * replicas else "MISSED"
     print(f"{replicas} replicas at least {TARGET * replicas:g}x one: {verdict}")
 
