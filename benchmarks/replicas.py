@@ -100,9 +100,9 @@ def _generate(driver: Driver, prompts: list[list[int]], tokens: int, stream: boo
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.replicas", description=__doc__)
     parser.add_argument("--replicas", type=int, nargs="+", default=[8], help="besides 1")
-    parser.add_argument("--step-ms", type=float, default=25, help="a simulated step")
+    parser.add_argument("--step-ms", type=float, default=40, help="a simulated step")
     parser.add_argument("--batch", type=int, default=256, help="sequences on each replica")
-    parser.add_argument("--tokens", type=int, default=400, help="of each sequence")
+    parser.add_argument("--tokens", type=int, default=300, help="of each sequence")
     parser.add_argument("--stream", action="store_true", help="read every request as it runs")
     options = parser.parse_args(arguments)
     if options.batch < SAMPLES or min(*options.replicas, options.tokens, options.step_ms) <= 0:

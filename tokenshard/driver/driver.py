@@ -161,7 +161,10 @@ class Driver:
         return self._engine.stats()
 
     def check_health(self) -> None:
-        """Raise EngineError, with the cause, if the engine is rebuilding, held up or has ended."""
+        """Raise EngineError, with the cause, if the engine is rebuilding, held up or has ended.
+
+        With several replicas, it is healthy as long as one of them can serve.
+        """
         self._engine.check_health()
 
     def close(self) -> None:

@@ -137,7 +137,8 @@ class Copy:
         steps = 1 if self._reported_at is None else max(1, step - self._reported_at)
         self._reported_changes, self._reported_at = progress.changes, step
         self._reported_total = progress.tokens
-        return News(request.id, steps, request.num_cached_tokens, log and log.take(), choices)
+        prompt_rows = log.take() if log else None
+        return News(request.id, steps, request.num_cached_tokens, prompt_rows, choices)
 
     def _news_of(self, index: int) -> ChoiceNews:
         choice = self.request.choices[index]

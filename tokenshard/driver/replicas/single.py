@@ -30,7 +30,11 @@ class SingleReplica(Replica):
         super().__init__(workers, setup.config.max_restarts)
         self._watchdog = watchdog
         self._stepper = Stepper(
-            setup, workers.executor, workers.num_blocks, vocabulary, profile and profile.add
+            setup,
+            workers.executor,
+            workers.num_blocks,
+            vocabulary,
+            profile.add if profile else None,
         )
         self.scheduler, self.requests = self._stepper.scheduler, self._stepper.requests
         self.max_tokens = self.scheduler.states.max_tokens
