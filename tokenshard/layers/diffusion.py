@@ -1,9 +1,12 @@
 """Layers that treat a canvas and causal rows differently, or that link denoising steps."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import PlainRMSNorm
@@ -59,7 +62,7 @@ def soft_embedding(context: Context, weight: str, vocab: int, hidden: int) -> Ma
 
 
 class _Transposed:
-    """`x @ weight`, where a `Linear` is `x @ weight.T`."""
+    """`x @ weight`, where a `Linear` is `x @ weight.T`. Its `Matrix` gives it only floats."""
 
     def __init__(self, kernels: Kernels, weight: Tensor) -> None:
         self._kernels = kernels
@@ -71,8 +74,8 @@ class _Transposed:
     def silu_mul(self, x: Tensor) -> Tensor:
         return self._kernels.silu_mul(self(x))
 
-    def fill(self, weight: Tensor) -> None:
-        self._linear.fill(weight.T.contiguous())
+    def fill(self, weight: Weight) -> None:
+        self._linear.fill(cast(Tensor, weight).T.contiguous())
 
     def unpack(self) -> Tensor:
-        return self._linear.unpack().T.contiguous()
+        return cast(Tensor, self._linear.unpack()).T.contiguous()
