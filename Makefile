@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+OLDEST_RAY := $(VENV)/ray-2.55
+RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has two ranks, which would need two GPUs.
 DEVICE ?= cpu
@@ -17,7 +19,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 # keep their bytecode for the many processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels fuzz bench peers check-cuda test-gpu bench-gpu
+.PHONY: demo test test-slow test-oldest-ray lint kernels fuzz bench peers check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 --device $(DEVICE) \
@@ -29,6 +31,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow $(ARGS)
+	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray)
+
+# Only Ray itself is swapped, which is far quicker than a second environment.
+test-oldest-ray: $(OLDEST_RAY)/.installed
+	PYTHONPATH=$(abspath $(OLDEST_RAY)) $(PYTEST) --durations 10 -m 'not slow' $(RAY_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -64,4 +71,8 @@ bench-gpu: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST_RAY)/.installed: $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_RAY) ray==2.55.0
 	touch $@
