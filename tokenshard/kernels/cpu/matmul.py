@@ -11,7 +11,7 @@ from tokenshard.kernels.cpu.elementwise import activate, silu_mul
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
-from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
+from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, two_panel_row
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.schema import arithmetic
@@ -102,7 +102,8 @@ class PackedLinear(PackedMatrices):
         out = activations(len(x), self._width // halves)
         inputs = self._precision.inputs(x, self._depth)
         operands = out.numpy(), inputs, self._panels, self._bias, halves
-        launch(_matmul, len(x), *operands, tile_scratch(), row_blocks(inputs))
+        product = _quantised_matmul if isinstance(self._like, QuantisedWeight) else _matmul
+        launch(product, len(x), *operands, tile_scratch(), row_blocks(inputs))
         return out
 
 
@@ -199,6 +200,34 @@ def _matmul(
                     weights = panels[half * count + panel]
                     panel_tile(sums[half], source[tile.start - origin :], weights, len(tile))
                 _write(out[tile.start : tile.stop], sums[:halves], bias, panel * PANEL_WIDTH)
+
+
+@helper
+def _quantised_matmul(
+    part: int,
+    parts: int,
+    rows: int,
+    out: np.ndarray,
+    x: np.ndarray,
+    panels: np.ndarray,
+    bias: np.ndarray,
+    halves: int,
+    scratch: np.ndarray,
+    blocks: np.ndarray,
+) -> None:
+    """These panels come from memory faster than one row can sum them, so it takes two at a time."""
+    if rows > 1:
+        _matmul(part, parts, rows, out, x, panels, bias, halves, scratch, blocks)
+        return
+    count = len(panels) // halves
+    own, sums = share(count, part, parts), scratch[part]
+    for panel in range(own.start, own.stop, 2 // halves):
+        second = count + panel if halves == 2 else min(panel + 1, own.stop - 1)
+        two_panel_row(sums[0], x, panels[panel], panels[second])
+        copy_row(sums[1, 0], sums[0, 1])
+        for index in range(2 // halves):
+            column = (second if index else panel) * PANEL_WIDTH
+            _write(out[:rows], sums[index : index + halves], bias, column)
 
 
 @inlined

@@ -26,9 +26,10 @@ CACHE_ROWS, CACHE_VECTORS = (6, 4) if HAS_AVX512 else (6, 1)
 _PREFETCH_BYTES = 2048
 _GROUP = 6  # rows that are addressed from one register
 
-# What a quantised panel's own tile takes: `out` and its width, `x` and its width, the panel, rows.
-QUANTISED_TILE = types.void(*[types.voidptr, types.int64] * 3)
-_QUANTISED_TILE_POINTER = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I64] * 3).as_pointer()
+# What a quantised panel's own tile takes: `out` and its width, `x` and its width, the panel, the
+# rows, and for `two_panel_row` a second panel.
+QUANTISED_TILE = types.void(*[types.voidptr, types.int64] * 3, types.voidptr)
+_QUANTISED_TILE = ir.FunctionType(ir.VoidType(), [*[cgutils.voidptr_t, I64] * 3, cgutils.voidptr_t])
 
 # Emits a loop over the depth. Its body gets the step, and the vectors of `b` at that step.
 Walk = Callable[[], contextlib.AbstractContextManager[tuple[Any, list[Any]]]]
@@ -143,6 +144,29 @@ def vectors_of(builder: Any, row: Any) -> list[Any]:
     return [builder.shuffle_vector(row, row, pick) for pick in picks]
 
 
+def _call_quantised_tile(builder: Any, arrays: list[Any], rows: Any) -> None:
+    """A quantised panel begins with the address of its tile. `arrays` are out, x and the panels."""
+    out, x, panel, *second = (builder.bitcast(a.data, cgutils.voidptr_t) for a in arrays)
+    out_width, x_width = (builder.extract_value(array.shape, 1) for array in arrays[:2])
+    tile = builder.load(builder.bitcast(panel, _QUANTISED_TILE.as_pointer().as_pointer()))
+    builder.call(tile, [out, out_width, x, x_width, panel, rows, *(second or [panel.type(None)])])
+
+
+@intrinsic
+def two_panel_row(_: Any, out: Any, x: Any, first: Any, second: Any) -> Any:
+    """The first row of `x` times two quantised panels, in the first two rows of `out`.
+
+    With one panel, each step of such a row would wait for the sums of the last.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        typed = zip(signature.args, args, strict=True)
+        arrays = [context.make_array(kind)(context, builder, array) for kind, array in typed]
+        _call_quantised_tile(builder, arrays, I64(1))
+
+    return types.void(out, x, first, second), generate
+
+
 @intrinsic
 def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
     """`out[:rows, :PANEL_WIDTH] = x[:rows, : len(panel)] @ panel`, for up to PANEL_ROWS rows."""
@@ -153,10 +177,8 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
             for array_type, array in zip(signature.args[:3], args, strict=False)
         ]
         out_width, x_width, panel_width = (builder.extract_value(a.shape, 1) for a in arrays)
-        if panel.dtype == types.uint8:  # A quantised panel begins with the address of its tile.
-            to, inputs, start = (builder.bitcast(a.data, cgutils.voidptr_t) for a in arrays)
-            tile = builder.load(builder.bitcast(start, _QUANTISED_TILE_POINTER.as_pointer()))
-            builder.call(tile, [to, out_width, inputs, x_width, start, args[3]])
+        if panel.dtype == types.uint8:
+            _call_quantised_tile(builder, arrays, args[3])
             return
         depth = builder.extract_value(arrays[2].shape, 0)
 
