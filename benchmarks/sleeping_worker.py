@@ -22,6 +22,7 @@ class SleepingWorker:
     """
 
     runs_ahead, platform, maintenance = True, "simulated", None
+    is_faster_in_bfloat16 = False
 
     def __init__(self, setup: WorkerSetup, step_seconds: float) -> None:
         self._setup, self._step_seconds = setup, step_seconds

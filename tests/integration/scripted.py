@@ -56,6 +56,7 @@ class ScriptedWorker:
         print("a worker's chatter", flush=True)
         self.runs_ahead, self.maintenance = runs_ahead, None
         self.platform = f"{torch.get_num_threads()} threads"
+        self.is_faster_in_bfloat16 = False
         self._group, self._device = group, device
         self._calls, self._gathered = [], collections.deque()
         self._collected = collections.defaultdict(threading.Event)  # by step

@@ -11,9 +11,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run
 from tests.workers.test_models import EVERYTHING, PROMPT
-from tokenshard import EngineConfig
-from tokenshard.kernels.cpu import jit
-from tokenshard.schema.config import DType
+from tokenshard import Driver, EngineConfig
 from tokenshard.workers import devices
 
 
@@ -63,18 +61,18 @@ def test_smollm_is_as_precise_as_transformers():
     [("auto", True, 1), ("auto", False, 0), ("float32", True, 0)],
 )
 def test_start_up_says_when_bfloat16_would_be_faster(
-    dtype, instructions, lines, monkeypatch, caplog
+    checkpoint, dtype, instructions, lines, monkeypatch, caplog
 ):
-    monkeypatch.setattr(jit, "HAS_BFLOAT16", instructions)
+    monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: instructions)
     with caplog.at_level(logging.INFO, "tokenshard"):
-        devices.suggest_bfloat16(EngineConfig("any", dtype=DType(dtype)), torch.device("cpu"))
+        Driver(EngineConfig(checkpoint, dtype=dtype, executor="inline")).close()
     assert caplog.text.count("bfloat16 would be faster") == lines
 
 
 def test_the_instructions_make_another_platform_in_bfloat16_alone(monkeypatch):
     names = {}
     for instructions in False, True:
-        monkeypatch.setattr(jit, "HAS_BFLOAT16", instructions)
+        monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda has=instructions: has)
         for dtype in torch.float32, torch.bfloat16:
             names[dtype, instructions] = devices.platform_name(torch.device("cpu"), dtype)
     assert names[torch.float32, False] == names[torch.float32, True]

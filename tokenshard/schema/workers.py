@@ -91,4 +91,5 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     device: str  # "cpu" or "cuda:N"
     platform: str  # GPU architecture or CPU instruction set: bits are the same within one
     max_kv_blocks: int  # as many as this rank has memory for
+    is_faster_in_bfloat16: bool = False  # It runs float32 on a CPU with bfloat16 instructions.
     replica: int = 0  # `rank` counts within it

@@ -45,12 +45,8 @@ def warn_of_float32(config: EngineConfig, dtype: torch.dtype, device: torch.devi
         )
 
 
-def suggest_bfloat16(config: EngineConfig, device: torch.device) -> None:
-    if device.type == "cpu" and config.dtype is DType.AUTO and has_bfloat16_instructions():
-        logger.info(
-            "dtype auto is float32 on a CPU; this one has bfloat16 instructions, so dtype bfloat16 "
-            "would be faster, and less precise"
-        )
+def is_faster_in_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype is torch.float32 and has_bfloat16_instructions()
 
 
 def platform_name(device: torch.device, dtype: torch.dtype) -> str:

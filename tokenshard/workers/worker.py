@@ -49,9 +49,9 @@ class Worker:
 
         config, dtype = setup.config, devices.resolve_dtype(setup.config, setup.spec, device)
         kernels, self.platform = kernels_for(device, dtype), devices.platform_name(device, dtype)
+        self.is_faster_in_bfloat16 = devices.is_faster_in_bfloat16(device, dtype)
         if group.rank == 0:
             devices.warn_of_float32(config, dtype, device)
-            devices.suggest_bfloat16(config, device)
         self._foreign_bytes = devices.bytes_in_use(device)
         self._states = States(setup, device)
         self._routes = route_buffer(setup, group.rank, device)

@@ -12,7 +12,7 @@ import msgspec
 from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.driver.executors.base import Executor
 from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.config import EngineConfig, Numerics
+from tokenshard.schema.config import DType, EngineConfig, Numerics
 from tokenshard.schema.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
 from tokenshard.schema.weight_transfer import Memory, TransferInit, WeightBroadcast
 from tokenshard.schema.workers import WorkerInfo, WorkerSetup
@@ -45,6 +45,7 @@ class WorkerGroup:
             devices = ", ".join(worker.device for worker in self.executor.workers)
             seconds = time.monotonic() - started
             logger.info("%sloaded the weights on %s in %.1f s", prefix, devices, seconds)
+            _suggest_bfloat16(setup, self.infos)
             tokens = f"{self.num_blocks * setup.config.block_size:,}"
             logger.info(
                 "%swarming up with a KV cache of %s tokens; a first run compiles kernels",
@@ -226,6 +227,14 @@ def check_room(init: TransferInit, ranks: int) -> None:
 
 def _first(refusals: list[str | None]) -> str | None:
     return next(filter(None, refusals), None)
+
+
+def _suggest_bfloat16(setup: WorkerSetup, workers: list[WorkerInfo]) -> None:
+    if setup.config.dtype is DType.AUTO and setup.replica == 0 and workers[0].is_faster_in_bfloat16:
+        logger.info(
+            "dtype auto is float32 on a CPU; this one has bfloat16 instructions, so dtype bfloat16 "
+            "would be faster, and less precise"
+        )
 
 
 def _count_blocks(setup: WorkerSetup, workers: list[WorkerInfo]) -> int:

@@ -5,8 +5,15 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.elementwise import activate, sigmoid
-from tokenshard.kernels.cpu.jit import cdiv, helper, share, threads
-from tokenshard.kernels.cpu.matmul import FLOAT32, PackedMatrices, Precision, copy_row, row_blocks
+from tokenshard.kernels.cpu.jit import cdiv, helper, share
+from tokenshard.kernels.cpu.matmul import (
+    FLOAT32,
+    PackedMatrices,
+    Precision,
+    copy_row,
+    row_blocks,
+    tile_scratch,
+)
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
@@ -36,11 +43,10 @@ class _PackedStack(PackedMatrices):
     def _operands(self, inputs: np.ndarray, routes: Routes) -> tuple[np.ndarray, ...]:
         """The weights, the grouping, and each thread's room for gathered rows and for two tiles."""
         grouping, blocks = (routes.order.numpy(), routes.ends.numpy()), row_blocks(inputs)
-        tiles = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()
         panels = self._panels.reshape(
             self._count, len(self._panels) // self._count, *self._panels.shape[1:]
         )
-        return panels, *grouping, blocks, tiles.reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
+        return panels, *grouping, blocks, tile_scratch()
 
 
 class _GateUp(_PackedStack):

@@ -118,9 +118,8 @@ def row_blocks(inputs: np.ndarray) -> np.ndarray:
     depth = inputs.shape[1]
     rows = max(1, _BLOCK_BYTES // (4 * PANEL_ROWS * depth)) * PANEL_ROWS
     stride = (arithmetic.cdiv(depth, LANES) | 1) * LANES
-    return (
-        activations(threads() * rows, stride).numpy().view(inputs.dtype).reshape(-1, rows, stride)
-    )
+    blocks = activations(threads() * rows, stride).numpy()
+    return blocks.view(inputs.dtype).reshape(-1, rows, stride)
 
 
 @inlined
@@ -147,7 +146,6 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
         panels = padded.view(count, 2, PANEL_WIDTH // 2, depth).permute(0, 3, 2, 1)
     else:
         panels = padded.view(count, PANEL_WIDTH, depth).transpose(1, 2)
-    # Unlike torch, NumPy asks for huge pages for a large array, which a step then reads faster.
     packed = memory.floats(padded.nbytes // 4) if into is None else into.reshape(-1)
     torch.from_numpy(packed).view(padded.dtype).view(panels.shape).copy_(panels)
     stored = packed.view(np.uint32 if precision.pairs else _STORED[padded.dtype])

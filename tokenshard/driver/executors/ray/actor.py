@@ -124,6 +124,7 @@ class RankActor:
             pid=os.getpid(),
             device=str(self._device),
             platform=self._worker.platform,
+            is_faster_in_bfloat16=self._worker.is_faster_in_bfloat16,
             max_kv_blocks=self._worker.max_kv_blocks(),
         )
         return Ready(info=info, runs_ahead=self._worker.runs_ahead)
