@@ -47,6 +47,8 @@ MODELS = {  # each writes a tiny checkpoint
 }
 # These only repeat kinds of layer that the other models have too, or what tests/diffusion checks.
 REPEATS = {"window", "experts", "hybrid", "diffusion"}
+# Context parallelism on threads takes long, and workers/test_latents.py has each feature with it.
+SLOW = {*REPEATS, "latent-experts"}
 IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts", "diffusion"}
 EXTENSIONS = {
     "logits_processors": tuple(
@@ -232,7 +234,7 @@ def unseen(seen, routed):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.slow if n in REPEATS else ()) for n in MODELS]
+    "name", [pytest.param(n, marks=pytest.mark.slow if n in SLOW else ()) for n in MODELS]
 )
 def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     model = MODELS[name](tmp_path)

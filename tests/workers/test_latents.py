@@ -94,6 +94,7 @@ def test_each_of_four_ranks_holds_a_quarter_of_the_cache(glm, monkeypatch):
     assert sorted(sizes) == [size // 4 for size in whole for _rank in range(4)] != []
 
 
+@pytest.mark.slow
 def test_ties_in_the_indexer_fall_alike_on_any_number_of_ranks(tmp_path):
     model = tiny_latent(tmp_path, index_n_heads=1)  # Half its scores are zero.
     params = replace(PARAMS, max_tokens=2)
@@ -103,6 +104,13 @@ def test_ties_in_the_indexer_fall_alike_on_any_number_of_ranks(tmp_path):
 def test_fast_numerics_match_transformers(glm):
     (result,) = run(glm, [PROMPT], replace(PARAMS, max_tokens=2), numerics="fast", **split(2, 2))
     assert_close_to_transformers(glm, result)
+
+
+def test_bfloat16_keeps_its_bits_when_split(glm, alone):
+    (whole,) = run(glm, [PROMPT], PARAMS, dtype="bfloat16")
+    assert_same(run(glm, [PROMPT], PARAMS, dtype="bfloat16", **split(2, 2)), [whole])
+    # A rounding may select another position or expert, which moves a few rows a long way.
+    assert 0 < np.median(np.abs(whole.prompt_logits - alone.prompt_logits)) < 0.1
 
 
 def test_the_mtp_layer_matches_its_reference(glm, monkeypatch):
