@@ -17,9 +17,7 @@ SWEEP = [(arch, model, "bfloat16", 1, 3, 8) for arch in TENSOR_OP for model in M
 def test_they_fit_the_gpu_compile_in_the_first_step_and_round_alike_in_every_tiling(target):
     binaries, arch = compile_for(target), target[0]
     assert [b for b in binaries if b["shared"] > SHARED_MEMORY[arch]] == []
-    # A shard of odd width stores element by element, and sm_80 then spills a few addresses.
-    odd_shards = [b for b in binaries if arch == 80 and b["constants"].get("UNIT") == 1]
-    assert [b for b in binaries if b["spilled"] and b not in odd_shards] == []
+    assert [binary for binary in binaries if binary["spilled"]] == []
     assert [binary for binary in binaries if any(binary["spills_in_hot_loops"])] == []
     assert [binary for binary in binaries if binary["late"]] == []
     for binary in of_kernel(binaries, "_multiply_grouped"):

@@ -35,6 +35,8 @@ class Tiling(NamedTuple):
 # two sums, so their widest tile has half the columns.
 GATE_UP_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
 DOWN_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 3))
+# A shard of odd width is stored element by element, and the addresses need more registers.
+ODD_WIDTH_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 8, 3), Tiling(128, 64, 8, 3))
 
 
 @triton.jit
@@ -166,6 +168,8 @@ class _TiledStack:
         self._outputs, self._inputs = len(weight) // experts // (1 + gated), weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings = GATE_UP_TILINGS if gated else DOWN_TILINGS
+        if self._unit == 1:
+            self._tilings = ODD_WIDTH_TILINGS
         self._gelu, self._compiled = gelu, False
 
     def fill(self, weight: Weight) -> None:
