@@ -19,9 +19,12 @@ from tests.driver.faults import PATIENCE, Killer, in_background
 from tests.driver.test_weight_updates import NORM, V_PROJ, tensors_of
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import EngineError, InvalidRequestError, SamplingParams, WeightUpdateError
+from tokenshard.driver.scheduling import backlog
+from tokenshard.schema.params import RequestOutputKind
 from tokenshard.training import WeightSender
 
 MODES = "abort", "wait", "keep", "keep"
+KINDS = RequestOutputKind.CUMULATIVE, RequestOutputKind.FINAL_ONLY  # The second uses the backlog.
 PART = NORM, V_PROJ  # what a partial update replaces
 PREFIX = list(range(20, 60))  # prompts share its start, so that a stale prefix cache would show
 
@@ -66,6 +69,7 @@ class Scenario:
             logprobs=2,
             prompt_logprobs=rng.choice([None, 1]),
             return_sampling_mask=True,
+            output_kind=KINDS[len(prompt) % 2],
         )
         with self.refusable("is paused|is asleep"):
             self.requests.append((prompt, params, self.driver.submit(prompt, params)))
@@ -151,7 +155,8 @@ class Scenario:
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
 )
-def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed):
+def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed, monkeypatch):
+    monkeypatch.setattr(backlog, "_MIN_SEQUENCES", 1)
     rng = random.Random(seed)
     settings = {
         "tensor_parallel_size": 1 + seed % 2,

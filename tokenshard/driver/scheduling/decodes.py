@@ -16,7 +16,8 @@ class Decodes:
 
     def schedule(self, step: Step, sequences: Iterator[RunningSequence]) -> RunningSequence | None:
         """Put sequences into the step together, up to one that needs more. Returns that one."""
-        rows, decoding = self._rows, []
+        rows = self._rows
+        decoding: list[RunningSequence] = []
         for running in itertools.islice(sequences, (self._max_rows - step.rows) // rows):
             if running.planned + rows > running.reserved and not self._reserve(step, running):
                 step.decode(decoding, rows)

@@ -60,7 +60,8 @@ _OUTPUTS = _Layout._fields[: _Layout._fields.index("listed")]
 
 @functools.lru_cache(maxsize=4096)
 def _layout(row: RowFormat) -> _Layout | None:
-    fields = row.gathered.fields or {}
+    fields = row.gathered.fields
+    assert fields is not None
     if row.direct.itemsize or row.listed_by_id or (row.listed or 0) > _MAX_LISTED:
         return None
     if not fields.keys() <= set(_OUTPUTS):
