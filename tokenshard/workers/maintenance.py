@@ -103,8 +103,8 @@ class Maintenance:
     def stage_exported(self, tensors: Iterable[Exported]) -> None:
         for slices in tensors:
             for part, value in slices.items():
-                is_quantised = isinstance(value, QuantisedWeight)
-                self._weights.stage_exported(part, value if is_quantised else from_host(value))
+                weight = value if isinstance(value, QuantisedWeight) else from_host(value)
+                self._weights.stage_exported(part, weight)
 
     def export_staged(self, name: str) -> Exported:
         slices = self._weights.export_staged(name)

@@ -15,8 +15,9 @@ _E4M3_SHIFT, _E4M3_FACTOR = map(tl.constexpr, AS_FLOAT16[Encoding.E4M3])
 
 
 def aligned(weight: Weight) -> Weight:
-    is_quantised = isinstance(weight, QuantisedWeight)
-    return weight.map(runtime.align) if is_quantised else runtime.align(weight)
+    if isinstance(weight, QuantisedWeight):
+        return weight.map(runtime.align)
+    return runtime.align(weight)
 
 
 def pointers(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
