@@ -43,7 +43,7 @@ node.kill_all_processes(check_alive=False, wait=True)
 class SharedCluster:
     """A head node of two CPUs with a job server. Tests reach it through a connection of theirs."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, takes_jobs=True):
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, for the sockets
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
         # Unless this file is in its home folder, a head asks cloud metadata addresses about itself.
@@ -64,9 +64,12 @@ class SharedCluster:
         }
         ports = ["port", "dashboard-port", "dashboard-agent-listen-port"]
         ports += ["min-worker-port", "max-worker-port"]
+        options = ["--num-cpus=2", *(f"--{port}=0" for port in ports)]
+        if not takes_jobs:  # The job server is nine more processes, which Ray 2.55 gives 30 s.
+            options.append("--include-dashboard=false")
         log = self.folder / "head.log"
         head = subprocess.Popen(
-            [*RAY, "start", "--head", "--block", "--num-cpus=2", *(f"--{p}=0" for p in ports)],
+            [*RAY, "start", "--head", "--block", *options],
             env=self.environment,
             cwd=self.folder,
             stdout=stack.enter_context(log.open("w")),

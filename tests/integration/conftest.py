@@ -45,9 +45,9 @@ def private_ray(_private_connection):
 
 
 @pytest.fixture(scope="package")
-def _shared_cluster():
+def _shared_cluster(pytestconfig):
     with contextlib.ExitStack() as stack:
-        yield SharedCluster(stack)
+        yield SharedCluster(stack, takes_jobs=not pytestconfig.getoption("--no-job-server"))
 
 
 @pytest.fixture(scope="module")
