@@ -154,7 +154,7 @@ TABLE: list[Works | Passes | Refused] = [
     Passes("data-parallel-size-local=", "the replicas run wherever Ray has room"),
     Refused(
         "prefill-context-parallel-size=",
-        "it adds no ranks here; --decode-context-parallel-size splits the cache in prefill too",
+        "prefill has no ranks of its own; --decode-context-parallel-size applies to it too",
         unless=(1,),
     ),
     Passes("nnodes=", "the ranks run wherever Ray has room", only=(1,)),
@@ -169,13 +169,13 @@ TABLE: list[Works | Passes | Refused] = [
         dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= dcp-comm-backend=
         disable-nccl-for-dp-synchronization dcp-q-replicate dcp-kv-cache-interleave-size=
         cp-kv-cache-interleave-size= enable-elastic-ep elastic-ep-max-dp-size=""",
-        "it tunes how vLLM spreads replicas or contexts",
+        "one driver routes to all replicas, and context parallelism has one layout",
     ),
     Passes(
         """enable-expert-parallel enable-ep-weight-filter all2all-backend= enable-eplb eplb-config=
         expert-placement-strategy= num-redundant-experts= eplb-window-size= eplb-step-interval=
         eplb-log-balancedness""",
-        "every expert is split evenly over the tensor-parallel ranks",
+        "each replica holds every expert, split evenly over its tensor-parallel ranks",
     ),
     Passes(
         """master-addr= master-port= numa-bind numa-bind-nodes= numa-bind-cpus=

@@ -66,7 +66,8 @@ class EngineConfig(msgspec.Struct, frozen=True):
     ] = ExecutorKind.AUTO
     device: Annotated[Device, doc("auto is cuda if the workers have it.")] = Device.AUTO
     dtype: Annotated[
-        DType, doc("Arithmetic. auto is the checkpoint's on CUDA, and float32 on the CPU.")
+        DType,
+        doc("auto is the checkpoint's on CUDA. The CPU has float32, which is auto, and bfloat16."),
     ] = DType.AUTO
     numerics: Annotated[
         Numerics,
@@ -100,7 +101,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     max_model_len: Annotated[
         Positive | None, doc("The longest prompt plus output. The default is the model's.")
     ] = None
-    max_num_seqs: Annotated[Positive, doc("The most sequences that run at once.")] = 256
+    max_num_seqs: Annotated[Positive, doc("The most sequences that a replica runs at once.")] = 256
     max_num_batched_tokens: Annotated[
         Positive, doc("The most tokens in one step. Longer prompts run in chunks.")
     ] = 2048
