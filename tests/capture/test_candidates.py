@@ -63,6 +63,16 @@ def test_several_candidates_share_a_table_and_a_plot_though_some_fail(
     assert "Weight error only" in figure.get_supxlabel().replace("\n", " ")
 
 
+def test_the_report_is_written_even_if_every_candidate_fails(reference, tmp_path):
+    def spoil(tensors):
+        tensors["model.norm.weight"].fill_(float("nan"))
+
+    models = [edit_weights(tiny_checkpoint(tmp_path / name), spoil) for name in "ab"]
+    run = tokenshard("kld", *models, "--reference", reference, "--json=-")
+    assert run.status == 1
+    assert ["hold NaN" in result["error"] for result in json.loads(run.out)] == [True, True]
+
+
 def test_an_interrupted_run_keeps_the_candidates_that_are_done(
     checkpoint, int8, reference, monkeypatch
 ):

@@ -46,6 +46,8 @@ def test_kld_is_zero_against_its_own_capture_and_right_for_an_nvfp4_copy(glm, tm
     assert captured.status == 0, captured.err
     own = kld(glm, "--reference", reference, *FLAGS)
     assert (own["tokens"], own["max_kld"], own["rms_delta_p"]) == (len(ids) - 1, 0, 0)
+    assert capture(glm, text, tmp_path / "split", "--context=128", *FLAGS).status == 0
+    assert kld(glm, "--reference", tmp_path / "split", *FLAGS)["max_kld"] == 0
 
     matrices = nvfp4_copy(glm, nvfp4)
     assert "model.layers.3.self_attn.kv_b_proj.weight" in matrices

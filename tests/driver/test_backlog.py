@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
+from tests.driver.faults import eventually, in_background
 from tests.ranks import threaded_driver
 from tokenshard import RequestOutputKind, SamplingParams
 from tokenshard.driver.results.choice import Choice
@@ -78,3 +79,17 @@ def test_a_sliding_window_releases_its_blocks_in_time(tmp_path, one_by_one):
         driver.generate(PROMPT, PARAMS)
         assert driver.stats().preemptions == 0
     assert len(one_by_one) <= 2 * 10  # In each of ten blocks, one fills and one leaves the window.
+
+
+def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint):
+    steps, renamed = itertools.count(1), []
+
+    def rename_after_30_steps(_):
+        if next(steps) == 30:
+            renamed.append(in_background(driver._engine.updates.rename, "next"))
+            eventually(lambda: not driver._engine._inbox._posted.empty())
+
+    with threaded_driver(checkpoint, rename_after_30_steps, async_scheduling=False) as driver:
+        [choice] = driver.generate(PROMPT, PARAMS)[0].outputs
+    spans = [(span.version, span.start, span.end) for span in choice.weight_versions]
+    assert spans == [("default", 0, 30), ("next", 30, 150)]

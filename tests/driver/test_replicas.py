@@ -28,6 +28,8 @@ from tokenshard import (
     SamplingParams,
     WeightUpdateError,
 )
+from tokenshard.driver.replicas.link import SchedulerLink
+from tokenshard.driver.replicas.remote import RemoteReplica
 from tokenshard.driver.replicas.router import Router
 from tokenshard.schema.errors import WorkerError
 from tokenshard.schema.workers import WorkerInfo
@@ -232,6 +234,30 @@ def test_a_request_that_kills_its_replica_takes_two_at_most_and_fails_alone(chec
         assert 0 in by_replica(pool, "restarts")
 
 
+def test_with_no_restarts_such_a_request_still_takes_two_at_most(checkpoint, solo):
+    def fail(plan):
+        if any(join.tokens == [66] for join in plan.joins):
+            raise WorkerError("rank 0 died: poisoned")
+
+    with threaded_driver(checkpoint, fail, data_parallel_size=3, max_restarts=0) as pool:
+        assert "two steps that failed" in pool.generate([[66]], PARAMS)[0].outputs[0].error
+        assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
+
+
+def test_a_request_that_keeps_killing_schedulers_fails(pool, checkpoint, solo, monkeypatch):
+    take_report = SchedulerLink.take_report
+
+    def dying(link):
+        (replica,) = (r for r in pool._engine._replicas.replicas if r._link is link)
+        if any(request.prompt == [66] for request in replica.requests.values()):
+            raise WorkerError("its scheduler died")
+        return take_report(link)
+
+    monkeypatch.setattr(SchedulerLink, "take_report", dying)
+    assert "3 replicas lost their scheduler" in pool.generate([[66]], PARAMS)[0].outputs[0].error
+    assert_all_serve(pool, solo[checkpoint])
+
+
 def test_with_every_replica_down_health_fails_and_requests_wait(pool, checkpoint, solo):
     killers = [Killer(pool, replica) for replica in range(2)]
     for killer in killers:
@@ -257,8 +283,10 @@ def test_past_max_restarts_a_replica_is_given_up_and_the_last_ends_the_engine(
         assert problems(pool)[0].startswith("gave up replica 0: rank 1 died (max_restarts=0")
         pool.check_health()
 
+        outdated = WeightSender(2)
         with pytest.raises(WeightUpdateError, match="make a new one for the 1 ranks"):
-            pool.update_weights(WeightSender(2, timeout=0.1).send(tensors_of(newer)))
+            pool.update_weights(outdated.send(tensors_of(newer)))
+        assert isinstance(in_background(outdated.wait).exception(PATIENCE), WeightUpdateError)
         pool.update_weights(WeightSender(1).send(tensors_of(newer)))
         assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[newer])
 
@@ -362,6 +390,24 @@ def test_an_update_waits_for_a_rebuild_while_the_others_generate(pool, checkpoin
     killer.may_restart.set()
     assert update.result(PATIENCE) == "1"
     assert_all_serve(pool, solo[newer])
+
+
+@pytest.mark.parametrize("call", ["sleep", "wake_up"])
+def test_sleep_and_waking_wait_for_a_rebuild_while_the_others_generate(
+    pool, checkpoint, solo, call
+):
+    killer = Killer(pool, 0)
+    killer.may_restart.clear()
+    killer.kill()
+    eventually(lambda: problems(pool)[0])
+    waiting = in_background(getattr(pool, call))
+    eventually(lambda: pool._engine._inbox._calls)
+    assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
+    assert not waiting.done()
+    killer.may_restart.set()
+    waiting.result(PATIENCE)
+    pool.wake_up()
+    assert_all_serve(pool, solo[checkpoint])
 
 
 def hold_after(driver, steps, action):
@@ -523,6 +569,26 @@ def test_the_server_shows_every_replica(pool):
         assert [bool(replica["problem"]) for replica in info["replicas"]] == [False, True]
         assert client.get("/health").status_code == 200
         killer.may_restart.set()
+
+
+def test_the_server_has_only_its_streams_reported_at_every_step(pool, monkeypatch):
+    streamed, add = [], RemoteReplica.add
+    monkeypatch.setattr(
+        RemoteReplica, "add", lambda self, r: streamed.append(r.is_streamed) or add(self, r)
+    )
+    with serving(pool._engine) as client:
+        for stream in False, True:
+            body = {"token_ids": PROMPTS[0], "stream": stream, "sampling_params": {"max_tokens": 3}}
+            client.post(GENERATE, json=body).raise_for_status()
+    assert streamed == [False, True]
+
+
+def test_replicas_close_when_no_thread_can_start_as_at_exit(checkpoint, monkeypatch):
+    pool = threaded_driver(checkpoint, data_parallel_size=2)
+    executors = [workers_of(pool, replica).executor for replica in range(2)]
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    pool.close()
+    assert [executor._workers for executor in executors] == [[], []]
 
 
 def test_llm_takes_the_setting_and_a_profile_has_every_replica(checkpoint, tmp_path):

@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 from examples import trl_grpo
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
+from tests.driver.faults import Killer
 from tests.ranks import threaded_driver
 from tests.server.harness import serving, start_engine
 from tests.training.trl_runs import (
@@ -20,6 +21,7 @@ from tests.training.trl_runs import (
     serving_a_trainer,
 )
 from tokenshard import ConfigError, EngineError
+from tokenshard.workers.maintenance import Maintenance
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,25 @@ def test_a_custom_rollout_gets_alternatives_in_trls_order(
     ):
         for token, candidates, (best, second) in zip(tokens, ids, logprobs, strict=True):
             assert token in candidates and best >= second
+
+
+def test_a_custom_rollout_by_chat_gets_processed_logprobs(checkpoint, server, tmp_path):
+    client = make_trainer(checkpoint, server.base_url, tmp_path).vllm_generation.vllm_client
+    output = client.chat([[{"role": "user", "content": "a cat"}]], top_k=1, max_tokens=3)
+    assert {token[0] for token in output["logprobs"][0]} == {0.0}
+    with pytest.raises(ConfigError, match="text only"):
+        client.image_features([[object()]])
+
+
+def test_weights_still_arrive_when_a_replica_is_lost_for_good_in_the_sync(checkpoint, tmp_path):
+    with (
+        threaded_driver(checkpoint, data_parallel_size=2, max_restarts=0) as driver,
+        serving_a_trainer(driver._engine) as server,
+    ):
+        generation = make_trainer(checkpoint, server.base_url, tmp_path).vllm_generation
+        Killer(driver, 0).fatal_methods.append(Maintenance.check_staged)
+        generation.sync_weights()
+        assert (driver.weight_version, len(driver.workers)) == ("step 0", 1)
 
 
 def test_what_is_missing_is_named_at_the_start(checkpoint, engine, server, tmp_path):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
-from tests.ranks import PLAINEST, run
+from tests.ranks import PLAINEST, run, threaded_driver
 from tests.workers.test_models import EVERYTHING, PROMPT
 from tokenshard import Driver, EngineConfig
 from tokenshard.workers import devices
@@ -44,6 +44,15 @@ def test_is_as_precise_as_transformers_with_the_same_bits_in_any_schedule(tmp_pa
         assert_same(batch[1], alone)
 
 
+def test_sleep_keeps_the_bits_of_a_float32_embedding_that_is_also_the_head(tmp_path):
+    model = tiny_checkpoint(tmp_path, tie_word_embeddings=True)
+    with threaded_driver(model, dtype="bfloat16") as driver:
+        before = driver.generate([PROMPT], EVERYTHING)
+        driver.sleep(level=1)
+        driver.wake_up()
+        assert_same(driver.generate([PROMPT], EVERYTHING), before)
+
+
 def test_fast_numerics_keep_the_dtype(checkpoint):
     (result,) = run(checkpoint, [PROMPT], EVERYTHING, dtype="bfloat16", numerics="fast")
     assert_as_precise_as_transformers(checkpoint, result)
@@ -66,7 +75,7 @@ def test_start_up_says_when_bfloat16_would_be_faster(
     monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: instructions)
     with caplog.at_level(logging.INFO, "tokenshard"):
         Driver(EngineConfig(checkpoint, dtype=dtype, executor="inline")).close()
-    assert caplog.text.count("bfloat16 would be faster") == lines
+    assert caplog.text.count("bfloat16 should be faster") == lines
 
 
 def test_the_instructions_make_another_platform_in_bfloat16_alone(monkeypatch):

@@ -121,9 +121,9 @@ def _several(
                     with contextlib.suppress(OSError):  # The last write, below, reports it.
                         _write_json(results, json_path)
     finally:
-        if reports:
-            if json_path != STANDARD:
-                kld_view.show_several(reports[0].reference, results)
+        if reports and json_path != STANDARD:
+            kld_view.show_several(reports[0].reference, results)
+        if results:
             _write_json(results, json_path)
     if plot and reports:
         from tokenshard.capture.plot import against_size, save

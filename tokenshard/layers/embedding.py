@@ -30,7 +30,8 @@ class Embedding:
         return self._context.kernels.run_torch(self._look_up, tokens, width)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        return self._table(tokens).to(self._context.dtype)
+        """The CPU holds the table as it came, so its rows are rounded to the model's dtype here."""
+        return self._table(tokens).to(self._context.cache_dtype).to(self._context.dtype)
 
 
 class LMHead:

@@ -100,6 +100,8 @@ async def respond(
     call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], dialect: Dialect
 ) -> Reply | Stream:
     requests, size = await call.aside(_admit_all, call, prompts, admit)
+    for request in requests:  # Replicas report less often on those that nobody reads as they run.
+        request.is_streamed = dialect.stream is not None
     handles = _start(call, requests, size, dialect.names)
     results, wire = _Results(call, requests, dialect), dialect.wire
     if dialect.stream:

@@ -1,11 +1,12 @@
 """TRL's GRPOTrainer, with a Tokenshard server in vLLM's place. It needs `tokenshard[trl]`."""
 
+import contextlib
 import functools
 import ipaddress
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ import torch
 
 from tokenshard.collectives.broadcast import address_towards
 from tokenshard.schema.codec import decode
-from tokenshard.schema.errors import ConfigError, EngineError
+from tokenshard.schema.errors import ConfigError, EngineError, TokenshardError, WeightUpdateError
 from tokenshard.schema.outputs import FinishReason, Scores
 from tokenshard.schema.params import LogprobsMode
 from tokenshard.schema.replies import GenerateReply
@@ -97,6 +98,16 @@ class _Generation(VLLMGeneration):
             self.vllm_client = self._connect(self.accelerator.device)
         self.accelerator.wait_for_everyone()
 
+    def sync_weights(self) -> None:
+        try:
+            super().sync_weights()
+        except WeightUpdateError as error:
+            if self.accelerator.num_processes > 1:  # The others would not gather a second time.
+                raise
+            logger.warning("sending the weights again, in case a replica failed: %s", error)
+            self.vllm_client.wait_for_rebuilds()
+            super().sync_weights()
+
 
 class _Client(VLLMClient):
     def __init__(
@@ -108,14 +119,32 @@ class _Client(VLLMClient):
     ) -> None:
         """TRL's constructor insists on vLLM, so this one sets what the inherited methods read."""
         self._server, self._version = server, version
-        receivers = server.get("/get_world_size")["world_size"]  # fails without the admin routes
+        self._receivers = self._world_size()  # fails without the admin routes
         info = server.get("/info")
         self.session, self.base_url, self.model = server.session, server.url, info["model"]
         self.communicator = None
         workers = info["workers"]
         uses_nccl = device.type == "cuda" and all(w["device"] != "cpu" for w in workers)
         host = sender_host or _own_address(server.url, [w["node"] for w in workers])
-        self._sender = WeightSender(receivers, host, device if uses_nccl else "cpu")
+        self._route = host, device if uses_nccl else "cpu"
+        self._sender = WeightSender(self._receivers, *self._route)
+
+    def _world_size(self) -> int:
+        return int(self._server.get("/get_world_size")["world_size"])
+
+    def wait_for_rebuilds(self) -> None:
+        """An update starts only once each failed replica is rebuilt or given up."""
+        with contextlib.suppress(TokenshardError):  # The update itself will give the cause.
+            self._server.post("/start_weight_update")
+
+    def image_features(self, *args: Any, **options: Any) -> NoReturn:
+        raise ConfigError("Tokenshard takes text only, and these prompts have images")
+
+    def chat(
+        self, *args: Any, generation_kwargs: dict[str, Any] | None = None, **options: Any
+    ) -> Any:
+        asked = {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS} | (generation_kwargs or {})
+        return super().chat(*args, generation_kwargs=asked, **options)
 
     def get_server_info(self) -> dict[str, Any]:
         """TRL checks the server's defaults, but each of our requests asks for these itself."""
@@ -135,7 +164,7 @@ class _Client(VLLMClient):
         **params: Any,
     ) -> dict[str, Any]:
         if any(features or ()):
-            raise ConfigError("Tokenshard takes text only, and these prompts have images")
+            self.image_features()
         params |= {"max_tokens": max_tokens, "logprobs": logprobs}
         params["logprobs_mode"] = LogprobsMode.PROCESSED_LOGPROBS
         if structured_outputs_regex is not None:
@@ -170,6 +199,8 @@ class _Client(VLLMClient):
     def update_named_params(
         self, metadata: Sequence[TensorMetadata], named_params: Iterable[tuple[str, torch.Tensor]]
     ) -> None:
+        if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
+            self._receivers, self._sender = receivers, WeightSender(receivers, *self._route)
         self._sender.update_servers(
             self.base_url, named_params, self._version(), self._server.api_key, metadata
         )

@@ -55,6 +55,11 @@ class OpenRequests:
         for request in self.find():
             request.forget_prompt_rows()
 
+    def catch_up(self) -> None:
+        """Give every request the tokens that the scheduler still holds for it."""
+        for request in self.find():
+            self._scheduler.catch_up(request)
+
     def end(
         self, requests: Iterable[Request], reason: FinishReason, error: str | None = None
     ) -> None:

@@ -99,7 +99,10 @@ class Controls:
                 self._scheduler.forget_cache()
                 self._workers.sleep(keep_weights=level == 1)
 
-        self._stop("sleep", PauseCause.SLEEP, one_of(PauseMode, mode, "mode"), then=release)
+        chosen = one_of(PauseMode, mode, "mode")
+        if level and self._workers.is_rebuilding:
+            self._inbox.call("sleep", lambda: None, self._no_rebuild_is_under_way)
+        self._stop("sleep", PauseCause.SLEEP, chosen, then=release)
         logger.info("asleep at level %d", level)
 
     def wake_up(self, tags: Iterable[str] | None) -> None:
@@ -111,7 +114,7 @@ class Controls:
             if not self._workers.asleep:
                 self._lift(PauseCause.SLEEP, "wake_up")
 
-        self._inbox.call("wake_up", wake)
+        self._inbox.call("wake_up", wake, self._no_rebuild_is_under_way)
         logger.info("woke up: %s", ", ".join(sorted(memories)))
 
     def reset_prefix_cache(self, running_too: bool) -> bool:
@@ -139,6 +142,10 @@ class Controls:
             )
 
         return self._inbox.call(name, action, is_due)
+
+    def _no_rebuild_is_under_way(self) -> bool:
+        """A call that waits for this, before it runs, lets the other replicas and calls go on."""
+        return not self._workers.is_rebuilding
 
     def _stop(
         self, name: str, cause: PauseCause, mode: PauseMode, then: Callable[[], None]

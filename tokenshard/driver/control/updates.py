@@ -111,7 +111,12 @@ class Updates:
 
     def rename(self, version: str) -> None:
         _check_version(version)
-        self._inbox.call(_NAME, lambda: setattr(self._workers, "version", version))
+
+        def rename() -> None:
+            self._requests.catch_up()  # The tokens so far were made under the old name.
+            self._workers.version = version
+
+        self._inbox.call(_NAME, rename)
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:

@@ -230,10 +230,12 @@ def _first(refusals: list[str | None]) -> str | None:
 
 
 def _suggest_bfloat16(setup: WorkerSetup, workers: list[WorkerInfo]) -> None:
-    if setup.config.dtype is DType.AUTO and setup.replica == 0 and workers[0].is_faster_in_bfloat16:
+    """Not to `capture` or `kld`, whose probes would measure its rounding too."""
+    is_unchosen = setup.config.dtype is DType.AUTO and not setup.probe
+    if is_unchosen and setup.replica == 0 and workers[0].is_faster_in_bfloat16:
         logger.info(
             "dtype auto is float32 on a CPU; this one has bfloat16 instructions, so dtype bfloat16 "
-            "would be faster, and less precise"
+            "should be faster, and less precise"
         )
 
 

@@ -32,6 +32,7 @@ from tokenshard.schema.stats import ReplicaStatus
 logger = logging.getLogger(__name__)
 
 _ABORT_WAIT = 2.0  # seconds, so that a replica which hangs cannot hold up an abort
+_MAX_LOST_SCHEDULERS = 3  # with one request, which is then taken for the cause
 
 
 class ReplicaPool:
@@ -56,6 +57,7 @@ class ReplicaPool:
         self._placed: dict[Request, RemoteReplica] = {}
         self._aborted: dict[Request, float] = {}  # with how long their last tokens are awaited
         self._crashed: weakref.WeakSet[Request] = weakref.WeakSet()  # in a step that failed
+        self._lost_schedulers: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
 
     # What the engine's loop calls
 
@@ -93,8 +95,10 @@ class ReplicaPool:
         """The replica at fault is being rebuilt already, while the others go on."""
 
     def close(self) -> None:
-        with contextlib.closing(self._host), ThreadPoolExecutor(len(self.replicas)) as threads:
-            list(threads.map(RemoteReplica.close, self.replicas))
+        """This may run as the interpreter exits, when no thread can be started any more."""
+        with contextlib.closing(self._host), contextlib.ExitStack() as stack:
+            for replica in self.replicas:
+                stack.callback(replica.close)
 
     # What requests and control calls need of a scheduler
 
@@ -165,6 +169,7 @@ class ReplicaPool:
             try:
                 report = replica.take_report()
             except WorkerError as error:
+                self._blame_for_lost_scheduler(replica, error)
                 self._fail(replica, error)
                 continue
             if report is None:
@@ -180,6 +185,15 @@ class ReplicaPool:
                 staying = {request for request in present if request in self._crashed}
                 self._crashed |= present
                 self._fail(replica, failure.error, staying)
+
+    def _blame_for_lost_scheduler(self, replica: RemoteReplica, error: WorkerError) -> None:
+        for request in list(replica.requests.values()):
+            count = self._lost_schedulers[request] = self._lost_schedulers.get(request, 0) + 1
+            if count >= _MAX_LOST_SCHEDULERS:
+                cause = (
+                    f"{count} replicas lost their scheduler while they ran this request: {error}"
+                )
+                self.requests.end([request], FinishReason.ERROR, cause)
 
     def _fail(
         self, replica: RemoteReplica, error: WorkerError, staying: Collection[Request] = ()
@@ -202,7 +216,11 @@ class ReplicaPool:
         for replica in self.replicas:
             if replica.rebuilding and replica.rebuilding.done():
                 replica.end_rebuild()
-                if not replica.is_serving:
+                if replica.state is State.GIVEN_UP:
+                    # Those that stayed are suspects, and might use up every replica in turn.
+                    cause = f"this request was in two steps that failed, and {replica.problem}"
+                    self.requests.end(list(replica.requests.values()), FinishReason.ERROR, cause)
+                elif not replica.is_serving:
                     self._move_requests(replica)
         if all(replica.state is State.GIVEN_UP for replica in self.replicas):
             raise EngineError(self.problem)

@@ -6,8 +6,9 @@ It belongs to the engine's thread, except that another thread rebuilds it while 
 import enum
 import itertools
 import logging
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import msgspec
 
@@ -148,12 +149,22 @@ class RemoteReplica(Replica):
             except ConfigError as lack:  # A cluster that has lost a node may get another.
                 raise WorkerError(str(lack)) from lack
 
+        def rebuild(outcome: Future[None]) -> None:
+            try:
+                self._rebuild(error, attempt, lambda: self._is_closing)
+            except BaseException as failure:
+                outcome.set_exception(failure)
+            else:
+                outcome.set_result(None)
+
         self.state, self.problem = State.REBUILDING, f"rebuilding {self.workers.name}: {error}"
         self.set_held(True)
-        thread = ThreadPoolExecutor(1, "tokenshard-rebuild")
-        self.rebuilding = thread.submit(self._rebuild, error, attempt, lambda: self._is_closing)
+        self.rebuilding = Future()
         self.rebuilding.add_done_callback(lambda _: self._wake())
-        thread.shutdown(wait=False)
+        # Python would wait for any other kind of thread before it lets the engine close at exit.
+        threading.Thread(
+            None, rebuild, "tokenshard-rebuild", [self.rebuilding], daemon=True
+        ).start()
 
     def end_rebuild(self) -> None:
         """Call this once `rebuilding` is done."""

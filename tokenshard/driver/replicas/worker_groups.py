@@ -69,6 +69,7 @@ class WorkerGroups:
         ranks = len(replicas[0].workers.infos)
         check_room(init, ranks * len(replicas))
         if len(replicas) < len(self._replicas) == (init.world_size - 1) / ranks:
+            broadcast.call_off(init, source.update_info)
             raise WeightUpdateError(
                 f"the sender waits for {init.world_size - 1} receivers, but a replica has been "
                 f"given up; make a new one for the {ranks * len(replicas)} ranks that are left"
