@@ -35,7 +35,7 @@ test-slow: $(READY)
 
 # Only Ray itself is swapped, which is far quicker than a second environment.
 test-oldest-ray: $(OLDEST_RAY)/.installed
-	PYTHONPATH=$(abspath $(OLDEST_RAY)) $(PYTEST) --no-job-server -m 'not slow' $(RAY_TESTS) $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST_RAY)) $(PYTEST) --no-job-server $(RAY_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -48,7 +48,8 @@ MODELS = {  # each writes a tiny checkpoint
 # These only repeat kinds of layer that the other models have too, or what tests/diffusion checks.
 REPEATS = {"window", "experts", "hybrid", "diffusion"}
 # Context parallelism on threads takes long, and workers/test_latents.py has each feature with it.
-SLOW = {*REPEATS, "latent-experts"}
+# Each quantised format compiles kernels of its own, and tests/weights has them with each feature.
+SLOW = {*REPEATS, "latent-experts", "experts-nvfp4"}
 IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts", "diffusion"}
 EXTENSIONS = {
     "logits_processors": tuple(

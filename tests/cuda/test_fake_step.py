@@ -51,9 +51,15 @@ def record(model, **settings):
     "settings",
     [
         {"tensor_parallel_size": 3, "num_speculative_tokens": 2},
-        {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": False, "numerics": "fast"},
+        pytest.param(
+            {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": False, "numerics": "fast"},
+            marks=pytest.mark.slow,
+        ),
         {"enforce_eager": True},
-        {"tensor_parallel_size": 2, "enable_return_routed_experts": True},
+        pytest.param(
+            {"tensor_parallel_size": 2, "enable_return_routed_experts": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["sharded", "replicated-fast", "eager", "experts"],
 )

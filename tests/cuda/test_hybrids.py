@@ -16,6 +16,7 @@ from tokenshard.kernels import cuda
 from tokenshard.workers import drafting, worker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
 def test_steps_with_a_model_drafter_never_wait_or_compile(tmp_path, monkeypatch, method):
     model = tiny_hybrid(tmp_path, num_hidden_layers=2)

@@ -29,6 +29,7 @@ def held(request, device, monkeypatch):
             pytest.skip("the same as the device's own way")
         monkeypatch.setattr(kernels, "REPLAYS_FEWER_ROWS", False)
         monkeypatch.setattr(kernels, "capturer", lambda device: run_again)
+        monkeypatch.setattr(kernels, "fused_sampler", lambda *_: None)  # as on a GPU
 
         def record(works, device, record=record):
             return [padded(replay) for replay in record(works, device)]

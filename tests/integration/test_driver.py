@@ -110,6 +110,7 @@ def test_updates_from_the_object_store_and_from_a_folder(two_ranks, checkpoint, 
     assert_serves(two_ranks, newer)
 
 
+@pytest.mark.slow
 def test_a_broadcast_outlives_its_trainer_and_then_a_rank(two_ranks, newer, fuse, monkeypatch):
     on_gpu = two_ranks.config.device == "cuda" and torch.cuda.device_count() > 2
     command = [sys.executable, "-c", TRAINER, newer, "cuda:2" if on_gpu else "cpu"]

@@ -17,7 +17,8 @@ from tests.integration.workload import PARAMS, PROMPTS, config, expected, pids, 
 from tokenshard import ConfigError, Driver, Placement, RequestOutput, WeightUpdateError
 from tokenshard.training import WeightSender
 
-pytestmark = pytest.mark.usefixtures("_private_connection")
+# tests/driver/test_replicas.py has each of these behaviours on threads, in far less time.
+pytestmark = [pytest.mark.usefixtures("_private_connection"), pytest.mark.slow]
 
 STREAMED = [replace(params, max_tokens=24, output_kind=1) for params in PARAMS]
 
@@ -57,7 +58,7 @@ def test_two_replicas_have_the_bits_of_one_engine(pool, checkpoint):
     assert_all_serve(pool, checkpoint)
 
 
-@pytest.mark.parametrize("victim", ["rank", pytest.param("scheduler", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["rank", "scheduler"])
 def test_a_replica_killed_in_mid_stream_changes_no_reply(pool, checkpoint, victim):
     with Driver(config(checkpoint, "cpu", executor="inline")) as single:
         alone = single.generate(PROMPTS, STREAMED)
@@ -103,6 +104,7 @@ def test_an_update_of_each_kind_reaches_both_and_a_bad_one_neither(pool, checkpo
 def test_a_placement_must_have_bundles_for_every_replica(checkpoint):
     group = ray.util.placement_group([{"CPU": 0.01}] * 2)
     try:
+        assert group.wait(30)
         with pytest.raises(ConfigError, match="bundle_indices has 2 entries for 4 ranks"):
             settings = config(checkpoint, "cpu", data_parallel_size=2, tensor_parallel_size=2)
             Driver(settings, placement=Placement(group, [0, 1]))

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.usefixtures("cluster")
 def callers_group(bundles, **options):
     group = placement_group(bundles, **options)
     try:
+        # Ray can lose the resources of a group that is removed while it is being placed.
+        assert group.wait(60)
         yield group
     finally:
         remove_placement_group(group)
@@ -51,10 +53,9 @@ def test_a_cluster_that_is_too_small_or_too_busy_is_described_at_the_deadline():
         RayExecutor(worker_setup(tensor_parallel_size=3, device="cpu", placement_timeout=1))
     assert time.monotonic() - started > 1
 
-    with callers_group([{"CPU": 1.5}]) as busy:
-        assert busy.wait(30)
-        with pytest.raises(ConfigError, match=r"need 1 CPU, and Ray has 2, of which 0\.5 free"):
-            RayExecutor(worker_setup(device="cpu", placement_timeout=1))
+    complaint = r"need 1 CPU, and Ray has 2, of which 0\.5 free"
+    with callers_group([{"CPU": 1.5}]), pytest.raises(ConfigError, match=complaint):
+        RayExecutor(worker_setup(device="cpu", placement_timeout=1))
     assert ray.is_initialized()
 
 
@@ -80,7 +81,6 @@ def test_a_placement_that_cannot_work_is_refused(placement, complaint):
 def test_workers_take_their_share_of_the_callers_bundles_and_give_it_back(monkeypatch):
     monkeypatch.setattr(ranks, "RankActor", InOrderActor)
     with callers_group([{"CPU": 0.5}, {"CPU": 0.5}]) as group:
-        assert group.wait(60)  # The short timeout below is for the second executor.
         placement = Placement(group, [1, 1], cpus_per_worker=0.25)
         setup = worker_setup(tensor_parallel_size=2, placement_timeout=1)
         with contextlib.closing(RayExecutor(setup, placement)) as executor:

@@ -15,7 +15,7 @@ from tokenshard import Driver, Placement
 from tokenshard.driver.executors.ray import RayExecutor, ranks
 from tokenshard.driver.executors.ray.actor import RankActor, gpu_index
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -5,13 +5,14 @@ import pytest
 from tests.kernels.expert_launches import MIXTURES
 from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
 
-QUICK = (90, "Qwen3-30B-A3B", "bfloat16", 2)
+USUAL = (90, "Qwen3-30B-A3B", "bfloat16", 2)
 SWEEP = [(arch, model, "bfloat16", 1, 3, 8) for arch in TENSOR_OP for model in MIXTURES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    [QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in SWEEP)],
+    [USUAL, *SWEEP],
     ids=lambda target: "-".join(map(str, target)),
 )
 def test_they_fit_the_gpu_compile_in_the_first_step_and_round_alike_in_every_tiling(target):

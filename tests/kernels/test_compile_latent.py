@@ -4,13 +4,14 @@ import pytest
 
 from tests.kernels.test_compile import SHARED_MEMORY, compile_for, of_kernel
 
-QUICK = (90, "GLM-5", "bfloat16", 8)
+USUAL = (90, "GLM-5", "bfloat16", 8)
 OTHERS = [(100, "GLM-5", "bfloat16", 16), (80, "DeepSeek-V3", "bfloat16", 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    [QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in OTHERS)],
+    [USUAL, *OTHERS],
     ids=lambda target: "-".join(map(str, target)),
 )
 def test_they_fit_the_gpu_and_one_binary_attends_at_every_size(target):

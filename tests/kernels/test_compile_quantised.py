@@ -4,7 +4,7 @@ import pytest
 
 from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for
 
-QUICK = (90, "GLM-5-nvfp4-modelopt-mlp", "bfloat16", 8)
+USUAL = (90, "GLM-5-nvfp4-modelopt-mlp", "bfloat16", 8)
 SAMPLE = [
     (100, "GLM-5-nvfp4-compressed-tensors", "bfloat16", 8),
     (80, "GLM-5-fp8-block-mlp", "bfloat16", 8),
@@ -12,9 +12,10 @@ SAMPLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    [QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in SAMPLE)],
+    [USUAL, *SAMPLE],
     ids=lambda target: "-".join(map(str, target)),
 )
 def test_they_fit_the_gpu_compile_in_the_first_step_and_use_tensor_cores(target):

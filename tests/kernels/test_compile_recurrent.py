@@ -5,13 +5,14 @@ import pytest
 from tests.kernels.recurrent_launches import HYBRIDS
 from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
 
-QUICK = (90, "Qwen3.5-0.8B", "bfloat16", 2)
+USUAL = (90, "Qwen3.5-0.8B", "bfloat16", 2)
 SWEEP = [(arch, model, "bfloat16", 1, 8) for arch in TENSOR_OP for model in HYBRIDS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    [QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in SWEEP)],
+    [USUAL, *SWEEP],
     ids=lambda target: "-".join(map(str, target)),
 )
 def test_they_fit_the_gpu_and_compile_in_the_first_step(target):

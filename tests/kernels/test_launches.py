@@ -10,7 +10,9 @@ import torch
 import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.kernels.diffusion_launches import DIFFUSION_MODELS, DiffusionRank
 from tests.kernels.expert_launches import MIXTURES, ExpertsRank
+from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tokenshard.kernels import cuda
@@ -31,6 +33,8 @@ def launches(monkeypatch):
             rank.run(step)
             experts.run(step)
             RecurrentRank(HYBRIDS["Qwen3.5-35B"], torch.bfloat16, "cuda", size=2).run(step)
+            LatentRank(LATENTS["GLM-5"], torch.bfloat16, "cuda", size=8).run(step)
+            DiffusionRank(DIFFUSION_MODELS["DiffusionGemma-26B"], torch.bfloat16, "cuda").run(step)
     return recorded
 
 
@@ -49,7 +53,8 @@ def test_these_steps_launch_every_kernel(launches):
         for value in vars(importlib.import_module(module.name)).values()
         if "@runtime.kernel" in source_of(value)
     }
-    assert {kernel for kernel, grid, _ in launches if all(grid)} == declared
+    launched = {kernel for kernel, grid, _ in launches if all(grid)}
+    assert launched == declared, [kernel.fn.__name__ for kernel in launched ^ declared]
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])

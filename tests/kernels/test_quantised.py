@@ -71,7 +71,7 @@ def test_cuda_rounds_each_weight_to_the_models_dtype_in_a_split_product(kernels)
     assert_same_bits(linear(x), widened(x))
 
 
-@pytest.mark.parametrize("pairs", [False, True])
+@pytest.mark.parametrize("pairs", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_cpu_rounds_each_weight_in_bfloat16(pairs):
     """Many products of a 4-bit value and a bfloat16 scale are ties, which go to the even side."""
     x, weight = torch.randn(14, 151), quantised_weight("int4", 37, 151)

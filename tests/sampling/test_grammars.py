@@ -130,7 +130,9 @@ def test_only_a_grammar_reads_tokens_back_and_it_waits_under_the_forward_pass(dr
             return super().wait()
 
     monkeypatch.setattr("tokenshard.workers.grammars.Download", NotedDownload)
-    monkeypatch.setattr(Forward, "__call__", lambda *a: events.append("forward") or forward(*a))
+    monkeypatch.setattr(
+        Forward, "__call__", lambda *a, **k: events.append("forward") or forward(*a, **k)
+    )
     choices(driver, {"regex": "x+"}, max_tokens=2, ignore_eos=True)
     assert events[-6:] == ["download", "forward", "wait"] * 2
     events.clear()

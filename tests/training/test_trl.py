@@ -65,8 +65,9 @@ def test_the_examples_reward_rises(checkpoint, server, tmp_path, monkeypatch):
     monkeypatch.setattr(trl_grpo, "without_e", ascii_share)  # a random model writes no words
     monkeypatch.setenv("TOKENSHARD_API_KEY", KEY)
     monkeypatch.chdir(tmp_path)
-    history = trl_grpo.train(checkpoint, str(server.base_url), steps=10, rate=3e-3)
-    assert history[-1]["reward"] > history[0]["reward"] + 0.1
+    history = trl_grpo.train(checkpoint, str(server.base_url), steps=20, rate=3e-3)
+    first, last = (sum(step["reward"] for step in part) / 3 for part in (history[:3], history[-3:]))
+    assert last > first + 0.1
     trl_grpo.plot(history, "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
