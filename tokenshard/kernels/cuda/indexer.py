@@ -133,13 +133,14 @@ def index_candidates(
     scored = out.new_empty(group, stride)
     splits = min(cdiv(ENOUGH_PROGRAMS, group), cdiv(stride, TILE_KEYS.value))
     for start in range(0, rows, group):
-        some = slice(start, min(start + group, rows))
-        part = dataclasses.replace(batch, slots=batch.slots[some], positions=batch.positions[some])
+        count = min(group, rows - start)
+        slots, positions = (ids.narrow(0, start, count) for ids in (batch.slots, batch.positions))
+        part = dataclasses.replace(batch, slots=slots, positions=positions)
         runtime.launch(
             _score_positions,
-            (some.stop - start, splits),
-            runtime.align(queries[some]),
-            weights[some],
+            (count, splits),
+            runtime.align(queries.narrow(0, start, count)),
+            weights.narrow(0, start, count),
             scored,
             stride,
             *paging(part, cache),
@@ -150,7 +151,7 @@ def index_candidates(
             TILE_HEADS=tile_for(heads),
             TILE_DIM=tile_for(dim),
         )
-        _keep(scored, out[some], part.positions, cache.rank, cache.ranks)
+        _keep(scored, out.narrow(0, start, count), part.positions, cache.rank, cache.ranks)
     return out
 
 
