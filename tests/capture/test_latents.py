@@ -38,6 +38,7 @@ def float64_logprobs(model, ids):
     return oracle(model).double()(torch.tensor([ids])).logits[0, :-1].log_softmax(1)
 
 
+@pytest.mark.slow
 def test_kld_is_zero_against_its_own_capture_and_right_for_an_nvfp4_copy(glm, tmp_path):
     text, reference, nvfp4 = tmp_path / "text.txt", tmp_path / "capture", tmp_path / "nvfp4"
     ids = tiny_tokenizer().encode(TEXT[:120])

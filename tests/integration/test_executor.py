@@ -126,6 +126,7 @@ def health_error(executor):
     return None
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_told_from_a_hung_a_stopped_and_a_dead_one(start):
     """One pair of ranks goes from bad to worse, which saves starting a pair for each state."""
     executor = start(InOrderActor, 2, step_timeout=STEP_TIMEOUT, startup_timeout=NEVER)

@@ -52,6 +52,7 @@ def test_it_keeps_to_loopback_and_to_itself_and_dies_with_a_killed_host(tmp_path
     shutil.rmtree(temp)
 
 
+@pytest.mark.slow
 def test_it_is_shared_keeps_off_standard_output_and_survives_a_shutdown(monkeypatch, capfd):
     monkeypatch.setattr(ranks, "RankActor", InOrderActor)
     before, printed = set(family(None)), []

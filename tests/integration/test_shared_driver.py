@@ -19,6 +19,7 @@ from tokenshard.schema.errors import ConfigError
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
+@pytest.mark.slow
 def test_a_failed_load_and_a_close_both_leave_the_cluster_free(checkpoint, device, tmp_path):
     damaged = shutil.copytree(checkpoint, tmp_path / "damaged")
     weights = load_file(damaged / "model.safetensors")

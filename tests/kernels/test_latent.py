@@ -141,6 +141,7 @@ def test_attention_reads_only_what_is_selected(swept_kernels):
     assert_same_bits(*results)
 
 
+@pytest.mark.slow
 def test_the_cpu_rounds_keys_into_a_bfloat16_cache_and_widens_them_again():
     keys, queries, batch = torch.randn(40, DIM), torch.randn(1, 3 * DIM), batch_at(39)
     (narrow,), results = shares(torch.zeros_like(keys).bfloat16(), 1), []
