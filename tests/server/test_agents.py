@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import importlib.metadata
 import json
+import re
 
 import jsonschema
 import openai
@@ -14,7 +16,7 @@ from tests.checkpoints import EOS, tiny_checkpoint, tiny_tokenizer
 from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, serving, start_engine
 from tokenshard import ConfigError
 from tokenshard.agents.calls import ToolCall
-from tokenshard.agents.formats import CALL_FORMATS, REASONING_FORMATS
+from tokenshard.agents.formats import CALL_FORMATS, REASONING_FORMATS, call_format
 from tokenshard.agents.parser import ReplyForm, ReplyParser
 from tokenshard.driver.intake import chat
 
@@ -39,6 +41,13 @@ ARGUMENTS = {"city": "12", "days": 3, "unit": None, "zip": "07"}
 CALLS = [("weather", ARGUMENTS), ("time", {})]
 FIRST, SECOND = (json.dumps({"name": name, "arguments": given}) for name, given in CALLS)
 XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
+GLM_TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+GLM_REPLY = (
+    "<tool_call>weather<arg_key>city</arg_key><arg_value>12</arg_value>"
+    "<arg_key>days</arg_key><arg_value>3</arg_value>"
+    "<arg_key>unit</arg_key><arg_value>null</arg_value>"
+    "<arg_key>zip</arg_key><arg_value>07</arg_value></tool_call><tool_call>time</tool_call>"
+)
 
 # For each format: what shows it in a template, its special tokens, and a reply that makes CALLS.
 FORMATS = {
@@ -65,6 +74,8 @@ FORMATS = {
         f"<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>\n"
         "<tool_call>\n<function=time>\n</function>\n</tool_call>",
     ),
+    "glm47": ("<tool_call><arg_key>", [], GLM_REPLY),
+    "glm47-special": ("<tool_call><arg_key>", GLM_TAGS, GLM_REPLY),
 }
 TEMPLATE = (
     "{# SIGN </think> #}{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
@@ -118,7 +129,7 @@ def agent_for(name, folder):
     tokenizer.add_tokens([AddedToken(text, special=True) for text in special], special_tokens=True)
     tokenizer.add_tokens(["</think>"])
     tokenizer.chat_template = TEMPLATE.replace("SIGN", sign)
-    tiny_checkpoint(folder, num_hidden_layers=1)
+    tiny_checkpoint(folder, num_hidden_layers=1, vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     with start_engine(str(folder)) as engine, serving(engine) as client:
         yield Agent(client, tokenizer, reply)
@@ -185,6 +196,16 @@ def test_a_strict_tool_is_enforced_while_text_stays_free(agent):
     assert calls_of(*agent.ask(text, tools=strict)) == calls_of(forced)
     with pytest.raises(openai.BadRequestError, match="does not fit"):
         agent.ask(text.replace("days", "weeks"), tools=strict)
+
+
+@pytest.mark.parametrize("agent", ["qwen3_xml", "glm47", "glm47-special"], indirect=True)
+@pytest.mark.parametrize("city", ["", "<a"])
+def test_a_bare_string_may_be_empty_or_begin_a_tag(agent, city):
+    calls = [ToolCall("weather", ARGUMENTS | {"city": city})]
+    said = call_format(agent.tokenizer.chat_template, None).write(calls)
+    said = said.replace("07", '"07"')  # A string with a pattern is forced as JSON.
+    (choice,) = agent.ask(said, tools=TOOLS, tool_choice="required")
+    assert calls_of(choice) == calls
 
 
 def test_reasoning_follows_the_prompt_and_precedes_a_response_format(hermes):
@@ -283,14 +304,28 @@ def test_the_settings_name_a_parser_or_turn_automatic_calls_off(checkpoint):
             agent.ask(tools=TOOLS[1:])
 
 
+def with_template(engine, template):
+    tokenizer = copy.copy(engine.model.tokenizer)
+    tokenizer._wrapper = copy.copy(tokenizer._wrapper)
+    tokenizer._wrapper.chat_template = template
+    return tokenizer
+
+
+def test_calls_are_written_as_the_published_template_of_glm_writes_them(engine):
+    path = importlib.metadata.distribution("trl").locate_file("trl/chat_templates/glm5_2.jinja")
+    template = path.read_text()
+    calls = [{"function": {"name": name, "arguments": given}} for name, given in CALLS]
+    messages = [*MESSAGES, {"role": "assistant", "tool_calls": calls}]
+    assert GLM_REPLY in chat.render(with_template(engine, template), messages, {"tools": TOOLS})
+    assert call_format(template, None).write([ToolCall(*call) for call in CALLS]) == GLM_REPLY
+
+
 def test_calls_that_a_template_cannot_write_become_content(engine):
     template = (
         "{# <|start_header_id|> #}{{ tools | length }}{% for m in messages %}{{ m.content }}"
         "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}{% endfor %}"
     )
-    tokenizer = copy.copy(engine.model.tokenizer)
-    tokenizer._wrapper = copy.copy(tokenizer._wrapper)
-    tokenizer._wrapper.chat_template = template
+    tokenizer = with_template(engine, template)
     calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
     text = chat.render(tokenizer, [{"role": "assistant", "tool_calls": calls}], {"tools": TOOLS})
     assert text == '2{"name": "f", "parameters": {}}; {"name": "g", "parameters": {}}'
@@ -328,6 +363,10 @@ IN_A_STRING = [("f", {"a": "</tool_call>"})]
         ("llama3_json", '{"name": "Ada"}', None, []),
         ("mistral", "[TOOL_CALLS]time[CALL_ID]a1[ARGS]{}", "", CALLS[1:]),
         ("qwen3_xml", "<tool_call><function=f>oops</function></tool_call>", None, []),
+        ("glm47", CALL_FORMATS["glm47"].write([ToolCall(*IN_A_STRING[0])]), "", IN_A_STRING),
+        ("glm45", re.sub("<arg_|</tool", "\n\\g<0>", GLM_REPLY), "", CALLS),
+        ("glm47", f"<tool_call>{SECOND}</tool_call><tool_call>f oops</tool_call>", None, []),
+        ("glm47", "<tool_call>f<arg_key>a</arg_key></tool_call>", None, []),
         ("hermes", " <thin", None, []),
     ],
     ids=lambda value: str(value)[:24],

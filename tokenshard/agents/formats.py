@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from tokenshard.agents.calls import CallFormat, Granite, Hermes, Llama3, Mistral, MistralNamed
-from tokenshard.agents.xml_calls import QwenXml
+from tokenshard.agents.xml_calls import Glm, QwenXml
 from tokenshard.schema.config import EngineConfig
 
 
@@ -29,16 +29,18 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "mistral": Mistral(),
     "qwen3_xml": QwenXml(),
     "qwen3_coder": QwenXml(),
+    "glm45": Glm(),
+    "glm47": Glm(),
 }
 REASONING_FORMATS: dict[str, ReasoningFormat | None] = {
-    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45"), _THINK_TAGS),
+    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47"), _THINK_TAGS),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "granite": ReasoningFormat("Here is my thought process:", "Here is my response:"),
     "none": None,
 }
 # The first of these that a template holds gives its format. GLM's shares only its tags with Hermes.
 _SIGNS = {
-    "<arg_key>": None,
+    "<arg_key>": "glm47",
     "<function=": "qwen3_xml",
     "[TOOL_CALLS]": "mistral",
     "<|tool_call|>": "granite",

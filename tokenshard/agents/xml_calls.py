@@ -1,151 +1,103 @@
-"""The calls of Qwen3.5 and Qwen3-Coder. Strings are written bare, so the schema gives the types."""
+"""The calls of Qwen3.5, Qwen3-Coder and GLM, which put each argument between tags."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from tokenshard.agents.calls import (
-    CallFormat,
-    Spell,
-    ToolCall,
-    Tools,
-    UnfinishedCallError,
-    dumps,
-    loads,
-)
-from tokenshard.schema.grammars import json_rule, literal
-
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
-_END_OF_FUNCTION = re.compile(r"\s*</function>\s*")
-_END_OF_PARAMETER = "</parameter>"
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
-_TYPES = {
-    str: {"string"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
-# A string with one of these is forced as JSON, because only then can llguidance check it.
-_NEEDS_JSON = {"pattern", "format", "allOf", "anyOf", "oneOf", "not", "$ref"}
+from tokenshard.agents import bare_values
+from tokenshard.agents.calls import CallFormat, Spell, ToolCall, Tools, UnfinishedCallError
+from tokenshard.schema.grammars import literal
 
 
 class QwenXml(CallFormat):
     opener, closer = "<tool_call>", "</tool_call>"
+    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+    _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
+    _END_OF_VALUE = "</parameter>"
 
     def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        if not (function := _FUNCTION.match(text)):
+        if not (function := self._FUNCTION.match(text)):
             raise ValueError("a call has no function")
-        name, end, arguments = function[1].strip(), function.end(), {}
-        schema = tools.get(name, {})
-        while parameter := _PARAMETER.match(text, end):
-            if (end := text.find(_END_OF_PARAMETER, parameter.end())) < 0:
-                raise UnfinishedCallError
-            raw = text[parameter.end() : end].removeprefix("\n").removesuffix("\n")
-            key, end = parameter[1], end + len(_END_OF_PARAMETER)
-            arguments[key] = _typed(raw, list(_options(_properties(schema).get(key), schema)))
-        if not _END_OF_FUNCTION.fullmatch(text, end):
+        values, rest = _split(text, function.end(), self._PARAMETER, self._END_OF_VALUE)
+        if rest != "</function>":
             raise ValueError("a call's function does not end")
-        return [ToolCall(name, arguments)]
+        trimmed = {key: raw.removeprefix("\n").removesuffix("\n") for key, raw in values.items()}
+        return [_typed_call(function[1].strip(), trimmed, tools)]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         lines = []
         for name, arguments in calls:
             lines += [self.opener, f"<function={name}>"]
             for key, value in arguments.items():
-                text = value if isinstance(value, str) else dumps(value)
-                lines += [f"<parameter={key}>", text, _END_OF_PARAMETER]
-            lines += ["</function>", "</tool_call>"]
+                lines += [f"<parameter={key}>", bare_values.write(value), self._END_OF_VALUE]
+            lines += ["</function>", self.closer]
         return "\n".join(lines)
 
     def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        strings: dict[str, str] = {}  # from a terminal's definition to its name
-        functions = " | ".join(_function(name, schema, strings) for name, schema in tools.items())
-        more = f'("\\n" {spell(self.opener)} rest)*' if parallel else ""
-        return "\n".join(
-            [
-                f"calls: rest {more}",
-                f'rest: "\\n" ({functions}) "</function>\\n" {spell("</tool_call>")}',
-                *(f"{name}: {definition}" for definition, name in strings.items()),
-            ]
+        def head(key: str) -> str:
+            return literal(f"<parameter={key}>\n")
+
+        values = bare_values.Grammar(self._END_OF_VALUE, literal(f"\n{self._END_OF_VALUE}\n"))
+        functions = " | ".join(
+            literal(f"<function={name}>\n") + " " + values.arguments(schema, head)
+            for name, schema in tools.items()
         )
+        more = f'("\\n" {spell(self.opener)} rest)*' if parallel else ""
+        rest = f'"\\n" ({functions}) "</function>\\n" {spell(self.closer)}'
+        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.terminals()])
 
 
-def _function(name: str, schema: dict[str, Any], strings: dict[str, str]) -> str:
-    parts, required = [literal(f"<function={name}>\n")], schema.get("required") or []
-    properties = _properties(schema)
-    for key in dict.fromkeys([*properties, *required]):
-        own = properties.get(key)
-        values = " | ".join(_value(option, schema, strings) for option in _options(own, schema))
-        head = literal(f"<parameter={key}>\n")
-        parts.append(f"({head} ({values})){'' if key in required else '?'}")
-    return " ".join(parts)
+class Glm(CallFormat):
+    """Writes as GLM-4.7 and GLM-5 do. It also reads the line breaks of GLM-4.5."""
+
+    opener, closer = "<tool_call>", "</tool_call>"
+    inner_markers = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+    _NAME = re.compile(r"\s*([^\s<{\[]+)")
+    _KEY = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
+    _END_OF_VALUE = "</arg_value>"
+
+    def read(self, text: str, tools: Tools) -> list[ToolCall]:
+        if not (name := self._NAME.match(text)):
+            raise ValueError("a call has no name")
+        values, rest = _split(text, name.end(), self._KEY, self._END_OF_VALUE)
+        if rest:
+            raise ValueError("a call has text outside its arguments")
+        return [_typed_call(name[1], values, tools)]
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        parts = []
+        for name, arguments in calls:
+            parts += [self.opener, name]
+            for key, value in arguments.items():
+                parts += [f"<arg_key>{key}</arg_key><arg_value>", bare_values.write(value)]
+                parts.append(self._END_OF_VALUE)
+            parts.append(self.closer)
+        return "".join(parts)
+
+    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
+        open_key, close_key, open_value, end = map(spell, self.inner_markers)
+
+        def head(key: str) -> str:
+            return f"{open_key} {literal(key)} {close_key} {open_value}"
+
+        values = bare_values.Grammar(self._END_OF_VALUE, end, end == literal(self._END_OF_VALUE))
+        functions = " | ".join(
+            f"{literal(name)} {values.arguments(schema, head)}" for name, schema in tools.items()
+        )
+        more = f"({spell(self.opener)} rest)*" if parallel else ""
+        rest = f"({functions}) {spell(self.closer)}"
+        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.terminals()])
 
 
-def _value(option: dict[str, Any], root: dict[str, Any], strings: dict[str, str]) -> str:
-    """A Lark expression for one of a parameter's forms, with the tag that ends it."""
-    end = literal(f"\n{_END_OF_PARAMETER}\n")
-    if not _is_bare(option):
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return f"{json_rule(definitions | option)} {end}"
-    if "const" in option:
-        return literal(f"{option['const']}\n{_END_OF_PARAMETER}\n")
-    length = f"{{{int(option.get('minLength', 0))},{option.get('maxLength', '')}}}"
-    definition = f"(/(?s:.{length})/ & ~/(?s:.*)<\\/parameter>(?s:.*)/) {end}"
-    return strings.setdefault(definition, f"STRING_{len(strings)}")
+def _split(text: str, start: int, head: re.Pattern[str], closer: str) -> tuple[dict[str, str], str]:
+    """The text of each argument from `start` on, by its key, and whatever follows the last."""
+    values = {}
+    while key := head.match(text, start):
+        if (end := text.find(closer, key.end())) < 0:
+            raise UnfinishedCallError
+        values[key[1]], start = text[key.end() : end], end + len(closer)
+    return values, text[start:].strip()
 
 
-def _typed(raw: str, options: list[dict[str, Any]]) -> Any:
-    """The JSON value that `raw` spells, if the parameter may have its type, or else the text."""
-    if any(option.get("const") == raw for option in options):
-        return raw
-    try:
-        value = loads(_PYTHON_WORDS.get(raw.strip(), raw))
-    except ValueError:
-        return raw
-    kinds = [option.get("type") for option in options if not _is_bare(option)]
-    fits = any(not isinstance(kind, str) or kind in _TYPES[type(value)] for kind in kinds)
-    return value if fits else raw
-
-
-def _is_bare(option: dict[str, Any]) -> bool:
-    if "const" in option:
-        return isinstance(option["const"], str)
-    return option.get("type") == "string" and _NEEDS_JSON.isdisjoint(option)
-
-
-def _options(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The forms that a schema allows, each with at most one type or one constant."""
-    pending, followed = [schema if isinstance(schema, dict) else {}], set()
-    while pending:
-        match option := pending.pop():
-            # A reference is followed once, so that a schema which refers to itself ends.
-            case {"$ref": str(path)} if path not in followed and (found := _target(path, root)):
-                followed.add(path)
-                key, changes = "$ref", [found]
-            case {"anyOf": [_, *_] as alternatives} if option.keys().isdisjoint(("enum", "type")):
-                key, changes = "anyOf", alternatives
-            case {"enum": [_, *_] as values}:
-                key, changes = "enum", [{"const": value} for value in values]
-            case {"type": [_, *_] as kinds} if "const" not in option:
-                key, changes = "type", [{"type": str(kind)} for kind in kinds]
-            case _:
-                yield option
-                continue
-        rest = {name: value for name, value in option.items() if name != key}
-        pending += [rest | change for change in changes if isinstance(change, dict)]
-
-
-def _target(path: str, root: dict[str, Any]) -> Any:
-    found: Any = {"#": root}
-    for key in path.split("/"):
-        found = found.get(key) if isinstance(found, dict) else None
-    return found
-
-
-def _properties(schema: dict[str, Any]) -> dict[str, Any]:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
+def _typed_call(name: str, values: dict[str, str], tools: Tools) -> ToolCall:
+    schema = tools.get(name, {})
+    return ToolCall(name, {key: bare_values.read(raw, key, schema) for key, raw in values.items()})
