@@ -10,7 +10,6 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tokenshard.kernels import cpu
-from tokenshard.kernels.cpu import bfloat16
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision
 from tokenshard.kernels.interface import Heads
 
@@ -31,18 +30,18 @@ def products(request):
     return cpu.in_bfloat16(request.param)
 
 
-def test_rounding_is_to_the_nearest_with_ties_to_even_and_keeps_nan():
+def test_rounding_is_to_the_nearest_with_ties_to_even_and_keeps_nan(products):
     largest_nan = torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)
     edges = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 3.4e38, -torch.inf, torch.nan])
-    x = torch.cat([torch.randn(44), edges, largest_nan])[None]
-    floats = bfloat16.rounded(x, 17, as_pairs=False)
-    pairs = bfloat16.rounded(x, 17, as_pairs=True).view(torch.bfloat16).view(3, 18)
-    for result in floats, pairs[:, :17].reshape(1, -1).float():
-        torch.testing.assert_close(result, x.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
-    assert pairs[:, 17].tolist() == [0, 0, 0]
+    x = torch.cat([torch.randn(44), edges, largest_nan])
+    # Each row holds one of the values, in any place of a vector or a pair, and the depth is odd.
+    result = products.prepare_linear(torch.ones(1, len(x)), None, torch.float32)(x.diag())
+    torch.testing.assert_close(result[:, 0], x.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 131, 37), (40, 2048, 70)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 131, 37), (40, 2048, 70), (409, 2047, 70)]
+)
 def test_a_product_sums_rounded_operands_in_float32_in_any_batch_or_shard(
     products, rows, inputs, outputs
 ):
@@ -123,7 +122,7 @@ from tokenshard.kernels.cpu import bfloat16, tiles
 @numba.njit("void(f4[:, ::1], f4[::1], u4[:, ::1], u4[:, ::1])")
 def product(out, x, pairs, panel):
     bfloat16.to_words(pairs[0], x)
-    tiles.panel_tile(out, pairs, panel, len(pairs))
+    tiles.panel_tile(out, pairs, panel, len(pairs), (0, 1))
 
 print(product.inspect_asm(product.signatures[0]))
 """

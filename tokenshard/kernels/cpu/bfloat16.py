@@ -14,10 +14,8 @@ from numba import types
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, helper, inlined, share
-from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, inlined
 from tokenshard.kernels.cpu.simd import FLOATS, I32, INTS, LANES, VECTOR, first, load, store
-from tokenshard.schema.arithmetic import cdiv
 
 _PAIRS = ir.VectorType(simd.BF16, 2 * LANES)
 
@@ -30,19 +28,6 @@ def as_array(tensor: Tensor) -> np.ndarray:
 def as_words(tensor: Tensor) -> np.ndarray:
     """The tensor's memory, with bfloat16 as pairs along the last axis."""
     return (tensor.view(torch.uint32) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def rounded(x: Tensor, depth: int, as_pairs: bool) -> Tensor:
-    """Round `x` [rows, n * depth] to bfloat16, held as float32 or as pairs.
-
-    If `depth` is odd, each of a row's `n` vectors ends in a pair whose second half is zero.
-    """
-    rows, count = len(x), x.shape[1] // depth
-    words = cdiv(depth, 2) if as_pairs else depth
-    out = activations(rows, count * words).view(torch.uint32 if as_pairs else torch.float32)
-    arrays = out.numpy().reshape(rows, count, words), x.numpy().reshape(rows, count, depth)
-    launch(_round, rows, *arrays)
-    return out
 
 
 def multiply_add(builder: Any, a: Any, b: Any, total: Any) -> Any:
@@ -93,7 +78,7 @@ def _pair_up(builder: Any, low: Any, high: Any) -> Any:
 
 @inlined
 def to_words(out: np.ndarray, x: np.ndarray) -> None:
-    """Copy a row of float32, as pairs if `out` holds pairs."""
+    """Copy a row of float32, as pairs if `out` holds pairs. An odd last value pairs with zero."""
     size = per_word(out)
     for i in range(0, len(x), size * LANES):
         words = load(x, i, first(len(x) - i), 0.0)
@@ -102,14 +87,12 @@ def to_words(out: np.ndarray, x: np.ndarray) -> None:
         store(out, i // size, first(len(out) - i // size), words)
 
 
-@helper
-def _round(part: int, parts: int, rows: int, out: np.ndarray, x: np.ndarray) -> None:
-    _, count, depth = x.shape
-    for row in share(rows, part, parts):
-        for n in range(count):
-            if per_word(out) == 2:
-                to_words(out[row, n], x[row, n])
-                continue
-            for i in range(0, depth, LANES):
-                values = load(x[row, n], i, first(depth - i), 0.0)
-                store(out[row, n], i, first(depth - i), simd.round_to_bfloat16(values))
+@inlined
+def to_operands(out: np.ndarray, x: np.ndarray, rounds: int) -> None:
+    """Like `to_words`. If it `rounds`, float32 words are rounded to bfloat16 as well."""
+    if per_word(out) == 2 or not rounds:
+        to_words(out, x)
+        return
+    for i in range(0, len(x), LANES):
+        lanes = first(len(x) - i)
+        store(out, i, lanes, simd.round_to_bfloat16(load(x, i, lanes, 0.0)))

@@ -4,18 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.bfloat16 import to_operands
 from tokenshard.kernels.cpu.elementwise import activate, sigmoid
 from tokenshard.kernels.cpu.jit import cdiv, helper, share
-from tokenshard.kernels.cpu.matmul import (
-    FLOAT32,
-    PackedMatrices,
-    Precision,
-    copy_row,
-    row_blocks,
-    tile_scratch,
-)
+from tokenshard.kernels.cpu.matmul import FLOAT32, PackedMatrices, Precision
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
+from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
@@ -40,13 +35,11 @@ def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
 
 
 class _PackedStack(PackedMatrices):
-    def _operands(self, inputs: np.ndarray, routes: Routes) -> tuple[np.ndarray, ...]:
-        """The weights, the grouping, and each thread's room for gathered rows and for two tiles."""
-        grouping, blocks = (routes.order.numpy(), routes.ends.numpy()), row_blocks(inputs)
+    def _operands(self, routes: Routes) -> tuple[Operand, ...]:
         panels = self._panels.reshape(
             self._count, len(self._panels) // self._count, *self._panels.shape[1:]
         )
-        return panels, *grouping, blocks, tile_scratch()
+        return panels, routes.order.numpy(), routes.ends.numpy(), *self._scratch()
 
 
 class _GateUp(_PackedStack):
@@ -58,25 +51,24 @@ class _GateUp(_PackedStack):
         rows, k = routes.weights.shape
         out = activations(rows, k * self._width)
         by_choice = out.numpy().reshape(rows * k, self._width)
-        inputs = self._precision.inputs(x, self._depth)
-        launch(_gate_up, rows, by_choice, inputs, k, self._gelu, *self._operands(inputs, routes))
+        launch(_gate_up, rows, by_choice, x.numpy(), k, self._gelu, *self._operands(routes))
         return out
 
 
 class _Down(_PackedStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
-        out, inputs = activations(rows, self._width), self._precision.inputs(x, self._depth)
-        by_choice = inputs.reshape(rows * k, inputs.shape[1] // k)
-        operands = by_choice, routes.weights.numpy(), *self._operands(by_choice, routes)
-        launch(_down, rows, out.numpy(), *operands)
+        out, by_choice = activations(rows, self._width), x.numpy().reshape(rows * k, self._depth)
+        launch(_down, rows, out.numpy(), by_choice, routes.weights.numpy(), *self._operands(routes))
         return out
 
 
 @helper
-def _multiply(tile: np.ndarray, block: np.ndarray, panel: np.ndarray, rows: int) -> None:
-    """The tile's code is large, so all three products call one copy of it."""
-    panel_tile(tile, block, panel, rows)
+def _multiply(
+    tile: np.ndarray, block: np.ndarray, panel: np.ndarray, rows: int, turn: tuple[int, int]
+) -> None:
+    """The tile's code is large, so both products call one copy of it."""
+    panel_tile(tile, block, panel, rows, turn)
 
 
 @helper
@@ -91,24 +83,27 @@ def _gate_up(
     panels: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
+    rounds: int,
     gathered: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
     width, block, gates, ups = out.shape[1], gathered[part], scratch[part, 0], scratch[part, 1]
-    # Panels are dealt in turn, on from one expert to the next, so that narrow ones use all threads.
-    own = part
+    # The shares move on from one expert to the next, so that narrow experts use all threads.
+    place = part
     for expert in range(len(ends)):
         for start in range(ends[expert - 1] if expert else 0, ends[expert], len(block)):
             choices = order[start : min(start + len(block), ends[expert])]
-            if own < panels.shape[1]:
+            own, place = share(panels.shape[1], place, parts), (place + 1) % parts
+            if len(own):
                 for i in range(len(choices)):
-                    copy_row(block[i], x[choices[i] // k])
+                    to_operands(block[i], x[choices[i] // k], rounds)
             tiles = cdiv(len(choices), PANEL_ROWS)
-            for panel in range(own, panels.shape[1], parts):
+            for panel in own:
                 for index in range(tiles):
                     tile = share(len(choices), index, tiles)
-                    _multiply(gates, block[tile.start :], panels[2 * expert, panel], len(tile))
-                    _multiply(ups, block[tile.start :], panels[2 * expert + 1, panel], len(tile))
+                    for half in range(2):
+                        sums, weights = scratch[part, half], panels[2 * expert + half, panel]
+                        _multiply(sums, block[tile.start :], weights, len(tile), (index, tiles))
                     for i in range(len(tile)):
                         for offset in range(0, PANEL_WIDTH, LANES):
                             column = panel * PANEL_WIDTH + offset
@@ -117,7 +112,6 @@ def _gate_up(
                             store(
                                 out[choices[tile.start + i]], column, first(width - column), value
                             )
-            own = (own - panels.shape[1]) % parts
 
 
 @helper
@@ -131,6 +125,7 @@ def _down(
     panels: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
+    rounds: int,
     gathered: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
@@ -146,12 +141,13 @@ def _down(
         for start in range(ends[expert - 1] if expert else 0, ends[expert], len(block)):
             choices = order[start : min(start + len(block), ends[expert])]
             for i in range(len(choices)):
-                copy_row(block[i], x[choices[i]])
+                to_operands(block[i], x[choices[i]], rounds)
             tiles = cdiv(len(choices), PANEL_ROWS)
             for panel in own:
                 for index in range(tiles):
                     tile = share(len(choices), index, tiles)
-                    _multiply(sums, block[tile.start :], panels[expert, panel], len(tile))
+                    turn = index, tiles
+                    _multiply(sums, block[tile.start :], panels[expert, panel], len(tile), turn)
                     for i in range(len(tile)):
                         row, place = divmod(choices[tile.start + i], k)
                         for offset in range(0, PANEL_WIDTH, LANES):

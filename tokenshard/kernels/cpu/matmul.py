@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import bfloat16, memory, quantised
+from tokenshard.kernels.cpu import memory, quantised
+from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
 from tokenshard.kernels.cpu.elementwise import activate, silu_mul
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
@@ -17,8 +18,7 @@ from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.schema import arithmetic
 
 _BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels stream past
-# Rows that lie a multiple of this many floats apart share one set of L1, which holds few of them.
-_L1_STRIDE, _L1_WAYS = 1024, 8
+_MIN_TILES = 4  # in a block: deep rows are better read from L3 than the weights from memory again
 _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: np.int32}
 
 
@@ -28,10 +28,6 @@ class Precision:
 
     rounds: bool = False  # to bfloat16
     pairs: bool = False  # holds them as pairs, for the processor's bfloat16 instructions
-
-    def inputs(self, x: Tensor, depth: int) -> np.ndarray:
-        """`x` [rows, n * depth] as a tile reads it."""
-        return (bfloat16.rounded(x, depth, self.pairs) if self.rounds else x).numpy()
 
     def weights(self, weight: Tensor) -> Tensor:
         return weight.bfloat16() if self.rounds else weight
@@ -67,6 +63,24 @@ class PackedMatrices:
             return quantised.unpack(self._panels, self._like).map(self._unpad)
         return self._unpad(unpack(self._panels)[:, : self._depth])
 
+    def _scratch(self) -> tuple[int, np.ndarray, np.ndarray]:
+        """Whether inputs are rounded, and each thread's room for a block of them and for sums.
+
+        The blocks are [threads, rows, words]. A row has an odd number of cache lines, so that the
+        rows of a tile spread over L1's sets. The sums are [threads, 2, PANEL_ROWS, PANEL_WIDTH],
+        for a gate and an up projection.
+        """
+        rounds, pairs = self._precision.rounds, self._precision.pairs
+        words = (arithmetic.cdiv(self._depth, LANES * (1 + pairs)) | 1) * LANES
+        rows = max(_MIN_TILES, _BLOCK_BYTES // (4 * PANEL_ROWS * words)) * PANEL_ROWS
+        blocks = activations(threads() * rows, words).numpy()
+        sums = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()
+        return (
+            int(rounds),
+            blocks.view(np.uint32 if pairs else np.float32).reshape(-1, rows, words),
+            sums.reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH),
+        )
+
     def _pack(self, weight: Weight, into: np.ndarray | None = None) -> np.ndarray:
         precision = self._precision
         if isinstance(weight, QuantisedWeight):
@@ -100,33 +114,10 @@ class PackedLinear(PackedMatrices):
 
     def _multiply(self, x: Tensor, halves: int) -> Tensor:
         out = activations(len(x), self._width // halves)
-        inputs = self._precision.inputs(x, self._depth)
-        operands = out.numpy(), inputs, self._panels, self._bias, halves
+        operands = out.numpy(), x.numpy(), self._panels, self._bias, halves
         product = _quantised_matmul if isinstance(self._like, QuantisedWeight) else _matmul
-        launch(product, len(x), *operands, tile_scratch(), row_blocks(inputs))
+        launch(product, len(x), *operands, *self._scratch())
         return out
-
-
-def tile_scratch() -> np.ndarray:
-    """[threads, 2, PANEL_ROWS, PANEL_WIDTH]: room for the sums of a gate and an up projection."""
-    sums = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH)
-    return sums.numpy().reshape(-1, 2, PANEL_ROWS, PANEL_WIDTH)
-
-
-def row_blocks(inputs: np.ndarray) -> np.ndarray:
-    """[threads, rows, depth or more]: room for a block of input rows, spread over L1's sets."""
-    depth = inputs.shape[1]
-    rows = max(1, _BLOCK_BYTES // (4 * PANEL_ROWS * depth)) * PANEL_ROWS
-    stride = (arithmetic.cdiv(depth, LANES) | 1) * LANES
-    blocks = activations(threads() * rows, stride).numpy()
-    return blocks.view(inputs.dtype).reshape(-1, rows, stride)
-
-
-@inlined
-def copy_row(target: np.ndarray, source: np.ndarray) -> None:
-    """`target` is a row of `row_blocks`."""
-    for at in range(0, len(source), LANES):
-        store(target, at, ALL, load(source, at, first(len(source) - at), 0.0))
 
 
 def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -> np.ndarray:
@@ -174,30 +165,32 @@ def _matmul(
     panels: np.ndarray,
     bias: np.ndarray,
     halves: int,
-    scratch: np.ndarray,
+    rounds: int,
     blocks: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     """With two `halves`, the panels are a gate's and then an up projection's."""
-    count = len(panels) // halves
-    tiles, tiles_per_block = cdiv(rows, PANEL_ROWS), blocks.shape[1] // PANEL_ROWS
-    own, sums = share(count, part, parts), scratch[part]
-    collide = x.shape[1] % _L1_STRIDE == 0 and min(rows, PANEL_ROWS) > _L1_WAYS
-    for block in range(0, tiles, tiles_per_block):
-        end = min(block + tiles_per_block, tiles)
-        origin = rows * block // tiles
-        source = x[origin:]
-        if collide and halves * len(own) > 1:
-            source = blocks[part]
-            for row in range(origin, rows * end // tiles):
-                copy_row(source[row - origin], x[row])
-        for panel in own:
-            for index in range(block, end):
+    count, block, sums = len(panels) // halves, blocks[part], scratch[part]
+    own_rows, own_panels = range(rows), share(count, part, parts)
+    # Each block of rows reads all the weights anyway. With a block or more for each thread, no
+    # thread then needs a row that another one wrote.
+    if rows >= parts * len(block):
+        own_rows, own_panels = share(rows, part, parts), range(count)
+    block_count = cdiv(len(own_rows), len(block)) if len(own_panels) else 0
+    for number in range(block_count):
+        span = share(len(own_rows), number, block_count)
+        origin, tiles = own_rows.start + span.start, cdiv(len(span), PANEL_ROWS)
+        for row in range(len(span)):
+            to_operands(block[row], x[origin + row], rounds)
+        for panel in own_panels:
+            for index in range(tiles):
                 # Rows are dealt evenly: a last tile of a row or two would stall on its own sums.
-                tile = share(rows, index, tiles)
+                tile = share(len(span), index, tiles)
                 for half in range(halves):
                     weights = panels[half * count + panel]
-                    panel_tile(sums[half], source[tile.start - origin :], weights, len(tile))
-                _write(out[tile.start : tile.stop], sums[:halves], bias, panel * PANEL_WIDTH)
+                    panel_tile(sums[half], block[tile.start :], weights, len(tile), (index, tiles))
+                own = out[origin + tile.start : origin + tile.stop]
+                _write(own, sums[:halves], bias, panel * PANEL_WIDTH)
 
 
 @helper
@@ -210,19 +203,21 @@ def _quantised_matmul(
     panels: np.ndarray,
     bias: np.ndarray,
     halves: int,
-    scratch: np.ndarray,
+    rounds: int,
     blocks: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     """These panels come from memory faster than one row can sum them, so it takes two at a time."""
     if rows > 1:
-        _matmul(part, parts, rows, out, x, panels, bias, halves, scratch, blocks)
+        _matmul(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch)
         return
     count = len(panels) // halves
-    own, sums = share(count, part, parts), scratch[part]
+    own, block, sums = share(count, part, parts), blocks[part], scratch[part]
+    to_operands(block[0], x[0], rounds)
     for panel in range(own.start, own.stop, 2 // halves):
         second = count + panel if halves == 2 else min(panel + 1, own.stop - 1)
-        two_panel_row(sums[0], x, panels[panel], panels[second])
-        copy_row(sums[1, 0], sums[0, 1])
+        two_panel_row(sums[0], block, panels[panel], panels[second])
+        to_words(sums[1, 0], sums[0, 1])
         for index in range(2 // halves):
             column = (second if index else panel) * PANEL_WIDTH
             _write(out[:rows], sums[index : index + halves], bias, column)

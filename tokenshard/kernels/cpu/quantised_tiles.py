@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from tokenshard.kernels.cpu import simd, tiles
 from tokenshard.kernels.cpu.jit import HAS_AVX512, callback
 from tokenshard.kernels.cpu.simd import F32, FLOATS, I16, I32, I64, LANES, spread
-from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_VECTORS, PANEL_WIDTH
+from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_VECTORS, PANEL_WIDTH, emit_cdiv
 from tokenshard.kernels.quantised import (
     AS_FLOAT16,
     Encoding,
@@ -111,12 +111,12 @@ def _walk(builder: Any, panels: list[Any], form: Format) -> Iterator[tuple[Any, 
     header = builder.bitcast(panels[0], I64.as_pointer())
     depth, group_depth = (builder.load(builder.gep(header, [I64(i)])) for i in (1, 2))
     per_step = 1 + form.pairs
-    steps, group_steps = (_cdiv(builder, n, I64(per_step)) for n in (depth, group_depth))
+    steps, group_steps = (emit_cdiv(builder, n, I64(per_step)) for n in (depth, group_depth))
     before_codes = PANEL_WIDTH * (form.scale_dtype.itemsize + form.has_zero_points)
     code_bytes = builder.mul(group_depth, I64(form.step_bytes))
     group_bytes = builder.add(code_bytes, I64(before_codes + form.spare_bytes))
 
-    with tiles.rolled_loop(builder, _cdiv(builder, depth, group_depth)) as group:
+    with tiles.rolled_loop(builder, emit_cdiv(builder, depth, group_depth)) as group:
         offset = builder.add(I64(FIRST_GROUP), builder.mul(group, group_bytes))
         starts = [builder.gep(panel, [offset]) for panel in panels]
         wideners = [_widener(builder, form, *each) for each in zip(panels, starts, strict=True)]
@@ -184,10 +184,6 @@ def _staggered_widener(builder: Any, scales: list[Any]) -> Callable[[Any], list[
         return vectors
 
     return widen
-
-
-def _cdiv(builder: Any, a: Any, b: Any) -> Any:
-    return builder.udiv(builder.add(a, builder.sub(b, I64(1))), b)
 
 
 def _read(builder: Any, pointer: Any, element: Any, count: int = PANEL_WIDTH) -> Any:

@@ -190,11 +190,13 @@ def store(builder: Any, array: Any, index: Any, lanes: Any, value: Any) -> None:
             call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *args)
 
 
-@operation(types.void, types.Array, types.int64)
-def prefetch(builder: Any, array: Any, index: Any) -> None:
+def emit_prefetch(builder: Any, array: Any, index: Any) -> None:
     """Ask for the cache line of `array[index]`, which may lie outside the array."""
     line = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
+prefetch = operation(types.void, types.Array, types.int64)(emit_prefetch)
 
 
 @operation(VECTOR, VECTOR)

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from tokenshard.kernels.cpu.bfloat16 import multiply_add
 from tokenshard.kernels.cpu.jit import HAS_AVX512
-from tokenshard.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, address, call, spread
+from tokenshard.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, address, emit_prefetch, spread
 
 # Tile shapes, in rows and vectors, that nearly fill the register file.
 PANEL_ROWS, PANEL_VECTORS = (12, 2) if HAS_AVX512 else (6, 1)
@@ -46,6 +46,10 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     loop_id = ir.MDValue(module, [], name=str(len(module.metadata)))
     loop_id.operands = loop_id, hint  # it must begin with itself
     last.terminator.set_metadata("llvm.loop", loop_id)
+
+
+def emit_cdiv(builder: Any, a: Any, b: Any) -> Any:
+    return builder.udiv(builder.add(a, builder.sub(b, I64(1))), b)
 
 
 def _opaque(builder: Any, value: Any) -> Any:
@@ -109,8 +113,24 @@ def emit_tile(
 
 def prefetch(builder: Any, pointer: Any) -> None:
     """Hardware prefetch stops at each page boundary, which starves a one-row product."""
-    ahead = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+    emit_prefetch(builder, builder.bitcast(pointer, cgutils.voidptr_t), I64(_PREFETCH_BYTES))
+
+
+def _next_panel(builder: Any, panel: Any, turn: Any) -> tuple[Any, Any]:
+    """Where a tile starts to fetch the panel after its own, and how far a step takes it on.
+
+    Of the tiles that share a panel, only the first would wait for memory, and memory would idle
+    during the others. So each of them fetches a share of the next panel. A tile that is alone
+    fetches the cache line that `prefetch` leaves out.
+    """
+    index, count = cgutils.unpack_tuple(builder, turn)
+    steps, step_bytes = (builder.extract_value(axes, 0) for axes in (panel.shape, panel.strides))
+    size = builder.mul(steps, step_bytes)
+    share = builder.add(size, builder.udiv(builder.mul(size, index), count))
+    is_alone = builder.icmp_signed("==", count, I64(1))
+    start = builder.select(is_alone, I64(_PREFETCH_BYTES + 64), share)
+    first = builder.gep(builder.bitcast(panel.data, cgutils.voidptr_t), [start])
+    return first, emit_cdiv(builder, step_bytes, count)
 
 
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
@@ -168,8 +188,11 @@ def two_panel_row(_: Any, out: Any, x: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
-    """`out[:rows, :PANEL_WIDTH] = x[:rows, : len(panel)] @ panel`, for up to PANEL_ROWS rows."""
+def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any, turn: Any) -> Any:
+    """`out[:rows, :PANEL_WIDTH] = x[:rows, : len(panel)] @ panel`, for up to PANEL_ROWS rows.
+
+    `turn` is this tile's index among those that use the panel one after another, and their count.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         arrays = [
@@ -181,19 +204,21 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any) -> Any:
             _call_quantised_tile(builder, arrays, args[3])
             return
         depth = builder.extract_value(arrays[2].shape, 0)
+        ahead, pace = _next_panel(builder, arrays[2], args[4])
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
             with rolled_loop(builder, depth) as step:
                 pointer = builder.gep(arrays[2].data, [builder.mul(step, panel_width)])
                 prefetch(builder, pointer)
+                emit_prefetch(builder, ahead, builder.mul(step, pace))
                 yield step, _load_panel_row(builder, pointer, panel.dtype)
 
         a, c = (arrays[1].data, x_width), (arrays[0].data, out_width)
         count = args[3], PANEL_ROWS
         emit_tile(builder, count, a, walk, c, PANEL_VECTORS, cgutils.false_bit)
 
-    return types.void(out, x, panel, types.int64), generate
+    return types.void(out, x, panel, types.int64, types.UniTuple(types.int64, 2)), generate
 
 
 @intrinsic
@@ -203,7 +228,8 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
     `c` and `a` are (array, offset, row stride). `depth` is (spans, steps in each), and `b` is
     (array, starts, stride): vector `v` at step `k` of span `s` begins at element
     `starts[s, v] + k * stride`. So each vector, and each span, may lie in its own KV block.
-    If `b` holds pairs, then `a` is read as pairs too.
+    If `b` holds pairs, then `a` is read as pairs too. With a fourth item in `b`, the memory that
+    many elements past each vector is fetched as well.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -213,14 +239,17 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
 
         c_data, c_offset, c_stride = unpack(0)
         a_data, a_offset, a_stride = unpack(1)
-        b_data, starts, b_stride = unpack(2)
+        b_data, starts, b_stride, *ahead = unpack(2)
         starts = address(context, builder, b[1], starts, I64(0))
         spans, steps = cgutils.unpack_tuple(builder, args[4])
 
-        def read(start: Any, k: Any) -> Any:
-            pointer = builder.gep(b_data, [builder.add(start, builder.mul(k, b_stride))])
-            words = ir.VectorType(b_data.type.pointee, LANES)
-            return builder.load(builder.bitcast(pointer, words.as_pointer()), align=4)
+        def read(starts: list[Any], k: Any) -> list[Any]:
+            origin = builder.gep(b_data, [builder.mul(k, b_stride)])
+            for start in starts if ahead else ():
+                emit_prefetch(builder, builder.gep(origin, ahead), start)
+            words = ir.VectorType(b_data.type.pointee, LANES).as_pointer()
+            pointers = (builder.bitcast(builder.gep(origin, [start]), words) for start in starts)
+            return [builder.load(pointer, align=4) for pointer in pointers]
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
@@ -228,7 +257,7 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
                 row = builder.gep(starts, [builder.mul(span, I64(CACHE_VECTORS))])
                 own = [builder.load(builder.gep(row, [I64(v)])) for v in range(CACHE_VECTORS)]
                 with rolled_loop(builder, steps) as k:
-                    yield builder.add(builder.mul(span, steps), k), [read(s, k) for s in own]
+                    yield builder.add(builder.mul(span, steps), k), read(own, k)
 
         a_rows = builder.gep(builder.bitcast(a_data, b_data.type), [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride
