@@ -13,18 +13,20 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tokenshard.kernels.cpu import simd, softmax
+from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
 from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.rope import paging
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
+from tokenshard.kernels.cpu.softmax import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
 _RUN_QUERIES = 48  # that share one read of the keys and values, while their scores stay in L2
-_MIX_BLOCKS = 4  # of values in one tile: its sums stay in registers, and the blocks in L1
+_FEW_QUERIES = 16  # that wait for memory longer than they compute
+_MIX_BLOCKS = 4  # of float32 values in one tile: its sums stay in registers, and the blocks in L1
 _MAX_SCORES = 2**22  # that a thread holds at once; in longer contexts, fewer rows attend together
 _SCORE_MARGIN = 3 * _TILE_WIDTH  # past a row of scores, for tiles that overhang it
 _ALL_POSITIONS = 2**62
@@ -64,7 +66,7 @@ def attention(
         activations(parts, most * keys.shape[2]).numpy().view(keys.dtype).reshape(parts, most, -1),
         activations(parts, scores + -scores % LANES).numpy(),
         activations(parts, most * sum_width).numpy().reshape(parts, most, sum_width),
-        np.empty((parts, 2 * _MIX_BLOCKS, CACHE_VECTORS), np.int64),  # a cache line or more each
+        np.empty((parts, 4 * _MIX_BLOCKS, CACHE_VECTORS), np.int64),  # with a margin between parts
     )
     return out
 
@@ -131,7 +133,7 @@ def _attention(
             bundle = _Bundle(*own, tables, kv_head, heads, window, canvas, common)
             for q in range(count * heads):
                 to_words(packed[part, q], queries[row + q // heads, low + q % heads])
-            _score(weights, packed[part], keys, bundle, starts[part])
+            _score(weights, packed[part], keys, values, bundle, starts[part])
             _weigh(sums[part], weights, values, bundle, dim)
             _mix(sums[part], weights, values, bundle, starts[part])
             for q in range(count * heads):
@@ -186,11 +188,21 @@ def _origin(bundle: _Bundle) -> int:
 
 @helper
 def _score(
-    scores: np.ndarray, queries: np.ndarray, keys: np.ndarray, bundle: _Bundle, starts: np.ndarray
+    scores: np.ndarray,
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    bundle: _Bundle,
+    starts: np.ndarray,
 ) -> None:
     """Every query's product with every key that it sees, and with some that it does not."""
     _, kv_heads, depth, block_size = keys.shape
     rows, origin, stride = len(bundle.slots), _origin(bundle), scores.shape[1]
+    # A few queries fetch the values along with the keys, which was measured to pay in bfloat16
+    # alone. Where both have one size, each value lies at the same distance from its key.
+    fetches = per_word(keys) == 2 and keys.size == values.size
+    fetches &= rows * bundle.heads <= _FEW_QUERIES
+    to_values = (np.int64(values.ctypes.data) - np.int64(keys.ctypes.data)) // 4
     # First all rows on the common blocks, and then each row on its own.
     for row in range(-1, rows if bundle.common != _ALL_POSITIONS else 0):
         start, stop = origin, min(bundle.common, _seen(bundle, rows - 1)[1])
@@ -209,8 +221,11 @@ def _score(
                         entry, place = entry + 1, 0
             for q in range(low, high, CACHE_ROWS):
                 c, a = (scores, q * stride + tile - origin, stride), (queries, q * depth, depth)
-                count = min(CACHE_ROWS, high - q)
-                cache_tile(c, a, (keys, starts, block_size), count, (1, depth), False)
+                count, steps = min(CACHE_ROWS, high - q), (1, depth)
+                if fetches and q == low:
+                    cache_tile(c, a, (keys, starts, block_size, to_values), count, steps, False)
+                else:
+                    cache_tile(c, a, (keys, starts, block_size), count, steps, False)
 
 
 @helper
@@ -225,9 +240,9 @@ def _weigh(
         for i in range(0, sums.shape[1], LANES):
             store(sums[q], i, ALL, 0.0)
         if per_word(values) == 1:
-            sums[q, -1] = softmax.weigh(scores[q], start - origin, stop - origin, dim**-0.5)
+            sums[q, -1] = weigh(scores[q], start - origin, stop - origin, dim**-0.5)
             continue
-        sums[q, -1] = softmax.weigh_as_pairs(scores[q], start - origin, stop - origin, dim**-0.5)
+        sums[q, -1] = weigh_as_pairs(scores[q], start - origin, stop - origin, dim**-0.5)
         # A row may see just one half of its first or last pair. The other half may be NaN.
         for position, alone in ((start, start % 2), (stop - 1, stop % 2)):
             if not alone:
@@ -266,7 +281,7 @@ def _mix(
     entry = first_start // steps
     while entry * steps < last_stop:
         shared = all_from <= entry < all_until
-        blocks, together = (min(all_until - entry, _MIX_BLOCKS), rows) if shared else (1, 1)
+        blocks, together = (min(all_until - entry, size * _MIX_BLOCKS), rows) if shared else (1, 1)
         for row in range(0, rows, together):
             table, (start, stop) = bundle.tables[bundle.slots[row]], _whole_steps(bundle, row, size)
             low, high = max(start, entry * steps), min(stop, (entry + 1) * steps)
