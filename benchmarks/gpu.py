@@ -25,7 +25,7 @@ from tests.gpu.processes import process_driver
 from tokenshard import Driver, SamplingParams
 from tokenshard.driver.intake.settings import prepare
 from tokenshard.kernels import kernels_for
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import SlotSettings

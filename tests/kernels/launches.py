@@ -5,15 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from tokenshard.kernels import cuda
-from tokenshard.kernels.interface import (
-    Batch,
-    Filters,
-    HeadNorm,
-    Heads,
-    History,
-    KVCache,
-    Penalties,
-)
+from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
+from tokenshard.kernels.sampling import Filters, History, Penalties
 from tokenshard.kernels.tokens import SampledRows, TokenTable
 from tokenshard.schema.arithmetic import cdiv
 

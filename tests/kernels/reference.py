@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from tokenshard.kernels.interface import BITMAP_WORD, MASS_BITS
+from tokenshard.kernels.sampling import BITMAP_WORD, MASS_BITS
 from tokenshard.schema.arithmetic import cdiv
 
 

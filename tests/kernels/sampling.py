@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from tokenshard.kernels.interface import Filters
+from tokenshard.kernels.sampling import Filters
 
 ALL_ONES = 2**64 - 1
 

@@ -7,7 +7,8 @@ from tests.kernels.checks import assert_near, assert_same_bits, strided
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tests.kernels.sweeps import sweep
 from tests.kernels.test_attention import sequences
-from tokenshard.kernels.interface import Batch, Canvases, Filters, HeadNorm, Heads
+from tokenshard.kernels.interface import Batch, Canvases, HeadNorm, Heads
+from tokenshard.kernels.sampling import Filters
 
 HEADS = Heads(queries=2, kv=1, dim=8, group=2, offset=0)
 

@@ -3,7 +3,7 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_same_bits, strided
-from tokenshard.kernels.interface import History, Penalties
+from tokenshard.kernels.sampling import History, Penalties
 
 
 def check(kernels, scores, tokens, rows):

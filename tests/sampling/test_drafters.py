@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tokenshard.decoding.ngram import NgramDrafter
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 
 
 @pytest.mark.parametrize(

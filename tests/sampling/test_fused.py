@@ -12,7 +12,7 @@ from tests.kernels.sampling import SHAPES
 from tokenshard import SamplingParams
 from tokenshard.driver.intake.settings import prepare
 from tokenshard.kernels import cpu
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import BatchSampler, Packed
 from tokenshard.sampling.settings import SlotSettings

@@ -15,7 +15,7 @@ from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
 from tokenshard import Driver, EngineConfig, InvalidRequestError, RequestOutput, SamplingParams
 from tokenshard.kernels import cpu
-from tokenshard.kernels.interface import Filters
+from tokenshard.kernels.sampling import Filters
 from tokenshard.schema import piecewise, replies, reply_json
 
 MASKED = SamplingParams(seed=7, ignore_eos=True, return_sampling_mask=True)

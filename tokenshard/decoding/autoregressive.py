@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tokenshard.decoding.interface import Committed, Drafter
 from tokenshard.decoding.tokens import SlotTokens
-from tokenshard.kernels.interface import Batch, History, Kernels
+from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.kernels.sampling import History
 from tokenshard.kernels.tokens import SampledRows
 from tokenshard.kernels.transfer import upload
 from tokenshard.schema.plan import Readout, RowKind, StepPlan

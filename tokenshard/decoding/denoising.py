@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from tokenshard.decoding.diffusion import DiffusionDecoder, Purpose
-from tokenshard.kernels.interface import Filters, Layer
+from tokenshard.kernels.interface import Layer
+from tokenshard.kernels.sampling import Filters
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
 from tokenshard.sampling import constraints, scores

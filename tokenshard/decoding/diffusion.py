@@ -16,7 +16,8 @@ from torch import Tensor
 
 from tokenshard.decoding.interface import Committed
 from tokenshard.decoding.tokens import SlotTokens
-from tokenshard.kernels.interface import Batch, History
+from tokenshard.kernels.interface import Batch
+from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
 from tokenshard.schema.diffusion import DenoisingOptions

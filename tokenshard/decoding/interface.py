@@ -6,7 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tokenshard.kernels.interface import Batch, History
+from tokenshard.kernels.interface import Batch
+from tokenshard.kernels.sampling import History
 from tokenshard.schema.plan import StepPlan
 
 

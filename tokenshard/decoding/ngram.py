@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.decoding.interface import Committed
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 
 
 @dataclass(frozen=True)

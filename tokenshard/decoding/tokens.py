@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import Batch, History, Kernels
+from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.kernels.sampling import History
 from tokenshard.kernels.tokens import TokenTable
 from tokenshard.kernels.transfer import upload
 from tokenshard.schema.plan import Chunk, Join, StepPlan

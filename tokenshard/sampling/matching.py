@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from tokenshard.kernels.interface import BITMAP_WORD
+from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.schema.grammars import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the whole output.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling.settings import Rules
 from tokenshard.schema.plan import RowKind

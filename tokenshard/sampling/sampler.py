@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.fused_sampler import FusedSampler
-from tokenshard.kernels.interface import BITMAP_WORD, Draw, Kernels
+from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels.sampling import BITMAP_WORD, Draw, FusedSampler
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling import constraints, scores
 from tokenshard.sampling.constraints import GrammarMasks

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import Draw, Kernels, Ranking
+from tokenshard.kernels.interface import Kernels
+from tokenshard.kernels.sampling import Draw, Ranking
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling.rows import Rows
 from tokenshard.schema.records import RowFormat, Status, first_prompt_row

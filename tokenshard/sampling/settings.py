@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.fused_sampler import SamplerTables
-from tokenshard.kernels.interface import Filters, Penalties
+from tokenshard.kernels.sampling import Filters, Penalties, SamplerTables
 from tokenshard.kernels.transfer import upload
 from tokenshard.schema.plan import Join, RowKind, SequenceSettings
 from tokenshard.schema.records import RowFormat, output_format, prompt_format
@@ -45,7 +44,7 @@ class Rules:
 
     @property
     def filters(self) -> tuple[float, float, int, float]:
-        """Temperature, min_p, top_k and top_p, as `kernels.interface.Filters` wants them."""
+        """Temperature, min_p, top_k and top_p, as `kernels.sampling.Filters` wants them."""
         params = self.params
         if self.settings.custom_sampler:
             return 1.0, 0.0, 0, 1.0

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from tokenshard.collectives.owners import ItemRows
-from tokenshard.kernels.interface import BITMAP_WORD, Batch
+from tokenshard.kernels.interface import Batch
+from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.kernels.transfer import Download, upload
 from tokenshard.sampling.constraints import GrammarMasks
 from tokenshard.sampling.settings import SlotSettings

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import History
+from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.kernels.interface import BITMAP_WORD
+from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.errors import InvalidRequestError
 from tokenshard.schema.grammars import WHITESPACE, Vocabulary, json_rule, literal

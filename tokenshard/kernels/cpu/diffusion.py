@@ -1,4 +1,4 @@
-"""The operations that DiffusionGemma and its sampler add. See `kernels.interface`."""
+"""The operations that DiffusionGemma and its sampler add. See `Kernels`."""
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ from tokenshard.kernels.cpu.elementwise import normalise, sigmoid
 from tokenshard.kernels.cpu.jit import helper, share
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
-from tokenshard.kernels.interface import Batch, Canvases, Draw, Routes
+from tokenshard.kernels.interface import Batch, Canvases, Routes
+from tokenshard.kernels.sampling import Draw
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

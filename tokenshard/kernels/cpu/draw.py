@@ -11,7 +11,7 @@ from tokenshard.kernels.cpu import nucleus, scans, simd
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
-from tokenshard.kernels.interface import BITMAP_WORD, Draw, Filters
+from tokenshard.kernels.sampling import BITMAP_WORD, Draw, Filters
 from tokenshard.schema.arithmetic import cdiv
 
 

@@ -8,7 +8,7 @@ from tokenshard.kernels.cpu import scans, simd
 from tokenshard.kernels.cpu.jit import helper, inlined
 from tokenshard.kernels.cpu.scans import GROUP
 from tokenshard.kernels.cpu.simd import ALL, ROUNDER, Vector
-from tokenshard.kernels.interface import MASS_BITS
+from tokenshard.kernels.sampling import MASS_BITS
 
 BANDS = 1024
 _BANDS_PER_NAT = 32  # so the last band lies 32 nats down, where no token has any mass

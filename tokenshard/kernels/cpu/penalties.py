@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
 from tokenshard.kernels.cpu.scans import flat_rows
-from tokenshard.kernels.interface import History, Penalties
+from tokenshard.kernels.sampling import History, Penalties
 
 
 def penalise(scores: Tensor, history: History, penalties: Penalties) -> None:

@@ -11,7 +11,7 @@ from tokenshard.kernels.cpu import scans, simd
 from tokenshard.kernels.cpu.jit import cdiv, helper, kernel, threads
 from tokenshard.kernels.cpu.scans import BUCKETS, GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import LANES
-from tokenshard.kernels.interface import Ranking
+from tokenshard.kernels.sampling import Ranking
 
 
 def rank(scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, k: int) -> Ranking:

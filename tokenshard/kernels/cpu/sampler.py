@@ -1,4 +1,4 @@
-"""Takes each row from its logits to its record in one visit. See `kernels.fused_sampler`.
+"""Takes each row from its logits to its record in one visit. See `FusedSampler`.
 
 The separate kernels each read all the rows from memory. Here a row is read once, and is still in
 L2 for the other passes, which are the same code.
@@ -20,8 +20,7 @@ from tokenshard.kernels.cpu.penalties import penalise_row
 from tokenshard.kernels.cpu.rank import place
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.tokens import HASH, hash_position
-from tokenshard.kernels.fused_sampler import SamplerTables
-from tokenshard.kernels.interface import BITMAP_WORD, History
+from tokenshard.kernels.sampling import BITMAP_WORD, History, SamplerTables
 from tokenshard.schema.arithmetic import cdiv
 from tokenshard.schema.records import WORD_BYTES, RowFormat, Source, Status
 

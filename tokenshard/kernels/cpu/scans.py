@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.jit import helper, inlined
 from tokenshard.kernels.cpu.simd import ALL, LANES, Masses, Vector, first, load, store
-from tokenshard.kernels.interface import MASS_BITS
+from tokenshard.kernels.sampling import MASS_BITS
 
 GROUP = 256
 LOWEST = float(np.finfo(np.float32).min)

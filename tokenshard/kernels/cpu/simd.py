@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, inlined
-from tokenshard.kernels.interface import MASS_BITS
+from tokenshard.kernels.sampling import MASS_BITS
 
 LANES = 16
 ALL = (1 << LANES) - 1

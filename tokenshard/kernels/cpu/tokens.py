@@ -1,4 +1,4 @@
-"""The small integer work around a step, a call for each part. See `kernels.interface`."""
+"""The small integer work around a step, a call for each part. See `Kernels`."""
 
 import numpy as np
 import torch

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.interface import BITMAP_WORD
+from tokenshard.kernels.sampling import BITMAP_WORD
 
 WORD = tl.constexpr(BITMAP_WORD)
 LIST_TILE = tl.constexpr(4096)

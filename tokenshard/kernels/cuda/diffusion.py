@@ -1,11 +1,12 @@
-"""The operations that DiffusionGemma and its sampler add. See `kernels.interface`."""
+"""The operations that DiffusionGemma and its sampler add. See `Kernels`."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.interface import Batch, Canvases, Draw, Routes
+from tokenshard.kernels.interface import Batch, Canvases, Routes
+from tokenshard.kernels.sampling import Draw
 from tokenshard.schema.arithmetic import cdiv
 
 TILE = tl.constexpr(1024)

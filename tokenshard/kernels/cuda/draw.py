@@ -18,8 +18,7 @@ from tokenshard.kernels.cuda.keys import (
     vector_rows,
 )
 from tokenshard.kernels.cuda.selection import MaskedScores, select
-from tokenshard.kernels.fused_sampler import SamplerTables
-from tokenshard.kernels.interface import Draw, Filters
+from tokenshard.kernels.sampling import Draw, Filters, SamplerTables
 from tokenshard.schema.arithmetic import cdiv
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda.bitmaps import WORD, load_bits
-from tokenshard.kernels.interface import MASS_BITS
+from tokenshard.kernels.sampling import MASS_BITS
 
 CHUNK = tl.constexpr(4096)  # One program takes this many tokens of a row.
 CHUNK_WARPS = 8

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.interface import History, Penalties
+from tokenshard.kernels.sampling import History, Penalties
 from tokenshard.schema.arithmetic import cdiv
 
 TILE = tl.constexpr(1024)

@@ -21,7 +21,7 @@ from tokenshard.kernels.cuda.keys import (
     vector_rows,
 )
 from tokenshard.kernels.cuda.selection import MaskedScores, select
-from tokenshard.kernels.interface import Filters, Ranking
+from tokenshard.kernels.sampling import Filters, Ranking
 from tokenshard.schema.arithmetic import cdiv
 
 TILE = tl.constexpr(1024)

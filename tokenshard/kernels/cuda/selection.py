@@ -29,7 +29,7 @@ from tokenshard.kernels.cuda.keys import (
     make_key,
     mass,
 )
-from tokenshard.kernels.interface import Filters
+from tokenshard.kernels.sampling import Filters
 from tokenshard.schema.arithmetic import cdiv
 
 SEARCH_TILE = tl.constexpr(2048)
