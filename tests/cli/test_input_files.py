@@ -97,7 +97,8 @@ def test_an_exported_table_gives_the_clean_files_replies(tokenshard, tmp_path):
         ({"prompt": "a", "sampling_param": {"n": 2}}, "did you mean 'sampling_params'"),
         ({"prompt": "a", "sampling_params.top_k": 2}, "'sampling_params.top_k'"),
         ({"prompt": "a", "Temperature": 0.5}, "'Temperature'"),
-        ({"prompt": "a", "max_new_tokens": 2}, "'max_new_tokens'"),
+        ({"prompt": "a", "max_new_tokens": 2}, "belongs in sampling_params, as 'max_tokens'"),
+        ({"prompt": "a", "num_return_sequences": 2}, "belongs in sampling_params, as 'n'"),
         ({"prompt": "a", "request_id": 1.5}, "request_id=1.5"),
         ({"prompt": "a", "request_id": True}, "request_id=True"),
         ({"token_ids": [4.5]}, "token_ids=[4.5]"),
@@ -106,6 +107,11 @@ def test_an_exported_table_gives_the_clean_files_replies(tokenshard, tmp_path):
 )
 def test_a_column_or_value_that_is_in_doubt_is_refused_by_name(row, message):
     assert message in str(parsed(json.dumps(row).encode())[0])
+
+
+def test_a_parameter_under_another_apis_name_is_pointed_to_ours():
+    with pytest.raises(InvalidRequestError, match="did you mean 'max_tokens'"):
+        checked(SamplingParams, {"max_completion_tokens": 2}, "parameter")
 
 
 @pytest.mark.parametrize("seed", [1.5, 2.0**53, "4", 10**5000], ids=type)

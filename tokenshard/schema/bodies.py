@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked, whole_numbers
+from tokenshard.schema.fields import OTHER_NAMES, checked, whole_numbers
 from tokenshard.schema.idle_fields import without_idle_fields
 from tokenshard.schema.params import SamplingParams
 from tokenshard.schema.prompts import Prompt, with_our_names
@@ -28,6 +28,9 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
         for name in SamplingParams.__struct_fields__:
             if body.get(name) is not None:
                 raise InvalidRequestError(f"{name!r} belongs in sampling_params", name)
+        for name, ours in OTHER_NAMES.items():
+            if body.get(name) is not None:
+                raise InvalidRequestError(f"{name!r} belongs in sampling_params, as {ours!r}", name)
         fields = without_idle_fields(with_our_names(body), cls.__struct_fields__)
         fields["request_id"] = as_request_id(body.get("request_id"))
         request = checked(cls, fields, "field")

@@ -17,6 +17,12 @@ from tokenshard.schema.errors import InvalidRequestError
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+# What transformers and OpenAI call some of the sampling parameters.
+OTHER_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "num_return_sequences": "n",
+}
 _EXACT_INTEGERS = 2**53  # From here on, a float may be another integer that has been rounded.
 
 
@@ -73,7 +79,10 @@ def checked(struct: type[S], values: Mapping[str, Any], noun: str) -> S:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1)
+    if name in OTHER_NAMES:  # By its letters, it is nearest to a field that means something else.
+        nearest = [field for field in known if field == OTHER_NAMES[name]]
+    else:
+        nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 

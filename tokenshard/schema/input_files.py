@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.schema.fields import OTHER_NAMES
 from tokenshard.schema.idle_fields import LACKING, is_empty
 
 logger = logging.getLogger(__name__)
@@ -19,8 +20,8 @@ JSON_LINES = "the file must be JSON Lines, with one whole value a line"
 # Other engines and APIs act on these, so a file that has them expects another result.
 _UNSUPPORTED = {
     *LACKING,
-    *("system", "chat_template", "max_new_tokens", "max_completion_tokens"),
-    *("lora_request", "multi_modal_data", "features", "prompt_embeds"),
+    *OTHER_NAMES,
+    *("system", "chat_template", "lora_request", "multi_modal_data", "features", "prompt_embeds"),
 }
 _MISSPELT = 0.85  # The similarity to a field's name from which a column counts as a typo.
 _MOST_WARNINGS = 20
