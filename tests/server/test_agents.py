@@ -381,6 +381,17 @@ def test_a_reply_reads_the_same_in_any_pieces_and_loses_no_text(name, text, cont
         assert [call for part in parts for call in part.calls] == calls
 
 
+@pytest.mark.parametrize("form", ["qwen3_xml", "glm47"])
+@pytest.mark.parametrize("name", ["f", "f g", "f[0]>"])
+def test_odd_names_and_tags_inside_json_are_read_as_written(form, name):
+    arguments = {"a": "[1", "a>b<": "v", "": 2, "tags": ["</arg_value>", "</parameter>"]}
+    kinds = dict(zip(arguments, ["string", "string", "integer", "array"], strict=True))
+    schema = {"properties": {key: {"type": kind} for key, kind in kinds.items()}}
+    calls = [ToolCall(name, arguments)]
+    parser = ReplyParser(ReplyForm(calls=CALL_FORMATS[form], tools={"f": {}, name: schema}))
+    assert parser.finish(CALL_FORMATS[form].write(calls), is_cut_off=False).calls == calls
+
+
 @pytest.mark.slow
 def test_granite_calls_a_tool_and_uses_its_result():
     class Person(pydantic.BaseModel):

@@ -3,10 +3,12 @@
 Only the tool's schema then tells the string `12` from the number.
 """
 
+import contextlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tokenshard.agents.calls import dumps, loads
+from tokenshard.agents.calls import UnfinishedCallError, dumps, loads
 from tokenshard.schema.grammars import json_rule, literal
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
@@ -23,9 +25,31 @@ _TYPES = {
 _NEEDS_JSON = {"pattern", "format", "allOf", "anyOf", "oneOf", "not", "$ref"}
 
 
-def read(raw: str, key: str, schema: dict[str, Any]) -> Any:
+def keys(schema: dict[str, Any]) -> list[str]:
+    """The parameters that a tool's schema names, in its order."""
+    required = schema.get("required")
+    named = [*_properties(schema), *(required if isinstance(required, list) else ())]
+    return list(dict.fromkeys(key for key in named if isinstance(key, str)))
+
+
+def find_end(text: str, start: int, closer: str, key: str, schema: dict[str, Any]) -> int:
+    """Where the closer of the value at `start` begins. JSON may hold that tag in a string."""
+    if not all(map(_is_bare, _forms(key, schema))):
+        with contextlib.suppress(ValueError):
+            end = json.JSONDecoder(strict=False).raw_decode(text, start)[1]
+            start = end if text[end:].lstrip().startswith(closer) else start
+    if (end := text.find(closer, start)) < 0:
+        raise UnfinishedCallError
+    return end
+
+
+def read(texts: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, from the text of each."""
+    return {key: _typed(raw, _forms(key, schema)) for key, raw in texts.items()}
+
+
+def _typed(raw: str, options: list[dict[str, Any]]) -> Any:
     """The JSON value that `raw` spells, if the parameter may have its type, or else the text."""
-    options = list(_options(_properties(schema).get(key), schema))
     if any(option.get("const") == raw for option in options):
         return raw
     try:
@@ -42,7 +66,7 @@ def write(value: Any) -> str:
 
 
 class Grammar:
-    """Lark expressions for arguments. No string may hold `closer`, and `end` follows each value."""
+    """Lark expressions for arguments. `end` follows each value. No bare one holds `closer`."""
 
     def __init__(self, closer: str, end: str, end_is_text: bool = True) -> None:
         """`end` is a Lark expression. If it is a special token, no terminal can include it."""
@@ -51,10 +75,9 @@ class Grammar:
 
     def arguments(self, schema: dict[str, Any], head: Callable[[str], str]) -> str:
         """All of a tool's arguments. `head` gives what stands before the value of a parameter."""
-        parts, required, properties = [], schema.get("required") or [], _properties(schema)
-        for key in dict.fromkeys([*properties, *required]):
-            options = _options(properties.get(key), schema)
-            values = " | ".join(self._value(option, schema) for option in options)
+        parts, required = [], schema.get("required") or []
+        for key in keys(schema):
+            values = " | ".join(self._value(option, schema) for option in _forms(key, schema))
             parts.append(f"({head(key)} ({values})){'' if key in required else '?'}")
         return " ".join(parts)
 
@@ -81,6 +104,10 @@ def _is_bare(option: dict[str, Any]) -> bool:
     if "const" in option:
         return isinstance(option["const"], str)
     return option.get("type") == "string" and _NEEDS_JSON.isdisjoint(option)
+
+
+def _forms(key: str, schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(_options(_properties(schema).get(key), schema))
 
 
 def _options(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,27 +1,32 @@
 """The calls of Qwen3.5, Qwen3-Coder and GLM, which put each argument between tags."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tokenshard.agents import bare_values
-from tokenshard.agents.calls import CallFormat, Spell, ToolCall, Tools, UnfinishedCallError
+from tokenshard.agents.calls import CallFormat, Spell, ToolCall, Tools
 from tokenshard.schema.grammars import literal
+
+# What counts as a name, besides those of the request's tools and their parameters.
+_QWEN_NAME, _GLM_NAME = r"[^>\n]+", r"[^\s<{\[]+"
 
 
 class QwenXml(CallFormat):
     opener, closer = "<tool_call>", "</tool_call>"
-    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
-    _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
     _END_OF_VALUE = "</parameter>"
 
     def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        if not (function := self._FUNCTION.match(text)):
+        if not (function := re.match(rf"\s*<function={_name(tools, _QWEN_NAME)}>", text)):
             raise ValueError("a call has no function")
-        values, rest = _split(text, function.end(), self._PARAMETER, self._END_OF_VALUE)
+        name = function[1] if function[1] in tools else function[1].strip()
+        schema = tools.get(name, {})
+        head = rf"\s*<parameter={_name(bare_values.keys(schema), _QWEN_NAME)}>\n?"
+        values, rest = _split(text[function.end() :], head, self._END_OF_VALUE, schema)
         if rest != "</function>":
             raise ValueError("a call's function does not end")
-        trimmed = {key: raw.removeprefix("\n").removesuffix("\n") for key, raw in values.items()}
-        return [_typed_call(function[1].strip(), trimmed, tools)]
+        trimmed = {key: raw.removesuffix("\n") for key, raw in values.items()}
+        return [ToolCall(name, bare_values.read(trimmed, schema))]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         lines = []
@@ -51,17 +56,16 @@ class Glm(CallFormat):
 
     opener, closer = "<tool_call>", "</tool_call>"
     inner_markers = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
-    _NAME = re.compile(r"\s*([^\s<{\[]+)")
-    _KEY = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
     _END_OF_VALUE = "</arg_value>"
 
     def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        if not (name := self._NAME.match(text)):
+        if not (name := re.match(rf"\s*{_name(tools, _GLM_NAME)}\s*(?=<arg_key>|$)", text)):
             raise ValueError("a call has no name")
-        values, rest = _split(text, name.end(), self._KEY, self._END_OF_VALUE)
+        schema, head = tools.get(name[1], {}), r"(?s)\s*<arg_key>(.*?)</arg_key>\s*<arg_value>"
+        values, rest = _split(text[name.end() :], head, self._END_OF_VALUE, schema)
         if rest:
             raise ValueError("a call has text outside its arguments")
-        return [_typed_call(name[1], values, tools)]
+        return [ToolCall(name[1], bare_values.read(values, schema))]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         parts = []
@@ -88,16 +92,15 @@ class Glm(CallFormat):
         return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.terminals()])
 
 
-def _split(text: str, start: int, head: re.Pattern[str], closer: str) -> tuple[dict[str, str], str]:
-    """The text of each argument from `start` on, by its key, and whatever follows the last."""
-    values = {}
-    while key := head.match(text, start):
-        if (end := text.find(closer, key.end())) < 0:
-            raise UnfinishedCallError
+def _name(known: Iterable[str], other: str) -> str:
+    """A pattern's group for a name. One that the request gave may hold any characters."""
+    return f"({'|'.join([*map(re.escape, sorted(known, key=len, reverse=True)), other])})"
+
+
+def _split(text: str, head: str, closer: str, schema: dict[str, Any]) -> tuple[dict[str, str], str]:
+    """The text of each argument by its key, which `head` finds, and whatever follows the last."""
+    values, start, pattern = {}, 0, re.compile(head)
+    while key := pattern.match(text, start):
+        end = bare_values.find_end(text, key.end(), closer, key[1], schema)
         values[key[1]], start = text[key.end() : end], end + len(closer)
     return values, text[start:].strip()
-
-
-def _typed_call(name: str, values: dict[str, str], tools: Tools) -> ToolCall:
-    schema = tools.get(name, {})
-    return ToolCall(name, {key: bare_values.read(raw, key, schema) for key, raw in values.items()})
