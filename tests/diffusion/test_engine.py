@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import tokenshard.driver
 from tests.checkpoints import edit_weights
 from tests.compare import assert_same
 from tests.diffusion.gemma import CANVAS, CONVERGING, random_gemma, tiny_gemma
+from tests.driver.faults import freeze
 from tests.ranks import run, threaded_driver
 from tokenshard import ConfigError, InvalidRequestError, SamplingParams
 from tokenshard.driver.intake.settings import prepare
@@ -125,6 +127,26 @@ def test_a_trainers_state_dict_updates_every_weight_and_survives_sleep(gemma, tm
     for got, expected in zip(updated.outputs, fresh[0].outputs, strict=True):
         assert_same(got.sample_logits, expected.sample_logits)
     assert updated.outputs[0].token_ids != alone[0].outputs[0].token_ids
+
+
+def test_an_update_within_a_canvas_starts_it_again_on_the_new_weights(gemma, tmp_path):
+    newer, params = tiny_gemma(tmp_path, seed=1), replace(PARAMS, n=1)
+    steps, is_frozen = itertools.count(), threading.Event()
+
+    def stop_in_the_first_canvas(plan):
+        if next(steps) == 2:
+            assert plan.readouts[0].kind is RowKind.CANVAS
+            freeze(driver)
+            is_frozen.set()
+
+    with threaded_driver(gemma, stop_in_the_first_canvas, **SETTINGS) as driver:
+        handle = driver.submit(PROMPTS[0], params)
+        assert is_frozen.wait(60)
+        driver.update_weights(newer)
+        driver.resume()
+        [choice] = handle.result().outputs
+    [fresh] = run(newer, PROMPTS[:1], params, **SETTINGS)[0].outputs
+    assert_same(choice.sample_logits, fresh.sample_logits)
 
 
 def test_a_canvas_that_is_not_finite_ends_its_choice_with_an_error(gemma, tmp_path):
