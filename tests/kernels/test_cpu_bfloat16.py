@@ -59,6 +59,12 @@ def test_a_product_sums_rounded_operands_in_float32_in_any_batch_or_shard(
     assert_same_bits(linear.unpack(), 2 * weight.bfloat16())
 
 
+def test_a_shard_without_inputs_gives_its_bias(products):
+    bias = torch.randn(5)
+    linear = products.prepare_linear(torch.empty(5, 0), bias, torch.float32)
+    assert_same_bits(linear(torch.empty(2, 0)), bias.expand(2, 5))
+
+
 def test_experts_sum_rounded_operands_in_float32(products):
     rows, experts, k, hidden, width = 9, 4, 3, 75, 19
     x, routes = torch.randn(rows, hidden), cpu.route(torch.randn(rows, experts), k, True, None)

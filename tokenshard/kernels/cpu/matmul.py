@@ -131,7 +131,8 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
     weight = precision.weights(weight)
     is_ragged = precision.pairs and weight.shape[1] % 2
     padded = torch.nn.functional.pad(weight, (0, 1)) if is_ragged else weight
-    padded = padded.view(torch.int32) if precision.pairs else padded
+    if precision.pairs:  # torch cannot view a matrix without columns as another type.
+        padded = padded.reshape(-1).view(torch.int32).view(len(padded), padded.shape[1] // 2)
     count, depth = len(padded) // PANEL_WIDTH, padded.shape[1]
     if padded.dtype == torch.bfloat16:
         panels = padded.view(count, 2, PANEL_WIDTH // 2, depth).permute(0, 3, 2, 1)
