@@ -319,6 +319,14 @@ def test_a_rank_that_dies_in_an_update_comes_back_with_the_one_before(checkpoint
         assert_serves(driver, checkpoint)
 
 
+def test_an_update_does_not_ask_rebuilt_ranks_to_drop_what_they_never_staged(checkpoint, newer):
+    with threaded_driver(newer, tensor_parallel_size=2) as driver:
+        Killer(driver).fatal_methods += [Maintenance.discard_staged] * 2
+        driver.update_weights(tensors_of(checkpoint), "after")
+        assert (driver.weight_version, driver.stats().restarts) == ("after", 1)
+        assert_serves(driver, checkpoint)
+
+
 def start_streams(driver):
     """Six streams, each of which needs three steps to compute its KV again."""
     params = replace(PARAMS, max_tokens=400)

@@ -73,10 +73,7 @@ class Updates:
         with self._exclusively():
             self._open = None
             # The other replicas go on generating while one that is being rebuilt is awaited.
-            reloads = self._inbox.call(
-                _NAME, self._discard, lambda: not self._workers.is_rebuilding
-            )
-            self._open = _Update(reloads)
+            self._open = _Update(self._discard(lambda: not self._workers.is_rebuilding))
 
     def stage(self, source: WeightSource) -> None:
         with self._open_update() as update:
@@ -140,7 +137,7 @@ class Updates:
                 self._open = None
                 logger.warning("a weight update failed: %s", str(error) or type(error).__name__)
                 with contextlib.suppress(EngineError):
-                    self._inbox.call(_NAME, self._discard)
+                    self._discard()
                 raise
 
     def _stage_folder(self, update: _Update, name: str) -> CheckpointFiles:
@@ -175,10 +172,18 @@ class Updates:
                 "send it again"
             )
 
-    def _discard(self) -> int:
+    def _discard(self, is_due: Callable[[], bool] = lambda: True) -> int:
         """Drop what is staged. Returns how often the workers have been reloaded."""
-        self._workers.discard_staged()
-        return self._workers.reloads
+        is_first_try = True
+
+        def discard() -> int:
+            nonlocal is_first_try
+            if is_first_try:  # A second try comes on rebuilt workers, which hold nothing staged.
+                is_first_try = False
+                self._workers.discard_staged()
+            return self._workers.reloads
+
+        return self._inbox.call(_NAME, discard, is_due)
 
 
 def _check_version(version: Any) -> None:
