@@ -18,7 +18,7 @@ from benchmarks.figures import OURS
 from benchmarks.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_GENAI, Peers
 from benchmarks.workloads import ROLLOUTS, Workload
 from tokenshard import __version__
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 Settings = dict[str, str]
 

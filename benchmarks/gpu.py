@@ -23,15 +23,15 @@ from benchmarks.figures import OURS, Figure, seconds
 from benchmarks.gpu_models import MODELS, write_checkpoint
 from tests.gpu.processes import process_driver
 from tokenshard import Driver, SamplingParams
-from tokenshard.driver.intake.settings import prepare
+from tokenshard.api.params import LogprobsMode
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels import kernels_for
 from tokenshard.kernels.sampling import History
+from tokenshard.protocol.plan import Join, RowKind, SequenceSettings
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.params import LogprobsMode
-from tokenshard.schema.plan import Join, RowKind, SequenceSettings
+from tokenshard.utils import cdiv
 
 PARAMS = SamplingParams(
     seed=0,

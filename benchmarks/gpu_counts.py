@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 from benchmarks.gpu_models import MODELS, Config
 from tests.cuda.fake_gpu import Launch, fake_worker
 from tokenshard import SamplingParams
-from tokenshard.driver.intake.admission import Admission
-from tokenshard.driver.intake.settings import prepare
-from tokenshard.driver.scheduling.scheduler import Scheduler
-from tokenshard.schema.stats import EngineStats
+from tokenshard.api.stats import EngineStats
+from tokenshard.driver.admission import Admission
+from tokenshard.driver.startup.settings import prepare
+from tokenshard.scheduler.scheduler import Scheduler
 
 ROWS, BLOCKS = 64, 1024
 MATMUL_ROWS = 1, 64, 65, 256

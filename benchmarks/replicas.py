@@ -19,8 +19,8 @@ import psutil
 from benchmarks.sleeping_worker import sleeping_actor
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tokenshard import Driver, EngineConfig, RequestOutputKind, SamplingParams
-from tokenshard.driver.executors.ray import ranks
-from tokenshard.driver.executors.ray.connection import connect
+from tokenshard.executors.ray import ranks
+from tokenshard.executors.ray.connection import connect
 
 PROMPT_TOKENS, SAMPLES = 64, 8
 TARGET = 7 / 8  # of the ideal speed-up

@@ -20,14 +20,14 @@ from benchmarks.machine import machine
 from benchmarks.workloads import FILTERS, LOGPROBS
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import SamplingParams
+from tokenshard.api.stats import EngineStats
 from tokenshard.collectives.columns import span, split
 from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.torch_group import Rendezvous, TorchGroup
-from tokenshard.driver.intake.admission import Admission
-from tokenshard.driver.intake.settings import prepare
-from tokenshard.driver.scheduling.scheduler import Scheduler
+from tokenshard.driver.admission import Admission
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels.cpu import memory
-from tokenshard.schema.stats import EngineStats
+from tokenshard.scheduler.scheduler import Scheduler
 from tokenshard.workers.worker import Worker
 
 ROWS, VOCAB, HISTORY = 64, 151_936, 128

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from tokenshard.collectives.group import Group
-from tokenshard.driver.executors.ray.actor import RankActor
-from tokenshard.schema.plan import SequenceSettings, StepPlan, StepResult
-from tokenshard.schema.records import output_format
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.executors.ray.actor import RankActor
+from tokenshard.protocol.plan import SequenceSettings, StepPlan, StepResult
+from tokenshard.protocol.records import output_format
+from tokenshard.protocol.setup import WorkerSetup
 
 TOKEN = 7
 

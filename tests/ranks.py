@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 
 from tokenshard import ConfigError, Driver, EngineConfig, decode, encode
-from tokenshard.driver.executors.base import Executor
+from tokenshard.api.errors import WorkerError
 from tokenshard.driver.replicas.scheduler_loop import SchedulerLoop
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.plan import StepPlan, StepResult
-from tokenshard.schema.workers import WorkerInfo, WorkerSetup
+from tokenshard.executors.base import Executor
+from tokenshard.protocol.plan import StepPlan, StepResult
+from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.workers.worker import Worker
 
 PLAINEST = {"async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}

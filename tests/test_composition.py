@@ -26,9 +26,9 @@ from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
-from tokenshard.schema.diffusion import REFUSED_PARAMS
-from tokenshard.schema.params import LogprobsMode
-from tokenshard.schema.records import ARRAY_FIELDS
+from tokenshard.api.params import LogprobsMode
+from tokenshard.protocol.diffusion import REFUSED_PARAMS
+from tokenshard.protocol.records import ARRAY_FIELDS
 
 PER_ENGINE, PATIENCE = 20, 400  # requests
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}

@@ -10,14 +10,9 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Importing `typing` for this would take longer than all the rest.
 if TYPE_CHECKING:
-    from tokenshard.compat.llm import LLM
-    from tokenshard.driver.driver import Driver
-    from tokenshard.driver.executors.placement import Placement
-    from tokenshard.driver.results.handle import RequestHandle
-    from tokenshard.sampling.extensions import LogitsProcessor, Sampler
-    from tokenshard.schema.codec import decode, encode
-    from tokenshard.schema.config import EngineConfig
-    from tokenshard.schema.errors import (
+    from tokenshard.api.codec import decode, encode
+    from tokenshard.api.config import EngineConfig
+    from tokenshard.api.errors import (
         CaptureError,
         ConfigError,
         EngineError,
@@ -25,11 +20,16 @@ if TYPE_CHECKING:
         TokenshardError,
         WeightUpdateError,
     )
-    from tokenshard.schema.outputs import CompletionOutput, RequestOutput, SamplingMask, Scores
-    from tokenshard.schema.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-    from tokenshard.schema.prompts import TokensPrompt
-    from tokenshard.schema.replies import GenerateReply
-    from tokenshard.schema.stats import EngineStats
+    from tokenshard.api.outputs import CompletionOutput, RequestOutput, SamplingMask, Scores
+    from tokenshard.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from tokenshard.api.prompts import TokensPrompt
+    from tokenshard.api.stats import EngineStats
+    from tokenshard.compat.llm import LLM
+    from tokenshard.driver.driver import Driver
+    from tokenshard.driver.requests.handle import RequestHandle
+    from tokenshard.executors.placement import Placement
+    from tokenshard.formats.replies import GenerateReply
+    from tokenshard.sampling.extensions import LogitsProcessor, Sampler
     from tokenshard.server.app import create_app
 
 # A name is imported when it is first used. A process that only builds requests or reads results
@@ -37,12 +37,12 @@ if TYPE_CHECKING:
 _MODULES = {
     "compat.llm": ["LLM"],
     "driver.driver": ["Driver"],
-    "driver.executors.placement": ["Placement"],
-    "driver.results.handle": ["RequestHandle"],
+    "executors.placement": ["Placement"],
+    "driver.requests.handle": ["RequestHandle"],
     "sampling.extensions": ["LogitsProcessor", "Sampler"],
-    "schema.codec": ["decode", "encode"],
-    "schema.config": ["EngineConfig"],
-    "schema.errors": [
+    "api.codec": ["decode", "encode"],
+    "api.config": ["EngineConfig"],
+    "api.errors": [
         "CaptureError",
         "ConfigError",
         "EngineError",
@@ -50,11 +50,11 @@ _MODULES = {
         "TokenshardError",
         "WeightUpdateError",
     ],
-    "schema.outputs": ["CompletionOutput", "RequestOutput", "SamplingMask", "Scores"],
-    "schema.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
-    "schema.prompts": ["TokensPrompt"],
-    "schema.replies": ["GenerateReply"],
-    "schema.stats": ["EngineStats"],
+    "api.outputs": ["CompletionOutput", "RequestOutput", "SamplingMask", "Scores"],
+    "api.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
+    "api.prompts": ["TokensPrompt"],
+    "formats.replies": ["GenerateReply"],
+    "api.stats": ["EngineStats"],
     "server.app": ["create_app"],
 }
 

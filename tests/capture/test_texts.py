@@ -7,7 +7,7 @@ from tokenizers import models, normalizers, processors, trainers
 
 from examples.quantisation import sample_text
 from tokenshard.capture import texts
-from tokenshard.driver.intake.tokenizer import Tokenizer
+from tokenshard.text.tokenizer import Tokenizer
 
 TEXT = "Thé 🌶 tea,\n\n  and 中文.\n"
 

@@ -8,12 +8,12 @@ import pytest
 
 from tests.cli.requests import LINES
 from tokenshard import CaptureError, InvalidRequestError, SamplingParams
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.validation import checked
 from tokenshard.capture import texts
 from tokenshard.cli import spellings
 from tokenshard.cli.request_files import read_entries
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.fields import checked
+from tokenshard.text.tokenizer import Tokenizer
 
 SAVED = [
     ("utf-8-sig", "\n"),

@@ -21,7 +21,7 @@ from tests.checkpoints import tiny_tokenizer
 from tokenshard import GenerateReply, decode
 from tokenshard.capture import identity, scoring
 from tokenshard.capture.reader import read_manifest
-from tokenshard.schema import reply_msgpack
+from tokenshard.formats import reply_msgpack
 from tokenshard.training import read_teacher_scores
 
 RELEASED = Path(__file__).with_name("released")

@@ -11,8 +11,8 @@ from tests.gpu import workload
 from tests.mixtures import tiny_mixture
 from tests.ranks import threaded_driver
 from tokenshard import ConfigError, SamplingParams, decode, encode
-from tokenshard.schema.config import DType
-from tokenshard.schema.plan import StepPlan
+from tokenshard.api.config import DType
+from tokenshard.protocol.plan import StepPlan
 from tokenshard.workers import decoders, readouts
 
 SMALL = {"max_num_seqs": 12, "max_num_batched_tokens": 64, "max_logprobs": 20, "max_model_len": 80}

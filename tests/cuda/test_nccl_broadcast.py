@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tokenshard import WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.collectives.torch_group import Rendezvous
-from tokenshard.schema.weight_transfer import TransferContents, TransferInit
+from tokenshard.protocol.weight_transfer import TransferContents, TransferInit
 
 BLOCKING = "TORCH_NCCL_BLOCKING_WAIT"
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.cuda.fake_gpu import DEVICE, fake_worker
 from tests.cuda.test_start_up import setup_of
 from tokenshard.collectives import broadcast
-from tokenshard.schema.weight_transfer import TransferContents, TransferInit, WeightBroadcast
+from tokenshard.protocol.weight_transfer import TransferContents, TransferInit, WeightBroadcast
 from tokenshard.weights import store
 
 GIB, HIDDEN = 2**30, 72

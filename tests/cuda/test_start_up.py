@@ -12,10 +12,10 @@ from tests.compare import assert_same
 from tests.cuda.fake_gpu import DEVICE, MEMORY, FakeGPU, fake_worker
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams
-from tokenshard.driver.intake.settings import prepare
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels.cuda import recording
-from tokenshard.schema.plan import RowKind
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import RowKind
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.workers import worker
 from tokenshard.workers.warmup import heaviest_plans
 

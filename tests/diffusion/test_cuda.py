@@ -10,9 +10,9 @@ from tests.gpu import workload
 from tests.kernels.test_compile import SHARED_MEMORY, compile_for
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams, decode, encode
+from tokenshard.api.config import DType
 from tokenshard.kernels import cuda
-from tokenshard.schema.config import DType
-from tokenshard.schema.plan import StepPlan
+from tokenshard.protocol.plan import StepPlan
 from tokenshard.workers import worker
 
 PARAMS = SamplingParams(seed=2, max_tokens=3, logprobs=2, return_sample_logits=True)

@@ -15,10 +15,10 @@ from tests.diffusion.gemma import CANVAS, CONVERGING, WINDOW, random_gemma
 from tests.invariants import assert_complete_and_consistent
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import RequestOutput, SamplingParams
+from tokenshard.api.params import LogprobsMode
 from tokenshard.decoding.denoising import DenoisingSampler
 from tokenshard.decoding.diffusion import judge_entropy
-from tokenshard.schema.diffusion import DenoisingOptions
-from tokenshard.schema.params import LogprobsMode
+from tokenshard.protocol.diffusion import DenoisingOptions
 
 FAVOURED = 70
 PROMPT = list(range(10, 10 + 3 * WINDOW + 1))

@@ -18,10 +18,10 @@ from tests.diffusion.gemma import CANVAS, CONVERGING, random_gemma, tiny_gemma
 from tests.driver.faults import freeze
 from tests.ranks import run, threaded_driver
 from tokenshard import ConfigError, InvalidRequestError, SamplingParams
-from tokenshard.driver.intake.settings import prepare
-from tokenshard.schema.diffusion import DenoisingOptions, DiffusionConfig
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.plan import RowKind
+from tokenshard.api.errors import WorkerError
+from tokenshard.driver.startup.settings import prepare
+from tokenshard.protocol.diffusion import DenoisingOptions, DiffusionConfig
+from tokenshard.protocol.plan import RowKind
 
 PROMPTS = [list(range(10, 50)), [7, 8, 9], list(range(90, 107))]
 PARAMS = SamplingParams(

@@ -4,8 +4,8 @@ import threading
 import time
 from concurrent.futures import Future
 
+from tokenshard.api.errors import WorkerError
 from tokenshard.driver.control.pause import PauseCause, PauseMode
-from tokenshard.schema.errors import WorkerError
 
 PATIENCE = 120  # seconds after which a test counts a call as hung
 

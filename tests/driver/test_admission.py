@@ -10,8 +10,8 @@ from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import ConfigError, Driver, EngineConfig, InvalidRequestError, SamplingParams
-from tokenshard.driver.intake.settings import prepare
-from tokenshard.schema.prompts import Prompt
+from tokenshard.api.prompts import Prompt
+from tokenshard.driver.startup.settings import prepare
 
 FLOATS = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty".split()  # noqa: SIM905
 BAD_PARAMS = [

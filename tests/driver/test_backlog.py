@@ -10,8 +10,8 @@ from tests.compare import assert_same
 from tests.driver.faults import eventually, in_background
 from tests.ranks import threaded_driver
 from tokenshard import RequestOutputKind, SamplingParams
-from tokenshard.driver.results.choice import Choice
-from tokenshard.driver.scheduling import backlog
+from tokenshard.driver.requests.choice import Choice
+from tokenshard.scheduler import backlog
 
 PROMPT = list(range(10, 30))
 PARAMS = SamplingParams(

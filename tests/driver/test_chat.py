@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tokenshard import InvalidRequestError
-from tokenshard.driver.intake import chat, encoding
-from tokenshard.driver.intake.tokenizer import Tokenizer
+from tokenshard.text import chat, rendering
+from tokenshard.text.tokenizer import Tokenizer
 
 
 def each_message(body):
@@ -54,7 +54,7 @@ def render(checkpoint):
 
     def render(template, prompt):
         tokenizer._wrapper.chat_template = template
-        return encoding.tokenize(encoding.parse(prompt), tokenizer)[0]
+        return rendering.tokenize(rendering.parse(prompt), tokenizer)[0]
 
     return render
 
@@ -162,4 +162,4 @@ def test_a_remark_that_the_template_has_no_place_for_passes_with_one_warning(ren
 )
 def test_a_finished_chat_read_as_a_document_opens_no_turn(render, chat, opens_turn):
     template = ANY_ROLE + "{% if add_generation_prompt %}[assistant:{% endif %}"
-    assert render(template, encoding.as_document(chat)).endswith(":") == opens_turn
+    assert render(template, rendering.as_document(chat)).endswith(":") == opens_turn

@@ -11,7 +11,7 @@ from tests.compare import assert_same
 from tests.driver.faults import PATIENCE, in_background
 from tokenshard import Driver, EngineConfig, SamplingParams
 from tokenshard.collectives import broadcast
-from tokenshard.driver.executors import inline
+from tokenshard.executors import inline
 from tokenshard.training import WeightSender
 from tokenshard.workers.worker import Worker
 

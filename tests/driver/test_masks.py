@@ -16,7 +16,7 @@ from tokenshard import (
     decode,
     encode,
 )
-from tokenshard.schema import reply_msgpack
+from tokenshard.formats import reply_msgpack
 
 MASKED = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "return_sampling_mask": True}
 BITMAP_WORDS = 9  # of the tiny vocabulary

@@ -9,9 +9,9 @@ import torch
 from tests.checkpoints import tiny_checkpoint
 from tests.server.harness import MESSAGES
 from tokenshard import ConfigError, Driver
-from tokenshard.driver.intake.admission import Admission
-from tokenshard.driver.intake.overrides import overridden
-from tokenshard.driver.intake.settings import prepare
+from tokenshard.driver.admission import Admission
+from tokenshard.driver.startup.overrides import overridden
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.weights.dummy import dummy_slice
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

@@ -10,7 +10,7 @@ from tests.driver.test_weight_updates import PARAMS, PROMPT, assert_serves, free
 from tests.forks import in_new_process
 from tests.ranks import run, threaded_driver
 from tokenshard import Driver, EngineConfig, EngineError, InvalidRequestError
-from tokenshard.schema.outputs import FinishReason
+from tokenshard.api.outputs import FinishReason
 from tokenshard.weights.parameters import Matrix
 from tokenshard.workers.maintenance import Maintenance
 from tokenshard.workers.states import States

@@ -19,8 +19,8 @@ from tests.driver.faults import PATIENCE, Killer, in_background
 from tests.driver.test_weight_updates import NORM, V_PROJ, tensors_of
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import EngineError, InvalidRequestError, SamplingParams, WeightUpdateError
-from tokenshard.driver.scheduling import backlog
-from tokenshard.schema.params import RequestOutputKind
+from tokenshard.api.params import RequestOutputKind
+from tokenshard.scheduler import backlog
 from tokenshard.training import WeightSender
 
 MODES = "abort", "wait", "keep", "keep"

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import EngineError, SamplingParams
+from tokenshard.api.errors import WorkerError
 from tokenshard.driver.control import restarts
-from tokenshard.schema.errors import WorkerError
 
 PARAMS = SamplingParams(
     seed=4, n=2, ignore_eos=True, logprobs=2, prompt_logprobs=1, return_sampling_mask=True

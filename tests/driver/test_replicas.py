@@ -28,11 +28,11 @@ from tokenshard import (
     SamplingParams,
     WeightUpdateError,
 )
+from tokenshard.api.errors import WorkerError
 from tokenshard.driver.replicas.link import SchedulerLink
 from tokenshard.driver.replicas.remote import RemoteReplica
 from tokenshard.driver.replicas.router import Router
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.workers import WorkerInfo
+from tokenshard.protocol.setup import WorkerInfo
 from tokenshard.training import WeightSender
 from tokenshard.workers.maintenance import Maintenance
 

@@ -20,7 +20,7 @@ from tokenshard import (
     SamplingParams,
     decode,
 )
-from tokenshard.schema.errors import WorkerError
+from tokenshard.api.errors import WorkerError
 
 KEEP = {"enable_return_routed_experts": True}
 PROMPT = [(7 * i * i + 3) % 280 for i in range(50)]

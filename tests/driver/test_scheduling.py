@@ -5,7 +5,7 @@ from tests.checkpoints import EOS, constant_checkpoint
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
 from tokenshard import SamplingParams
-from tokenshard.driver.scheduling.block_pool import BlockPool
+from tokenshard.scheduler.cache.block_pool import BlockPool
 
 PARAMS = SamplingParams(seed=1, max_tokens=5, ignore_eos=True, logprobs=1)
 PROMPT = list(range(10, 50))

@@ -7,7 +7,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
 from tokenshard import EngineConfig, InvalidRequestError, SamplingParams
-from tokenshard.schema.states import Paged, pool_sizes
+from tokenshard.protocol.states import Paged, pool_sizes
 
 PARAMS = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=1)
 PROMPT = [(7 * i * i + 3) % 280 for i in range(200)]

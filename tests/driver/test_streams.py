@@ -17,9 +17,9 @@ from tokenshard import (
     decode,
     encode,
 )
-from tokenshard.driver.intake.tokenizer import Detokenizer
-from tokenshard.driver.results import reader
-from tokenshard.driver.results.row_log import RowLog
+from tokenshard.driver.requests import reader
+from tokenshard.driver.requests.row_log import RowLog
+from tokenshard.text.tokenizer import Detokenizer
 
 PARAMS = SamplingParams(
     seed=2,

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tokenshard import InvalidRequestError, SamplingParams
-from tokenshard.driver.intake.tokenizer import Detokenizer
-from tokenshard.driver.results.stops import StopFinder, StopStrings
+from tokenshard.text.stop_strings import StopFinder, StopStrings
+from tokenshard.text.tokenizer import Detokenizer
 
 
 @pytest.fixture

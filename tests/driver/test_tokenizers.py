@@ -13,7 +13,7 @@ from tokenizers import decoders, models
 
 from tests.ranks import threaded_driver
 from tokenshard import RequestOutput, RequestOutputKind
-from tokenshard.driver.intake.tokenizer import Detokenizer, Tokenizer
+from tokenshard.text.tokenizer import Detokenizer, Tokenizer
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 PIECES += ["▁", "n", "o", "no", "▁no"]

@@ -13,8 +13,8 @@ from tests.compare import assert_same
 from tests.driver.faults import Killer, eventually, freeze
 from tests.ranks import run, threaded_driver
 from tokenshard import ConfigError, EngineError, SamplingParams, WeightUpdateError
+from tokenshard.api.errors import WorkerError
 from tokenshard.collectives import broadcast
-from tokenshard.schema.errors import WorkerError
 from tokenshard.training import WeightSender
 from tokenshard.workers.maintenance import Maintenance
 

@@ -7,9 +7,9 @@ import torch
 from tests.forks import new_process
 from tokenshard import Driver, EngineConfig, decode, encode
 from tokenshard.collectives.torch_group import Rendezvous, TorchGroup
-from tokenshard.driver.executors.base import Executor
-from tokenshard.schema.plan import StepPlan, StepResult
-from tokenshard.schema.workers import WorkerInfo, WorkerSetup
+from tokenshard.executors.base import Executor
+from tokenshard.protocol.plan import StepPlan, StepResult
+from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.workers.devices import resolve_device
 from tokenshard.workers.worker import Worker
 

@@ -7,8 +7,8 @@ from ray._private import auto_init_hook
 
 from tests.integration.clusters import ROOT, SharedCluster, assert_nothing_is_left
 from tests.integration.processes import eventually, family
-from tokenshard.driver.executors.ray import guest
-from tokenshard.driver.executors.ray.connection import connect
+from tokenshard.executors.ray import guest
+from tokenshard.executors.ray.connection import connect
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -18,7 +18,7 @@ import ray
 from tests.integration.clusters import ROOT
 from tests.integration.processes import eventually, kill_family
 from tests.integration.scripted import Act, InOrderActor, plan, worker_setup
-from tokenshard.driver.executors.ray import RayExecutor, ranks
+from tokenshard.executors.ray import RayExecutor, ranks
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ import time
 import msgspec
 import torch
 
-from tokenshard.driver.executors.ray.actor import RankActor
-from tokenshard.schema.config import DType, EngineConfig
-from tokenshard.schema.model import ModelSpec
-from tokenshard.schema.plan import StepPlan, StepResult
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.api.config import DType, EngineConfig
+from tokenshard.executors.ray.actor import RankActor
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.plan import StepPlan, StepResult
+from tokenshard.protocol.setup import WorkerSetup
 
 
 class Act(enum.IntEnum):

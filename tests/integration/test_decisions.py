@@ -2,10 +2,10 @@
 
 import pytest
 
-from tokenshard.driver.executors.ray.blame import RankReport, blame
-from tokenshard.driver.executors.ray.executor import check_devices, thread_counts
-from tokenshard.driver.executors.ray.messages import Fault, FaultKind, Location, RankStatus
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
+from tokenshard.executors.ray.blame import RankReport, blame
+from tokenshard.executors.ray.executor import check_devices, thread_counts
+from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus
 
 
 def status(collectives=0, stack=(), kind=None):

@@ -10,7 +10,7 @@ from tests.compare import assert_same
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.ranks import run
 from tokenshard import Driver, EngineConfig, SamplingParams
-from tokenshard.schema.plan import RowKind
+from tokenshard.protocol.plan import RowKind
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 

@@ -19,8 +19,8 @@ from tests.integration.processes import eventually, is_running
 from tests.integration.scripted import RunAheadModelActor
 from tests.integration.workload import assert_serves, on_ray, pids
 from tokenshard import EngineConfig, WeightUpdateError
-from tokenshard.driver.executors.ray import ranks
-from tokenshard.schema.weight_transfer import WeightBroadcast
+from tokenshard.executors.ray import ranks
+from tokenshard.protocol.weight_transfer import WeightBroadcast
 
 pytestmark = pytest.mark.usefixtures("_private_connection")
 

@@ -20,8 +20,8 @@ from tests.integration.scripted import (
     plan,
     worker_setup,
 )
-from tokenshard.driver.executors.ray import RayExecutor, ranks
-from tokenshard.schema.errors import ConfigError, WorkerError
+from tokenshard.api.errors import ConfigError, WorkerError
+from tokenshard.executors.ray import RayExecutor, ranks
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 

@@ -19,10 +19,10 @@ from tests.integration.clusters import ROOT, SAME_CACHE
 from tests.integration.host import running_host
 from tests.integration.processes import assert_ended, assert_on_loopback, eventually, family
 from tests.integration.scripted import InOrderActor, plan, worker_setup
-from tokenshard.driver.executors.placement import cluster_is_present
-from tokenshard.driver.executors.ray import RayExecutor, private, ranks
-from tokenshard.driver.executors.ray.connection import connect
-from tokenshard.schema.errors import ConfigError, EngineError
+from tokenshard.api.errors import ConfigError, EngineError
+from tokenshard.executors.placement import cluster_is_present
+from tokenshard.executors.ray import RayExecutor, private, ranks
+from tokenshard.executors.ray.connection import connect
 
 
 def test_it_keeps_to_loopback_and_to_itself_and_dies_with_a_killed_host(tmp_path):
@@ -129,7 +129,7 @@ def test_what_a_dead_cluster_left_behind_is_no_cluster(monkeypatch, tmp_path):
 
 def test_looking_for_a_cluster_does_not_import_ray():
     check = (
-        "import sys; from tokenshard.driver.executors.placement import cluster_is_present; "
+        "import sys; from tokenshard.executors.placement import cluster_is_present; "
         "sys.exit(cluster_is_present() or 'ray' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

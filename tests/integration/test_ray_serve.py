@@ -15,7 +15,7 @@ from tests.integration import workload
 from tests.integration.clusters import ROOT, live_actors, live_groups
 from tests.integration.processes import eventually, kill_family
 from tests.server.harness import GENERATE, Client, joined
-from tokenshard.driver.executors.ray import guest, private
+from tokenshard.executors.ray import guest, private
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from tests.integration.clusters import assert_nothing_is_left, live_actors, live
 from tests.integration.host import running_host
 from tests.integration.processes import assert_ended, assert_on_loopback, eventually, family
 from tests.integration.scripted import InOrderActor, worker_setup
-from tokenshard.driver.executors.placement import Placement
-from tokenshard.driver.executors.ray import RayExecutor, ranks
-from tokenshard.driver.executors.ray.connection import connect
-from tokenshard.driver.executors.ray.reservation import reserve
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
+from tokenshard.executors.placement import Placement
+from tokenshard.executors.ray import RayExecutor, ranks
+from tokenshard.executors.ray.connection import connect
+from tokenshard.executors.ray.reservation import reserve
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -103,7 +103,7 @@ class Replica:
         return os.getpid(), self.executor.workers[0].pid
 
     def patches_ray(self):
-        return "tokenshard.driver.executors.ray.guest" in sys.modules
+        return "tokenshard.executors.ray.guest" in sys.modules
 
 
 def test_a_driver_in_an_actor_leaves_nothing_when_it_closes_or_is_killed():

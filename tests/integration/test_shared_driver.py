@@ -14,7 +14,7 @@ from tests.integration import workload
 from tests.integration.clusters import ROOT, assert_nothing_is_left, live_actors
 from tests.integration.processes import assert_ended, eventually
 from tokenshard import Driver, Placement
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

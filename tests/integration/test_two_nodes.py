@@ -12,8 +12,8 @@ from tests.integration import workload
 from tests.integration.clusters import live_actors
 from tests.integration.scripted import ScriptedWorker, worker_setup
 from tokenshard import Driver, Placement
-from tokenshard.driver.executors.ray import RayExecutor, ranks
-from tokenshard.driver.executors.ray.actor import RankActor, gpu_index
+from tokenshard.executors.ray import RayExecutor, ranks
+from tokenshard.executors.ray.actor import RankActor, gpu_index
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]
 

@@ -8,7 +8,7 @@ from tokenshard.kernels import cuda
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.kernels.sampling import Filters, History, Penalties
 from tokenshard.kernels.tokens import SampledRows, TokenTable
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from tokenshard.kernels.interface import Batch, Canvases, KVCache
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 NO_BLOCK = 2**31 - 1
 

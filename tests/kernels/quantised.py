@@ -3,7 +3,7 @@
 import torch
 
 from tokenshard.kernels.quantised import Encoding, QuantisedWeight
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 FORMS = {  # encoding, group, dtype of the scales, and what else there is
     "int4": (Encoding.INT4, 128, torch.bfloat16, None),

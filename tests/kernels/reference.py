@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tokenshard.kernels.sampling import BITMAP_WORD, MASS_BITS
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 def linear(x, weight, bias):

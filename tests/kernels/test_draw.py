@@ -8,7 +8,7 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_same_rows, strided
 from tests.kernels.sampling import ALL_ONES, SHAPES, draw, padded, peaked, random_noise, tied
 from tests.kernels.sweeps import sweep
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 # A backend takes `exp` in float32, so its masses are this close to the reference's.
 MASS_ERROR = 2e-6

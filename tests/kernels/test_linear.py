@@ -6,7 +6,7 @@ import torch
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tokenshard.kernels.cuda import matmul
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 def operands(rows, inputs, outputs, dtype):

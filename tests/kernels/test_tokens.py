@@ -5,7 +5,7 @@ import torch
 
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.tokens import SampledRows, TokenTable
-from tokenshard.schema.records import Status
+from tokenshard.protocol.records import Status
 
 OK, REJECTED, UNUSED, EMPTY = Status.OK, Status.REJECTED, Status.UNUSED, Status.EMPTY
 

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from tests.kernels.sampling import SHAPES
 from tokenshard import SamplingParams
-from tokenshard.driver.intake.settings import prepare
+from tokenshard.api.params import LogprobsMode
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels import cpu
 from tokenshard.kernels.sampling import History
+from tokenshard.protocol.plan import Join, RowKind, SequenceSettings
+from tokenshard.protocol.records import Status
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import BatchSampler, Packed
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.params import LogprobsMode
-from tokenshard.schema.plan import Join, RowKind, SequenceSettings
-from tokenshard.schema.records import Status
 from tokenshard.workers.readouts import record_words
 
 CPU = torch.device("cpu")

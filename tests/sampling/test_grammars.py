@@ -12,9 +12,9 @@ from tests.checkpoints import EOS, TOKENIZER_SIZE, tiny_tokenizer
 from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import InvalidRequestError, SamplingParams, StructuredOutputsParams
+from tokenshard.api.errors import WorkerError
 from tokenshard.kernels.transfer import Download
 from tokenshard.sampling.matching import Compiler, GrammarError, Matcher
-from tokenshard.schema.errors import WorkerError
 from tokenshard.workers.forward import Forward
 
 TOKENIZER = tiny_tokenizer()

@@ -14,9 +14,9 @@ from tests.checkpoints import TOKENIZER_SIZE, constant_checkpoint, edit_weights,
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
 from tokenshard import Driver, EngineConfig, InvalidRequestError, RequestOutput, SamplingParams
+from tokenshard.formats import piecewise, replies, reply_json
 from tokenshard.kernels import cpu
 from tokenshard.kernels.sampling import Filters
-from tokenshard.schema import piecewise, replies, reply_json
 
 MASKED = SamplingParams(seed=7, ignore_eos=True, return_sampling_mask=True)
 FLAT = [0.0] * TOKENIZER_SIZE

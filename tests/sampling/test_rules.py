@@ -9,7 +9,7 @@ from tests.compare import assert_same
 from tests.ranks import run
 from tests.sampling import reference
 from tokenshard import SamplingParams
-from tokenshard.schema.params import LogprobsMode
+from tokenshard.api.params import LogprobsMode
 
 PROMPT = [(11 * i + 5) % 97 for i in range(37)]
 RULES = [

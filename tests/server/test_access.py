@@ -12,7 +12,7 @@ from tests.server.harness import (
     joined,
     serving,
 )
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.routes import admin, chat, completions, generate, rl, status, tokens
 from tokenshard.server.security import check_access

@@ -15,10 +15,10 @@ from tokenizers import AddedToken
 from tests.checkpoints import EOS, tiny_checkpoint, tiny_tokenizer
 from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, serving, start_engine
 from tokenshard import ConfigError
-from tokenshard.agents.calls import ToolCall
-from tokenshard.agents.formats import CALL_FORMATS, REASONING_FORMATS, call_format
-from tokenshard.agents.parser import ReplyForm, ReplyParser
-from tokenshard.driver.intake import chat
+from tokenshard.text import chat
+from tokenshard.text.tools.calls import ToolCall
+from tokenshard.text.tools.formats import CALL_FORMATS, REASONING_FORMATS, call_format
+from tokenshard.text.tools.parser import ReplyForm, ReplyParser
 
 WEATHER = {
     "type": "object",

@@ -8,7 +8,7 @@ import pytest
 
 from tests.server.harness import CHAT, COMPLETIONS, GENERATE, MESSAGES, body_for, error_of, strict
 from tokenshard import SamplingParams
-from tokenshard.schema.bodies import GenerateRequest
+from tokenshard.formats.requests import GenerateRequest
 from tokenshard.server.routes.chat import ChatBody
 from tokenshard.server.routes.completions import CompletionBody
 from tokenshard.server.routes.tokens import TokenizeBody

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from tokenshard.driver.intake.model_files import ModelFiles
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema.piecewise import CHUNK_BYTES, array, chunks, json_pieces, npy
+from tokenshard.driver.startup.model_files import ModelFiles
+from tokenshard.formats.piecewise import CHUNK_BYTES, array, chunks, json_pieces, npy
 from tokenshard.server.token_names import TokenNames
+from tokenshard.text.tokenizer import Tokenizer
 
 
 def test_a_document_is_made_only_as_far_as_it_is_read():

@@ -6,7 +6,7 @@ from tests.compare import assert_same
 from tests.server.harness import GENERATE, MSGPACK, body_for, load_npy
 from tokenshard import GenerateReply, RequestOutput
 from tokenshard.cli import reply_files
-from tokenshard.schema import replies, reply_json
+from tokenshard.formats import replies, reply_json
 
 PROMPT = list(range(10, 110))  # enough for its logits to be sent in pieces
 EVERYTHING = {

@@ -16,7 +16,7 @@ from tests.server.harness import (
     serving,
     start_engine,
 )
-from tokenshard.schema.errors import WorkerError
+from tokenshard.api.errors import WorkerError
 
 
 def test_info_lists_the_settings_and_the_workers(client):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.checkpoints import tiny_checkpoint
 from tests.ranks import threaded_driver
 from tokenshard import ConfigError, WeightUpdateError
-from tokenshard.driver.intake.model_files import ModelFiles
+from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.weights.checkpoint import open_checkpoint
 
 NORM = "model.norm.weight"

@@ -15,7 +15,7 @@ from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.nvfp4 import CONFIGS, nvfp4_copy
 from tests.weights.test_quantised import DOWN, read, set_quantisation
 from tokenshard import ConfigError
-from tokenshard.schema.quantisation import Scheme, schemes_of
+from tokenshard.weights.schemes import Scheme, schemes_of
 
 SHAPE = 48, 80
 CUTS = [(slice(7, 30), slice(start, 71)) for start in (0, 16, 24, 35)]

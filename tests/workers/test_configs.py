@@ -11,7 +11,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.ranks import run
 from tests.workers.test_models import EVERYTHING, PROMPT, assert_close_to_transformers
 from tokenshard import ConfigError
-from tokenshard.driver.intake.model_files import ModelFiles
+from tokenshard.driver.startup.model_files import ModelFiles
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 

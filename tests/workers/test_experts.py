@@ -17,13 +17,13 @@ from tests.compare import assert_same
 from tests.mixtures import EXPERTS, TOP_K, oracle, reference_run, tiny_mixture
 from tests.ranks import PLAINEST, Ranks, run, threaded_driver
 from tokenshard import ConfigError, SamplingParams, WeightUpdateError
+from tokenshard.api.config import Numerics
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.reader import Capture
 from tokenshard.kernels import cpu
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts
-from tokenshard.schema.config import Numerics
-from tokenshard.schema.model import Routing
+from tokenshard.protocol.model import Routing
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.store import Weights
 

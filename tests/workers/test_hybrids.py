@@ -11,8 +11,8 @@ from tests.hybrids import oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
 from tests.workers.test_models import EVERYTHING, PROMPT
 from tokenshard import EngineConfig, InvalidRequestError, SamplingParams
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.states import Paged, PerSequence, pool_sizes
+from tokenshard.api.errors import WorkerError
+from tokenshard.protocol.states import Paged, PerSequence, pool_sizes
 
 PARAMS = SamplingParams(seed=3, max_tokens=9, ignore_eos=True, logprobs=2)
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tokenshard.api.config import Numerics
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture import identity, scoring
 from tokenshard.capture.divergence import compare
 from tokenshard.capture.logits import Replay
@@ -16,10 +18,8 @@ from tokenshard.capture.report import Candidate, Columns
 from tokenshard.capture.saved_logits import SavedLogits
 from tokenshard.capture.windows import Window
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema.config import Numerics
-from tokenshard.schema.errors import CaptureError
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
 
 logger = logging.getLogger(__name__)

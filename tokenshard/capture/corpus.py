@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture import texts
 from tokenshard.capture.manifest import Recipe, Text
 from tokenshard.capture.windows import Window
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.schema.errors import CaptureError
+from tokenshard.driver.startup.settings import ServedModel
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenshard.schema.probes import ProbeOutput
+from tokenshard.protocol.probes import ProbeOutput
 
 FIGURES = (
     ProbeOutput("kld", "float32"),

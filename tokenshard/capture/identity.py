@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import torch
 
+from tokenshard.api.config import DType
 from tokenshard.capture import files
 from tokenshard.capture.manifest import Arithmetic, Model, Vocabulary
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema.config import DType
-from tokenshard.schema.model import ModelSpec
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.workers.devices import resolve_dtype
 

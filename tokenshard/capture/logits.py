@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Numerics
 from tokenshard.capture import files
 from tokenshard.capture.probes import ReferenceLogits
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.scoring import Progress
 from tokenshard.capture.windows import Window
 from tokenshard.collectives.group import SoloGroup
-from tokenshard.schema.config import Numerics
 from tokenshard.workers.devices import platform_name
 from tokenshard.workers.readouts import TILE_ROWS
 

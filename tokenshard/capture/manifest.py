@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenshard.schema.config import DType
+from tokenshard.api.config import DType
 
 FORMAT, FORMAT_VERSION = "tokenshard-capture", 1
 MANIFEST, HEAD = "capture.json", "head.safetensors"

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.capture.divergence import FIGURES, compare
 from tokenshard.capture.manifest import ReferenceHead
 from tokenshard.collectives.columns import span, split, to_owners
@@ -15,8 +16,7 @@ from tokenshard.collectives.group import Group
 from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.probes import ProbeOutput, ProbeSpec
+from tokenshard.protocol.probes import ProbeOutput, ProbeSpec
 from tokenshard.workers.readouts import Tile
 
 _STATES = "reference_hidden_states"  # the key in a request's `extra_args`

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import safetensors.numpy
 
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture import files, windows
 from tokenshard.capture.manifest import (
     FORMAT,
@@ -20,7 +21,6 @@ from tokenshard.capture.manifest import (
     checksum,
     shard_name,
 )
-from tokenshard.schema.errors import CaptureError
 
 _REPAIR = "run the same `tokenshard capture` again to"
 

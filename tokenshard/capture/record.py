@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import DType
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture import identity, scoring
 from tokenshard.capture.corpus import Corpus
 from tokenshard.capture.manifest import Manifest, Recipe
@@ -19,11 +21,9 @@ from tokenshard.capture.probes import HiddenStates
 from tokenshard.capture.windows import Window
 from tokenshard.capture.writer import Writer
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.driver.results.row_log import Columns
-from tokenshard.schema.config import DType
-from tokenshard.schema.errors import CaptureError
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.driver.requests.row_log import Columns
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.windows import Window
-from tokenshard.schema.errors import CaptureError
 
 SUFFIXES = ".safetensors", ".npy"
 

@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenshard.api.errors import CaptureError, EngineError
+from tokenshard.api.outputs import FinishReason
 from tokenshard.capture.windows import Window
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.intake import settings as engine_settings
-from tokenshard.driver.results.choice import Choice
-from tokenshard.driver.results.request import Request
-from tokenshard.driver.results.row_log import Columns
+from tokenshard.driver.requests.choice import Choice
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.requests.row_log import Columns
+from tokenshard.driver.startup import settings as engine_settings
 from tokenshard.driver.submission import Job, submit_ahead
-from tokenshard.schema.errors import CaptureError, EngineError
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.probes import ProbeSpec
+from tokenshard.protocol.probes import ProbeSpec
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from tokenshard.driver.intake import encoding
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema import input_files
-from tokenshard.schema.bodies import has_input, parse_json_value
-from tokenshard.schema.errors import CaptureError, InvalidRequestError
-from tokenshard.schema.prompts import Prompt, with_our_names
+from tokenshard.api.errors import CaptureError, InvalidRequestError
+from tokenshard.api.prompts import Prompt, with_our_names
+from tokenshard.formats import input_files
+from tokenshard.formats.requests import has_input, parse_json_value
+from tokenshard.text import rendering
+from tokenshard.text.tokenizer import Tokenizer
 
 BLOCK = 2**16  # This many characters are tokenised at once.
 _OVERLAP = 2**12
@@ -41,14 +41,14 @@ def line_tokens(path: Path, tokenizer: Tokenizer | None) -> Iterator[tuple[str, 
                 if prompt is None:
                     yield place, []
                     continue
-                parsed = encoding.parse(encoding.as_document(prompt))
-                yield place, encoding.tokenize(parsed, tokenizer)[1]
+                parsed = rendering.parse(rendering.as_document(prompt))
+                yield place, rendering.tokenize(parsed, tokenizer)[1]
         except InvalidRequestError as error:
             raise CaptureError(f"{place}: {error}") from error
 
 
 def _prompt(line: str, columns: input_files.ExtraColumns, place: str) -> Any:
-    """A line's text, chat or ids, in a form that `encoding.parse` takes. None for an empty row."""
+    """A line's text, chat or ids, in a form that `rendering.parse` takes. None for an empty row."""
     try:
         value = parse_json_value(line.encode())
     except InvalidRequestError as error:

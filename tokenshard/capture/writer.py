@@ -11,6 +11,7 @@ import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
 
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture import files, windows
 from tokenshard.capture.manifest import (
     HEAD,
@@ -23,7 +24,6 @@ from tokenshard.capture.manifest import (
     shard_name,
 )
 from tokenshard.capture.reader import is_intact, read_manifest
-from tokenshard.schema.errors import CaptureError
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from rich import filesize
 
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import RequestOutput
+from tokenshard.api.params import SamplingParams
 from tokenshard.cli.request_files import Entry
 from tokenshard.driver.submission import Job, submit_ahead
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.outputs import RequestOutput
-from tokenshard.schema.params import SamplingParams
-from tokenshard.schema.replies import Failure
+from tokenshard.formats.replies import Failure
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine

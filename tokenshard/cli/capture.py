@@ -7,12 +7,12 @@ from typing import Any
 import click
 from rich import filesize
 
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.validation import checked
 from tokenshard.capture.manifest import Recipe
 from tokenshard.cli import flags
 from tokenshard.cli.meter import meter
 from tokenshard.cli.terminal import printable
-from tokenshard.schema.fields import checked
-from tokenshard.schema.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from tokenshard.api.errors import CaptureError, ConfigError, InvalidRequestError, TokenshardError
 from tokenshard.cli.capture import capture
 from tokenshard.cli.export import export
 from tokenshard.cli.generate import generate
@@ -14,7 +15,6 @@ from tokenshard.cli.kld import kld
 from tokenshard.cli.run_batch import run_batch
 from tokenshard.cli.serve import serve
 from tokenshard.cli.terminal import printable, start_logging
-from tokenshard.schema.errors import CaptureError, ConfigError, InvalidRequestError, TokenshardError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from tokenshard.api.config import Numerics
 from tokenshard.capture import files
 from tokenshard.cli.request_files import Entry
-from tokenshard.schema.bodies import GenerateRequest
-from tokenshard.schema.config import Numerics
+from tokenshard.formats.requests import GenerateRequest
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine

@@ -13,12 +13,12 @@ import click
 import msgspec
 from msgspec import inspect
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.validation import check_fields
 from tokenshard.cli import spellings, terminal
 from tokenshard.compat.options import translate
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.fields import check_fields
-from tokenshard.schema.params import SamplingParams
 from tokenshard.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)

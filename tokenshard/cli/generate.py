@@ -12,6 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.validation import checked
 from tokenshard.cli import flags
 from tokenshard.cli.batch import MAX_PENDING_BYTES, Result, run_batch
 from tokenshard.cli.fingerprints import Fingerprints
@@ -20,12 +24,8 @@ from tokenshard.cli.reply_files import STANDARD, ReplyFile
 from tokenshard.cli.request_files import Entry, read_entries, read_lines
 from tokenshard.cli.terminal import stderr
 from tokenshard.cli.view import View
-from tokenshard.schema.bodies import GenerateRequest
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.params import SamplingParams
-from tokenshard.schema.replies import Failure
+from tokenshard.formats.replies import Failure
+from tokenshard.formats.requests import GenerateRequest
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
@@ -134,7 +134,7 @@ def _start(
     # These import torch, which bad usage should not have to wait for.
     from tokenshard.capture import identity
     from tokenshard.driver.engine import Engine
-    from tokenshard.driver.intake.settings import prepare
+    from tokenshard.driver.startup.settings import prepare
 
     # The weights are hashed while the workers load them. Unlike an executor's, this pool's thread
     # is not waited for after Ctrl-C.

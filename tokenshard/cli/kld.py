@@ -10,6 +10,7 @@ from typing import Any
 import click
 import msgspec
 
+from tokenshard.api.config import EngineConfig
 from tokenshard.capture import files
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.report import Failure, Report
@@ -17,7 +18,6 @@ from tokenshard.cli import flags, kld_view
 from tokenshard.cli.kld_comparison import Comparison
 from tokenshard.cli.output_paths import OutputFile
 from tokenshard.cli.terminal import printable
-from tokenshard.schema.config import EngineConfig
 
 STANDARD = Path("-")
 

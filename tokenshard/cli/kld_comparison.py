@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenshard.api.errors import ConfigError, TokenshardError
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.report import Candidate, Failure, Report, Tally, spell_ids
 from tokenshard.capture.statement import mean_with_error
 from tokenshard.cli.meter import meter
 from tokenshard.cli.terminal import stderr
-from tokenshard.schema.errors import ConfigError, TokenshardError
 
 if TYPE_CHECKING:
     from tokenshard.capture.compare import Compared
-    from tokenshard.driver.intake.settings import ServedModel
-    from tokenshard.driver.intake.tokenizer import Tokenizer
+    from tokenshard.driver.startup.settings import ServedModel
+    from tokenshard.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _encodable(text: str) -> str:
 def _tokenizer(capture: Capture, given: str | None) -> "Tokenizer | None":
     """With saved logits, a tokenizer only shows the worst positions, so it may be missing."""
     from tokenshard.capture.compare import check_tokenizer
-    from tokenshard.driver.intake.model_files import load_tokenizer
+    from tokenshard.driver.startup.model_files import load_tokenizer
 
     name = given or capture.manifest.model.name
     try:

@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.capture import files
 from tokenshard.cli.batch import Result
 from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.request_files import Entry
-from tokenshard.schema import piecewise, replies, reply_json, reply_msgpack
-from tokenshard.schema.bodies import GenerateRequest
-from tokenshard.schema.errors import ConfigError, InvalidRequestError
-from tokenshard.schema.replies import Failure, GenerateReply
+from tokenshard.formats import piecewise, replies, reply_json, reply_msgpack
+from tokenshard.formats.replies import Failure, GenerateReply
+from tokenshard.formats.requests import GenerateRequest
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from tokenshard.schema import input_files
-from tokenshard.schema.bodies import GenerateRequest, as_request_id, has_input, parse_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.input_files import JSON_LINES, ExtraColumns, without_nulls
-from tokenshard.schema.params import SamplingParams
-from tokenshard.schema.prompts import with_our_names
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.prompts import with_our_names
+from tokenshard.formats import input_files
+from tokenshard.formats.input_files import JSON_LINES, ExtraColumns, without_nulls
+from tokenshard.formats.requests import GenerateRequest, as_request_id, has_input, parse_json
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tokenshard.api.errors import EngineError
+from tokenshard.api.validation import check_fields
 from tokenshard.cli import flags
 from tokenshard.cli.terminal import printable, stderr
-from tokenshard.schema.errors import EngineError
-from tokenshard.schema.fields import check_fields
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.throughput import ThroughputLog
 

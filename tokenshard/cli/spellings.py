@@ -11,9 +11,9 @@ from typing import Any
 import click
 import yaml
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.compat.options import TAKES_VALUE
-from tokenshard.schema import input_files
-from tokenshard.schema.errors import ConfigError
+from tokenshard.formats import input_files
 
 CONFIG_VERSION = 1
 _SHORT_FORMS = {

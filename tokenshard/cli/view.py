@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
 from tokenshard.cli.terminal import printable
-from tokenshard.schema.outputs import CompletionOutput, RequestOutput, Scores
 
 _SHOWN = 8  # The most alternatives, or ids of a mask, in a row. Files hold them all.
 _PIPE_WIDTH = 240

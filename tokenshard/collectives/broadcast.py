@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tokenshard.schema.errors import WeightUpdateError
-from tokenshard.schema.weight_transfer import WEIGHT_DTYPES, TransferContents, TransferInit
+from tokenshard.api.errors import WeightUpdateError
+from tokenshard.protocol.weight_transfer import WEIGHT_DTYPES, TransferContents, TransferInit
 
 _OFFER_KEY = "offer"  # empty once the sender is done, or has given up
 _POLL_SECONDS = 0.005

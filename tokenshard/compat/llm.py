@@ -9,16 +9,17 @@ from typing import Any
 import msgspec
 from tqdm.auto import tqdm
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError, InvalidRequestError
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.prompts import PromptLike
+from tokenshard.api.validation import check_fields
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import RequestOutput, as_in_vllm
 from tokenshard.driver.driver import Driver
-from tokenshard.driver.intake import encoding, overrides
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError, InvalidRequestError
-from tokenshard.schema.fields import check_fields
-from tokenshard.schema.params import SamplingParams
-from tokenshard.schema.prompts import PromptLike
+from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.startup import overrides
+from tokenshard.text import rendering
 
 logger = logging.getLogger(__name__)
 
@@ -97,10 +98,10 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "tools": tools,
         }
-        chats = [messages] if encoding.is_single(messages) else messages
-        parsed = (encoding.parse({"messages": chat} | options) for chat in chats)
+        chats = [messages] if rendering.is_single(messages) else messages
+        parsed = (rendering.parse({"messages": chat} | options) for chat in chats)
         parser = self.driver.config.tool_call_parser
-        rendered = [encoding.tokenize(chat, tokenizer, tool_call_parser=parser) for chat in parsed]
+        rendered = [rendering.tokenize(chat, tokenizer, tool_call_parser=parser) for chat in parsed]
         prompts = [{"token_ids": ids} for _, ids in rendered]
         results = self.generate(
             prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request

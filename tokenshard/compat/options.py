@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenshard.api.config import EngineConfig
 from tokenshard.compat.flag_table import TABLE, Passes, Refused, Works
-from tokenshard.schema.config import EngineConfig
 from tokenshard.server.config import ServerConfig
 
 _SETTINGS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}

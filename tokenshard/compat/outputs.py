@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from tokenshard.schema import outputs, reply_json
-from tokenshard.schema.params import SamplingParams
+from tokenshard.api import outputs
+from tokenshard.api.params import SamplingParams
+from tokenshard.formats import reply_json
 
 
 class Logprob(msgspec.Struct, gc=False):

@@ -13,9 +13,9 @@ from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.tokens import SampledRows
 from tokenshard.kernels.transfer import upload
-from tokenshard.schema.plan import Readout, RowKind, StepPlan
-from tokenshard.schema.reuse import LastResult
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import Readout, RowKind, StepPlan
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.utils import LastResult
 
 
 class AutoregressiveDecoder:

@@ -17,14 +17,14 @@ from tokenshard.kernels.interface import Layer
 from tokenshard.kernels.sampling import Filters
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
+from tokenshard.protocol.plan import RowKind
+from tokenshard.protocol.records import FEEDBACK, Source
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling import constraints, scores
 from tokenshard.sampling.constraints import GrammarMasks
 from tokenshard.sampling.rows import Rows
 from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.plan import RowKind
-from tokenshard.schema.records import FEEDBACK, Source
-from tokenshard.schema.workers import WorkerSetup
 
 
 class DenoisingSampler:

@@ -20,10 +20,10 @@ from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.context import Context
-from tokenshard.schema.diffusion import DenoisingOptions
-from tokenshard.schema.plan import RowKind, StepPlan
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, Status
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.diffusion import DenoisingOptions
+from tokenshard.protocol.plan import RowKind, StepPlan
+from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.protocol.setup import WorkerSetup
 
 _RANDOM = -1  # stands in the token table for a position that gets a new random id
 _NAT = 2**32  # Entropies are summed as integers in this unit, so that the order cannot matter.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.sampling import History
-from tokenshard.schema.plan import StepPlan
+from tokenshard.protocol.plan import StepPlan
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenshard.decoding.interface import Committed
 from tokenshard.kernels.interface import Batch
 from tokenshard.layers.embedding import LMHead
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.setup import WorkerSetup
 
 
 class _ModelDrafter:

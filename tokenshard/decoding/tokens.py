@@ -14,9 +14,9 @@ from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.tokens import TokenTable
 from tokenshard.kernels.transfer import upload
-from tokenshard.schema.plan import Chunk, Join, StepPlan
-from tokenshard.schema.reuse import LastResult
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import Chunk, Join, StepPlan
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.utils import LastResult
 
 
 class SlotTokens:

@@ -6,18 +6,18 @@ import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import RequestOutput
+from tokenshard.api.prompts import PromptLike
+from tokenshard.api.stats import EngineStats
+from tokenshard.driver.admission import ParamsLike
 from tokenshard.driver.control.updates import WeightSource
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.executors.placement import Placement
-from tokenshard.driver.intake.admission import ParamsLike
-from tokenshard.driver.intake.encoding import is_single
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.outputs import RequestOutput
-from tokenshard.schema.prompts import PromptLike
-from tokenshard.schema.stats import EngineStats
-from tokenshard.schema.workers import WorkerInfo
+from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.executors.placement import Placement
+from tokenshard.protocol.setup import WorkerInfo
+from tokenshard.text.rendering import is_single
 
 
 class Driver:

@@ -8,27 +8,27 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError, EngineError, WorkerError
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import EngineStats, ReplicaStatus, total
+from tokenshard.driver.admission import Admission
 from tokenshard.driver.control import arguments
 from tokenshard.driver.control.inbox import HEALTH_INTERVAL, POLL_INTERVAL, Inbox, Watchdog
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.updates import Updates
 from tokenshard.driver.control.worker_group import WorkerGroup
-from tokenshard.driver.executors import start_executor
-from tokenshard.driver.executors.placement import Placement
-from tokenshard.driver.intake.admission import Admission
-from tokenshard.driver.intake.settings import ServedModel, prepare
 from tokenshard.driver.openmp import disband_team
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.host import reserve_replicas
 from tokenshard.driver.replicas.pool import ReplicaPool
 from tokenshard.driver.replicas.single import SingleReplica
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError, EngineError, WorkerError
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.stats import EngineStats, ReplicaStatus, total
-from tokenshard.schema.workers import WorkerInfo
+from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.startup.settings import ServedModel, prepare
+from tokenshard.executors import start_executor
+from tokenshard.executors.placement import Placement
+from tokenshard.protocol.setup import WorkerInfo
 
 logger = logging.getLogger(__name__)
 

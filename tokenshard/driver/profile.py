@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.timing import Timing
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.protocol.timing import Timing
 
 _START = b'[\n{"ph":"M"'
 

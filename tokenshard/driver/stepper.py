@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
+from tokenshard.api.errors import WorkerError
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import EngineStats
 from tokenshard.driver.control.open_requests import OpenRequests
-from tokenshard.driver.executors.base import Executor
 from tokenshard.driver.profile import Stages
-from tokenshard.driver.results.request import Request
-from tokenshard.driver.scheduling.delivery import deliver
-from tokenshard.driver.scheduling.scheduler import Scheduler
-from tokenshard.driver.scheduling.step import Step
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.grammars import Vocabulary
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.plan import StepResult
-from tokenshard.schema.stats import EngineStats
-from tokenshard.schema.timing import Stopwatch
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.driver.requests.request import Request
+from tokenshard.executors.base import Executor
+from tokenshard.protocol.grammars import Vocabulary
+from tokenshard.protocol.plan import StepResult
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.timing import Stopwatch
+from tokenshard.scheduler.delivery import deliver
+from tokenshard.scheduler.scheduler import Scheduler
+from tokenshard.scheduler.step import Step
 from tokenshard.workers.maintenance import Maintenance
 
 _GRAMMAR_WAIT = 0.005  # seconds that an engine with nothing to run waits for a grammar at a time

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
-    from tokenshard.driver.results.handle import RequestHandle
-    from tokenshard.driver.results.request import Request
+    from tokenshard.driver.requests.handle import RequestHandle
+    from tokenshard.driver.requests.request import Request
 
 T = TypeVar("T")
 

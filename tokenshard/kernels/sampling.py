@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tokenshard.schema.records import RowFormat
+from tokenshard.protocol.records import RowFormat
 
 MASS_BITS = 40
 """A token's mass is the integer `round(exp(gap) * 2**MASS_BITS)`, where

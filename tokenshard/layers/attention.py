@@ -8,8 +8,8 @@ from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, projection
 from tokenshard.layers.state import Field
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.states import Paged
+from tokenshard.protocol.states import Paged
+from tokenshard.utils import cdiv
 
 
 def own_heads(context: Context, heads: int, shared: int, dim: int) -> tuple[Heads, slice, slice]:

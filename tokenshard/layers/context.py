@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import gather_columns, span, split
 from tokenshard.collectives.group import Group
 from tokenshard.kernels.interface import Canvases, Kernels
 from tokenshard.layers.state import StatePool
-from tokenshard.schema.config import Numerics
 from tokenshard.weights.parameters import Parameter, TensorSlice, Vector
 
 P = TypeVar("P", bound=Parameter)

@@ -5,12 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import PlainRMSNorm
-from tokenshard.schema.errors import ConfigError
 from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
 
 

@@ -11,13 +11,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Numerics, Positive
 from tokenshard.collectives.columns import gather_columns
 from tokenshard.kernels.interface import GroupedLinear, SigmoidRouter
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ColumnParallelLinear, matrix
-from tokenshard.schema.config import Numerics, Positive
-from tokenshard.schema.model import Routing
+from tokenshard.protocol.model import Routing
 from tokenshard.weights.parameters import Matrix, TensorSlice
 
 

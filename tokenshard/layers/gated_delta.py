@@ -11,7 +11,7 @@ from tokenshard.layers.attention import own_heads
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import RowParallelLinear, matrix
 from tokenshard.layers.state import Field
-from tokenshard.schema.states import PerSequence
+from tokenshard.protocol.states import PerSequence
 from tokenshard.weights.parameters import TensorSlice, Vector
 
 

@@ -16,6 +16,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Positive
 from tokenshard.collectives.columns import gather_columns, scatter_columns
 from tokenshard.collectives.subgroup import Subgroup
 from tokenshard.kernels.interface import Batch, Kernels
@@ -24,7 +25,6 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.experts import replicated_logits
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection
 from tokenshard.layers.state import Field
-from tokenshard.schema.config import Positive
 from tokenshard.weights.head_matrices import HeadMatrices
 from tokenshard.weights.parameters import Matrix, TensorSlice
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import span
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.vendor import VendorLinear
-from tokenshard.schema.config import Numerics
 from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
 
 

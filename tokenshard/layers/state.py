@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.transfer import upload
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.states import Paged, StateSpec
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.states import Paged, StateSpec
+from tokenshard.utils import cdiv
 
 
 class Field(NamedTuple):

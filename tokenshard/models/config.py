@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from tokenshard.api.config import DType
 from tokenshard.layers.rotary import Llama3Scaling, Rope
-from tokenshard.schema.config import DType
-from tokenshard.schema.model import ModelSpec, Routing
+from tokenshard.protocol.model import ModelSpec, Routing
 
 # Keys that change the maths in some engine or in a checkpoint's own code, with the value at which
 # each changes nothing. transformers keeps them without a word even where its model ignores them.

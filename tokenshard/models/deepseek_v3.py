@@ -5,7 +5,7 @@ from typing import Any
 from tokenshard.models import config as configs
 from tokenshard.models import glm_moe_dsa
 from tokenshard.models.interface import Family
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 
 def _parse(config: Any) -> ModelSpec:

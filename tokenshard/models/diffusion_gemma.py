@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import Positive
 from tokenshard.kernels.interface import Batch, HeadNorm, Layer
 from tokenshard.layers.activation import Scale
 from tokenshard.layers.attention import PagedAttention, QKVParallelLinear
@@ -24,9 +25,8 @@ from tokenshard.layers.norm import PlainRMSNorm, RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
 from tokenshard.models import config as configs
 from tokenshard.models.interface import Family
-from tokenshard.schema.config import Positive
-from tokenshard.schema.model import ModelSpec
-from tokenshard.schema.states import Paged
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.states import Paged
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

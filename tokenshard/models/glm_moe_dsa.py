@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from torch import Tensor
 
+from tokenshard.api.config import Positive
 from tokenshard.kernels.interface import Batch, Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import Embedding, LMHead
@@ -27,9 +28,8 @@ from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
 from tokenshard.models import config as configs
 from tokenshard.models.interface import Family
-from tokenshard.schema.config import Positive
-from tokenshard.schema.model import ModelSpec
-from tokenshard.schema.states import Paged
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.states import Paged
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Published configs state these, and transformers ignores them. No other value has maths here.

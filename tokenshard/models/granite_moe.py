@@ -11,7 +11,7 @@ from tokenshard.layers.experts import MixtureOfExperts
 from tokenshard.models import config as configs
 from tokenshard.models import llama
 from tokenshard.models.interface import Family
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 AboveZero = Annotated[float, msgspec.Meta(gt=0)]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenshard.kernels.interface import Batch, Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 
 class Model(Protocol):

@@ -5,7 +5,7 @@ from typing import Any
 from tokenshard.models import llama
 from tokenshard.models.config import layer_windows
 from tokenshard.models.interface import Family
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 
 def _parse(config: Any) -> ModelSpec:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from tokenshard.api.config import Positive
 from tokenshard.kernels.interface import Batch, HeadNorm, Layer
 from tokenshard.layers.activation import SigmoidAndMul
 from tokenshard.layers.attention import GatedQKVParallelLinear, PagedAttention
@@ -23,9 +24,8 @@ from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
 from tokenshard.models import config as configs
 from tokenshard.models.interface import Family
-from tokenshard.schema.config import Positive
-from tokenshard.schema.model import ModelSpec
-from tokenshard.schema.states import Paged, PerSequence, StateSpec
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.states import Paged, PerSequence, StateSpec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FULL, _LINEAR = "full_attention", "linear_attention"

@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
+from tokenshard.api.config import Positive
 from tokenshard.kernels.interface import Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts
 from tokenshard.models import config as configs
 from tokenshard.models import llama
 from tokenshard.models.interface import Family
-from tokenshard.schema.config import Positive
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 
 class Qwen3MoeDetails(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,11 +10,11 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.params import SamplingParams
 from tokenshard.sampling.rows import Rows
 from tokenshard.sampling.settings import Rules
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.params import SamplingParams
 
 
 class LogitsProcessor:

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenshard.kernels.sampling import BITMAP_WORD
-from tokenshard.schema.grammars import Vocabulary
+from tokenshard.protocol.grammars import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the whole output.
 # By default, llguidance allows only the tokenizer's own spelling of text that the grammar forces.

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
+from tokenshard.protocol.plan import RowKind
+from tokenshard.protocol.records import RowFormat
 from tokenshard.sampling.settings import Rules
-from tokenshard.schema.plan import RowKind
-from tokenshard.schema.records import RowFormat
 
 _BATCH_ENTRIES = 2**16  # of rows' tables that are laid end to end at once
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from tokenshard.kernels.interface import Kernels
 from tokenshard.kernels.sampling import BITMAP_WORD, Draw, FusedSampler
 from tokenshard.kernels.transfer import upload
+from tokenshard.protocol.plan import RowKind
+from tokenshard.protocol.records import RowFormat, Source, Status
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling import constraints, scores
 from tokenshard.sampling.constraints import GrammarMasks
 from tokenshard.sampling.extensions import Extensions
 from tokenshard.sampling.rows import Rows
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.plan import RowKind
-from tokenshard.schema.records import RowFormat, Source, Status
-from tokenshard.schema.workers import WorkerSetup
 
 Restore = Callable[[], object]
 

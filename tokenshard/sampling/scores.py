@@ -9,8 +9,8 @@ from torch import Tensor
 from tokenshard.kernels.interface import Kernels
 from tokenshard.kernels.sampling import Draw, Ranking
 from tokenshard.kernels.transfer import upload
+from tokenshard.protocol.records import RowFormat, Status, first_prompt_row
 from tokenshard.sampling.rows import Rows
-from tokenshard.schema.records import RowFormat, Status, first_prompt_row
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 

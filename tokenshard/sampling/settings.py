@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tokenshard.kernels.sampling import Filters, Penalties, SamplerTables
 from tokenshard.kernels.transfer import upload
-from tokenshard.schema.plan import Join, RowKind, SequenceSettings
-from tokenshard.schema.records import RowFormat, output_format, prompt_format
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import Join, RowKind, SequenceSettings
+from tokenshard.protocol.records import RowFormat, output_format, prompt_format
+from tokenshard.protocol.setup import WorkerSetup
 
 
 class Rules:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenshard.schema.replies import Failure
+from tokenshard.formats.replies import Failure
 from tokenshard.server.errors import FAILURE
 
 logger = logging.getLogger(__name__)

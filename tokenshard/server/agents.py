@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tokenshard.agents import formats
-from tokenshard.agents.calls import Tools, dumps
-from tokenshard.agents.grammar import reply_grammar
-from tokenshard.agents.parser import ReplyForm, ReplyParser
-from tokenshard.driver.intake.grammars import FIELD, to_lark
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.driver.intake.tools import arguments_schema
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.outputs import CompletionOutput, FinishReason
-from tokenshard.schema.params import SamplingParams
-from tokenshard.schema.prompts import Prompt
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import CompletionOutput, FinishReason
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.prompts import Prompt
+from tokenshard.api.validation import checked
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.text.grammars import FIELD, to_lark
+from tokenshard.text.tools import formats
+from tokenshard.text.tools.calls import Tools, dumps
+from tokenshard.text.tools.definitions import arguments_schema
+from tokenshard.text.tools.grammar import reply_grammar
+from tokenshard.text.tools.parser import ReplyForm, ReplyParser
 
 
 @dataclass(frozen=True)

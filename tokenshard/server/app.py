@@ -6,10 +6,10 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.validation import check_fields
 from tokenshard.driver.driver import Driver
 from tokenshard.driver.engine import Engine
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.fields import check_fields
 from tokenshard.server import errors
 from tokenshard.server.access_log import logged
 from tokenshard.server.calls import Backend

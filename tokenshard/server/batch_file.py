@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 from starlette.types import Message
 
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.validation import checked
 from tokenshard.driver.engine import Engine
-from tokenshard.schema.bodies import parse_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.input_files import ExtraColumns
+from tokenshard.formats.input_files import ExtraColumns
+from tokenshard.formats.requests import parse_json
 from tokenshard.server.app import build_app
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import as_http_error

@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar
 import msgspec
 from starlette.requests import Request
 
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.validation import checked
 from tokenshard.driver.engine import Engine
-from tokenshard.schema.bodies import parse_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.piecewise import Piece, json_pieces
-from tokenshard.schema.weight_transfer import TransferInit
+from tokenshard.formats.piecewise import Piece, json_pieces
+from tokenshard.formats.requests import parse_json
+from tokenshard.protocol.weight_transfer import TransferInit
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import HttpError
 from tokenshard.server.metrics import Metrics

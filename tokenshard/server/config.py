@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenshard.schema.fields import doc
+from tokenshard.api.validation import doc
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenshard.schema.piecewise import CHUNK_BYTES, chunks
+from tokenshard.formats.piecewise import CHUNK_BYTES, chunks
 from tokenshard.server.calls import Backend, Call, Reply, Stream
 from tokenshard.server.errors import HttpError
 from tokenshard.server.pending import Place

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenshard.schema.errors import EngineError, InvalidRequestError, TokenshardError
-from tokenshard.schema.replies import Failure
+from tokenshard.api.errors import EngineError, InvalidRequestError, TokenshardError
+from tokenshard.formats.replies import Failure
 
 FAILURE = "tokenshard.failure"  # The key of the ASGI scope where the access log finds the cause.
 _LONGEST_TEXT = 2000  # a message may quote a body, which may have megabytes

@@ -14,15 +14,15 @@ from typing import Any, Self
 
 import msgspec
 
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.driver.results.reader import empty_output
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.errors import InvalidRequestError, TokenshardError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.outputs import CompletionOutput, RequestOutput
-from tokenshard.schema.params import RequestOutputKind, SamplingParams
-from tokenshard.schema.piecewise import Piece, json_pieces
-from tokenshard.schema.replies import Failure, PromptTokensDetails, Usage
+from tokenshard.api.errors import InvalidRequestError, TokenshardError
+from tokenshard.api.outputs import CompletionOutput, RequestOutput
+from tokenshard.api.params import RequestOutputKind, SamplingParams
+from tokenshard.api.validation import checked
+from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.requests.reader import empty_output
+from tokenshard.driver.requests.request import Request
+from tokenshard.formats.piecewise import Piece, json_pieces
+from tokenshard.formats.replies import Failure, PromptTokensDetails, Usage
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.errors import FAILURE, HttpError, as_http_error
 

@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.stats import ReplicaStatus
+from tokenshard.driver.requests.request import Request
 from tokenshard.server.pending import Pending
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]

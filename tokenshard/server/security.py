@@ -5,7 +5,7 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import HttpError
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import HttpError
 from tokenshard.server.security import check_access

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from tokenshard.schema.stats import EngineStats
+from tokenshard.api.stats import EngineStats
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from tokenshard.driver.intake.tokenizer import Tokenizer
+from tokenshard.text.tokenizer import Tokenizer
 
 
 class NamedToken(NamedTuple):

@@ -1,7 +1,7 @@
 """For the trainer's side of RL (docs/rl.md) and of distillation (docs/quantisation.md)."""
 
 from tokenshard.training.rollouts import Rollouts, masked_logprobs, pad_rollouts
-from tokenshard.training.routes import follow_routes
+from tokenshard.training.routed_experts import follow_routes
 from tokenshard.training.sender import WeightSender
 from tokenshard.training.teacher import TeacherScores, read_teacher_scores
 

@@ -7,7 +7,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from tokenshard.schema.errors import ConfigError, EngineError, InvalidRequestError
+from tokenshard.api.errors import ConfigError, EngineError, InvalidRequestError
 
 GENERATE = "/inference/v1/generate"
 MAX_CONNECTIONS = 512

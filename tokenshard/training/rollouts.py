@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.schema.outputs import RequestOutput
+from tokenshard.api.outputs import RequestOutput
 
 IntArray = Tensor | np.ndarray | Sequence[int]
 

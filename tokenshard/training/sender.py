@@ -11,10 +11,10 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tokenshard.api.errors import TokenshardError, WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.collectives.torch_group import Rendezvous
-from tokenshard.schema.errors import TokenshardError, WeightUpdateError
-from tokenshard.schema.weight_transfer import (
+from tokenshard.protocol.weight_transfer import (
     WEIGHT_DTYPES,
     TransferContents,
     TransferInit,

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tokenshard.api.errors import CaptureError
 from tokenshard.capture.reader import Capture
-from tokenshard.schema.errors import CaptureError
 
 
 @dataclass(frozen=True)

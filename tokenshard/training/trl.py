@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 
 import torch
 
+from tokenshard.api.codec import decode
+from tokenshard.api.errors import ConfigError, EngineError, TokenshardError, WeightUpdateError
+from tokenshard.api.outputs import FinishReason, Scores
+from tokenshard.api.params import LogprobsMode
 from tokenshard.collectives.broadcast import address_towards
-from tokenshard.schema.codec import decode
-from tokenshard.schema.errors import ConfigError, EngineError, TokenshardError, WeightUpdateError
-from tokenshard.schema.outputs import FinishReason, Scores
-from tokenshard.schema.params import LogprobsMode
-from tokenshard.schema.replies import GenerateReply
+from tokenshard.formats.replies import GenerateReply
 from tokenshard.training.remote import GENERATE, MAX_CONNECTIONS, RemoteServer
 from tokenshard.training.sender import TensorMetadata, WeightSender
 

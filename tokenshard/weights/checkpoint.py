@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.quantised import Weight, as_floats
-from tokenshard.schema.errors import ConfigError
 from tokenshard.weights.dummy import DUMMY, dummy_slice
 from tokenshard.weights.experts import unstack
 from tokenshard.weights.folder import (

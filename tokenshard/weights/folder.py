@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.quantisation import Schemes, schemes_of
+from tokenshard.api.errors import ConfigError
+from tokenshard.weights.schemes import Schemes, schemes_of
 from tokenshard.weights.stored import open_tensors
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

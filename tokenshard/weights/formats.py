@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.quantised import Weight
-from tokenshard.schema.quantisation import Schemes
 from tokenshard.weights.quantised import FLOAT_TYPES, Quantised, Tensors, block_of
+from tokenshard.weights.schemes import Schemes
 from tokenshard.weights.stored import StoredTensor
 
 SUFFIXES = (

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenshard.schema.errors import WeightUpdateError
-from tokenshard.schema.weight_transfer import WEIGHT_DTYPES, HostTensor
+from tokenshard.api.errors import WeightUpdateError
+from tokenshard.protocol.weight_transfer import WEIGHT_DTYPES, HostTensor
 
 
 def to_host(name: str, tensor: Any) -> HostTensor:

@@ -6,7 +6,7 @@ Loading and every kind of weight update come through here, so they accept the sa
 import re
 from collections.abc import Callable
 
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 Rename = Callable[[str], str | None]
 

@@ -18,8 +18,8 @@ from tokenshard.kernels.quantised import (
     pack_nibbles,
     unpack_nibbles,
 )
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.quantisation import Scheme
+from tokenshard.utils import cdiv
+from tokenshard.weights.schemes import Scheme
 from tokenshard.weights.stored import StoredTensor
 
 Tensors = Mapping[str, StoredTensor]

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tokenshard.api.errors import WeightUpdateError
+from tokenshard.api.validation import suggestion
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
-from tokenshard.schema.errors import WeightUpdateError
-from tokenshard.schema.fields import suggestion
 from tokenshard.weights import experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name

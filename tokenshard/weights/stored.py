@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenshard.schema.errors import ConfigError
+from tokenshard.api.errors import ConfigError
 
 
 class StoredTensor:

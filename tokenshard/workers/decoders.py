@@ -12,9 +12,9 @@ from tokenshard.decoding.interface import Decoder, Drafter
 from tokenshard.kernels.interface import Canvases
 from tokenshard.layers.context import Context
 from tokenshard.models.interface import DiffusionModel, Model
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.workers import WorkerSetup
 
 RowSampler = Callable[..., Iterator[Sampled | Packed]]
 """It is called as a `BatchSampler` is."""

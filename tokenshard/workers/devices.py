@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from tokenshard.api.config import Device, DType, EngineConfig
+from tokenshard.api.errors import ConfigError
 from tokenshard.kernels import has_bfloat16_instructions
-from tokenshard.schema.config import Device, DType, EngineConfig
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec
 
 logger = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
+from tokenshard.api.speculation import Method, SpeculativeConfig
 from tokenshard.decoding.interface import Drafter
 from tokenshard.decoding.model_drafters import DraftModel, MTPDrafter
 from tokenshard.decoding.ngram import NgramDrafter
 from tokenshard.layers.context import Context
 from tokenshard.models import FAMILIES
 from tokenshard.models.interface import Model
-from tokenshard.schema.speculation import Method, SpeculativeConfig
-from tokenshard.schema.workers import DRAFT_POOL, WorkerSetup
+from tokenshard.protocol.setup import DRAFT_POOL, WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.names import draft_layer_names, model_names
 from tokenshard.weights.store import Weights

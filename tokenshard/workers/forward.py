@@ -16,11 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenshard.api.speculation import Method
 from tokenshard.kernels.interface import Batch, Replay, Work
 from tokenshard.layers.context import Context
-from tokenshard.schema.plan import Readout
-from tokenshard.schema.speculation import Method
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import Readout
+from tokenshard.protocol.setup import WorkerSetup
 
 # A larger step computes for so long that Python's share of it is negligible.
 MAX_RECORDED_ROWS, MAX_GRAPH_ROWS = 2048, 512

@@ -18,11 +18,11 @@ from tokenshard.collectives.owners import ItemRows
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.kernels.transfer import Download, upload
+from tokenshard.protocol.grammars import GrammarUpdate, Vocabulary
+from tokenshard.protocol.plan import RowKind, StepPlan
 from tokenshard.sampling.constraints import GrammarMasks
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.grammars import GrammarUpdate, Vocabulary
-from tokenshard.schema.plan import RowKind, StepPlan
+from tokenshard.utils import cdiv
 
 if TYPE_CHECKING:
     from tokenshard.sampling.matching import Compiler, Matcher

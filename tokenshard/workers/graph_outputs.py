@@ -19,11 +19,11 @@ from torch import Tensor
 
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
+from tokenshard.protocol.plan import RowKind
+from tokenshard.protocol.records import RowFormat
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import Rules
-from tokenshard.schema.plan import RowKind
-from tokenshard.schema.records import RowFormat
 
 
 class GraphOutputs:

@@ -7,11 +7,11 @@ from typing import ParamSpec
 
 import torch
 
+from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.kernels.quantised import QuantisedWeight
-from tokenshard.schema.errors import ConfigError, WeightUpdateError
-from tokenshard.schema.grammars import GrammarUpdate
-from tokenshard.schema.weight_transfer import HostTensor, TransferContents, WeightBroadcast
+from tokenshard.protocol.grammars import GrammarUpdate
+from tokenshard.protocol.weight_transfer import HostTensor, TransferContents, WeightBroadcast
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.host_tensors import from_host, to_host
 from tokenshard.weights.parameters import TensorSlice

@@ -16,11 +16,11 @@ from tokenshard.decoding.interface import Decoder
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.embedding import LMHead
+from tokenshard.protocol.plan import RowKind, StepPlan
+from tokenshard.protocol.records import FEEDBACK, WORD_BYTES
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.plan import RowKind, StepPlan
-from tokenshard.schema.records import FEEDBACK, WORD_BYTES
 
 TILE_ROWS = 256  # of whole logits rows on a rank at once, which bounds the memory of long prompts
 

@@ -19,11 +19,11 @@ from tokenshard.decoding.interface import Decoder
 from tokenshard.kernels.interface import Capture, Replay
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
+from tokenshard.protocol.plan import RowKind, StepPlan
+from tokenshard.protocol.records import RowFormat
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling.settings import Rules, SlotSettings
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.plan import RowKind, StepPlan
-from tokenshard.schema.records import RowFormat
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.utils import cdiv
 from tokenshard.workers.decoders import RowSampler
 from tokenshard.workers.forward import Forward, PaddedRows
 from tokenshard.workers.graph_outputs import GraphOutputs

@@ -8,9 +8,9 @@ import torch
 
 from tokenshard.kernels.transfer import upload
 from tokenshard.layers.state import StatePool
-from tokenshard.schema.plan import BlockCopy, BlockGrant
-from tokenshard.schema.states import pool_sizes
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import BlockCopy, BlockGrant
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.states import pool_sizes
 
 
 class States:

@@ -2,11 +2,11 @@
 
 import msgspec
 
+from tokenshard.api.params import LogprobsMode, SamplingParams
 from tokenshard.collectives.columns import span, split
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.params import LogprobsMode, SamplingParams
-from tokenshard.schema.plan import Chunk, Join, Readout, RowKind, SequenceSettings, StepPlan
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.plan import Chunk, Join, Readout, RowKind, SequenceSettings, StepPlan
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.utils import cdiv
 
 _EVERY_KERNEL = SamplingParams(
     seed=0,

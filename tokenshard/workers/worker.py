@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.collectives.group import Group
 from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import Download
 from tokenshard.layers.context import Context
 from tokenshard.models import FAMILIES
+from tokenshard.protocol.plan import StepPlan, StepResult
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.timing import Stopwatch, Timing
 from tokenshard.sampling.settings import SlotSettings
-from tokenshard.schema.errors import ConfigError
-from tokenshard.schema.plan import StepPlan, StepResult
-from tokenshard.schema.timing import Stopwatch, Timing
-from tokenshard.schema.workers import WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.names import model_names
 from tokenshard.weights.store import Weights
@@ -28,7 +28,7 @@ from tokenshard.workers.forward import Forward
 from tokenshard.workers.grammars import Grammars, StepGrammars
 from tokenshard.workers.maintenance import Maintenance
 from tokenshard.workers.readouts import Probe, Readouts, Records, Tile, pack
-from tokenshard.workers.routes import download_routes, route_buffer
+from tokenshard.workers.routed_experts import download_routes, route_buffer
 from tokenshard.workers.sampling_graphs import SamplingGraphs
 from tokenshard.workers.states import States
 from tokenshard.workers.warmup import heaviest_plans, warmup_plans

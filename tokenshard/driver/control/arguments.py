@@ -4,8 +4,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.driver.requests.handle import RequestHandle
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import EngineError, WorkerError
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import EngineError, WorkerError
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokenshard.driver.control.saved_weights import CheckpointFiles
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.weight_transfer import Memory, WeightBroadcast
+from tokenshard.driver.requests.request import Request
+from tokenshard.protocol.weight_transfer import Memory, WeightBroadcast
 
 
 class Scheduling(Protocol):

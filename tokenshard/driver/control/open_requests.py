@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Collection, Iterable
 
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import FinishReason
 from tokenshard.driver.control.interfaces import Scheduling
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.outputs import FinishReason
+from tokenshard.driver.requests.request import Request
 
 
 class OpenRequests:

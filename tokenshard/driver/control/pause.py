@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import EngineError, InvalidRequestError
+from tokenshard.api.outputs import FinishReason
 from tokenshard.driver.control.arguments import listed, one_of
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.interfaces import Scheduling, Workers
 from tokenshard.driver.control.open_requests import OpenRequests
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.errors import EngineError, InvalidRequestError
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.weight_transfer import Memory
+from tokenshard.protocol.weight_transfer import Memory
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import time
 
-from tokenshard.schema.errors import EngineError, WorkerError
+from tokenshard.api.errors import EngineError, WorkerError
 
 # Workers that last for either of these have shown that the failures before were no pattern.
 FORGIVE_AFTER_STEPS = 200

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenshard.driver.results.handle import RequestHandle
-from tokenshard.schema.errors import WeightUpdateError
-from tokenshard.schema.weight_transfer import HostTensor
+from tokenshard.api.errors import WeightUpdateError
+from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.protocol.weight_transfer import HostTensor
 from tokenshard.weights.host_tensors import to_host
 
 _BUCKET_BYTES = 256 * 2**20  # of tensors on their way at once

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError
 from tokenshard.driver.control.arguments import shown
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.interfaces import Workers
@@ -17,10 +18,9 @@ from tokenshard.driver.control.open_requests import OpenRequests
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.saved_weights import CheckpointFiles
 from tokenshard.driver.control.tensors import buckets
-from tokenshard.driver.intake.config_changes import check_same_model
-from tokenshard.schema.errors import ConfigError, EngineError, WeightUpdateError
-from tokenshard.schema.weight_transfer import WeightBroadcast
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.driver.startup.config_changes import check_same_model
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.weight_transfer import WeightBroadcast
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.folder import check_newest
 from tokenshard.workers.maintenance import Maintenance

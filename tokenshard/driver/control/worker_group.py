@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from tokenshard.api.config import DType, EngineConfig, Numerics
+from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
 from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
-from tokenshard.driver.executors.base import Executor
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.config import DType, EngineConfig, Numerics
-from tokenshard.schema.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
-from tokenshard.schema.weight_transfer import Memory, TransferInit, WeightBroadcast
-from tokenshard.schema.workers import WorkerInfo, WorkerSetup
+from tokenshard.executors.base import Executor
+from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
+from tokenshard.protocol.weight_transfer import Memory, TransferInit, WeightBroadcast
+from tokenshard.utils import cdiv
 from tokenshard.workers.maintenance import Maintenance
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 
+from tokenshard.api.errors import WorkerError
 from tokenshard.driver.control.restarts import RestartBudget
 from tokenshard.driver.control.worker_group import WorkerGroup
-from tokenshard.schema.errors import WorkerError
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from collections.abc import Collection
 
 import msgspec
 
-from tokenshard.driver.intake.settings import ServedModel
-from tokenshard.driver.results.choice import Choice
-from tokenshard.driver.results.request import Request
-from tokenshard.driver.results.routes import NewRoutes
-from tokenshard.driver.results.row_log import NewRows
-from tokenshard.schema.codec import decode, encode
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.plan import SequenceSettings
+from tokenshard.api.codec import decode, encode
+from tokenshard.api.outputs import FinishReason
+from tokenshard.driver.requests.choice import Choice
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.requests.routed_experts import NewRoutes
+from tokenshard.driver.requests.row_log import NewRows
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.plan import SequenceSettings
 
 # Of each choice that nobody streams. If the scheduler process dies, they are generated again.
 _TOKENS_PER_NEWS = 64

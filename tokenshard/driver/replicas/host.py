@@ -3,12 +3,12 @@
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from tokenshard.driver.executors.base import Executor
-from tokenshard.driver.executors.placement import Placement
-from tokenshard.driver.intake.settings import ServedModel
+from tokenshard.api.config import EngineConfig
 from tokenshard.driver.replicas.scheduler_loop import Command
-from tokenshard.schema.config import EngineConfig
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.executors.base import Executor
+from tokenshard.executors.placement import Placement
+from tokenshard.protocol.setup import WorkerSetup
 
 
 class SchedulerProcess(Protocol):
@@ -47,6 +47,6 @@ class ReplicaHost(Protocol):
 
 
 def reserve_replicas(config: EngineConfig, placement: Placement | None) -> ReplicaHost:
-    from tokenshard.driver.executors.ray.replicas import RayHost  # One replica may not need Ray.
+    from tokenshard.executors.ray.replicas import RayHost  # One replica may not need Ray.
 
     return RayHost(config, placement or Placement())

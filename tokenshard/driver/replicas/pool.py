@@ -14,20 +14,20 @@ from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, ThreadPoolExecu
 
 import msgspec
 
+from tokenshard.api.errors import EngineError, WorkerError
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.control.inbox import POLL_INTERVAL
 from tokenshard.driver.control.open_requests import OpenRequests
 from tokenshard.driver.control.worker_group import check_platforms
-from tokenshard.driver.intake.settings import ServedModel
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.host import ReplicaHost
 from tokenshard.driver.replicas.remote import RemoteReplica, State
 from tokenshard.driver.replicas.router import Router
 from tokenshard.driver.replicas.worker_groups import WorkerGroups
-from tokenshard.driver.results.request import Request
-from tokenshard.driver.scheduling.states import StateManager
-from tokenshard.schema.errors import EngineError, WorkerError
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.stats import ReplicaStatus
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.scheduler.cache.manager import StateManager
 
 logger = logging.getLogger(__name__)
 

@@ -12,18 +12,18 @@ from concurrent.futures import Future
 
 import msgspec
 
+from tokenshard.api.errors import ConfigError, EngineError, WorkerError
+from tokenshard.api.stats import EngineStats, ReplicaStatus, counters, total
 from tokenshard.driver.control.inbox import GRACE
 from tokenshard.driver.control.saved_weights import SavedWeights
 from tokenshard.driver.control.worker_group import WorkerGroup
-from tokenshard.driver.intake.settings import ServedModel
 from tokenshard.driver.replicas.base import Replica
 from tokenshard.driver.replicas.copies import Snapshot
 from tokenshard.driver.replicas.host import ReplicaHost
 from tokenshard.driver.replicas.link import SchedulerLink
 from tokenshard.driver.replicas.scheduler_loop import Report, SchedulerLoop
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.errors import ConfigError, EngineError, WorkerError
-from tokenshard.schema.stats import EngineStats, ReplicaStatus, counters, total
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.startup.settings import ServedModel
 
 logger = logging.getLogger(__name__)
 

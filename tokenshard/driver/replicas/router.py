@@ -9,8 +9,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from tokenshard.driver.results.request import Request
-from tokenshard.schema.config import EngineConfig
+from tokenshard.api.config import EngineConfig
+from tokenshard.driver.requests.request import Request
 
 # A replica may be this many sequences busier than the idlest, plus a quarter of that one's load,
 # and still get the next sample of a prompt or the next turn of a conversation.

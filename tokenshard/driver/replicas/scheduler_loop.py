@@ -15,17 +15,17 @@ from typing import Any
 
 import msgspec
 
+from tokenshard.api.errors import WorkerError
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import EngineStats
 from tokenshard.driver.control.inbox import HEALTH_INTERVAL
-from tokenshard.driver.executors.base import Executor
-from tokenshard.driver.intake.grammars import GrammarChecker
-from tokenshard.driver.intake.settings import ServedModel
 from tokenshard.driver.profile import Stages
 from tokenshard.driver.replicas.copies import Copy, News, Snapshot
-from tokenshard.driver.results.request import Request
+from tokenshard.driver.requests.request import Request
+from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.driver.stepper import Stepper
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.stats import EngineStats
+from tokenshard.executors.base import Executor
+from tokenshard.text.grammars import GrammarChecker
 
 REPORT_INTERVAL = 0.25  # seconds after which a report is sent for its statistics alone
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 import msgspec
 
+from tokenshard.api.errors import WorkerError
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.control.inbox import HEALTH_INTERVAL, Watchdog
 from tokenshard.driver.control.worker_group import WorkerGroup
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.base import Replica
-from tokenshard.driver.results.request import Request
+from tokenshard.driver.requests.request import Request
 from tokenshard.driver.stepper import Stepper
-from tokenshard.schema.errors import WorkerError
-from tokenshard.schema.grammars import Vocabulary
-from tokenshard.schema.outputs import FinishReason
-from tokenshard.schema.stats import ReplicaStatus
-from tokenshard.schema.workers import WorkerSetup
+from tokenshard.protocol.grammars import Vocabulary
+from tokenshard.protocol.setup import WorkerSetup
 
 
 class SingleReplica(Replica):

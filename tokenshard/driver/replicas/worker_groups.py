@@ -7,14 +7,14 @@ by side. A replica that fails in it is rebuilt, and the others are left as they 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+from tokenshard.api.errors import EngineError, WeightUpdateError, WorkerError
 from tokenshard.collectives import broadcast
 from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.driver.control.worker_group import WorkerGroup, check_room
 from tokenshard.driver.replicas.host import ReplicaHost
 from tokenshard.driver.replicas.remote import RemoteReplica, State
-from tokenshard.schema.errors import EngineError, WeightUpdateError, WorkerError
-from tokenshard.schema.weight_transfer import Memory, WeightBroadcast
-from tokenshard.schema.workers import WorkerInfo
+from tokenshard.protocol.setup import WorkerInfo
+from tokenshard.protocol.weight_transfer import Memory, WeightBroadcast
 
 Errors = dict[RemoteReplica, BaseException]
 

@@ -12,7 +12,7 @@ from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
 from tokenshard.kernels.sampling import BITMAP_WORD, Draw, Filters
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:

@@ -18,8 +18,8 @@ from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import NO_CANDIDATE, LatentCache
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.states import STRIPES
+from tokenshard.protocol.states import STRIPES
+from tokenshard.utils import cdiv
 
 TILE_KEYS = 64
 _INT32_MAX, _INFINITY_BITS = 0x7FFFFFFF, 0x7F800000

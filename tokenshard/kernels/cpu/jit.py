@@ -14,7 +14,7 @@ import platformdirs
 import torch
 from numba.core import caching
 
-from tokenshard.schema import arithmetic
+from tokenshard import utils
 
 _FOLDER = Path(__file__).parent
 _SOURCES = {path.stem: path.read_text() for path in _FOLDER.glob("*.py")}
@@ -105,7 +105,7 @@ def threads() -> int:
     return count
 
 
-cdiv = inlined(arithmetic.cdiv)
+cdiv = inlined(utils.cdiv)
 
 
 @inlined

@@ -23,7 +23,7 @@ from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import NO_CANDIDATE, NO_PEAK, PARTIAL_EXTRA, LatentCache
-from tokenshard.schema.states import STRIPES
+from tokenshard.protocol.states import STRIPES
 
 _ALL_POSITIONS = np.empty((0, 0), np.int64)
 _WEIGHT, _PEAK = -2, -1  # their places in a partial softmax

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenshard import utils
 from tokenshard.kernels.cpu import memory, quantised
 from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
 from tokenshard.kernels.cpu.elementwise import activate, silu_mul
@@ -15,7 +16,6 @@ from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, two_panel_row
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
-from tokenshard.schema import arithmetic
 
 _BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels stream past
 _MIN_TILES = 4  # in a block: deep rows are better read from L3 than the weights from memory again
@@ -71,7 +71,7 @@ class PackedMatrices:
         for a gate and an up projection.
         """
         rounds, pairs = self._precision.rounds, self._precision.pairs
-        words = (arithmetic.cdiv(self._depth, LANES * (1 + pairs)) | 1) * LANES
+        words = (utils.cdiv(self._depth, LANES * (1 + pairs)) | 1) * LANES
         rows = max(_MIN_TILES, _BLOCK_BYTES // (4 * PANEL_ROWS * words)) * PANEL_ROWS
         blocks = activations(threads() * rows, words).numpy()
         sums = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()

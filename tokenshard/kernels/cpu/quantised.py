@@ -15,7 +15,7 @@ from tokenshard.kernels.quantised import (
     pack_nibbles,
     unpack_nibbles,
 )
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 def pack(

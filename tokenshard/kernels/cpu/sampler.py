@@ -21,8 +21,8 @@ from tokenshard.kernels.cpu.rank import place
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.tokens import HASH, hash_position
 from tokenshard.kernels.sampling import BITMAP_WORD, History, SamplerTables
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.records import WORD_BYTES, RowFormat, Source, Status
+from tokenshard.protocol.records import WORD_BYTES, RowFormat, Source, Status
+from tokenshard.utils import cdiv
 
 _MAX_LISTED = 64  # The best tokens are sorted by insertion, which is only fast for a few.
 

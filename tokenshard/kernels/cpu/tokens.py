@@ -7,7 +7,7 @@ from torch import Tensor
 from tokenshard.kernels.cpu.jit import inlined, serial
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.tokens import GAMMA, MULTIPLIERS, SampledRows, TokenTable
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
 
 # Numba's cache knows only this folder's source, so constants from elsewhere are arguments.
 HASH = np.array([GAMMA, *MULTIPLIERS]).view(np.uint64)

@@ -30,7 +30,7 @@ from tokenshard.kernels.cuda.attention_split import (
 from tokenshard.kernels.cuda.rope import cache_index
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE_KEYS = tl.constexpr(64)
 NO_WINDOW = 2**30

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch, Heads
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 SPAN = tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that an empty softmax never computes inf - inf.

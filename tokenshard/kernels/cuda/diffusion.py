@@ -7,7 +7,7 @@ from torch import Tensor
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch, Canvases, Routes
 from tokenshard.kernels.sampling import Draw
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE = tl.constexpr(1024)
 SOFTMAX_TILE = tl.constexpr(4096)

@@ -19,7 +19,7 @@ from tokenshard.kernels.cuda.keys import (
 )
 from tokenshard.kernels.cuda.selection import MaskedScores, select
 from tokenshard.kernels.sampling import Draw, Filters, SamplerTables
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 
 @runtime.kernel()

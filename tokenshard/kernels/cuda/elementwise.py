@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 SILU_TILE = tl.constexpr(1024)
 GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))

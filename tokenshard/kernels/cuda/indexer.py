@@ -17,8 +17,8 @@ from tokenshard.kernels.cuda.latent import cache_row, paging, tile_for
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import LatentCache
-from tokenshard.schema import states
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.protocol import states
+from tokenshard.utils import cdiv
 
 STRIPES, NO_CANDIDATE = tl.constexpr(states.STRIPES), tl.constexpr(latent.NO_CANDIDATE)
 TILE_KEYS, SCAN = tl.constexpr(64), tl.constexpr(512)

@@ -9,7 +9,7 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 # There is one tiling, so that a row has the same bits in any batch.
 TILE_ROWS, TILE_COLUMNS, STEP = tl.constexpr(32), tl.constexpr(64), tl.constexpr(64)

@@ -20,7 +20,7 @@ from tokenshard.kernels.cuda.latent import cache_row, paging, tile_for
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import LatentCache
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE_HEADS, TILE_KEYS = tl.constexpr(16), tl.constexpr(32)
 NO_PEAK, PARTIAL_EXTRA = tl.constexpr(latent.NO_PEAK), tl.constexpr(latent.PARTIAL_EXTRA)

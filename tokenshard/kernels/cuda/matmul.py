@@ -19,7 +19,7 @@ from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import Weight
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 MIN_SEGMENT = 1024
 MAX_SEGMENTS = 8

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.sampling import History, Penalties
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE = tl.constexpr(1024)
 

@@ -22,7 +22,7 @@ from tokenshard.kernels.cuda.keys import (
 )
 from tokenshard.kernels.cuda.selection import MaskedScores, select
 from tokenshard.kernels.sampling import Filters, Ranking
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE = tl.constexpr(1024)
 

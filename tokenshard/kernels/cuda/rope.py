@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE_VECTORS = tl.constexpr(16)  # (row, head) pairs
 

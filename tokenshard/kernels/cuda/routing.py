@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Routes, SigmoidRouter
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 TILE_ROWS = tl.constexpr(4)  # one for each warp
 SCAN = tl.constexpr(1024)

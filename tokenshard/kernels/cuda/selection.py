@@ -30,7 +30,7 @@ from tokenshard.kernels.cuda.keys import (
     mass,
 )
 from tokenshard.kernels.sampling import Filters
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 SEARCH_TILE = tl.constexpr(2048)
 

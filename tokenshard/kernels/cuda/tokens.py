@@ -8,8 +8,8 @@ from torch import Tensor
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.tokens import GAMMA, MULTIPLIERS, SampledRows, TokenTable
-from tokenshard.schema.arithmetic import cdiv
-from tokenshard.schema.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.utils import cdiv
 
 TILE = tl.constexpr(128)
 _GAMMA, _FIRST, _SECOND = map(tl.constexpr, (GAMMA, *MULTIPLIERS))

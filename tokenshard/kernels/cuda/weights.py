@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.quantised import AS_FLOAT16, Encoding, QuantisedWeight, Weight
-from tokenshard.schema.arithmetic import cdiv
+from tokenshard.utils import cdiv
 
 _E4M3_SHIFT, _E4M3_FACTOR = map(tl.constexpr, AS_FLOAT16[Encoding.E4M3])
 

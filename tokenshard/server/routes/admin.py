@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 from starlette.routing import Route
 
-from tokenshard.schema.errors import InvalidRequestError
+from tokenshard.api.errors import InvalidRequestError
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import Handler, route
 from tokenshard.server.errors import HttpError

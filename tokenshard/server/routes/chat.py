@@ -4,23 +4,23 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tokenshard.agents.formats import reasoning_format, uses_variable
-from tokenshard.agents.parser import ReplyForm
-from tokenshard.driver.intake import encoding
-from tokenshard.driver.intake.tools import read_tools
-from tokenshard.driver.results.request import Request
-from tokenshard.schema import reply_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.params import CountOrAll
-from tokenshard.schema.piecewise import array
-from tokenshard.schema.prompts import Prompt
-from tokenshard.schema.replies import Usage
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.params import CountOrAll
+from tokenshard.api.prompts import Prompt
+from tokenshard.driver.requests.request import Request
+from tokenshard.formats import reply_json
+from tokenshard.formats.piecewise import array
+from tokenshard.formats.replies import Usage
 from tokenshard.server.agents import MessageReader, ToolChoice, reply_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.generation import ChoicePart, Dialect, Wire, client_id, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
+from tokenshard.text import rendering
+from tokenshard.text.tools.definitions import read_tools
+from tokenshard.text.tools.formats import reasoning_format, uses_variable
+from tokenshard.text.tools.parser import ReplyForm
 
 
 class ChatBody(openai.Body, frozen=True, kw_only=True):
@@ -59,8 +59,8 @@ class _Turn:
         }
         fields["chat_template_kwargs"] = _template_kwargs(body, tokenizer.chat_template(body.tools))
         truncates = "truncate_prompt_tokens" in params
-        chat = encoding.parse(fields, None if truncates else model.setup.max_model_len)
-        text = encoding.chat_text(chat, tokenizer, self._engine.config.tool_call_parser)
+        chat = rendering.parse(fields, None if truncates else model.setup.max_model_len)
+        text = rendering.chat_text(chat, tokenizer, self._engine.config.tool_call_parser)
         self._form = reply_form(model, chat, text, self.tool_choice)
 
         special = tokenizer.special_tokens

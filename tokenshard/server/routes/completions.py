@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenshard.driver.results.request import Request
-from tokenshard.schema import reply_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.outputs import CompletionOutput, FinishReason, Scores
-from tokenshard.schema.piecewise import array
-from tokenshard.schema.replies import Usage
-from tokenshard.schema.reply_json import floats
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import CompletionOutput, FinishReason, Scores
+from tokenshard.driver.requests.request import Request
+from tokenshard.formats import reply_json
+from tokenshard.formats.piecewise import array
+from tokenshard.formats.replies import Usage
+from tokenshard.formats.reply_json import floats
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.generation import ChoicePart, Dialect, Wire, respond

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from tokenshard.schema import replies, reply_json, reply_msgpack
-from tokenshard.schema.bodies import GenerateRequest
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.outputs import RequestOutput
-from tokenshard.schema.piecewise import Piece, framed
-from tokenshard.schema.replies import Failure, GenerateReply, Usage
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import RequestOutput
+from tokenshard.formats import replies, reply_json, reply_msgpack
+from tokenshard.formats.piecewise import Piece, framed
+from tokenshard.formats.replies import Failure, GenerateReply, Usage
+from tokenshard.formats.requests import GenerateRequest
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.generation import (

@@ -8,12 +8,11 @@ from typing import Any, Self
 
 import msgspec
 
-from tokenshard.driver.intake.overrides import sampling_defaults
-from tokenshard.schema import reply_json
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked, field_types, suggestion
-from tokenshard.schema.idle_fields import without_idle_fields
-from tokenshard.schema.params import SamplingParams
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.validation import checked, field_types, suggestion, without_idle_fields
+from tokenshard.driver.startup.overrides import sampling_defaults
+from tokenshard.formats import reply_json
 from tokenshard.server.calls import Call
 from tokenshard.server.generation import DELTAS, ChoicePart, StreamOptions, client_id
 

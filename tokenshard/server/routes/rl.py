@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.routing import Route
 
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.weight_transfer import (
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.validation import checked
+from tokenshard.protocol.weight_transfer import (
     Memory,
     TransferContents,
     TransferInit,

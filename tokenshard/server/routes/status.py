@@ -4,7 +4,7 @@ from typing import Any
 
 import prometheus_client as prometheus
 
-from tokenshard.schema.errors import EngineError
+from tokenshard.api.errors import EngineError
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
 from tokenshard.server.security import is_authorised

@@ -4,15 +4,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenshard.driver.intake import encoding
-from tokenshard.driver.intake.tokenizer import Tokenizer
-from tokenshard.schema.errors import InvalidRequestError
-from tokenshard.schema.fields import checked
-from tokenshard.schema.idle_fields import without_idle_fields
-from tokenshard.schema.piecewise import array
-from tokenshard.schema.prompts import Prompt
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.prompts import Prompt
+from tokenshard.api.validation import checked, without_idle_fields
+from tokenshard.formats.piecewise import array
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
+from tokenshard.text import rendering
+from tokenshard.text.tokenizer import Tokenizer
 
 # Encoding takes hundreds of bytes a token. Decoding holds the GIL, and so stops every other client.
 MAX_TOKENS = 2**20
@@ -39,7 +38,7 @@ async def tokenize(call: Call) -> Reply:
     limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
     setting, parser = "this route's limit of", call.engine.config.tool_call_parser
     _, ids = await call.aside(
-        lambda: encoding.tokenize(encoding.parse(fields), tokenizer, limit, setting, parser)
+        lambda: rendering.tokenize(rendering.parse(fields), tokenizer, limit, setting, parser)
     )
     if len(ids) > limit:
         message = f"the prompt has {len(ids)} tokens, more than this route's limit of {limit}"

@@ -1,0 +1,1 @@
+"""What users pass in and get back: settings, prompts, results and errors."""

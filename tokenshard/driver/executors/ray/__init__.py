@@ -1,5 +1,0 @@
-"""One Ray actor per device. This is the only package that imports Ray."""
-
-from tokenshard.driver.executors.ray.executor import RayExecutor
-
-__all__ = ["RayExecutor"]

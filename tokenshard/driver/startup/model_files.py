@@ -1,0 +1,160 @@
+"""Reads a checkpoint's JSON files, and refuses a model that the engine would get wrong."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tokenshard.api.config import EngineConfig, LoadFormat
+from tokenshard.api.errors import ConfigError
+from tokenshard.driver.startup.overrides import overridden
+from tokenshard.models import FAMILIES
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.text.tokenizer import Tokenizer
+from tokenshard.weights.checkpoint import HUB_FILES, open_checkpoint
+from tokenshard.weights.dummy import DUMMY
+from tokenshard.weights.folder import (
+    check_newest,
+    download,
+    read_json,
+    read_schemes,
+    refuse_adapter,
+    without_byte_order_marks,
+)
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
+
+
+class ModelFiles:
+    """A model's small files. Its weights are fetched only once everything else has passed."""
+
+    def __init__(self, name: str, settings: EngineConfig | None = None) -> None:
+        self._name, self._settings = name, (settings := settings or EngineConfig(name))
+        self._cache = settings.download_dir and str(
+            Path(settings.download_dir).expanduser().resolve()
+        )
+        self._folder, self._on_hub = _locate(name, settings.revision, self._cache)
+        if settings.revision and not self._on_hub:
+            logger.warning("revision has no effect: %s is a folder", name)
+        refuse_adapter(self._folder)
+        config = read_json(self._folder / "config.json")
+        if schemes := read_schemes(self._folder, config):
+            logger.warning(
+                "%s has quantised weights, but activations and the KV cache are never "
+                "quantised: results show weight error only%s",
+                name,
+                f" (not applied: {', '.join(schemes.not_applied)})" if schemes.not_applied else "",
+            )
+        elif settings.quantization:
+            raise ConfigError(
+                f"quantization={settings.quantization!r}: {name} is not quantised, and weights are "
+                "not quantised as they load; leave the setting out, or give a quantised checkpoint"
+            )
+        self.not_applied = tuple(schemes.not_applied) if schemes else ()
+        if settings.hf_overrides:
+            config = overridden(config, settings.hf_overrides)
+        self.spec = spec_of(config, self._folder / "config.json")
+        generation = self._folder / "generation_config.json"
+        self.generation_config = read_json(generation) if generation.exists() else {}
+        text_config = config.get("text_config") or config  # of a model that also takes images
+        eos = self.generation_config.get("eos_token_id", (text_config | config).get("eos_token_id"))
+        listed = eos if isinstance(eos, list) else [eos]
+        self.eos_token_ids = [token for token in listed if isinstance(token, int)]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return _has_tokenizer(self._folder)
+
+    def load_tokenizer(self, name: str | None) -> Tokenizer | None:
+        if name and name != self._name:  # The model's own name keeps the model's revision.
+            return load_tokenizer(name, self._cache)
+        folder = self._folder
+        if _has_tokenizer(folder):
+            return _tokenizer_in(folder)
+        logger.warning("%s has no tokenizer: prompts must be token ids, and text is empty", folder)
+        return None
+
+    def fetch_weights(self) -> tuple[str, str | None]:
+        """What workers load: a folder, or a hub name and its commit."""
+        if self._settings.load_format is LoadFormat.DUMMY:
+            logger.warning("load_format is dummy: the weights are random")
+            return DUMMY, None
+        source = (self._name, self._folder.name) if self._on_hub else (str(self._folder), None)
+        if self._on_hub:
+            logger.info("fetching the weights of %s at commit %s", *source)
+            if self._cache:
+                source = str(download(self._name, HUB_FILES, self._folder.name, self._cache)), None
+        # Opening it here shows a missing or truncated file before the workers start.
+        with open_checkpoint(*source) as checkpoint:
+            if not self._on_hub:
+                try:
+                    check_newest(self._folder, checkpoint.paths)
+                except ConfigError as error:  # a clone or a copy writes its files in any order
+                    logger.warning("%s", error)
+        return source
+
+
+def load_tokenizer(name: str, cache: str | None = None) -> Tokenizer:
+    folder = _locate(name, None, cache)[0]
+    if not _has_tokenizer(folder):
+        raise ConfigError(f"tokenizer {name!r} has no tokenizer files")
+    return _tokenizer_in(folder)
+
+
+def _tokenizer_in(folder: Path) -> Tokenizer:
+    with without_byte_order_marks(folder) as readable:
+        return Tokenizer(readable)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _TOKENIZER_FILES)
+
+
+def _locate(name: str, revision: str | None, cache: str | None) -> tuple[Path, bool]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve(), False
+    if path.exists():
+        raise ConfigError(f"{name!r} is a file; give the folder that holds config.json")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ConfigError(f"there is no folder {name!r}")
+    return download(name, _SMALL_FILES, revision, cache), True
+
+
+def spec_of(raw: dict[str, Any], path: Path) -> ModelSpec:
+    model_type, named = str(raw.get("model_type")), raw.get("architectures")
+    family = FAMILIES.get(model_type)
+    # Trainers save a wrapped model under a longer name, such as FSDPLlamaForCausalLM.
+    if not family or (
+        named and not any(a.lower() in str(named).lower() for a in family.architectures)
+    ):
+        supported = {name: None for family in FAMILIES.values() for name in family.architectures}
+        raise ConfigError(
+            f"unsupported architecture {named or model_type} (model_type {model_type!r}) in "
+            f"{path}; supported are {', '.join(supported)}"
+        )
+    if "AutoModelForCausalLM" in (raw.get("auto_map") or ()):
+        logger.warning(
+            "%s names code of its own in auto_map; it runs as plain %s", path, model_type
+        )
+    try:
+        return family.parse(_resolve(raw))
+    except Exception as error:  # transformers raises errors of many kinds
+        raise ConfigError(f"cannot use {path}: {error}") from error
+
+
+def _resolve(raw: dict[str, Any]) -> Any:
+    """The config as transformers loads it, with each family's defaults and older spellings.
+
+    Only `from_pretrained` applies all its rules, such as that `layer_types` makes a Mistral a
+    Ministral. It reads a file, and takes no byte order mark, so it is given a clean copy.
+    """
+    from transformers import AutoConfig  # takes seconds, so not before it is needed
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,144 @@
+"""Start-up: checks the settings against each other and the model, before any worker starts."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from tokenshard.api.config import Device, EngineConfig, ExecutorKind
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.speculation import SpeculativeConfig
+from tokenshard.api.validation import check_fields
+from tokenshard.driver.startup import overrides
+from tokenshard.driver.startup.drafts import find_draft
+from tokenshard.driver.startup.model_files import ModelFiles
+from tokenshard.protocol.diffusion import DiffusionConfig
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.states import STRIPES
+from tokenshard.sampling import extensions
+from tokenshard.text.tokenizer import Tokenizer
+from tokenshard.text.tools.formats import unknown_parsers
+from tokenshard.workers.devices import resolve_dtype
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    setup: WorkerSetup
+    tokenizer: Tokenizer | None
+    eos_token_ids: frozenset[int]
+    generation_config: dict[str, Any]
+    not_applied: tuple[str, ...] = ()  # config keys that quantise activations or the KV cache
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        given = self.setup.config.served_model_name or self.setup.config.model
+        return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+
+
+def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
+    """Raises one ConfigError that lists all that is wrong."""
+    values = msgspec.structs.asdict(settings) if isinstance(settings, EngineConfig) else settings
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"expected an EngineConfig, got a {type(settings).__name__}")
+    good, bad = check_fields(EngineConfig, values, "setting")
+    problems = [problem.message for problem in bad]
+
+    def attempt(step: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return step(*args)
+        except ConfigError as error:
+            problems.append(str(error))
+            return None
+
+    if "model" not in good:
+        raise ConfigError.listing(problems or ["no model is given"])
+    # Bad settings stand at their defaults meanwhile, so that the others still get checked.
+    config = EngineConfig(**good)
+    if config.executor is ExecutorKind.INLINE and config.tensor_parallel_size > 1:
+        problems.append(
+            "the inline executor runs one rank; tensor_parallel_size needs executor ray"
+        )
+    if config.executor is ExecutorKind.INLINE and config.data_parallel_size > 1:
+        problems.append("the inline executor runs one rank; data_parallel_size needs executor ray")
+    problems += unknown_parsers(config)
+    for path in filter(None, [*config.logits_processors, config.sampler]):
+        attempt(extensions.load, path)
+    speculation = attempt(
+        SpeculativeConfig.parse, config.speculative_config, config.num_speculative_tokens
+    )
+    if speculation:
+        drafts = speculation.num_speculative_tokens
+        config = msgspec.structs.replace(config, num_speculative_tokens=drafts)
+    files = attempt(ModelFiles, config.model, config)
+    if files:
+        problems += _conflicts(config, files.spec)
+        if config.device is Device.CPU:
+            attempt(resolve_dtype, config, files.spec, torch.device("cpu"))
+        tokenizer = attempt(files.load_tokenizer, config.tokenizer)
+        template = config.chat_template, config.default_chat_template_kwargs
+        tokenizer = attempt(overrides.with_chat_template, tokenizer, *template)
+        generation = attempt(overrides.generation_config, config, files.generation_config) or {}
+        diffusion = attempt(DiffusionConfig.parse, config, files.spec, generation)
+    if problems or not files or not speculation:
+        raise ConfigError.listing(problems)
+
+    if config.trust_remote_code:
+        logger.warning("trust_remote_code changes nothing: code in a checkpoint is never run")
+    checkpoint, revision = files.fetch_weights()
+    setup = WorkerSetup(
+        config=config,
+        spec=files.spec,
+        checkpoint=checkpoint,
+        revision=revision,
+        max_model_len=config.max_model_len or files.spec.max_positions,
+        undrawable_ids=tokenizer.missing_ids(files.spec.vocab_size) if tokenizer else [],
+        diffusion=diffusion,
+    )
+    setup = msgspec.structs.replace(setup, draft=find_draft(speculation, setup, tokenizer))
+    eos = {*files.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ())}
+    eos = {token for token in eos if 0 <= token < files.spec.vocab_size}
+    return ServedModel(setup, tokenizer, frozenset(eos), generation, files.not_applied)
+
+
+def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
+    problems = []
+    if config.tensor_parallel_size > spec.max_tensor_parallel_size:
+        problems.append(
+            f"tensor_parallel_size={config.tensor_parallel_size}: the model has only "
+            f"{spec.max_tensor_parallel_size} query heads to split"
+        )
+    if (config.max_model_len or 0) > spec.max_positions:
+        problems.append(
+            f"max_model_len={config.max_model_len}: the model allows {spec.max_positions}"
+        )
+    if config.enable_return_routed_experts and spec.routing is None:
+        problems.append(f"enable_return_routed_experts: this {spec.family} model has no experts")
+    if reason := _why_no_context_parallelism(config, spec):
+        size = config.decode_context_parallel_size
+        problems.append(f"decode_context_parallel_size={size}: {reason}")
+    return problems
+
+
+def _why_no_context_parallelism(config: EngineConfig, spec: ModelSpec) -> str | None:
+    size, ranks = config.decode_context_parallel_size, config.tensor_parallel_size
+    if size > 1 and not spec.has_latent_cache:
+        return (
+            f"it splits the cache of latent attention, which {spec.family} models do not have; "
+            "tensor_parallel_size splits their cache by heads"
+        )
+    if STRIPES % size:
+        return f"it must divide {STRIPES}, the parts that attention is summed in, to keep the bits"
+    if ranks % size:
+        return f"it uses the tensor-parallel ranks, so it must divide tensor_parallel_size={ranks}"
+    return None

@@ -1,0 +1,159 @@
+"""Replicas on Ray. Each has a placement group, or its share of the caller's, and a scheduler actor.
+
+A group for each keeps a replica's ranks together, and a lost node out of the others' way.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.placement_group import placement_group_table
+
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError, EngineError, WorkerError
+from tokenshard.driver.replicas.scheduler_loop import Command, SchedulerLoop
+from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.executors.base import Executor
+from tokenshard.executors.placement import Placement
+from tokenshard.executors.ray.blame import cause_of_loss
+from tokenshard.executors.ray.connection import connect
+from tokenshard.executors.ray.executor import RayExecutor
+from tokenshard.executors.ray.reservation import Reservation, reserve
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.workers.maintenance import Maintenance
+
+REPORT_THREAD = "report"
+
+
+class RayHost:
+    def __init__(self, config: EngineConfig, placement: Placement) -> None:
+        self._config, self._placement = config, placement
+        self._reservations: list[Reservation] = []
+        with contextlib.ExitStack() as stack:
+            cluster = stack.enter_context(connect())
+            self._groups = stack.enter_context(contextlib.ExitStack())
+            for replica in range(config.data_parallel_size):
+                reservation = reserve(config, placement, cluster, replica)
+                self._reservations.append(self._groups.enter_context(reservation))
+            for replica, reserved in enumerate(self._reservations):
+                try:
+                    reserved.wait_until_free(config.placement_timeout)
+                except ConfigError as error:
+                    count = config.data_parallel_size
+                    raise ConfigError(f"replica {replica} of {count}: {error}") from error
+            self._nodes = [_nodes(reserved) for reserved in self._reservations]
+            self._teardown = stack.pop_all()
+
+    def start_executor(self, setup: WorkerSetup) -> Executor:
+        reserved = self._reservations[setup.replica]
+        own = dataclasses.replace(
+            self._placement, placement_group=reserved.group, bundle_indices=reserved.bundles
+        )
+        others = [nodes for replica, nodes in enumerate(self._nodes) if replica != setup.replica]
+        return RayExecutor(setup, own, neighbours=sum(others, collections.Counter()))
+
+    def open_scheduler(self, replica: int) -> "RayScheduler":
+        return RayScheduler(self._reservations[replica], self._config)
+
+    def lend(self, executor: Executor) -> Executor:
+        assert isinstance(executor, RayExecutor)
+        return executor.for_an_actor()
+
+    def share(self, call: tuple[Any, ...]) -> tuple[Any, ...]:
+        method, *args = call
+        return _call_with_stored, method, [ray.put(args)]  # in a list, or Ray would pass its value
+
+    def interrupt(self) -> None:
+        self._groups.close()  # Ray ends the actors of a group that is removed.
+
+    def close(self) -> None:
+        self._teardown.close()
+
+
+class RayScheduler:
+    """It shares rank 0's bundle, so that a step's plan and results need not leave the node."""
+
+    def __init__(self, reservation: Reservation, config: EngineConfig) -> None:
+        self._cluster, self._timeout = reservation.cluster, config.startup_timeout
+        threads: dict[str, Any] = {"concurrency_groups": {REPORT_THREAD: 1}}
+        actor_class: Any = ray.remote(**threads)(SchedulerActor)
+        options = reservation.actor_options(rank=0) | {"num_cpus": 0, "num_gpus": 0}
+        self._actor = actor_class.options(enable_task_events=False, **options).remote()
+
+    def start(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
+        self._check_connection()
+        try:
+            ray.get(self._actor.start.remote(model, executor, num_blocks), timeout=self._timeout)
+        except GetTimeoutError:
+            message = f"its scheduler missed startup_timeout ({self._timeout:g} s)"
+            raise WorkerError(message) from None
+        except RayError as error:
+            raise _loss(error) from None
+
+    def send(self, commands: list[Command]) -> None:
+        self._check_connection()
+        self._actor.send.remote(commands)
+
+    def report(self) -> Future[bytes]:
+        self._check_connection()
+        report: Future[bytes] = Future()
+
+        def pass_on(reply: Future[bytes | BaseException]) -> None:
+            outcome = _loss(error) if (error := reply.exception()) else reply.result()
+            if isinstance(outcome, BaseException):
+                report.set_exception(outcome)
+            else:
+                report.set_result(outcome)
+
+        self._actor.report.remote().future().add_done_callback(pass_on)
+        return report
+
+    def close(self) -> None:
+        if self._cluster.is_connected:
+            ray.kill(self._actor)
+
+    def _check_connection(self) -> None:
+        if not self._cluster.is_connected:
+            raise EngineError("Ray was shut down while the engine was running")
+
+
+class SchedulerActor:
+    def __init__(self) -> None:
+        # Ray repeats an actor's standard output on the driver's, which is for results.
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+
+    def start(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
+        self._loop = SchedulerLoop(model, executor, num_blocks)
+
+    def send(self, commands: list[Command]) -> None:
+        self._loop.send(commands)
+
+    @ray.method(concurrency_group=REPORT_THREAD)
+    def report(self) -> bytes | BaseException:
+        """An error is returned, since Ray would wrap one that is raised."""
+        report = self._loop.report()
+        return report.exception() or report.result()
+
+
+def _call_with_stored(
+    maintenance: Maintenance, method: Callable[..., object], stored: list[ray.ObjectRef]
+) -> object:
+    return method(maintenance, *ray.get(stored[0]))
+
+
+def _loss(error: BaseException) -> WorkerError:
+    return WorkerError(f"its scheduler died: {cause_of_loss(str(error))}")
+
+
+def _nodes(reservation: Reservation) -> collections.Counter[str]:
+    """How many of a replica's ranks each node has."""
+    node_of = placement_group_table(reservation.group)["bundles_to_node_id"]
+    return collections.Counter(node_of[bundle] for bundle in reservation.bundles)

@@ -1,0 +1,1 @@
+"""Requests and replies as they stand in files and in HTTP bodies."""

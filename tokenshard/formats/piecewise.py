@@ -1,0 +1,144 @@
+"""Encodes a document in small pieces, each made only when its file or client is ready for it.
+
+As Python objects, masks and scores are tens to hundreds of times the size of their arrays. An
+encoder also holds the GIL, so encoding a large reply at once would stall the engine's thread.
+"""
+
+import base64
+import io
+import itertools
+import math
+import secrets
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenshard.api.errors import InvalidRequestError
+
+CHUNK_BYTES = 64 * 1024
+_BASE64_BYTES = CHUNK_BYTES // 4 * 3  # With a multiple of 3, the pieces need no padding.
+_GAP = b"\0"  # It marks a deferred value's place, since JSON never holds a bare NUL.
+_LENGTH = struct.Struct(">I")
+_BIN32 = b"\xc6"
+
+Piece = bytes | memoryview
+
+
+class Deferred:
+    """A JSON value that is encoded when its turn comes, once."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self.pieces = pieces
+
+
+class DeferredArray:
+    """A MessagePack array whose rows are made when their turn comes, once."""
+
+    def __init__(
+        self, dtype: np.dtype, shape: tuple[int, ...], blocks: Iterable[np.ndarray]
+    ) -> None:
+        self.dtype, self.shape, self.blocks = dtype, shape, blocks
+
+
+@dataclass(frozen=True)
+class SizedPieces:
+    size: int  # in bytes, which a frame must state before its pieces are made
+    pieces: Iterable[Piece]
+
+    def __iter__(self) -> Iterator[Piece]:
+        return iter(self.pieces)
+
+
+def array(items: Iterable[Any]) -> Deferred:
+    def pieces() -> Iterator[bytes]:
+        yield b"["
+        for index, item in enumerate(items):
+            yield b"," if index else b""
+            yield from json_pieces(item)
+        yield b"]"
+
+    return Deferred(pieces())
+
+
+def npy(values: np.ndarray | None) -> Deferred | None:
+    """Base64 of a .npy file."""
+
+    def pieces(values: np.ndarray) -> Iterator[bytes]:
+        description = np.lib.format.header_data_from_array_1_0(values)
+        np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
+        data, start = _raw(values), -header.tell() % 3
+        yield b'"' + base64.b64encode(header.getvalue() + data[:start])
+        yield from map(base64.b64encode, _slices(data[start:], _BASE64_BYTES))
+        yield b'"'
+
+    return None if values is None else Deferred(pieces(np.ascontiguousarray(values)))
+
+
+def json_pieces(document: Any) -> Iterator[bytes]:
+    held: list[Deferred] = []
+
+    def leave_gap(value: Deferred) -> msgspec.Raw:
+        held.append(value)
+        return msgspec.Raw(_GAP)
+
+    *parts, last = msgspec.json.encode(document, enc_hook=leave_gap).split(_GAP)
+    for part, value in zip(parts, held, strict=True):
+        yield part
+        yield from value.pieces
+    yield last
+
+
+def msgpack_pieces(document: Any) -> SizedPieces:
+    """What `codec.encode` gives, with views of the large arrays in place of copies."""
+    held: list[SizedPieces] = []
+    gap = secrets.token_bytes(16)
+
+    def leave_gap(values: np.ndarray | DeferredArray) -> Any:
+        size = math.prod(values.shape) * values.dtype.itemsize
+        blocks = values.blocks if isinstance(values, DeferredArray) else [values]
+        slices = (piece for block in blocks for piece in _slices(_raw(block), CHUNK_BYTES))
+        data: Any
+        if size < 2**16:
+            data = b"".join(slices)
+        else:
+            data = msgspec.Raw(_BIN32 + _length(size) + gap)
+            held.append(SizedPieces(size, slices))
+        return {"dtype": values.dtype.str, "shape": values.shape, "data": data}
+
+    first, *parts = msgspec.msgpack.encode(document, enc_hook=leave_gap).split(gap)
+    size = len(first) + sum(map(len, parts)) + sum(data.size for data in held)
+    rest = (itertools.chain(data, [part]) for data, part in zip(held, parts, strict=True))
+    return SizedPieces(size, itertools.chain([first], *rest))
+
+
+def framed(pieces: SizedPieces) -> Iterable[Piece]:
+    return itertools.chain([_length(pieces.size)], pieces)
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """Pieces joined into chunks, of which only the last is under `CHUNK_BYTES`."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def _raw(values: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _slices(data: memoryview, size: int) -> Iterator[memoryview]:
+    return (data[start : start + size] for start in range(0, len(data), size))
+
+
+def _length(size: int) -> bytes:
+    if size >= 2**32:
+        raise InvalidRequestError("the reply exceeds the 4 GiB of a MessagePack value")
+    return _LENGTH.pack(size)

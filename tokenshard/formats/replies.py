@@ -1,0 +1,78 @@
+"""The generate reply. As MessagePack it keeps its arrays raw, and reply_json.py gives its JSON."""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
+
+FORMAT_VERSION = 1
+
+
+class PromptTokensDetails(msgspec.Struct):
+    cached_tokens: int
+
+
+class Usage(msgspec.Struct, omit_defaults=True):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+
+
+class Failure(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+    @classmethod
+    def refused(cls, error: InvalidRequestError, prefix: str = "") -> Self:
+        message = f"{prefix}{error}".encode(errors="backslashreplace").decode()
+        return cls(message, "BadRequestError", error.param, 400)
+
+    @classmethod
+    def of(cls, output: RequestOutput, prefix: str = "") -> Self | None:
+        """Why a request failed while it ran, if it did."""
+        error = next((choice.error for choice in output.outputs if choice.error), None)
+        return cls(f"{prefix}{error}", "InternalServerError", None, 500) if error else None
+
+
+class GenerateReply(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A request's result, one delta of it, or its `error`."""
+
+    format_version: int
+    request_id: str
+    fingerprint: str | None = None  # Only in files, where `--resume` compares it.
+    error: Failure | None = None
+    usage: Usage | None = None
+    choices: list[CompletionOutput] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: Scores | None = None
+    prompt_token_id_logprobs: np.ndarray | None = None
+    prompt_logits: np.ndarray | None = None
+
+
+def failed_reply(request_id: str, failure: Failure) -> GenerateReply:
+    return GenerateReply(format_version=FORMAT_VERSION, request_id=request_id, error=failure)
+
+
+def usage_of(output: RequestOutput) -> Usage:
+    prompt = len(output.prompt_token_ids or ())
+    completion = sum(len(choice.token_ids) for choice in output.outputs)
+    return Usage(prompt, completion, prompt + completion)
+
+
+def reply(request_id: str, output: RequestOutput, usage: Usage | None, echo: bool) -> GenerateReply:
+    return GenerateReply(
+        format_version=FORMAT_VERSION,
+        request_id=request_id,
+        usage=usage,
+        choices=output.outputs,
+        prompt_token_ids=output.prompt_token_ids if echo else None,
+        prompt_logprobs=output.prompt_logprobs,
+        prompt_token_id_logprobs=output.prompt_token_id_logprobs,
+        prompt_logits=output.prompt_logits,
+    )

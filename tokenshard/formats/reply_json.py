@@ -1,0 +1,118 @@
+"""Results as JSON in vLLM's shape, for files and for HTTP.
+
+The large values are deferred, so only a few tokens' outputs are Python objects at any time.
+`piecewise.json_pieces` encodes the documents that are made here.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
+from tokenshard.api.params import SamplingParams
+from tokenshard.formats.piecewise import array, npy
+from tokenshard.formats.replies import GenerateReply
+from tokenshard.protocol.records import ARRAY_FIELDS
+
+MINUS_INFINITY = -9999.0  # JSON has no spelling for it.
+_SCORES_AT_ONCE = 1024
+
+
+def document(
+    reply: GenerateReply, prompt: dict[str, Any], names_tokens: bool = False
+) -> dict[str, Any]:
+    """A generate reply that is not an error. `prompt` is what `prompt_fields` gave, or empty.
+
+    With `names_tokens`, each logprob also has the `token` that vLLM gave it before 0.32.
+    """
+    fields = msgspec.structs.asdict(reply) | prompt
+    del fields["error"]
+    if reply.fingerprint is None:
+        del fields["fingerprint"]
+    return fields | {"choices": array(_choice(c, names_tokens) for c in reply.choices or ())}
+
+
+def prompt_fields(output: RequestOutput | None, params: SamplingParams) -> dict[str, Any]:
+    """A request's prompt outputs. Those parts of a stream that do not carry them give None."""
+    scored = None
+    if output and output.prompt_logprobs is not None:
+        rows = map(_by_token_id, entries(output.prompt_logprobs))
+        scored = array(by_prompt_position(output, params, rows))
+    return {
+        "prompt_logprobs": scored,
+        "prompt_token_id_logprobs": output and npy(output.prompt_token_id_logprobs),
+        "prompt_logits": output and npy(output.prompt_logits),
+    }
+
+
+def sampling_fields(choice: CompletionOutput) -> dict[str, Any]:
+    """The outputs that vLLM's OpenAI routes lack. One value a token is a list; more is .npy."""
+    mask = choice.sampling_mask
+    fields: dict[str, Any] = {
+        "sampling_mask": None if mask is None else array(ids.tolist() for ids in mask)
+    }
+    for name in (*ARRAY_FIELDS, "routed_experts"):
+        values = getattr(choice, name)
+        fields[name] = floats(values) if values is not None and values.ndim == 1 else npy(values)
+    return fields
+
+
+def entries(scores: Scores) -> Iterator[dict[str, Any]]:
+    """Per token, its id, score and rank, with its alternatives under `top_logprobs`."""
+    step = max(1, _SCORES_AT_ONCE // (1 + scores.top_token_ids.shape[1]))
+    for start in range(0, len(scores), step):
+        some = rows_of(scores, start, start + step)
+        tops = map(_listed, some.top_token_ids, some.top_logprobs, some.top_ranks)
+        own = _listed(some.token_ids, some.logprobs, some.ranks)
+        yield from (entry | {"top_logprobs": top} for entry, top in zip(own, tops, strict=True))
+
+
+def rows_of(scores: Scores, start: int, end: int) -> Scores:
+    columns = msgspec.structs.asdict(scores)
+    return Scores(**{name: column[start:end] for name, column in columns.items()})
+
+
+def by_prompt_position(
+    output: RequestOutput, params: SamplingParams, rows: Iterable[Any]
+) -> Iterator[Any]:
+    """One item per prompt token: its row if it was scored, and None if not.
+
+    The tokens up to `prompt_logprob_start` have no row, nor have those that an abort cut off.
+    """
+    length, start = len(output.prompt_token_ids or ()), 1 + (params.prompt_logprob_start or 0)
+    unreached = length - start - len(output.prompt_logprobs or ())
+    return chain(repeat(None, start), rows, repeat(None, unreached))
+
+
+def floats(values: np.ndarray) -> list[Any]:
+    return np.where(np.isneginf(values), MINUS_INFINITY, values).tolist()
+
+
+def _choice(choice: CompletionOutput, names_tokens: bool) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(choice) | sampling_fields(choice)
+    del fields["error"]
+    if choice.logprobs is not None:
+        rows = entries(choice.logprobs)
+        fields["logprobs"] = {"content": array(map(_named, rows) if names_tokens else rows)}
+    return fields
+
+
+def _named(entry: dict[str, Any]) -> dict[str, Any]:
+    for item in entry, *entry["top_logprobs"]:
+        item["token"] = f"token_id:{item['token_id']}"
+    return entry
+
+
+def _listed(ids: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> list[dict[str, Any]]:
+    rows = zip(ids.tolist(), floats(values), ranks.tolist(), strict=True)
+    return [{"token_id": i, "logprob": value, "rank": rank} for i, value, rank in rows if i >= 0]
+
+
+def _by_token_id(entry: dict[str, Any]) -> dict[str, Any]:
+    return {
+        str(item["token_id"]): {"logprob": item["logprob"], "rank": item["rank"]}
+        for item in (entry, *entry["top_logprobs"])
+    }

@@ -1,0 +1,1 @@
+"""The messages between the driver, an engine core and its workers."""

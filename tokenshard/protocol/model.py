@@ -1,0 +1,42 @@
+"""What the engine knows of a model, whatever its family."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenshard.api.config import DType
+from tokenshard.protocol.states import StateSpec
+
+
+class Routing(msgspec.Struct, frozen=True):
+    """The shape of a mixture of experts' routes."""
+
+    layers: int  # dense layers count too
+    experts: int
+    top_k: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the ids in `routed_experts`."""
+        return np.min_scalar_type(self.experts - 1)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.layers * self.top_k * self.dtype.itemsize
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    family: str  # its name in `models.FAMILIES`
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    dtype: DType  # of the checkpoint
+    max_tensor_parallel_size: int
+    head_weight: str  # the name of the checkpoint's tensor that turns hidden states into logits
+    states: dict[str, StateSpec]  # what the layers keep for each sequence, by kind of layer
+    details: dict[str, Any]  # the family's own settings, which only the family reads
+    canvas_length: int | None = None  # None for an autoregressive model
+    routing: Routing | None = None  # None for a model without experts
+    mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts
+    has_latent_cache: bool = False  # which context parallelism can split

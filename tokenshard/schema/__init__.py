@@ -1,1 +1,0 @@
-"""Internal. Settings, requests, step messages and outputs, as msgspec types without torch."""

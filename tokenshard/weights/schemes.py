@@ -1,0 +1,226 @@
+"""The weight formats that a checkpoint's `quantization_config` may declare."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from tokenshard.api.errors import ConfigError
+
+_SUPPORTED = "FP8, NVFP4, and int8 and int4 from compressed-tensors"
+_UNCOMPRESSED = "dense", "fakequant"
+_COMPRESSED = (
+    *("int-quantized", "float-quantized", "naive-quantized"),
+    *("pack-quantized", "nvfp4-pack-quantized"),
+)
+# These keys tell how the scales were found, or repeat a dtype that the file gives.
+_DESCRIPTIVE = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
+_PER_TENSOR, _PER_CHANNEL = (None, None), (1, None)
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Scheme(NamedTuple):
+    """A weight is `(value - zero point) * scale`, with a scale for each block of the matrix.
+
+    4-bit floats are NVFP4, whose scales also have one global scale for the matrix.
+    """
+
+    type: Literal["int", "float"]
+    bits: int
+    block: tuple[int | None, int | None]  # rows and columns; None is all of them
+    symmetric: bool = True  # so there are no zero points
+    reordered: bool = False  # so `g_idx` gives each column's group
+
+
+class Schemes(msgspec.Struct, frozen=True):
+    """What a config says about a model's quantisation."""
+
+    declared: list[Scheme]
+    targets: dict[str, Scheme | None] = {}  # by layer name, class name or `re:` pattern
+    ignore: list[str] = []
+    floats: Literal["unrounded", "final"] | None = None
+    """What a float weight that has scales beside it is. None means that there should be none."""
+    not_applied: list[str] = []
+    """The keys that ask for quantised activations or a quantised KV cache."""
+
+    def of_layer(self, layer: str) -> Scheme | None:
+        """As in compressed-tensors, a name wins over a pattern, and a pattern over a class."""
+        kind = "Embedding" if layer.endswith("embed_tokens") else "Linear"
+
+        def matching(targets: list[str]) -> list[str]:
+            patterns = [t for t in targets if t.startswith("re:") and re.match(t[3:], layer)]
+            return [t for t in (layer, *sorted(patterns), kind) if t in targets]
+
+        found = matching(list(self.targets))
+        return self.targets[found[0]] if found and not matching(self.ignore) else None
+
+
+class _Weights(msgspec.Struct):
+    type: str = "int"
+    num_bits: int = 8
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[Size, Size] | None = None
+    actorder: str | bool | None = None
+
+
+class _Group(msgspec.Struct):
+    targets: list[str] = []
+    weights: dict[str, Any] | None = None
+    input_activations: dict[str, Any] | None = None
+    output_activations: dict[str, Any] | None = None
+    format: str | None = None
+
+
+class _ModelOptLayer(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: Size | None = None
+
+
+class _ModelOpt(_ModelOptLayer):
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+    kv_cache_quant_algo: Any = None
+    kv_cache_scheme: Any = None
+
+
+class _Config(msgspec.Struct):
+    quant_method: str
+    weight_block_size: tuple[Size, Size] | None = None
+    format: str | None = None
+    quantization_status: str | None = None
+    config_groups: dict[str, _Group] | None = None
+    ignore: list[str] | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+def schemes_of(config: dict[str, Any], source: object) -> Schemes | None:
+    """The schemes in a config.json, read from `source`. Any that cannot be loaded is refused."""
+    key = "quantization_config" if config.get("quantization_config") else "compression_config"
+    if not config.get(key):
+        return None
+    try:
+        declared = msgspec.convert(config[key], dict[str, Any])
+        if key == "compression_config":  # as llm-compressor wrote it until late 2024
+            declared = {"quant_method": "compressed-tensors"} | declared
+        # Its first releases put the schemes one level further down.
+        declared |= msgspec.convert(declared.get("quantization_config") or {}, dict[str, Any])
+        if str(declared.get("quant_method")).startswith("modelopt"):
+            declared |= msgspec.convert(declared.get("quantization") or {}, dict[str, Any])
+            return _modelopt(msgspec.convert(declared, _ModelOpt, strict=False))
+        return _schemes(msgspec.convert(declared, _Config, strict=False))
+    except (msgspec.ValidationError, re.error) as error:
+        raise ConfigError(f"cannot use the {key} of {source}: {error}") from error
+    except NotImplementedError as error:
+        raise ConfigError(
+            f"{source} describes a quantised model ({error}), which is not supported; "
+            f"supported are {_SUPPORTED}"
+        ) from None
+
+
+def _schemes(config: _Config) -> Schemes:
+    match config.quant_method:
+        case "fp8" | "fbgemm_fp8":
+            # Without a block size, vLLM writes scales by tensor or channel, and transformers
+            # assumes blocks of 128. The shape of the scales tells which it is.
+            block = config.weight_block_size
+            blocks = [block] if block else [_PER_TENSOR, _PER_CHANNEL, (128, 128)]
+            key = "activation_scheme" if config.quant_method == "fp8" else "activation_scale_ub"
+            return Schemes([Scheme("float", 8, block) for block in blocks], not_applied=[key])
+        case "compressed-tensors" | "sparseml":
+            return _compressed_tensors(config)
+    raise NotImplementedError(config.quant_method)
+
+
+def _modelopt(config: _ModelOpt) -> Schemes:
+    layers: list[_ModelOptLayer] = [config] if config.quant_algo else []
+    if config.quant_algo == "MIXED_PRECISION":
+        layers = list(config.quantized_layers.values())
+    declared, asked = dict[Scheme, None](), dict[str, None]()
+    for layer in layers:
+        match algorithm := str(layer.quant_algo).upper():
+            case "NVFP4" | "W4A16_NVFP4":
+                scheme = Scheme("float", 4, (1, layer.group_size or 16))
+            case "FP8":
+                scheme = Scheme("float", 8, _PER_TENSOR)
+            case "FP8_PER_CHANNEL_PER_TOKEN":
+                scheme = Scheme("float", 8, _PER_CHANNEL)
+            case "FP8_PB_WO":
+                scheme = Scheme("float", 8, (layer.group_size or 128,) * 2)
+            case _:
+                raise NotImplementedError(f"ModelOpt {layer.quant_algo}")
+        declared[scheme] = None
+        if algorithm not in ("W4A16_NVFP4", "FP8_PB_WO"):
+            asked["input_activations"] = None
+    if config.kv_cache_scheme or config.kv_cache_quant_algo:
+        asked["kv_cache_scheme"] = None
+    return Schemes(list(declared), not_applied=list(asked))
+
+
+def _compressed_tensors(config: _Config) -> Schemes:
+    if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
+        raise NotImplementedError(f"compressed-tensors {sparsity}")
+    if config.transform_config:
+        raise NotImplementedError("compressed-tensors with transforms")
+    groups = list((config.config_groups or {}).values())
+    declared, targets, storages = [], dict[str, Scheme | None](), set()
+    for group in groups:
+        scheme = None
+        if group.weights:
+            storages.add(storage := group.format or config.format or "dense")
+            if storage not in (*_UNCOMPRESSED, *_COMPRESSED):
+                raise NotImplementedError(f"compressed-tensors {storage}")
+            declared.append(scheme := _scheme(group.weights))
+        targets |= dict.fromkeys(group.targets, scheme)
+    for target in [*targets, *(config.ignore or [])]:
+        if target.startswith("re:"):
+            re.compile(target[3:])  # so that a bad pattern is refused before any weight is read
+
+    # Until a model has been compressed, the library rounds its weights in each forward pass.
+    floats: Literal["unrounded", "final"] | None = "unrounded"
+    if config.quantization_status == "decompressed":
+        floats = "final"
+    elif config.quantization_status == "compressed":
+        floats = "final" if storages.issubset(_UNCOMPRESSED) else None
+    asked = {
+        "input_activations": any(group.input_activations for group in groups),
+        "output_activations": any(group.output_activations for group in groups),
+        "kv_cache_scheme": config.kv_cache_scheme,
+    }
+    return Schemes(declared, targets, config.ignore or [], floats, [k for k in asked if asked[k]])
+
+
+def _scheme(declared: dict[str, Any]) -> Scheme:
+    for key, value in declared.items():
+        if value and key not in (*_Weights.__struct_fields__, *_DESCRIPTIVE):
+            raise NotImplementedError(f"compressed-tensors weights with {key}")
+    if isinstance(text := declared.get("block_structure"), str):  # such as "128x128"
+        declared = declared | {"block_structure": text.split("x")}
+    weights = msgspec.convert(declared, _Weights, strict=False)
+
+    block: tuple[int | None, int | None]
+    match weights.strategy and weights.strategy.lower(), weights.group_size:
+        case ("tensor", _) | (None, None):
+            block = _PER_TENSOR
+        case ("channel", _) | (None, -1):
+            block = _PER_CHANNEL
+        case "group" | "tensor_group" | None, int(size) if size > 0:
+            block = 1, size
+        case "block", _ if weights.block_structure:
+            block = weights.block_structure
+        case _:
+            raise NotImplementedError(f"compressed-tensors, strategy {weights.strategy}")
+    grouped = block not in (_PER_TENSOR, _PER_CHANNEL)
+    reordered = grouped and weights.actorder in (True, "group", "dynamic")
+    has_global_scale = str(weights.strategy).lower() == "tensor_group"
+    match weights.type.lower(), weights.num_bits, has_global_scale:
+        case "int", 4 | 8, False:
+            return Scheme("int", weights.num_bits, block, weights.symmetric, reordered)
+        case ("float", 8, False) | ("float", 4, True):
+            return Scheme("float", weights.num_bits, block, weights.symmetric, reordered)
+    raise NotImplementedError(
+        f"compressed-tensors {weights.type}{weights.num_bits}, strategy {weights.strategy}"
+    )
