@@ -53,7 +53,7 @@ def file_length(driver: Driver, lines: int) -> None:
         source.writelines(b'{"prompt": "Line %d"}\n' % line for line in range(lines))
         source.seek(0)
         defaults = PARAMS | {"max_tokens": 4}
-        for entry, result in run_batch(driver._engine, read_entries(source), defaults):
+        for entry, result in run_batch(driver.engine, read_entries(source), defaults):
             if failure := output.write(entry, result, fingerprint=""):
                 raise RuntimeError(failure.message)
 

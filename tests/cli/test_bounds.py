@@ -30,9 +30,9 @@ def wait_until_idle(engine):
 @pytest.mark.parametrize("n", [1, 64])
 def test_a_long_file_is_read_only_a_little_ahead(driver, n):
     entries = entries_of({"token_ids": [4]}, 5000)
-    next(run_batch(driver._engine, entries, {"max_tokens": 1, "n": n}))
+    next(run_batch(driver.engine, entries, {"max_tokens": 1, "n": n}))
     assert next(entries).place == f"line {4 * driver.config.max_num_seqs // n + 2}"
-    wait_until_idle(driver._engine)
+    wait_until_idle(driver.engine)
 
 
 @pytest.mark.parametrize(
@@ -45,22 +45,22 @@ def test_a_long_file_is_read_only_a_little_ahead(driver, n):
 )
 def test_the_window_counts_logits_scores_and_masks(driver, params, row_bytes):
     entries = entries_of({"token_ids": [4]}, 100)
-    results = run_batch(driver._engine, entries, params | {"max_tokens": 100}, 5 * 100 * row_bytes)
+    results = run_batch(driver.engine, entries, params | {"max_tokens": 100}, 5 * 100 * row_bytes)
     next(results)
     assert 3 <= int(next(entries).place.split()[1]) <= 7
-    wait_until_idle(driver._engine)
+    wait_until_idle(driver.engine)
 
 
 def test_results_are_freed_once_they_are_written(driver):
     """The garbage collector is off, since it counts objects and would come too late for arrays."""
     row = {"token_ids": list(range(4, 204)), "sampling_params": {"return_prompt_logits": True}}
     size, held = 199 * 4 * VOCAB, []
-    next(run_batch(driver._engine, entries_of(row, 1), {"max_tokens": 1}))
+    next(run_batch(driver.engine, entries_of(row, 1), {"max_tokens": 1}))
     gc.disable()
     tracemalloc.start()
     try:
-        for _ in run_batch(driver._engine, entries_of(row, 40), {"max_tokens": 1}, 4 * size):
-            wait_until_idle(driver._engine)
+        for _ in run_batch(driver.engine, entries_of(row, 40), {"max_tokens": 1}, 4 * size):
+            wait_until_idle(driver.engine)
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

@@ -33,7 +33,7 @@ def test_each_line_gets_its_routes_answer_in_order(checkpoint, driver, tmp_path)
     assert [a["response"]["status_code"] for a in answers] == [200, 200, 400, 400, 404, 400, 400]
     assert [answer["error"] is None for answer in answers] == [True] * 2 + [False] * 5
     choices = answers[0]["response"]["body"]["choices"]
-    with serving(driver._engine) as client:
+    with serving(driver.engine) as client:
         assert client.ok(CHAT, chat | {"seed": choices[0]["seed"]})["choices"] == choices
     again = tokenshard("run-batch", "-i", source, "-o", "-", *flags).out.splitlines()[0]
     assert json.loads(again)["response"]["body"]["choices"] == choices

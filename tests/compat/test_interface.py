@@ -24,7 +24,7 @@ def test_no_released_name_parameter_field_or_flag_is_gone(name, current):
 
 
 def test_no_released_route_is_gone(driver):
-    client = TestClient(build_app(driver._engine, ServerConfig(enable_admin_routes=True)))
+    client = TestClient(build_app(driver.engine, ServerConfig(enable_admin_routes=True)))
     for method, path in map(str.split, released("routes.txt")):
         # No route takes TRACE, so the answer lists the route's methods and nothing is run.
         assert method in client.request("TRACE", path).headers.get("allow", ""), path

@@ -42,7 +42,7 @@ def record(model, **settings):
             HEAVY, max_tokens=60, trace_decode_token_ids=[8] * 60, trace_sampling_mask=[[8]] * 60
         )
         driver.generate([[9] * 64, [8] * 64, [7] * 4], [HEAVY, HEAVY, trace])
-        setup = driver._engine.model.setup
+        setup = driver.engine.model.setup
     spec = msgspec.structs.replace(setup.spec, vocab_size=128_256, dtype=DType.BFLOAT16)
     return msgspec.structs.replace(setup, spec=spec), [decode(plan, StepPlan) for plan in plans]
 
@@ -90,7 +90,7 @@ def test_a_step_that_cannot_fit_is_refused_at_start_up(model, monkeypatch):
         raise torch.OutOfMemoryError
 
     with threaded_driver(model) as driver:
-        setup = driver._engine.model.setup
+        setup = driver.engine.model.setup
     monkeypatch.setattr(decoders.BatchSampler, "__call__", run_out)
     config = msgspec.structs.replace(setup.config, enforce_eager=True, max_num_seqs=2)
     with (

@@ -32,7 +32,7 @@ def test_steps_never_wait_compile_or_outgrow_the_measured_memory(gemma):
         **settings,
     ) as driver:
         driver.generate([[5, 6], [7] * 9], [constrained, scored])
-        setup = driver._engine.model.setup
+        setup = driver.engine.model.setup
     setup = replace(setup, spec=replace(setup.spec, vocab_size=262_144, dtype=DType.BFLOAT16))
     with fake_worker(setup, rank=1, only_largest_graph=True) as (gpu, rank):
         rank.allocate_cache(rank.max_kv_blocks())

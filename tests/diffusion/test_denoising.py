@@ -44,7 +44,7 @@ def checked_canvases(oracle, driver, prompt=PROMPT, bias=0, **changes):
 
     with mock.patch.object(DenoisingSampler, "_denoise", spy):
         choice = choice_of(driver, prompt, **changes)
-    config, steps, tokens, canvases = driver._engine.model.setup.diffusion, iter(spied), [], []
+    config, steps, tokens, canvases = driver.engine.model.setup.diffusion, iter(spied), [], []
     while len(tokens) < PARAMS.max_tokens:
         if canvases:
             next(steps)  # This step put the canvas before into the cache.

@@ -33,13 +33,13 @@ def eventually(condition):
 
 def freeze(driver):
     """What `pause("keep")` does, for a hook on the engine's thread, which cannot call that."""
-    controls = driver._engine.controls
+    controls = driver.engine.controls
     controls._in_effect[PauseCause.PAUSE] = PauseMode.KEEP
     controls._update_modes()
 
 
 def workers_of(driver, replica):
-    return driver._engine._replicas.replicas[replica].workers
+    return driver.engine._replicas.replicas[replica].workers
 
 
 class Killer:
@@ -50,7 +50,7 @@ class Killer:
         self.fatal_methods = []  # of Maintenance, in order: the rank dies just after running each
         self.may_restart = threading.Event()
         self.may_restart.set()
-        engine = driver._engine
+        engine = driver.engine
         executor = engine.executor if replica is None else workers_of(driver, replica).executor
         for name in "allocate_cache", "launch", "collect", "check_health", "call":
             setattr(executor, name, self._mortal(getattr(executor, name)))

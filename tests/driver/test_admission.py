@@ -125,7 +125,7 @@ def test_no_value_raises_anything_but_a_refusal(driver, make):
             driver.submit({"prompt": "a", name: make()})
     for name in SamplingParams.__struct_fields__:
         with contextlib.suppress(InvalidRequestError):  # some are valid, as a huge max_tokens is
-            driver._engine.admission.admit("a", {name: make()})
+            driver.engine.admission.admit("a", {name: make()})
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_no_value_raises_anything_but_a_refusal(driver, make):
     ids=["text", "chat"],
 )
 def test_a_text_far_too_long_is_refused_before_it_is_all_tokenised(driver, monkeypatch, prompt):
-    tokenizer, sizes = driver._engine.model.tokenizer, []
+    tokenizer, sizes = driver.engine.model.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda t, s: sizes.append(len(t)) or encode(t, s))
     with pytest.raises(InvalidRequestError, match=r"over 1024 tokens.*max_model_len 512"):

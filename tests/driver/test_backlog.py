@@ -86,8 +86,8 @@ def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint):
 
     def rename_after_30_steps(_):
         if next(steps) == 30:
-            renamed.append(in_background(driver._engine.updates.rename, "next"))
-            eventually(lambda: not driver._engine._inbox._posted.empty())
+            renamed.append(in_background(driver.engine.updates.rename, "next"))
+            eventually(lambda: not driver.engine._inbox._posted.empty())
 
     with threaded_driver(checkpoint, rename_after_30_steps, async_scheduling=False) as driver:
         [choice] = driver.generate(PROMPT, PARAMS)[0].outputs

@@ -70,7 +70,7 @@ def test_an_inline_rank_runs_on_the_callers_gpu_from_any_thread(driver, monkeypa
     monkeypatch.setattr(inline, "Worker", worker)
     with current.installed():
         current.index = 3
-        executor = inline.InlineExecutor(driver._engine.model.setup)
+        executor = inline.InlineExecutor(driver.engine.model.setup)
         assert in_background(executor.collect).result(PATIENCE) == [3]
     assert worker.call_args.args[2] == torch.device(executor.workers[0].device)
     assert executor.workers[0].device == "cuda:3"

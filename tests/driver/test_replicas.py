@@ -62,11 +62,11 @@ def pool(checkpoint):
 
 def by_replica(driver, name):
     driver.resume()  # A control call waits until the replicas' statistics are up to date.
-    return [getattr(status.stats, name) for status in driver._engine.replicas()]
+    return [getattr(status.stats, name) for status in driver.engine.replicas()]
 
 
 def problems(driver):
-    return [status.problem for status in driver._engine.replicas()]
+    return [status.problem for status in driver.engine.replicas()]
 
 
 def assert_all_serve(driver, expected):
@@ -103,7 +103,7 @@ def routes(driver, prompts, **settings):
     router = Router(replace(driver.config, **settings), [4096] * 4)
     loads, chosen = dict.fromkeys(range(4), 0), []
     for prompt in prompts:
-        chosen.append(router.choose(driver._engine.admission.admit(prompt, PARAMS), loads))
+        chosen.append(router.choose(driver.engine.admission.admit(prompt, PARAMS), loads))
         if chosen[-1] is not None:
             loads[chosen[-1]] += 1
     return chosen
@@ -248,7 +248,7 @@ def test_a_request_that_keeps_killing_schedulers_fails(pool, checkpoint, solo, m
     take_report = SchedulerLink.take_report
 
     def dying(link):
-        (replica,) = (r for r in pool._engine._replicas.replicas if r._link is link)
+        (replica,) = (r for r in pool.engine._replicas.replicas if r._link is link)
         if any(request.prompt == [66] for request in replica.requests.values()):
             raise WorkerError("its scheduler died")
         return take_report(link)
@@ -344,7 +344,7 @@ def test_an_update_that_one_replica_refuses_leaves_all_on_the_old_weights(
 
 
 def test_a_broadcast_does_not_wait_for_a_dead_replica(pool, checkpoint, newer, solo):
-    sender, updates = WeightSender(2, timeout=2), pool._engine.updates
+    sender, updates = WeightSender(2, timeout=2), pool.engine.updates
     executor = workers_of(pool, 0).executor
     call = executor.call
 
@@ -401,7 +401,7 @@ def test_sleep_and_waking_wait_for_a_rebuild_while_the_others_generate(
     killer.kill()
     eventually(lambda: problems(pool)[0])
     waiting = in_background(getattr(pool, call))
-    eventually(lambda: pool._engine._inbox._calls)
+    eventually(lambda: pool.engine._inbox._calls)
     assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
     assert not waiting.done()
     killer.may_restart.set()
@@ -416,7 +416,7 @@ def hold_after(driver, steps, action):
     handles = [driver.submit(prompt, LONG) for prompt in PROMPTS]
     assert all(pace.reached.wait(PATIENCE) for pace in paces)
     call = in_background(action)
-    replicas = driver._engine._replicas.replicas
+    replicas = driver.engine._replicas.replicas
     eventually(lambda: all(r._is_held and not r._link._unsent for r in replicas))
     for pace in paces:
         pace.go_on.set()
@@ -457,7 +457,7 @@ def test_an_abort_keeps_the_tokens_that_were_not_reported_yet(pool, monkeypatch)
     pace, handle = Pace(pool, 0, 9), pool.submit(PROMPTS[0], LONG)
     assert pace.reached.wait(PATIENCE)
     handle.abort()
-    replicas = pool._engine._replicas
+    replicas = pool.engine._replicas
     eventually(lambda: replicas._aborted and not replicas.replicas[0]._link._unsent)
     pace.go_on.set()
     [choice] = handle.result(PATIENCE).outputs
@@ -508,10 +508,10 @@ def test_if_one_replica_cannot_wake_all_stay_asleep(pool, checkpoint, solo, monk
 
 def test_a_long_output_arrives_in_parts_with_the_same_bits(pool, driver):
     params, sizes = replace(LONG, n=2, max_tokens=200), []
-    request = pool._engine.admission.admit(PROMPTS[0], params)
+    request = pool.engine.admission.admit(PROMPTS[0], params)
     request.watcher = lambda request: sizes.append(request.progress.tokens)
     pace = Pace(pool, 0, 190)
-    [handle] = pool._engine.submit([request])
+    [handle] = pool.engine.submit([request])
     eventually(lambda: request.progress.tokens >= 128)
     pace.go_on.set()
     assert_same(handle.result(PATIENCE), driver.generate(PROMPTS[:1], params)[0])
@@ -552,7 +552,7 @@ def test_the_commands_use_every_replica_and_write_the_same_files(checkpoint, new
 
 
 def test_the_server_shows_every_replica(pool):
-    with serving(pool._engine, enable_admin_routes=True) as client:
+    with serving(pool.engine, enable_admin_routes=True) as client:
         for first in (5, 6):
             client.ok(
                 GENERATE, body_for(GENERATE, max_tokens=4, ignore_eos=True) | {"token_ids": [first]}
@@ -576,7 +576,7 @@ def test_the_server_has_only_its_streams_reported_at_every_step(pool, monkeypatc
     monkeypatch.setattr(
         RemoteReplica, "add", lambda self, r: streamed.append(r.is_streamed) or add(self, r)
     )
-    with serving(pool._engine) as client:
+    with serving(pool.engine) as client:
         for stream in False, True:
             body = {"token_ids": PROMPTS[0], "stream": stream, "sampling_params": {"max_tokens": 3}}
             client.post(GENERATE, json=body).raise_for_status()

@@ -10,7 +10,7 @@ from tokenshard.text.tokenizer import Detokenizer
 
 @pytest.fixture
 def tokenizer(smollm):
-    return smollm._engine.model.tokenizer
+    return smollm.engine.model.tokenizer
 
 
 def texts(tokenizer, tokens, **params):

@@ -61,7 +61,7 @@ def test_a_stray_byte_spoils_no_whole_character(llama2, data):
     tokens, expected = [*byte_ids(data), SPACE_NO], data.decode(errors="replace")
     assert text_of(llama2, "no", tokens[:-1]) == expected
     assert text_of(llama2, "no", tokens) == expected + " no"
-    assert llama2._engine.model.tokenizer.decode(tokens) == expected + " no"
+    assert llama2.engine.model.tokenizer.decode(tokens) == expected + " no"
 
 
 def test_a_stop_string_is_found_across_a_leading_space(llama2):
@@ -77,7 +77,7 @@ def test_a_bad_word_is_banned_without_the_space_that_the_tokenizer_adds(llama2):
 
 
 def test_a_token_costs_the_same_however_long_a_run_without_text(llama2, monkeypatch):
-    tokenizer, decoded = llama2._engine.model.tokenizer, []
+    tokenizer, decoded = llama2.engine.model.tokenizer, []
 
     class Counting:
         id_to_token = staticmethod(tokenizer._backend.id_to_token)

@@ -35,11 +35,11 @@ def pool(checkpoint, _private_connection):
 
 def statuses(driver):
     driver.resume()  # A control call waits until the replicas' statistics are up to date.
-    return driver._engine.replicas()
+    return driver.engine.replicas()
 
 
 def assert_all_serve(driver, folder):
-    eventually(lambda: not any(status.problem for status in driver._engine.replicas()), timeout=240)
+    eventually(lambda: not any(status.problem for status in driver.engine.replicas()), timeout=240)
     driver.reset_prefix_cache()
     before, results = statuses(driver), run(driver)
     for result in results:
@@ -50,7 +50,7 @@ def assert_all_serve(driver, folder):
 
 
 def scheduler_pid(driver, replica):
-    actor = driver._engine._replicas.replicas[replica]._link._process._actor
+    actor = driver.engine._replicas.replicas[replica]._link._process._actor
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
@@ -63,7 +63,7 @@ def test_a_replica_killed_in_mid_stream_changes_no_reply(pool, checkpoint, victi
     with Driver(config(checkpoint, "cpu", executor="inline")) as single:
         alone = single.generate(PROMPTS, STREAMED)
     doomed = pool.workers[0].pid if victim == "rank" else scheduler_pid(pool, 0)
-    restarts, replica = pool.stats().restarts, pool._engine._replicas.replicas[0]
+    restarts, replica = pool.stats().restarts, pool.engine._replicas.replicas[0]
     apply = replica.apply
 
     def apply_and_kill(report, version):

@@ -42,7 +42,7 @@ def drivers(checkpoint):
 @pytest.fixture
 def urls(drivers):
     with contextlib.ExitStack() as stack:
-        servers = [serving(d._engine, enable_admin_routes=True, api_key=KEY) for d in drivers]
+        servers = [serving(d.engine, enable_admin_routes=True, api_key=KEY) for d in drivers]
         yield [stack.enter_context(server).server.url for server in servers]
 
 

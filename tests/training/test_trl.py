@@ -97,7 +97,7 @@ def test_a_custom_rollout_by_chat_gets_processed_logprobs(checkpoint, server, tm
 def test_weights_still_arrive_when_a_replica_is_lost_for_good_in_the_sync(checkpoint, tmp_path):
     with (
         threaded_driver(checkpoint, data_parallel_size=2, max_restarts=0) as driver,
-        serving_a_trainer(driver._engine) as server,
+        serving_a_trainer(driver.engine) as server,
     ):
         generation = make_trainer(checkpoint, server.base_url, tmp_path).vllm_generation
         Killer(driver, 0).fatal_methods.append(Maintenance.check_staged)

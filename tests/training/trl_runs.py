@@ -71,7 +71,7 @@ def assert_trains_on_policy(trainer, server):
 
 
 def assert_trains_on_both_replicas(driver, folder):
-    with serving_a_trainer(driver._engine) as server:
+    with serving_a_trainer(driver.engine) as server:
         assert_trains_on_policy(make_trainer(driver.config.model, server.base_url, folder), server)
         for replica in "01":
             assert server.metric("vllm:generation_tokens_total", engine=replica) > 24

@@ -57,7 +57,7 @@ def answer(driver):
 
 def quantised_products(driver):
     """The prepared products of the last rank that hold codes."""
-    parameters = driver._engine.executor._workers[-1]._weights._parameters
+    parameters = driver.engine.executor._workers[-1]._weights._parameters
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
     return [m._linear for m in matrices if isinstance(m.read(), QuantisedWeight)]
 
@@ -103,10 +103,10 @@ def test_sleep_and_recovery_bring_the_stored_form_back(old):
 
 def test_a_folder_of_the_same_format_is_written_in_place_and_backed_up_small(old, new):
     with engine(old.quantised, 2) as driver:
-        before, executor = quantised_products(driver), driver._engine.executor
+        before, executor = quantised_products(driver), driver.engine.executor
         back_up = executor.back_up  # Ray pickles a backup.
         executor.back_up = lambda names: pickle.loads(pickle.dumps(back_up(names)))
-        updates, norm = driver._engine.updates, "model.norm.weight"
+        updates, norm = driver.engine.updates, "model.norm.weight"
         updates.begin()
         updates.stage(new.quantised)
         # With a second source, rebuilt ranks cannot just read the folder.

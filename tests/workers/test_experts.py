@@ -160,7 +160,7 @@ def test_every_form_serves_in_an_update_which_keeps_the_recording(family, model,
         (model, model),
     ]
     with threaded_driver(model, tensor_parallel_size=2) as driver:
-        forward = driver._engine.executor._workers[1]._forward
+        forward = driver.engine.executor._workers[1]._forward
         recordings = forward._replays
         for folder, source in sources:
             driver.update_weights(source, version="default")

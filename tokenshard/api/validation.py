@@ -109,7 +109,7 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def without_idle_fields(fields: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def without_ignored_fields(fields: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """`fields` without those outside `known` that ask for nothing.
 
     An option that we lack is refused here if it asks for something. An unknown field is left for

@@ -43,7 +43,7 @@ class LLM:
         for notice in found.notices:
             logger.warning("%s", notice)
         self.driver = Driver(found.settings)
-        self._model = self.driver._engine.model
+        self._model = self.driver.engine.model
         self._request_ids = map(str, itertools.count())
 
     def generate(

@@ -11,7 +11,7 @@ from tokenshard.api import codec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.prompts import PromptLike
-from tokenshard.api.validation import checked, is_empty, without_idle_fields
+from tokenshard.api.validation import checked, is_empty, without_ignored_fields
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.startup import overrides
 from tokenshard.driver.startup.settings import ServedModel
@@ -25,7 +25,7 @@ from tokenshard.text.grammars import GrammarChecker
 ParamsLike = SamplingParams | Mapping[str, Any]
 
 # These ask for nothing when they are empty. An empty `allowed_token_ids` or trace is a mistake.
-_IDLE_IF_EMPTY = "stop", "logit_bias", "logprob_token_ids", "structured_outputs"
+_IGNORED_IF_EMPTY = "stop", "logit_bias", "logprob_token_ids", "structured_outputs"
 _LONGEST_TO_TRUNCATE = 2**19  # tokens; encoding takes hundreds of bytes for each
 
 
@@ -290,8 +290,8 @@ def _read_params(params: ParamsLike | None) -> SamplingParams:
     if not isinstance(values, Mapping):
         raise InvalidRequestError(f"expected SamplingParams, got {type(params).__name__}")
     with rendering.reading("sampling_params"):
-        values = without_idle_fields(values, SamplingParams.__struct_fields__)
-        values |= {name: None for name in _IDLE_IF_EMPTY if is_empty(values.get(name))}
+        values = without_ignored_fields(values, SamplingParams.__struct_fields__)
+        values |= {name: None for name in _IGNORED_IF_EMPTY if is_empty(values.get(name))}
         return checked(SamplingParams, values, "sampling parameter")
 
 

@@ -34,9 +34,9 @@ class Driver:
         self, config: EngineConfig | Mapping[str, Any], *, placement: Placement | None = None
     ) -> None:
         """Raises ConfigError, with every bad setting in it, if the engine cannot start."""
-        self._engine = Engine(config, placement)
-        self.config = self._engine.config
-        weakref.finalize(self, self._engine.close)  # the engine's own thread would keep it alive
+        self.engine = Engine(config, placement)
+        self.config = self.engine.config
+        weakref.finalize(self, self.engine.close)  # the engine's own thread would keep it alive
 
     def generate(
         self,
@@ -67,11 +67,11 @@ class Driver:
         requests = []
         for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
             try:
-                requests.append(self._engine.admission.admit(prompt, own_params))
+                requests.append(self.engine.admission.admit(prompt, own_params))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
             requests[-1].is_streamed = False
-        return self._engine.submit(requests)
+        return self.engine.submit(requests)
 
     def submit(
         self,
@@ -80,8 +80,8 @@ class Driver:
         request_id: str | None = None,
     ) -> RequestHandle:
         """Start one request without waiting for it."""
-        request = self._engine.admission.admit(prompt, sampling_params, request_id)
-        return self._engine.submit([request])[0]
+        request = self.engine.admission.admit(prompt, sampling_params, request_id)
+        return self.engine.submit([request])[0]
 
     async def stream(
         self,
@@ -90,10 +90,10 @@ class Driver:
         request_id: str | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Run one request, yielding as its `output_kind` says. Closing the stream aborts it."""
-        admit = functools.partial(self._engine.admission.admit, prompt, sampling_params, request_id)
+        admit = functools.partial(self.engine.admission.admit, prompt, sampling_params, request_id)
         # Compiling a grammar on the event loop would hold up the caller's other streams.
         request = await asyncio.to_thread(admit) if _has_grammar(sampling_params) else admit()
-        (handle,) = self._engine.submit([request])
+        (handle,) = self.engine.submit([request])
         try:
             async for output in handle:
                 yield output
@@ -104,7 +104,7 @@ class Driver:
         self, request_ids: str | RequestHandle | Iterable[str | RequestHandle] | None = None
     ) -> int:
         """End these requests, or all, with what they have so far. Returns how many were running."""
-        return self._engine.abort(request_ids)
+        return self.engine.abort(request_ids)
 
     def update_weights(self, source: WeightSource, version: str | None = None) -> str:
         """Swap in new weights on every rank, or raise WeightUpdateError and change nothing.
@@ -113,11 +113,11 @@ class Driver:
         Ray object references in any place; or what `WeightSender.send` returned. Open requests go
         on under the new weights. Returns the version, which by default counts the updates.
         """
-        return self._engine.updates.apply(source, version)
+        return self.engine.updates.apply(source, version)
 
     @property
     def weight_version(self) -> str:
-        return self._engine.weight_version
+        return self.engine.weight_version
 
     def pause(self, mode: str = "abort", clear_cache: bool = True) -> None:
         """Stop generating: "abort" the open requests, "wait" for them, or "keep" them frozen.
@@ -125,51 +125,51 @@ class Driver:
         Under "keep", new requests queue. Under the others they raise EngineError. So does a "wait"
         that another thread cancels, by resuming or by freezing the requests.
         """
-        self._engine.controls.pause(mode, clear_cache)
+        self.engine.controls.pause(mode, clear_cache)
 
     def resume(self) -> None:
-        self._engine.controls.resume()
+        self.engine.controls.resume()
 
     @property
     def is_paused(self) -> bool:
-        return self._engine.controls.is_paused
+        return self.engine.controls.is_paused
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Pause, and free the KV cache. Level 1 moves the weights to the host, and 2 drops them."""
-        self._engine.controls.sleep(level, mode)
+        self.engine.controls.sleep(level, mode)
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """Take back "weights", "kv_cache" or, by default, both. With both, generation goes on.
 
         If there is no memory for them yet, this raises EngineError and the engine stays asleep.
         """
-        self._engine.controls.wake_up(tags)
+        self.engine.controls.wake_up(tags)
 
     @property
     def is_sleeping(self) -> bool:
-        return self._engine.controls.is_sleeping
+        return self.engine.controls.is_sleeping
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests compute theirs again."""
-        self._engine.controls.reset_prefix_cache(running_too=True)
+        self.engine.controls.reset_prefix_cache(running_too=True)
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self._engine.workers
+        return self.engine.workers
 
     def stats(self) -> EngineStats:
-        return self._engine.stats()
+        return self.engine.stats()
 
     def check_health(self) -> None:
         """Raise EngineError, with the cause, if the engine is rebuilding, held up or has ended.
 
         With several replicas, it is healthy as long as one of them can serve.
         """
-        self._engine.check_health()
+        self.engine.check_health()
 
     def close(self) -> None:
         """Abort what still runs, and end the workers."""
-        self._engine.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self

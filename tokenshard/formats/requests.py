@@ -9,7 +9,7 @@ import msgspec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.prompts import Prompt, with_our_names
-from tokenshard.api.validation import OTHER_NAMES, checked, whole_numbers, without_idle_fields
+from tokenshard.api.validation import OTHER_NAMES, checked, whole_numbers, without_ignored_fields
 
 
 class GenerateRequest(Prompt, frozen=True, kw_only=True):
@@ -30,7 +30,7 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
         for name, ours in OTHER_NAMES.items():
             if body.get(name) is not None:
                 raise InvalidRequestError(f"{name!r} belongs in sampling_params, as {ours!r}", name)
-        fields = without_idle_fields(with_our_names(body), cls.__struct_fields__)
+        fields = without_ignored_fields(with_our_names(body), cls.__struct_fields__)
         fields["request_id"] = as_request_id(body.get("request_id"))
         request = checked(cls, fields, "field")
         if request.priority:

@@ -93,7 +93,7 @@ class PagedAttention:
             pool.spec.window,
             context.kernels.block_shapes(heads, pool.block_size),
         )
-        self._index = pool.add_layer(*(Field(shape, context.cache_dtype) for shape in shapes))
+        self._index = pool.add_layer(*(Field(shape, context.model_dtype) for shape in shapes))
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.attend(self.cache(qkv, batch), batch)

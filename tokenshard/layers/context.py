@@ -25,7 +25,7 @@ class Context:
     group: Group
     device: torch.device
     dtype: torch.dtype  # of activations
-    cache_dtype: torch.dtype  # the model's, which keys and values are kept in
+    model_dtype: torch.dtype  # the model's, which keys and values are kept in
     numerics: Numerics
     max_length: int
     pools: Mapping[str, StatePool]

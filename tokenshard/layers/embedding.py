@@ -31,7 +31,7 @@ class Embedding:
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """The CPU holds the table as it came, so its rows are rounded to the model's dtype here."""
-        return self._table(tokens).to(self._context.cache_dtype).to(self._context.dtype)
+        return self._table(tokens).to(self._context.model_dtype).to(self._context.dtype)
 
 
 class LMHead:

@@ -63,7 +63,7 @@ class _CachedKeys:
         self._kernels, self._dim, self._norm, self._rope = context.kernels, dim, norm, rope
         self._pool, self.peers = context.pools[state], Subgroup(context.group, context.dcp_size)
         shape = self._pool.block_size // self.peers.size, dim
-        self._index = self._pool.add_layer(Field(shape, context.cache_dtype))
+        self._index = self._pool.add_layer(Field(shape, context.model_dtype))
 
     def store(self, keys: Tensor, batch: Batch) -> LatentCache:
         (cached,), peers = self._pool.layer(self._index), self.peers

@@ -20,7 +20,7 @@ def matrix(
 ) -> Matrix:
     """The product with these slices of the checkpoint, in the rank's numerics."""
     # On the CPU, torch has no product of bfloat16 operands with a float32 result.
-    fast = context.numerics is Numerics.FAST and context.dtype == context.cache_dtype
+    fast = context.numerics is Numerics.FAST and context.dtype == context.model_dtype
 
     def prepare(weight: Weight) -> Linear:
         # The vendor's product would need a quantised weight widened in memory.

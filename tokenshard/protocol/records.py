@@ -34,7 +34,7 @@ class Status(enum.IntEnum):
     UNSETTLED = 7  # the step settled no canvas
 
 
-class Route(enum.Enum):
+class Delivery(enum.Enum):
     GATHERED = enum.auto()  # to every rank, in the step's one all-gather
     DIRECT = enum.auto()  # from the owner to the driver
 
@@ -79,11 +79,11 @@ class RowFormat:
 
     @functools.cached_property
     def gathered(self) -> np.dtype:
-        return self._record(Route.GATHERED)
+        return self._record(Delivery.GATHERED)
 
     @functools.cached_property
     def direct(self) -> np.dtype:
-        return self._record(Route.DIRECT)
+        return self._record(Delivery.DIRECT)
 
     @functools.cached_property
     def words(self) -> int:
@@ -96,13 +96,13 @@ class RowFormat:
         masks = self.bitmap_words if self.mask_as_bitmap else self.mask_bound
         return self.gathered.itemsize + self.direct.itemsize - masks * WORD_BYTES
 
-    def _record(self, route: Route) -> np.dtype:
+    def _record(self, delivery: Delivery) -> np.dtype:
         fields: list[tuple[str, Any, tuple[Any, ...]]] = [
             (out.name, out.dtype, (out.width(self),) if out.width else ())
             for out in OUTPUTS
-            if out.route is route and out.wanted(self)
+            if out.delivery is delivery and out.wanted(self)
         ]
-        if route is Route.DIRECT:
+        if delivery is Delivery.DIRECT:
             fields += [(o.name, o.dtype, (o.width,) if o.width else ()) for o in self.probed]
         return np.dtype(fields)
 
@@ -113,7 +113,7 @@ class Output:
     dtype: type[np.int32] | type[np.float32]
     wanted: Callable[[RowFormat], object]
     width: Callable[[RowFormat], int | None] | None = None  # None is one value a row
-    route: Route = Route.GATHERED
+    delivery: Delivery = Delivery.GATHERED
     field: str | None = None  # of `CompletionOutput`, if it holds this output as a plain array
 
 
@@ -143,7 +143,7 @@ OUTPUTS = (
         np.float32,
         lambda row: row.logits,
         lambda row: row.vocab,
-        Route.DIRECT,
+        Delivery.DIRECT,
         field="sample_logits",
     ),
 )

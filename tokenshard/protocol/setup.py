@@ -5,7 +5,7 @@ import msgspec
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.speculation import Method
-from tokenshard.protocol.decode_shape import Pace
+from tokenshard.protocol.decode_shape import DecodeShape
 from tokenshard.protocol.diffusion import DiffusionConfig
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.probes import ProbeSpec
@@ -38,7 +38,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def states(self) -> dict[str, StateSpec]:
         """The state of the model and of its drafter, with room for drafts, by pool."""
-        drafts, overrun = self.config.num_speculative_tokens, self.pace.overrun
+        drafts, overrun = self.config.num_speculative_tokens, self.decode_shape.overrun
         states: dict[str, StateSpec] = {
             name: msgspec.structs.replace(state, overrun=overrun)
             if isinstance(state, Paged)
@@ -52,10 +52,10 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
         return states
 
     @property
-    def pace(self) -> Pace:
+    def decode_shape(self) -> DecodeShape:
         if self.diffusion:
-            return Pace.canvas_by_canvas(self.diffusion.canvas_length)
-        return Pace.token_by_token(self.config.num_speculative_tokens)
+            return DecodeShape.canvas_by_canvas(self.diffusion.canvas_length)
+        return DecodeShape.token_by_token(self.config.num_speculative_tokens)
 
     def check_decodable(self, params: SamplingParams) -> None:
         """Raises InvalidRequestError for settings that this way of decoding cannot honour."""
@@ -65,12 +65,12 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_reserved_len(self) -> int:
         """The most positions that a sequence may have state for."""
-        return self.max_model_len + self.pace.overrun
+        return self.max_model_len + self.decode_shape.overrun
 
     @property
     def decode_rows(self) -> int:
         """The most rows that one sequence needs in a decode step."""
-        return self.pace.rows
+        return self.decode_shape.rows
 
     @property
     def max_dense_rows(self) -> int:

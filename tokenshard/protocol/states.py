@@ -20,7 +20,7 @@ class Paged(msgspec.Struct, frozen=True, tag=True):
 
     window: int | None = None  # a token reads only this many of the latest positions
     lookahead: int = 0  # a drafter writes this many positions past the last computed token
-    overrun: int = 0  # as in `Pace`
+    overrun: int = 0  # as in `DecodeShape`
 
 
 class PerSequence(msgspec.Struct, frozen=True, tag=True):

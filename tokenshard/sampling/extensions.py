@@ -14,7 +14,7 @@ from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.params import SamplingParams
 from tokenshard.sampling.rows import Rows
-from tokenshard.sampling.settings import Rules
+from tokenshard.sampling.settings import RequestSampling
 
 
 class LogitsProcessor:
@@ -71,7 +71,9 @@ class Extensions:
                     faults[row] = fault
         return faults
 
-    def _apply(self, scores: Tensor, rules: Rules, seed: int, history: Tensor) -> str | None:
+    def _apply(
+        self, scores: Tensor, rules: RequestSampling, seed: int, history: Tensor
+    ) -> str | None:
         chain = [self.processors[index] for index in rules.settings.processors]
         chain += [self.sampler] if rules.settings.custom_sampler else []
         position = len(history) - rules.settings.prompt_length

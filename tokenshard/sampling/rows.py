@@ -13,7 +13,7 @@ from tokenshard.kernels.sampling import History
 from tokenshard.kernels.transfer import upload
 from tokenshard.protocol.plan import RowKind
 from tokenshard.protocol.records import RowFormat
-from tokenshard.sampling.settings import Rules
+from tokenshard.sampling.settings import RequestSampling
 
 _BATCH_ENTRIES = 2**16  # of rows' tables that are laid end to end at once
 
@@ -21,7 +21,7 @@ _BATCH_ENTRIES = 2**16  # of rows' tables that are laid end to end at once
 class Segment(NamedTuple):
     """Adjacent rows of one sequence."""
 
-    rules: Rules
+    rules: RequestSampling
     kind: RowKind
     start: int  # of prompt and trace rows: how many the sequence has had before these
     rows: int
@@ -70,7 +70,7 @@ class Rows:
         """bool [rows]: whether each row's segment passes the test."""
         return upload([bool(test(segment)) for segment, _ in self.each()], np.bool_, self.device)
 
-    def entries(self, table: Callable[[Rules], Tensor | None]) -> Iterator[Entries]:
+    def entries(self, table: Callable[[RequestSampling], Tensor | None]) -> Iterator[Entries]:
         """The table of every row that has one.
 
         Small tables come together, so that they take few kernel launches. Large ones come a few at

@@ -15,7 +15,7 @@ from tokenshard.protocol.records import RowFormat, output_format, prompt_format
 from tokenshard.protocol.setup import WorkerSetup
 
 
-class Rules:
+class RequestSampling:
     """A request's settings and tables, which all its choices share.
 
     A table reaches the device only once a step asks for it.
@@ -94,7 +94,7 @@ class Rules:
 class SlotSettings:
     def __init__(self, setup: WorkerSetup, device: torch.device) -> None:
         self._setup, self._device = setup, device
-        self.rules: dict[int, Rules] = {}
+        self.rules: dict[int, RequestSampling] = {}
 
         def by_slot(values: int, dtype: torch.dtype) -> Tensor:
             """The last slot belongs to the rows that pad a step, which are greedy."""
@@ -117,7 +117,7 @@ class SlotSettings:
             if isinstance(join.settings, int):
                 self.rules[join.slot] = self.rules[join.settings]
             else:
-                self.rules[join.slot] = Rules(join.settings, self._setup, device)
+                self.rules[join.slot] = RequestSampling(join.settings, self._setup, device)
             joined.append(self.rules[join.slot])
         integers = [(j.slot, j.seed, self.rules[j.slot].params.min_tokens) for j in joins]
         slots, seeds, min_tokens = upload(np.array(integers, np.int64).T, np.int64, device)

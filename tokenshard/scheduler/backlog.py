@@ -28,7 +28,7 @@ class Backlog:
 
     def __init__(self, setup: WorkerSetup) -> None:
         # Drafts, canvases and routes are accounted for in every step, so they cannot wait.
-        draws_one_token = setup.pace.kind is RowKind.SAMPLE and setup.pace.rows == 1
+        draws_one_token = setup.decode_shape.kind is RowKind.SAMPLE and setup.decode_shape.rows == 1
         self._is_used = draws_one_token and not setup.config.enable_return_routed_experts
         self._has_window = any(isinstance(s, Paged) and s.window for s in setup.states.values())
         slots = setup.config.max_num_seqs

@@ -26,7 +26,7 @@ from tokenshard.scheduler.suspects import Suspects
 class Scheduler:
     def __init__(self, setup: WorkerSetup, num_blocks: int, stats: EngineStats) -> None:
         self._config, self._stats = setup.config, stats
-        self._samplers, self._pace = setup.samplers, setup.pace
+        self._samplers, self._shape = setup.samplers, setup.decode_shape
         self._max_dense_rows = setup.max_dense_rows
         self.states = StateManager(setup, num_blocks)
         keeps_routes = setup.config.enable_return_routed_experts
@@ -45,7 +45,7 @@ class Scheduler:
         self._interrupted: dict[Sequence, int] = {}  # their lengths when the cache was forgotten
 
     def add(self, request: Request) -> None:
-        overrun = self._pace.overrun
+        overrun = self._shape.overrun
         self._sequences[request] = [Sequence(request, each, overrun) for each in request.choices]
         self._slots[request] = set()
         if self.grammars.add(request):
@@ -67,7 +67,7 @@ class Scheduler:
 
     def plan(self, in_flight: Iterable[Step]) -> Step | None:
         """The next step: running sequences first, oldest first, then as many new ones as fit."""
-        step, preemptions = Step(self._samplers, self._pace.kind), self._stats.preemptions
+        step, preemptions = Step(self._samplers, self._shape.kind), self._stats.preemptions
         prefilled, oldest_first = [], iter(list(self.running.values()))
         while running := self._decodes.schedule(step, oldest_first):
             if running.is_current and self._advance(step, running):
@@ -147,7 +147,7 @@ class Scheduler:
         start, decoding = running.planned, running.planned >= running.known
         to_compute = running.sequence.max_planned
         if decoding:
-            fewest, wanted = self._pace.unit, self._pace.rows
+            fewest, wanted = self._shape.unit, self._shape.rows
         else:
             end = self.states.chunk_end(running.slot, start, min(running.known, to_compute))
             fewest, wanted = 1, end - start
@@ -185,7 +185,7 @@ class Scheduler:
         if running.traced_from is not None:
             score(RowKind.TRACE, running.traced_from, end, last_of_prompt)
         elif end == running.known:
-            step.sample(running, step.rows - 1, self._pace.prefill_tokens)
+            step.sample(running, step.rows - 1, self._shape.prefill_tokens)
             return True
         return False
 
@@ -216,7 +216,7 @@ class Scheduler:
                 return  # Its prompt will be in the prefix cache one step from now.
             tokens = sequence.max_planned
             if not sequence.trace:
-                tokens = min(tokens, sequence.length + self._pace.overrun)
+                tokens = min(tokens, sequence.length + self._shape.overrun)
             hashes = self._reusable_hashes(sequence)
             if self._routes:
                 hashes = self._routes.match(hashes)
@@ -271,7 +271,7 @@ class Scheduler:
             running = self._join(step, child, parent.known)
             running.routes = parent.routes.fork(parent.known) if parent.routes else None
             step.add(running, 0)
-            step.sample(running, last_row, self._pace.prefill_tokens)
+            step.sample(running, last_row, self._shape.prefill_tokens)
 
     def _join(self, step: Step, sequence: Sequence, cached: int) -> RunningSequence:
         """Put a sequence into the next free slot, whose state holds its first `cached` tokens."""
@@ -303,7 +303,7 @@ class Scheduler:
     def _confirm_state(self, running: RunningSequence, end: int) -> None:
         """Its positions before `end` have been run. Cache the blocks that they fill for good."""
         sequence, size = running.sequence, self._config.block_size
-        output_run = self._pace.tokens_run(len(sequence.choice.tokens))
+        output_run = self._shape.tokens_run(len(sequence.choice.tokens))
         computed = min(end, len(sequence.request.prompt) + output_run)
         if self._config.enable_prefix_caching:
             sequence.hash_blocks(computed // size, size)

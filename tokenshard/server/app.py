@@ -12,7 +12,7 @@ from tokenshard.driver.driver import Driver
 from tokenshard.driver.engine import Engine
 from tokenshard.server import errors
 from tokenshard.server.access_log import logged
-from tokenshard.server.calls import Backend
+from tokenshard.server.calls import ServerState
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.routes import (
     absent,
@@ -50,7 +50,7 @@ def create_app(driver: Driver, **settings: Any) -> ASGIApp:
     if problems:
         raise ConfigError.listing(problems)
     check_key(config.api_key)
-    return _Embedded(driver, build_app(driver._engine, config))
+    return _Embedded(driver, build_app(driver.engine, config))
 
 
 def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -> ASGIApp:
@@ -61,8 +61,8 @@ def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -
     handlers: dict[Any, Any] = errors.HANDLERS | {HTTPException: absent.answer}
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False  # a redirect would repeat the client's Host header
-    app.state.backend = backend = Backend(engine, config)
-    counted = backend.metrics.counting(
+    app.state.server = server = ServerState(engine, config)
+    counted = server.metrics.counting(
         guarded(app, config.api_key), {route.path for route in routes}
     )
     return logged(counted, every_request=config.access_log) if log_requests else counted

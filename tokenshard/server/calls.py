@@ -19,7 +19,7 @@ from tokenshard.protocol.weight_transfer import TransferInit
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import HttpError
 from tokenshard.server.metrics import Metrics
-from tokenshard.server.pending import Pending, Place
+from tokenshard.server.pending import Pending, Quota
 from tokenshard.server.token_names import TokenNames
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Stream:
     media_type: str
 
 
-class Backend:
+class ServerState:
     """What all calls share."""
 
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
@@ -63,23 +63,23 @@ class Backend:
 
 
 class Call:
-    def __init__(self, backend: Backend, request: Request, body: bytes, place: Place) -> None:
-        self.backend, self.engine = backend, backend.engine
-        self.request, self.body, self.place = request, body, place
+    def __init__(self, server: ServerState, request: Request, body: bytes, quota: Quota) -> None:
+        self.server, self.engine = server, server.engine
+        self.request, self.body, self.quota = request, body, quota
         self.arrived = time.monotonic()
-        self._threads = backend.large_bodies if len(body) > _LARGE_BODY else backend.small_bodies
+        self._threads = server.large_bodies if len(body) > _LARGE_BODY else server.small_bodies
 
-    async def aside(self, work: Callable[..., T], *args: Any) -> T:
+    async def run_in_thread(self, work: Callable[..., T], *args: Any) -> T:
         """Do work that grows with the body, off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     def expect_grammar(self) -> None:
         """Do the rest of this call's work where it cannot hold up calls without a grammar."""
-        self._threads = self.backend.grammars
+        self._threads = self.server.grammars
 
     async def parse(self, read: Callable[[dict[str, Any]], T]) -> T:
         """What `read` makes of the JSON body. No body counts as an empty object."""
-        return await self.aside(lambda: read(_shallow(parse_json(self.body or b"{}"))))
+        return await self.run_in_thread(lambda: read(_shallow(parse_json(self.body or b"{}"))))
 
     async def fields(self, struct: type[S]) -> S:
         """The body as `struct`, whose fields all have defaults. Any other is refused by name."""

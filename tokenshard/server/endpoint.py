@@ -11,9 +11,9 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenshard.formats.piecewise import CHUNK_BYTES, chunks
-from tokenshard.server.calls import Backend, Call, Reply, Stream
+from tokenshard.server.calls import Call, Reply, ServerState, Stream
 from tokenshard.server.errors import HttpError
-from tokenshard.server.pending import Place
+from tokenshard.server.pending import Quota
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ Handler = Callable[[Call], Awaitable[Reply | Stream]]
 
 
 def route(method: str, path: str, handler: Handler, queued: bool = False) -> Route:
-    """A `queued` route takes a place among the pending, and answers 429 when there is none."""
+    """A call to a `queued` route counts as pending, and gets 429 when the server is full."""
     return Route(path, _Endpoint(handler, queued), methods=[method], name=handler.__name__)
 
 
@@ -31,9 +31,9 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        backend: Backend = request.app.state.backend
-        with contextlib.suppress(ClientDisconnect), backend.pending.place() as place:
-            call = Call(backend, request, await self._read(request, backend, place), place)
+        server: ServerState = request.app.state.server
+        with contextlib.suppress(ClientDisconnect), server.pending.quota() as quota:
+            call = Call(server, request, await self._read(request, server, quota), quota)
             answer = asyncio.create_task(self._answer(call, send))
             # After the body, the only message left to receive is that the client has gone.
             gone = asyncio.ensure_future(receive())
@@ -42,19 +42,19 @@ class _Endpoint:
             finally:
                 gone.cancel()
                 answer.cancel()
-                if place.request_ids:
-                    backend.engine.abort(place.request_ids)
+                if quota.request_ids:
+                    server.engine.abort(quota.request_ids)
             await asyncio.wait([answer])
             if not answer.cancelled():
                 answer.result()
 
-    async def _read(self, request: Request, backend: Backend, place: Place) -> bytes:
-        limit, patience = backend.config.max_body_bytes, backend.config.client_timeout
+    async def _read(self, request: Request, server: ServerState, quota: Quota) -> bytes:
+        limit, patience = server.config.max_body_bytes, server.config.client_timeout
         too_large = f"the body is larger than max_body_bytes ({limit:,})"
         if int(request.headers.get("content-length", 0)) > limit:
             raise HttpError(413, too_large)
         if self._queued:
-            backend.pending.grow(place, sequences=1)
+            server.pending.grow(quota, sequences=1)
         body = bytearray()
         try:
             async with asyncio.timeout(patience):
@@ -63,14 +63,14 @@ class _Endpoint:
                     if len(body) > limit:
                         raise HttpError(413, too_large)
                     if self._queued:
-                        backend.pending.grow(place, size=len(piece))
+                        server.pending.grow(quota, size=len(piece))
         except TimeoutError:
             raise HttpError(408, f"the body took over client_timeout ({patience:g} s)") from None
         return bytes(body)
 
     async def _answer(self, call: Call, send: Send) -> None:
         reply = await self._handler(call)
-        sender = _Sender(send, call.backend.config.client_timeout)
+        sender = _Sender(send, call.server.config.client_timeout)
         if isinstance(reply, Stream):
             await sender.start(reply.media_type, (b"cache-control", b"no-cache"))
             async with contextlib.aclosing(reply.messages) as messages:

@@ -76,7 +76,7 @@ class Wire:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ReplyFormat:
     """How a route answers."""
 
     names: Sequence[str]  # the ids by which the call can be aborted
@@ -97,26 +97,27 @@ def client_id(call: Call, given: str | None) -> str:
 
 
 async def respond(
-    call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], dialect: Dialect
+    call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], reply_format: ReplyFormat
 ) -> Reply | Stream:
-    requests, size = await call.aside(_admit_all, call, prompts, admit)
+    requests, size = await call.run_in_thread(_admit_all, call, prompts, admit)
     for request in requests:  # Replicas report less often on those that nobody reads as they run.
-        request.is_streamed = dialect.stream is not None
-    handles = _start(call, requests, size, dialect.names)
-    results, wire = _Results(call, requests, dialect), dialect.wire
-    if dialect.stream:
+        request.is_streamed = reply_format.stream is not None
+    handles = _start(call, requests, size, reply_format.names)
+    results, wire = _Results(call, requests, reply_format), reply_format.wire
+    if reply_format.stream:
         return Stream(
-            _messages(call, handles, results, dialect, dialect.stream), wire.stream_media_type
+            _messages(call, handles, results, reply_format, reply_format.stream),
+            wire.stream_media_type,
         )
     parts = [p for number, handle in enumerate(handles) for p in results.add(number, await handle)]
-    return Reply(wire.whole(dialect.document(parts, results.usage)), wire.media_type)
+    return Reply(wire.whole(reply_format.document(parts, results.usage)), wire.media_type)
 
 
 def _admit_all(
     call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request]
 ) -> tuple[list[Request], int]:
     """Refuses a call that could never fit this server, at the first prompt that shows it."""
-    config, requests, size = call.backend.config, [], 0
+    config, requests, size = call.server.config, [], 0
     byte_limits = {
         "max_output_bytes": call.engine.config.max_output_bytes,
         "max_pending_bytes": config.max_pending_bytes - len(call.body),
@@ -141,9 +142,9 @@ def _admit_all(
 def _start(
     call: Call, requests: list[Request], size: int, names: Sequence[str]
 ) -> list[RequestHandle]:
-    more = sum(request.params.n for request in requests) - call.place.sequences
-    call.backend.pending.grow(call.place, more, size)
-    call.place.names, call.place.request_ids = names, [request.id for request in requests]
+    more = sum(request.params.n for request in requests) - call.quota.sequences
+    call.server.pending.grow(call.quota, more, size)
+    call.quota.names, call.quota.request_ids = names, [request.id for request in requests]
     for request in requests:
         request.watcher = _watcher(call, request)
     return call.engine.submit(requests)
@@ -151,15 +152,15 @@ def _start(
 
 def _watcher(call: Call, request: Request) -> Callable[[Request], None]:
     """Runs on the engine's thread. Masks beyond those reserved count as pending when they come."""
-    record_metrics = call.backend.metrics.watcher(call.arrived)
-    pending, place, counted = call.backend.pending, call.place, request.output_bytes.masks
+    record_metrics = call.server.metrics.watcher(call.arrived)
+    pending, quota, counted = call.server.pending, call.quota, request.output_bytes.masks
 
     def watch(request: Request) -> None:
         nonlocal counted
         record_metrics(request)
         if (more := request.progress.mask_bytes - counted) > 0:
             counted += more
-            if not pending.add_masks(place, more):
+            if not pending.add_masks(quota, more):
                 request.progress.overflow = "the server is full: masks exceed max_pending_bytes"
 
     return watch
@@ -168,14 +169,14 @@ def _watcher(call: Call, request: Request) -> Callable[[Request], None]:
 class _Results:
     """Cuts outputs into parts, and counts their tokens."""
 
-    def __init__(self, call: Call, requests: list[Request], dialect: Dialect) -> None:
-        self._engine, self._requests, self._edit = call.engine, requests, dialect.edit
-        self._announces_choices = dialect.announces_choices and dialect.stream is not None
+    def __init__(self, call: Call, requests: list[Request], reply_format: ReplyFormat) -> None:
+        self._engine, self._requests, self._edit = call.engine, requests, reply_format.edit
+        self._announces_choices = reply_format.announces_choices and reply_format.stream is not None
         self._prompt_tokens, self._tokens = sum(len(request.prompt) for request in requests), 0
         self._prompts: dict[int, RequestOutput] = {}
         self._opened: set[int] = set()
         self._reports_cached_tokens, self._cached = (
-            dialect.reports_cached_tokens,
+            reply_format.reports_cached_tokens,
             [0] * len(requests),
         )
         self._cached_tokens = 0
@@ -211,18 +212,18 @@ async def _messages(
     call: Call,
     handles: list[RequestHandle],
     results: _Results,
-    dialect: Dialect,
+    reply_format: ReplyFormat,
     options: StreamOptions,
 ) -> AsyncGenerator[Iterable[Piece], None]:
-    wire = dialect.wire
+    wire = reply_format.wire
     try:
         async with contextlib.aclosing(_merged(handles)) as deltas:
             async for number, delta in deltas:
                 for part in results.add(number, delta):
                     usage = results.usage if options.continuous_usage_stats else None
-                    yield wire.message(dialect.document([part], usage))
+                    yield wire.message(reply_format.document([part], usage))
         if options.include_usage:
-            yield wire.message(dialect.document([], results.usage))
+            yield wire.message(reply_format.document([], results.usage))
     except (HttpError, TokenshardError) as error:
         call.request.scope[FAILURE] = failure = as_http_error(error).failure
         yield wire.failure(failure)

@@ -1,6 +1,6 @@
 """What the server holds for its clients, from a request's first byte to its reply's last.
 
-A client that does not read keeps its place, so these limits bound memory whatever clients do.
+A client that does not read keeps its quota, so these limits bound memory whatever clients do.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from tokenshard.server.errors import HttpError
 
 
 @dataclass(eq=False)
-class Place:
+class Quota:
     """One call's share."""
 
     sequences: int = 0
@@ -29,21 +29,21 @@ class Pending:
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         self.sequences = self.bytes = 0
-        self._places: set[Place] = set()
+        self._quotas: set[Quota] = set()
         self._lock = threading.Lock()  # guards the counts of bytes
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Place]:
-        self._places.add(place := Place())
+    def quota(self) -> Iterator[Quota]:
+        self._quotas.add(quota := Quota())
         try:
-            yield place
+            yield quota
         finally:
             with self._lock:
-                self._places.remove(place)
-                self.sequences -= place.sequences
-                self.bytes -= place.bytes
+                self._quotas.remove(quota)
+                self.sequences -= quota.sequences
+                self.bytes -= quota.bytes
 
-    def grow(self, place: Place, sequences: int = 0, size: int = 0) -> None:
+    def grow(self, quota: Quota, sequences: int = 0, size: int = 0) -> None:
         """Raises HttpError 429 if there is no room now."""
         for name, held, wanted in (
             ("max_pending_sequences", self.sequences, sequences),
@@ -53,19 +53,19 @@ class Pending:
                 message = f"{held:,} are pending and {wanted:,} more exceed {name} ({limit:,})"
                 raise HttpError(429, f"the server is full: {message}; try again later")
         with self._lock:
-            for holder in (self, place):
+            for holder in (self, quota):
                 holder.sequences += sequences
                 holder.bytes += size
 
-    def add_masks(self, place: Place, size: int) -> bool:
+    def add_masks(self, quota: Quota, size: int) -> bool:
         """Count bytes that are already in memory, and tell whether they are within the limit."""
         with self._lock:
-            if place in self._places:  # the client may have gone
+            if quota in self._quotas:  # the client may have gone
                 self.bytes += size
-                place.bytes += size
+                quota.bytes += size
             return self.bytes <= self._config.max_pending_bytes
 
     def request_ids(self, names: Collection[str]) -> list[str]:
         wanted = set(names)
-        found = (place for place in self._places if not wanted.isdisjoint(place.names))
-        return [request_id for place in found for request_id in place.request_ids]
+        found = (quota for quota in self._quotas if not wanted.isdisjoint(quota.names))
+        return [request_id for quota in found for request_id in quota.request_ids]

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.prompts import Prompt, PromptLike, with_our_names
-from tokenshard.api.validation import checked, is_empty, plain, without_idle_fields
+from tokenshard.api.validation import checked, is_empty, plain, without_ignored_fields
 from tokenshard.text import chat
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.text.tools.definitions import read_tools
@@ -79,7 +79,7 @@ def _parse(value: Any) -> Prompt:
     if isinstance(value, str):
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, Mapping):
-        known = without_idle_fields(with_our_names(value), Prompt.__struct_fields__)
+        known = without_ignored_fields(with_our_names(value), Prompt.__struct_fields__)
         fields = {name: item for name, item in known.items() if item is not None}
     elif isinstance(value, list) and value and isinstance(value[0], Mapping):
         fields = {"messages": value}

@@ -24,7 +24,7 @@ _BATCH = 4096  # tokens that are decoded at a time
 _TOKENS_PER_CUT = 8  # allowed for the word that the end of a block cuts in two
 
 
-class Spelling(NamedTuple):
+class TokenBytes(NamedTuple):
     """What a token adds to a text."""
 
     data: bytes  # within a text, and so with any space that leads it
@@ -205,16 +205,16 @@ class Tokenizer:
     def _special_pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self._special.values())))
 
-    def _spell(self, token: int) -> Spelling | None:
+    def _spell(self, token: int) -> TokenBytes | None:
         """None for an id that the model's head has and the tokenizer lacks."""
         if (piece := self.piece(token)) is None:
             return None
         alone = self._backend.decode([token], skip_special_tokens=False)
         if _REPLACEMENT in alone and (data := _bytes_of(piece)) and data != alone.encode():
-            return Spelling(data, True, False, len(alone))
+            return TokenBytes(data, True, False, len(alone))
         # Some decoders drop the space that leads a text, so the token is decoded after itself.
         text = self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :]
-        return Spelling(text.encode(), False, token in self._special, len(alone))
+        return TokenBytes(text.encode(), False, token in self._special, len(alone))
 
 
 class Detokenizer:

@@ -23,11 +23,11 @@ from tokenshard.protocol.plan import RowKind
 from tokenshard.protocol.records import RowFormat
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
-from tokenshard.sampling.settings import Rules
+from tokenshard.sampling.settings import RequestSampling
 
 
 class GraphOutputs:
-    def __init__(self, sequences: Sequence[Rules]) -> None:
+    def __init__(self, sequences: Sequence[RequestSampling]) -> None:
         self._own = [rules.format(RowKind.SAMPLE) for rules in sequences]
         self._rules = dict(zip(self._own, sequences, strict=True))
         by_width = sorted(self._rules, key=lambda row: row.mask_bound)

@@ -22,7 +22,7 @@ from tokenshard.layers.embedding import LMHead
 from tokenshard.protocol.plan import RowKind, StepPlan
 from tokenshard.protocol.records import RowFormat
 from tokenshard.protocol.setup import WorkerSetup
-from tokenshard.sampling.settings import Rules, SlotSettings
+from tokenshard.sampling.settings import RequestSampling, SlotSettings
 from tokenshard.utils import cdiv
 from tokenshard.workers.decoders import RowSampler
 from tokenshard.workers.forward import Forward, PaddedRows
@@ -58,7 +58,9 @@ class SamplingGraphs:
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
         self._sharded = setup.config.enable_batch_sharded_sampling
         self._samplers = context.group if self._sharded else SoloGroup()
-        self._widest = GraphOutputs([Rules(widest_recorded_settings(), setup, context.device)])
+        self._widest = GraphOutputs(
+            [RequestSampling(widest_recorded_settings(), setup, context.device)]
+        )
         self._capture: Capture | None = None
         self._largest: Replay | None = None
         self._replays: dict[_Kind, Replay] = {}

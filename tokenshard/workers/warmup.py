@@ -20,7 +20,7 @@ _EVERY_KERNEL = SamplingParams(
 
 def warmup_plans(setup: WorkerSetup) -> list[StepPlan]:
     """Steps that reach every kernel on every rank, so that no real step waits to compile."""
-    kind, rows = setup.pace.kind, setup.pace.unit
+    kind, rows = setup.decode_shape.kind, setup.decode_shape.unit
     readouts = [Readout(0, kind, 0, rows, owner, 0) for owner in range(setup.samplers)]
     join = _join_at_canvas if setup.diffusion else _join
     # Without a constraint, a fused sampler or a graph may take the separate kernels' place.
@@ -81,7 +81,7 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
 def _heaviest_canvases(
     setup: WorkerSetup, params: SamplingParams, dense: SamplingParams
 ) -> StepPlan:
-    config, rows = setup.config, setup.pace.rows
+    config, rows = setup.config, setup.decode_shape.rows
     slots = range(min(config.max_num_seqs, config.max_num_batched_tokens // rows))
     dense_slots = setup.max_dense_rows // rows * setup.samplers
     joins = [_join_at_canvas(slot, dense if slot < dense_slots else params) for slot in slots]

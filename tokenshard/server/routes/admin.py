@@ -19,7 +19,7 @@ def admin_route(routes: list[Route], method: str, path: str) -> Callable[[Handle
         @functools.wraps(handler)
         async def guarded(call: Call) -> Reply | Stream:
             # Any web page can make its visitor's browser post to loopback, but not without Origin.
-            if call.backend.config.api_key is None and "origin" in call.request.headers:
+            if call.server.config.api_key is None and "origin" in call.request.headers:
                 raise HttpError(403, "admin routes take calls from browsers only with an API key")
             return await handler(call)
 
@@ -36,7 +36,7 @@ class AbortBody(msgspec.Struct, frozen=True):
 @admin_route(ROUTES, "POST", "/abort_requests")
 async def abort_some_or_all(call: Call) -> Reply:
     names = (await call.fields(AbortBody)).request_ids
-    aborted = call.engine.abort(call.backend.pending.request_ids(names) if names else None)
+    aborted = call.engine.abort(call.server.pending.request_ids(names) if names else None)
     return Reply.json({"status": "aborted", "aborted": aborted})
 
 
@@ -45,5 +45,5 @@ async def abort_named(call: Call) -> Reply:
     names = (await call.fields(AbortBody)).request_ids
     if names is None:
         raise InvalidRequestError("request_ids is missing", "request_ids")
-    call.engine.abort(call.backend.pending.request_ids(names))
+    call.engine.abort(call.server.pending.request_ids(names))
     return Reply(media_type="text/plain")

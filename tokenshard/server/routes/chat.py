@@ -14,7 +14,7 @@ from tokenshard.formats.replies import Usage
 from tokenshard.server.agents import MessageReader, ToolChoice, reply_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, Dialect, Wire, client_id, respond
+from tokenshard.server.generation import ChoicePart, ReplyFormat, Wire, client_id, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
 from tokenshard.text import rendering
@@ -97,15 +97,15 @@ async def chat(call: Call) -> Reply | Stream:
     params, turn = await _prepare(call, body, given)
 
     def document(parts: list[ChoicePart], usage: Usage | None) -> dict[str, Any]:
-        token_names = call.backend.token_names
+        token_names = call.server.token_names
         choices = array(_choice(part, body, token_names) | turn.fields(part) for part in parts)
         fields = openai.prompt_fields(parts[0], body, parts[0].opens_prompt) if parts else {}
         return heading | {"choices": choices, "usage": usage} | fields
 
     # The openai package's stream helper takes choices to begin in the order of their indices, and
     # counts twice any logprobs in a choice's first chunk. So those chunks hold only the role.
-    dialect = Dialect(names, document, stream, Wire(), announces_choices=True)
-    return await respond(call, [params], turn.admit, dialect)
+    reply_format = ReplyFormat(names, document, stream, Wire(), announces_choices=True)
+    return await respond(call, [params], turn.admit, reply_format)
 
 
 async def render(call: Call) -> Reply:
@@ -113,7 +113,7 @@ async def render(call: Call) -> Reply:
     body, _, given = await call.parse(ChatBody.parse)
     call.check_model(body.model)
     params, turn = await _prepare(call, body, given)
-    request = await call.aside(turn.admit, params)
+    request = await call.run_in_thread(turn.admit, params)
     # The two routes have different defaults for `max_tokens`, and a seed is drawn for each run.
     own = {"max_tokens": request.params.max_tokens, "seed": params.get("seed"), "output_kind": None}
     settled = msgspec.to_builtins(request.params, str_keys=True) | own
@@ -136,7 +136,7 @@ async def _prepare(
 ) -> tuple[dict[str, Any], _Turn]:
     if body.messages is None:
         raise InvalidRequestError("messages is missing", "messages")
-    params, turn = _params(call, body, given), await call.aside(_Turn, call, body)
+    params, turn = _params(call, body, given), await call.run_in_thread(_Turn, call, body)
     if params.get("structured_outputs") or turn.tool_choice.enforced:
         call.expect_grammar()
     return params, turn

@@ -17,7 +17,7 @@ from tokenshard.formats.replies import Usage
 from tokenshard.formats.reply_json import floats
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, Dialect, Wire, respond
+from tokenshard.server.generation import ChoicePart, ReplyFormat, Wire, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import NamedToken
 
@@ -53,8 +53,10 @@ async def completions(call: Call) -> Reply | Stream:
     def edit(choice: CompletionOutput) -> CompletionOutput:
         return choice if body.max_tokens else _without_tokens(choice)
 
-    prompts = await call.aside(_prompts, body.prompt, params, call.backend.config.max_body_bytes)
-    return await respond(call, prompts, admit, Dialect(names, document, stream, Wire(), edit))
+    prompts = await call.run_in_thread(
+        _prompts, body.prompt, params, call.server.config.max_body_bytes
+    )
+    return await respond(call, prompts, admit, ReplyFormat(names, document, stream, Wire(), edit))
 
 
 def _prompts(prompt: str | list[Any] | None, params: dict[str, Any], limit: int) -> list[Any]:
@@ -116,7 +118,7 @@ class _Offsets:
 class _Choices:
     def __init__(self, call: Call, body: CompletionBody, lists_prompt_scores: bool) -> None:
         self._body, self._lists_prompt_scores = body, lists_prompt_scores
-        self._tokenizer, self._names = call.engine.model.tokenizer, call.backend.token_names
+        self._tokenizer, self._names = call.engine.model.tokenizer, call.server.token_names
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def format(self, part: ChoicePart) -> dict[str, Any]:

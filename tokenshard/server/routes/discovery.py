@@ -21,7 +21,7 @@ async def server_info(call: Call) -> Reply:
     """The settings that trainers check, under vLLM's names. `/info` has all of them."""
     engine, setup, config = call.engine, call.engine.model.setup, call.engine.config
     dtype = resolve_dtype(config, setup.spec, torch.device(engine.workers[0].device))
-    takes_weights = call.backend.config.enable_admin_routes
+    takes_weights = call.server.config.enable_admin_routes
     settings = {
         "model_config": {
             "model": config.model,
@@ -33,7 +33,7 @@ async def server_info(call: Call) -> Reply:
             "return_sampling_mask": config.return_sampling_mask,
             "enable_return_routed_experts": config.enable_return_routed_experts,
         },
-        "cache_config": call.backend.metrics.cache_config(engine.stats().kv_blocks),
+        "cache_config": call.server.metrics.cache_config(engine.stats().kv_blocks),
         "parallel_config": {
             "tensor_parallel_size": config.tensor_parallel_size,
             "pipeline_parallel_size": 1,
@@ -44,7 +44,7 @@ async def server_info(call: Call) -> Reply:
             "max_num_batched_tokens": config.max_num_batched_tokens,
         },
         "lora_config": None,
-        "weight_transfer_config": {"backend": "tokenshard"} if takes_weights else None,
+        "weight_transfer_config": {"server": "tokenshard"} if takes_weights else None,
     }
     return Reply.json({"vllm_config": settings})
 

@@ -18,7 +18,7 @@ from tokenshard.server.endpoint import route
 from tokenshard.server.generation import (
     DELTAS,
     ChoicePart,
-    Dialect,
+    ReplyFormat,
     StreamOptions,
     Wire,
     client_id,
@@ -55,17 +55,17 @@ async def generate(call: Call) -> Reply | Stream:
     if (body.sampling_params or {}).get("structured_outputs"):
         call.expect_grammar()
     request_id, raw = client_id(call, body.request_id), _accepts_msgpack(call)
-    as_json = functools.partial(_json, call.backend.config.return_tokens_as_token_ids)
-    dialect = Dialect(
+    as_json = functools.partial(_json, call.server.config.return_tokens_as_token_ids)
+    reply_format = ReplyFormat(
         names=[request_id],
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
-        stream=await call.aside(StreamOptions.parse, body.stream, body.stream_options),
+        stream=await call.run_in_thread(StreamOptions.parse, body.stream, body.stream_options),
         wire=_MessagePack(request_id, call.request.headers["accept"]) if raw else Wire(),
         # Without them, nothing in this route's reply depends on other requests.
-        reports_cached_tokens=call.backend.config.enable_prompt_tokens_details,
+        reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
     )
     return await respond(
-        call, [body], lambda body: call.engine.admission.admit_body(body, {}), dialect
+        call, [body], lambda body: call.engine.admission.admit_body(body, {}), reply_format
     )
 
 

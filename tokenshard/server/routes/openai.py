@@ -10,7 +10,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
-from tokenshard.api.validation import checked, field_types, suggestion, without_idle_fields
+from tokenshard.api.validation import checked, field_types, suggestion, without_ignored_fields
 from tokenshard.driver.startup.overrides import sampling_defaults
 from tokenshard.formats import reply_json
 from tokenshard.server.calls import Call
@@ -43,7 +43,7 @@ class Body(msgspec.Struct, frozen=True, kw_only=True):
         """The body, how to stream, and the sampling parameters, which admission will check."""
         own, params = {}, {}
         known = [*field_types(cls), *field_types(SamplingParams)]
-        for name, value in without_idle_fields(fields, known).items():
+        for name, value in without_ignored_fields(fields, known).items():
             if value is None:  # to OpenAI, null is the same as absent
                 continue
             if name in field_types(cls):

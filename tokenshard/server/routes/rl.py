@@ -141,7 +141,7 @@ async def init_weight_transfer_engine(call: Call) -> Reply:
         raise InvalidRequestError("packed transfers are not supported", "packed")
     for name in "master_address", "master_port", "world_size":
         _required(info.get(name), name)
-    call.backend.transfer = checked(TransferInit, info, "field")
+    call.server.transfer = checked(TransferInit, info, "field")
     return Reply.json({"message": "the sender's address is set"})
 
 
@@ -162,9 +162,9 @@ async def update_weights(call: Call) -> Reply:
             raise InvalidRequestError("give one of update_info and weight_dir", "weight_dir")
         return _updated(await _on_own_thread(call.engine.updates.apply, body.weight_dir, None))
     contents = _required(body.update_info, "update_info")
-    if call.backend.transfer is None:
+    if call.server.transfer is None:
         raise InvalidRequestError("call /init_weight_transfer_engine first")
-    broadcast = WeightBroadcast(init_info=call.backend.transfer, update_info=contents)
+    broadcast = WeightBroadcast(init_info=call.server.transfer, update_info=contents)
     await _on_own_thread(call.engine.updates.stage, broadcast)
     return Reply.json({"message": f"{len(contents.names)} tensors are staged"})
 

@@ -14,7 +14,7 @@ async def health(call: Call) -> Reply:
     try:
         call.engine.check_health()
     except EngineError:
-        if is_authorised(call.request.scope, call.backend.config.api_key):
+        if is_authorised(call.request.scope, call.server.config.api_key):
             raise
         raise EngineError("the engine is not ready") from None  # the cause names hosts
     return Reply(media_type="text/plain")
@@ -45,7 +45,7 @@ def _card(call: Call, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
-        "created": call.backend.started,
+        "created": call.server.started,
         "owned_by": "tokenshard",
         "root": model.setup.config.model,
         "parent": None,
@@ -55,7 +55,7 @@ def _card(call: Call, name: str) -> dict[str, Any]:
 
 
 async def info(call: Call) -> Reply:
-    engine, server = call.engine, call.backend.config.without_key()
+    engine, server = call.engine, call.server.config.without_key()
     return Reply.json(
         {
             "model": engine.model.name,
@@ -72,7 +72,7 @@ async def info(call: Call) -> Reply:
 
 
 async def metrics(call: Call) -> Reply:
-    text = prometheus.generate_latest(call.backend.metrics.registry)
+    text = prometheus.generate_latest(call.server.metrics.registry)
     return Reply([text], "text/plain; version=0.0.4; charset=utf-8")
 
 

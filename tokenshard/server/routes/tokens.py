@@ -6,7 +6,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.prompts import Prompt
-from tokenshard.api.validation import checked, without_idle_fields
+from tokenshard.api.validation import checked, without_ignored_fields
 from tokenshard.formats.piecewise import array
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
@@ -37,7 +37,7 @@ async def tokenize(call: Call) -> Reply:
     fields = {name: getattr(body, name) for name in Prompt.__struct_fields__}
     limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
     setting, parser = "this route's limit of", call.engine.config.tool_call_parser
-    _, ids = await call.aside(
+    _, ids = await call.run_in_thread(
         lambda: rendering.tokenize(rendering.parse(fields), tokenizer, limit, setting, parser)
     )
     if len(ids) > limit:
@@ -68,12 +68,12 @@ async def detokenize(call: Call) -> Reply:
                 raise InvalidRequestError(message, "tokens")
         return tokenizer.decode(body.tokens)
 
-    return Reply.json({"prompt": await call.aside(decode)})
+    return Reply.json({"prompt": await call.run_in_thread(decode)})
 
 
 def _read(body: type[S], fields: dict[str, Any]) -> S:
     given = {name: value for name, value in fields.items() if value is not None}
-    return checked(body, without_idle_fields(given, body.__struct_fields__), "field")
+    return checked(body, without_ignored_fields(given, body.__struct_fields__), "field")
 
 
 def _tokenizer(call: Call, model: str | None) -> Tokenizer:
