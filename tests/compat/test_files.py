@@ -1,8 +1,8 @@
-"""The replies, capture and fingerprints in released/ were written by release 0.1.0, from the
-checkpoint, config, requests and text beside them.
+"""Files that the two commits released as 0.1.0 wrote, from the config and requests beside them.
 
-Never write them again: they stand for the files that users keep. They come from an AVX-512
-processor, so numbers that are computed here are compared within rounding.
+Those of 07918fa are in released/, with the checkpoint and text that both used, and those of 45eb94a
+in released/45eb94a/. Never write them again: they stand for the files that users keep. They come
+from AVX-512 processors, so numbers that are computed here are compared within rounding.
 """
 
 import base64
@@ -19,26 +19,31 @@ from safetensors.numpy import load_file
 from tests.capture.commands import contents, kld, tokenshard
 from tests.checkpoints import tiny_tokenizer
 from tokenshard import GenerateReply, decode
-from tokenshard.capture import identity, scoring
-from tokenshard.capture.reader import read_manifest
-from tokenshard.formats import reply_msgpack
+from tokenshard.capture import identity
+from tokenshard.capture.manifest import checksum
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.training import read_teacher_scores
 
 RELEASED = Path(__file__).with_name("released")
-MODEL, CONFIG = RELEASED / "model", f"--config={RELEASED / 'config.toml'}"
+MODEL = RELEASED / "model"
+FIRST, SECOND = RELEASED, RELEASED / "45eb94a"
 ARRAYS = "prompt_logits", "sample_logits", "prompt_token_id_logprobs"
 
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=["07918fa", "45eb94a"])
 
-def generate(output, *flags):
+
+def generate(release, output, *flags):
     sampling = "--seed=1", "--max-tokens=3", "--ignore-eos"
-    files = f"--input={RELEASED / 'requests.jsonl'}", f"--output={output}"
-    return tokenshard("generate", MODEL, CONFIG, *files, *sampling, *flags)
+    files = f"--input={release / 'requests.jsonl'}", f"--output={output}"
+    config = f"--config={release / 'config.toml'}"
+    return tokenshard("generate", MODEL, config, *files, *sampling, *flags)
 
 
-def capture(folder):
+def capture(release, folder):
     recipe = "--context=16", "--generate=3", "--ignore-eos", "--teacher-top-k=2"
     files = f"--text={RELEASED / 'text.txt'}", f"--output={folder}", "--shard-tokens=30"
-    return tokenshard("capture", MODEL, CONFIG, *files, *recipe)
+    config = f"--config={release / 'config.toml'}"
+    return tokenshard("capture", MODEL, config, *files, *recipe)
 
 
 def split(path):
@@ -57,6 +62,10 @@ def replies(path):
     return [decode(frame[4:], GenerateReply) for frame in split(path)]
 
 
+def from_npy(text):
+    return np.load(io.BytesIO(base64.b64decode(text))).tolist()
+
+
 def assert_holds(new, old, name=""):
     """`new` has every field of `old`, with the same value up to rounding."""
     if name in ("fingerprint", "format_version"):
@@ -66,7 +75,7 @@ def assert_holds(new, old, name=""):
     elif isinstance(old, msgspec.Struct):
         new, old = map(msgspec.structs.asdict, (new, old))
     elif name in ARRAYS and old:
-        new, old = (np.load(io.BytesIO(base64.b64decode(text))).tolist() for text in (new, old))
+        new, old = map(from_npy, (new, old))
     if isinstance(old, dict):
         for key, value in old.items():
             assert_holds(new[key], value, key)
@@ -77,100 +86,157 @@ def assert_holds(new, old, name=""):
         assert new == (pytest.approx(old, abs=1e-4) if isinstance(old, float) else old), name
 
 
-def test_messagepack_replies_open_and_say_what_the_json_ones_do():
-    stored = replies(RELEASED / "replies.msgpack"), replies(RELEASED / "replies.jsonl")
-    assert [reply.error and reply.error.code for reply in stored[0]] == [
-        None,
-        None,
-        400,
-        None,
-        None,
-    ]
+def copied_to_this_processor(stored, tmp_path):
+    """A capture is continued only on the processor that began it. Ranks on threads name none."""
+    folder = shutil.copytree(stored, tmp_path / "capture")
+    edit_manifest(folder, lambda fields: fields["numerics"].update(platform=""))
+    return folder
+
+
+def edit_manifest(folder, edit):
+    fields = json.loads((folder / "capture.json").read_text())
+    del fields["sha256"]
+    edit(fields)
+    (folder / "capture.json").write_text(json.dumps(fields | {"sha256": checksum(fields)}))
+
+
+def assert_is_the_whole_capture(folder, release):
+    assert contents(folder).keys() == contents(release / "capture").keys()
+    for stored in (release / "capture").glob("*.safetensors"):
+        assert_holds(load_file(folder / stored.name), load_file(stored))
+    assert len(list(read_teacher_scores(folder))) == 4
+
+
+def assert_scores_are(scores, entries):
+    assert scores.token_ids.tolist() == [entry["token_id"] for entry in entries]
+    assert scores.logprobs.tolist() == [entry["logprob"] for entry in entries]
+    assert scores.ranks.tolist() == [entry["rank"] for entry in entries]
+    for ids, values, entry in zip(scores.top_token_ids, scores.top_logprobs, entries, strict=True):
+        listed = zip(ids[ids >= 0].tolist(), values[ids >= 0].clip(min=-9999).tolist(), strict=True)
+        assert list(listed) == [(top["token_id"], top["logprob"]) for top in entry["top_logprobs"]]
+
+
+@each_release
+def test_messagepack_replies_open_and_say_what_the_json_ones_do(release):
+    stored = replies(release / "replies.msgpack"), replies(release / "replies.jsonl")
+    assert [bool(reply.error) for reply in stored[0]] == [False, False, True, False, False]
+    assert msgspec.to_builtins(stored[0][2].error) == stored[1][2]["error"]
     for reply, text in zip(*stored, strict=True):
-        assert reply.request_id == text["request_id"]
+        assert (reply.request_id, reply.fingerprint) == (text["request_id"], text["fingerprint"])
         for choice, spelled in zip(reply.choices or (), text.get("choices", ()), strict=True):
-            assert choice.token_ids == spelled["token_ids"]
+            assert (choice.token_ids, choice.text) == (spelled["token_ids"], spelled["text"])
             assert choice.sampling_mask.tolist() == spelled["sampling_mask"]
             assert choice.sampling_logprobs.tolist() == spelled["sampling_logprobs"]
+            if spelled["logprobs"]:
+                assert_scores_are(choice.logprobs, spelled["logprobs"]["content"])
+    reply, text = stored[0][-1], stored[1][-1]
+    assert reply.prompt_logits.tolist() == from_npy(text["prompt_logits"])
+    assert reply.choices[0].sample_logits.tolist() == from_npy(text["choices"][0]["sample_logits"])
 
 
-def test_version_1_is_written_as_the_release_wrote_it():
-    path = RELEASED / "replies.msgpack"
-    for frame, reply in zip(split(path), replies(path), strict=True):
-        written = msgspec.msgpack.decode(b"".join(reply_msgpack.pieces(reply, may_compact=False)))
-        for choice in written.get("choices", ()):
-            assert choice.pop("routed_experts") is None  # The release skips fields that it lacks.
-        assert msgspec.msgpack.encode(written) == frame[4:]
+def test_the_stored_masks_are_of_every_kind():
+    kinds = {
+        (reply.format_version, mask.is_bitmap, bool(size > mask.width))
+        for release in (FIRST, SECOND)
+        for reply in replies(release / "replies.msgpack")
+        for mask in (choice.sampling_mask for choice in reply.choices or ())
+        for size in mask.sizes
+    }
+    # Version 1 pads ids or bitmaps. Version 2 keeps a wide mask as a bitmap, a narrow one as ids.
+    assert kinds >= {(1, False, False), (1, True, True), (2, True, True), (2, True, False)}
 
 
+@each_release
 @pytest.mark.parametrize("kept", [0, 1, 3, 5])
 @pytest.mark.parametrize("name", ["replies.jsonl", "replies.msgpack"])
-def test_a_torn_reply_file_resumes_to_the_released_replies(name, kept, tmp_path):
-    stored, output = split(RELEASED / name), tmp_path / name
+def test_a_torn_reply_file_resumes_to_the_released_replies(release, name, kept, tmp_path):
+    stored, output = split(release / name), tmp_path / name
     output.write_bytes(b"".join(stored[:kept]) + b"".join(stored[kept:])[:50])
-    run = generate(output, "--resume")
+    run = generate(release, output, "--resume")
     assert "5 done, 1 failed" in run.err
     assert split(output)[:kept] == stored[:kept]
-    assert_holds(replies(output), replies(RELEASED / name))
-    for reply in replies(output)[kept:]:
-        if name.endswith("jsonl"):
-            assert reply["format_version"] == 1
-        else:
-            has_bitmaps = any(choice.sampling_mask.is_bitmap for choice in reply.choices or ())
-            assert reply.format_version == (2 if has_bitmaps else 1)
+    assert_holds(replies(output), replies(release / name))
     whole = output.read_bytes()
-    assert "5 done" in generate(output, "--resume").err and output.read_bytes() == whole
+    assert "5 done" in generate(release, output, "--resume").err and output.read_bytes() == whole
 
 
-def test_a_reply_file_still_refuses_other_flags(tmp_path):
-    output = shutil.copy(RELEASED / "replies.jsonl", tmp_path)
-    run = generate(output, "--resume", "--top-k=7")
+def test_a_run_that_filled_its_disk_resumes_with_its_settings_checked(tmp_path):
+    output = Path(shutil.copy(SECOND / "unfinished.jsonl", tmp_path))
+    refused = generate(SECOND, output, "--resume", "--max-logprobs=21")
+    assert (refused.status, "max_logprobs" in refused.err) == (2, True)
+
+    run = generate(SECOND, output, "--resume")
+    assert "5 done, 1 failed" in run.err and "taken to be unchanged" not in run.err
+    assert split(output)[:2] == split(SECOND / "unfinished.jsonl")[:2]
+    new, old = replies(output), replies(SECOND / "replies.jsonl")
+    assert_holds(new, old)
+    assert [reply["fingerprint"] for reply in new] == [reply["fingerprint"] for reply in old]
+
+
+@each_release
+def test_a_reply_file_still_refuses_other_flags(release, tmp_path):
+    output = shutil.copy(release / "replies.jsonl", tmp_path)
+    run = generate(release, output, "--resume", "--top-k=7")
     assert (run.status, "cannot resume" in run.err) == (2, True)
 
 
-@pytest.mark.parametrize("line", (RELEASED / "fingerprints.jsonl").read_text().splitlines())
-def test_a_checkpoint_keeps_its_fingerprint(line, tmp_path):
-    """With another fingerprint, no stored capture of it could be resumed or repaired."""
-    stored, model = json.loads(line), shutil.copytree(MODEL, tmp_path / "model")
-    config = json.loads((model / "config.json").read_text()) | stored["config"]
+def stored_fingerprints():
+    """A line of the first release changes the checkpoint's config; the others replace it."""
+    own = json.loads((MODEL / "config.json").read_text())
+    for release, base in (FIRST, own), (SECOND, {}):
+        for stored in map(json.loads, split(release / "fingerprints.jsonl")):
+            config = base | stored["config"]
+            yield pytest.param(config, stored["fingerprint"], id=config["model_type"])
+
+
+@pytest.mark.parametrize(("config", "fingerprint"), list(stored_fingerprints()))
+def test_a_checkpoint_keeps_its_fingerprint(config, fingerprint, tmp_path):
+    """With another fingerprint, no stored capture or reply file of it could be resumed."""
+    model = shutil.copytree(MODEL, tmp_path / "model")
     (model / "config.json").write_text(json.dumps(config))
-    prepared = scoring.prepare({"model": str(model)})
-    assert identity.of_model(prepared).fingerprint == stored["fingerprint"]
+    assert identity.of_model(prepare({"model": str(model)})).fingerprint == fingerprint
 
 
-def test_a_capture_opens(tmp_path):
-    teacher = list(read_teacher_scores(RELEASED / "capture"))
+@each_release
+def test_a_capture_opens(release, tmp_path):
+    folder = release / "capture"
+    teacher = list(read_teacher_scores(folder))
     text = [token for scores in teacher for token in scores.token_ids[: scores.text_length]]
     assert tiny_tokenizer().decode(text) == (RELEASED / "text.txt").read_text()
-    report = kld(MODEL, "--reference", RELEASED / "capture")
+    report = kld(MODEL, f"--config={release / 'config.toml'}", "--reference", folder)
     assert (report["tokens"], report["same_top_token"]) == (57, 1)
     assert report["max_kld"] < 1e-6
-    assert tokenshard("export", RELEASED / "capture", "--logits", tmp_path / "a.npy").status == 0
+    assert tokenshard("export", folder, "--logits", tmp_path / "a.npy").status == 0
     assert np.load(tmp_path / "a.npy").shape == (57, 283)
 
 
-def test_a_finished_capture_is_recognised_and_left_alone(tmp_path):
-    folder = shutil.copytree(RELEASED / "capture", tmp_path / "capture")
-    run = capture(folder)
+@each_release
+def test_a_finished_capture_is_recognised_and_left_alone(release, tmp_path):
+    folder = shutil.copytree(release / "capture", tmp_path / "capture")
+    run = capture(release, folder)
     assert run.status == 0, run.err
-    assert contents(folder) == contents(RELEASED / "capture")
+    assert contents(folder) == contents(release / "capture")
 
 
+@each_release
 @pytest.mark.parametrize("lost", ["the end", "head.safetensors", "shard-00000.safetensors"])
-def test_a_capture_is_resumed_and_repaired(lost, tmp_path):
-    folder = shutil.copytree(RELEASED / "capture", tmp_path / "capture")
-    manifest = read_manifest(folder)
-    # A capture is continued only on the processor that began it. Ranks on threads name none.
-    manifest.numerics = msgspec.structs.replace(manifest.numerics, platform="")
+def test_a_capture_is_resumed_and_repaired(release, lost, tmp_path):
+    folder = copied_to_this_processor(release / "capture", tmp_path)
     if lost == "the end":
-        manifest.shards.pop()
+        edit_manifest(folder, lambda fields: fields["shards"].pop())
         (folder / "shard-00001.safetensors").unlink()
     else:
         (folder / lost).write_bytes(b"damaged")
-    (folder / "capture.json").write_text(manifest.to_json())
-
-    run = capture(folder)
+    run = capture(release, folder)
     assert run.status == 0, run.err
-    for stored in (RELEASED / "capture").glob("*.safetensors"):
-        assert_holds(load_file(folder / stored.name), load_file(stored))
-    assert len(list(read_teacher_scores(folder))) == 4
+    assert_is_the_whole_capture(folder, release)
+
+
+def test_a_capture_whose_process_was_killed_is_resumed(tmp_path):
+    stored = SECOND / "unfinished-capture"
+    folder = copied_to_this_processor(stored, tmp_path)
+    run = capture(SECOND, folder)
+    assert run.status == 0 and "already holds 2 of the 4 windows" in run.err, run.err
+    first = "shard-00000.safetensors"
+    assert contents(folder)[first] == contents(stored)[first]
+    assert_is_the_whole_capture(folder, SECOND)
