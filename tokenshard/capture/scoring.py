@@ -83,7 +83,7 @@ def score(
         ids = window.token_ids.tolist()
         params = {"trace_decode_token_ids": ids[first:], "max_tokens": len(ids) - first}
         params |= {"temperature": 0, "logprobs": top_k or None, "extra_args": extra_args(window)}
-        return engine.admission.admit(ids[:first], _PARAMS | params)
+        return engine.admission.admit(ids[:first], _PARAMS | params, streamed=False)
 
     room = _STEPS_AHEAD * engine.config.max_num_batched_tokens
     for window, choice in _run(engine, windows, admit, lambda w: w.positions, room):
@@ -97,7 +97,8 @@ def extend(
 
     def admit(window: Window) -> Request:
         own = {"max_tokens": tokens, "seed": sampling["seed"] + window.index}
-        return engine.admission.admit(window.token_ids.tolist(), {**_PARAMS, **sampling, **own})
+        params = {**_PARAMS, **sampling, **own}
+        return engine.admission.admit(window.token_ids.tolist(), params, streamed=False)
 
     room = _STEPS_AHEAD * engine.config.max_num_seqs
     for window, choice in _run(engine, windows, admit, lambda _: 1, room):

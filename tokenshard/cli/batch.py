@@ -11,11 +11,13 @@ from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
 from tokenshard.api.params import SamplingParams
 from tokenshard.cli.request_files import Entry
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.submission import Job, submit_ahead
 from tokenshard.formats.replies import Failure
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
+    from tokenshard.driver.requests.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +61,7 @@ def _jobs(
     for number, entry in enumerate(entries):
         size = _BYTES_PER_CHARACTER * len(entry.text)
         try:
-            if isinstance(entry.request, InvalidRequestError):
-                raise entry.request
-            request = engine.admission.admit_body(entry.request, defaults)
+            request = _admit(engine, entry, defaults)
         except InvalidRequestError as error:
             failure = Failure.refused(error, f"{entry.place}: ")
             yield Job((entry, failure), None, max(1 / max_sequences, size / max_bytes))
@@ -79,3 +79,15 @@ def _jobs(
                 filesize.decimal(size),
             )
         yield Job((entry, request.params), request, share)
+
+
+def _admit(engine: "Engine", entry: Entry, flags: Mapping[str, Any]) -> "Request":
+    if isinstance(line := entry.request, InvalidRequestError):
+        raise line
+    if line.model not in (None, *engine.model.names):
+        message = f"the model is {engine.model.name!r}, not {line.model!r}"
+        raise InvalidRequestError(message, "model")
+    params = {**flags, **(line.sampling_params or {})}
+    return engine.admission.admit(
+        line.as_prompt(), params, defaults=Defaults.GENERATE, streamed=False
+    )

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import msgspec
 from tqdm.auto import tqdm
 
 from tokenshard.api.config import EngineConfig
@@ -16,6 +15,7 @@ from tokenshard.api.prompts import PromptLike
 from tokenshard.api.validation import check_fields
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import RequestOutput, as_in_vllm
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.driver import Driver
 from tokenshard.driver.requests.handle import RequestHandle
 from tokenshard.driver.startup import overrides
@@ -59,13 +59,14 @@ class LLM:
             message = "adapters are not supported; merge the adapter into its base model"
             raise InvalidRequestError(message, "lora_request")
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        handles = self.driver._submit_all(prompts, params)
+        requests = self.driver.engine.admission.admit_all(prompts, params)
+        handles = self.driver.engine.submit(requests)
         new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
         results, tokens = [], 0
         try:
             with new_bar(total=len(handles), desc="Processed prompts", dynamic_ncols=True) as bar:
-                for handle in handles:
-                    results.append(self._read(handle))
+                for request, handle in zip(requests, handles, strict=True):
+                    results.append(self._read(handle, request.params))
                     tokens += sum(len(choice.token_ids) for choice in results[-1].outputs)
                     bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update()
@@ -116,10 +117,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the checkpoint's generation_config.json, which apply if a call gives none."""
-        generation = self._model.generation_config
-        params = SamplingParams(**overrides.sampling_defaults(generation))
-        limit = generation.get("max_new_tokens") or params.max_tokens
-        return msgspec.structs.replace(params, max_tokens=limit)
+        return SamplingParams(**Defaults.LLM.read(self._model.generation_config))
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         self.driver.sleep(level, mode)
@@ -137,12 +135,8 @@ class LLM:
             raise ConfigError("this checkpoint has no tokenizer")
         return self._model.tokenizer.for_transformers()
 
-    def _read(self, handle: RequestHandle) -> RequestOutput:
-        result, params, request_id = (
-            handle.result(),
-            handle._request.params,
-            next(self._request_ids),
-        )
+    def _read(self, handle: RequestHandle, params: SamplingParams) -> RequestOutput:
+        result, request_id = handle.result(), next(self._request_ids)
         if any(choice.error for choice in result.outputs):
             logger.warning("request %s failed; see `error` in its outputs", request_id)
         tokenizer = self._model.tokenizer if params.detokenize else None

@@ -2,20 +2,20 @@
 
 import random
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from tokenshard.api import codec
 from tokenshard.api.errors import InvalidRequestError
-from tokenshard.api.params import SamplingParams
+from tokenshard.api.params import RequestOutputKind, SamplingParams
 from tokenshard.api.prompts import PromptLike
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.startup import overrides
 from tokenshard.driver.startup.settings import ServedModel
-from tokenshard.formats.requests import GenerateRequest
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.records import Source, score_source
 from tokenshard.sampling.extensions import Extensions, describe
@@ -46,18 +46,22 @@ class Admission:
         prompt: PromptLike,
         params: ParamsLike | None,
         request_id: str | None = None,
+        *,
+        defaults: Defaults = Defaults.DRIVER,
+        streamed: bool = True,
         only_scores: bool = False,
         shown_tokens: Collection[int] = (),
     ) -> Request:
         """The request, ready to submit, or an InvalidRequestError that says what is wrong.
 
+        A request that is not `streamed` is read only at its end, so its tokens may come in bulk.
         If the caller `only_scores` the prompt, it may fill the context, and then gets no token.
         The special tokens in `shown_tokens` stay in the text, for a caller that parses it.
         """
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
         request_id = uuid.uuid4().hex if request_id is None else request_id
-        params = _read_params(params)
+        params = _read_params(params, defaults.read(self._model.generation_config))
         self._model.setup.check_decodable(params)
         limit, setting = self._max_length, "max_model_len"
         if params.truncate_prompt_tokens is not None:
@@ -86,19 +90,33 @@ class Admission:
         )
         self._check_drawable(settings)
         return Request(
-            request_id, text, tokens, parsed.cache_salt, settings, self._model, shown_tokens
+            request_id,
+            text,
+            tokens,
+            parsed.cache_salt,
+            settings,
+            self._model,
+            shown_tokens,
+            streamed=streamed and params.output_kind is not RequestOutputKind.FINAL_ONLY,
         )
 
-    def admit_body(
-        self, body: GenerateRequest, defaults: Mapping[str, Any], request_id: str | None = None
-    ) -> Request:
-        """A generate request. With no `max_tokens` from anywhere, it may fill the context."""
-        if body.model not in (None, *self._model.names):
-            message = f"the model is {self._model.name!r}, not {body.model!r}"
-            raise InvalidRequestError(message, "model")
-        limit = {"max_tokens": self._model.generation_config.get("max_new_tokens")}
-        params = {**limit, **defaults, **(body.sampling_params or {})}
-        return self.admit(body.as_prompt(), params, request_id)
+    def admit_all(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        params: ParamsLike | Sequence[ParamsLike] | None,
+    ) -> list[Request]:
+        """Unstreamed requests, with one set of parameters for all prompts or one each."""
+        listed: list[Any] = [prompts] if rendering.is_single(prompts) else list(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(listed)
+        if len(each) != len(listed):
+            raise InvalidRequestError(f"got {len(listed)} prompts but {len(each)} sampling_params")
+        requests = []
+        for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
+            try:
+                requests.append(self.admit(prompt, own_params, streamed=False))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
+        return requests
 
     def _tokens_to_keep(self, params: SamplingParams, only_scores: bool) -> int | None:
         if (count := params.truncate_prompt_tokens) == 0:
@@ -284,13 +302,13 @@ class Admission:
             )
 
 
-def _read_params(params: ParamsLike | None) -> SamplingParams:
+def _read_params(params: ParamsLike | None, defaults: Mapping[str, Any]) -> SamplingParams:
     params = {} if params is None else params
     values = msgspec.structs.asdict(params) if isinstance(params, SamplingParams) else params
     if not isinstance(values, Mapping):
         raise InvalidRequestError(f"expected SamplingParams, got {type(params).__name__}")
     with rendering.reading("sampling_params"):
-        values = without_ignored_fields(values, SamplingParams.__struct_fields__)
+        values = without_ignored_fields({**defaults, **values}, SamplingParams.__struct_fields__)
         values |= {name: None for name in _IGNORED_IF_EMPTY if is_empty(values.get(name))}
         return checked(SamplingParams, values, "sampling parameter")
 

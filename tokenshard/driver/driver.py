@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
 from tokenshard.api.prompts import PromptLike
 from tokenshard.api.stats import EngineStats
@@ -17,7 +16,6 @@ from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.handle import RequestHandle
 from tokenshard.executors.placement import Placement
 from tokenshard.protocol.setup import WorkerInfo
-from tokenshard.text.rendering import is_single
 
 
 class Driver:
@@ -47,31 +45,12 @@ class Driver:
 
         If any is invalid, InvalidRequestError names it and none runs.
         """
-        handles = self._submit_all(prompts, sampling_params)
+        handles = self.engine.submit(self.engine.admission.admit_all(prompts, sampling_params))
         try:
             return [handle.result() for handle in handles]
         except BaseException:  # interrupted: nobody will read the rest
             self.abort(handles)
             raise
-
-    def _submit_all(
-        self,
-        prompts: PromptLike | Iterable[PromptLike],
-        sampling_params: ParamsLike | Sequence[ParamsLike] | None,
-    ) -> list[RequestHandle]:
-        listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
-        params = sampling_params
-        each = params if isinstance(params, Sequence) else [params] * len(listed)
-        if len(each) != len(listed):
-            raise InvalidRequestError(f"got {len(listed)} prompts but {len(each)} sampling_params")
-        requests = []
-        for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
-            try:
-                requests.append(self.engine.admission.admit(prompt, own_params))
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
-            requests[-1].is_streamed = False
-        return self.engine.submit(requests)
 
     def submit(
         self,

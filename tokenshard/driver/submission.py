@@ -46,7 +46,5 @@ def submit_ahead(
 
 def _submit(engine: "Engine", group: list[Job[T]]) -> list[tuple[Job[T], "RequestHandle | None"]]:
     requests = [job.request for job in group if job.request]
-    for request in requests:
-        request.is_streamed = False
     handles = iter(engine.submit(requests) if requests else ())
     return [(job, next(handles) if job.request else None) for job in group]

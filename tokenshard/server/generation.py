@@ -100,8 +100,6 @@ async def respond(
     call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], reply_format: ReplyFormat
 ) -> Reply | Stream:
     requests, size = await call.run_in_thread(_admit_all, call, prompts, admit)
-    for request in requests:  # Replicas report less often on those that nobody reads as they run.
-        request.is_streamed = reply_format.stream is not None
     handles = _start(call, requests, size, reply_format.names)
     results, wire = _Results(call, requests, reply_format), reply_format.wire
     if reply_format.stream:

@@ -98,8 +98,9 @@ class Copy:
     def __init__(self, ticket: str, snapshot: Snapshot, model: ServedModel) -> None:
         settings = decode(snapshot.settings, SequenceSettings)
         prompt, salt, shown = snapshot.prompt, snapshot.cache_salt, snapshot.shown_tokens
-        self.request = request = Request(ticket, None, prompt, salt, settings, model, shown)
-        request.is_streamed = snapshot.is_streamed
+        self.request = request = Request(
+            ticket, None, prompt, salt, settings, model, shown, streamed=snapshot.is_streamed
+        )
         if request.prompt_log:
             request.prompt_log.rows = snapshot.prompt_rows
         for choice, tokens, ending in zip(

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason
-from tokenshard.api.params import RequestOutputKind
 from tokenshard.driver.requests.choice import Choice, ChoiceRules
 from tokenshard.driver.requests.progress import Progress
 from tokenshard.driver.requests.row_log import RowLog
@@ -30,6 +29,8 @@ class Request:
         settings: SequenceSettings,
         model: ServedModel,
         shown_tokens: Collection[int] = (),
+        *,
+        streamed: bool,
     ) -> None:
         """Raises InvalidRequestError if the outputs would take more than `max_output_bytes`."""
         self.id, self.text, self.prompt, self.cache_salt = request_id, text, prompt, cache_salt
@@ -56,7 +57,7 @@ class Request:
         self.lock = threading.Lock()  # held to change the choices, or to note how far they are
         self.done = False  # finished, and the engine has let go of it
         # If not, nobody reads its outputs before it ends, so the engine may deliver them late.
-        self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
+        self.is_streamed = streamed
         self.watcher: Callable[[Request], None] | None = None  # the engine calls it with any news
         self.steps_in_news = 1  # A replica may report several steps at once.
         # These are made only when someone waits. A future is a dozen objects, which the garbage

@@ -12,15 +12,12 @@ from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import check_fields
+from tokenshard.driver.defaults import SAMPLING_DEFAULTS, sampling_defaults
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.folder import read_json
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_DEFAULTS = (
-    *("temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta"}
 
 
@@ -67,19 +64,15 @@ def generation_config(config: EngineConfig, own: dict[str, Any]) -> dict[str, An
     given = config.override_generation_config or {}
     # vLLM ignores do_sample too: a temperature of 0 is what makes a request greedy.
     problems = [
-        f"{key!r} is not one of max_new_tokens, {', '.join(_SAMPLING_DEFAULTS)}"
+        f"{key!r} is not one of max_new_tokens, {', '.join(SAMPLING_DEFAULTS)}"
         for key in given
-        if key not in (*_SAMPLING_DEFAULTS, "max_new_tokens", "do_sample")
+        if key not in (*SAMPLING_DEFAULTS, "max_new_tokens", "do_sample")
     ]
     params = sampling_defaults(given) | {"max_tokens": given.get("max_new_tokens")}
     problems += [bad.message for bad in check_fields(SamplingParams, params, "key")[1]]
     if problems:
         raise ConfigError(f"override_generation_config: {'; '.join(problems)}")
     return chosen | given
-
-
-def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
 
 
 def max_tokens_cap(config: EngineConfig, generation: Mapping[str, Any]) -> int | None:

@@ -7,6 +7,7 @@ import msgspec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import CountOrAll
 from tokenshard.api.prompts import Prompt
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats import reply_json
 from tokenshard.formats.piecewise import array
@@ -70,7 +71,13 @@ class _Turn:
         source = body.format_field if params.get("structured_outputs") else "tools"
         with openai.grammar_from(source):
             params = with_grammar(params, self._form, self.tool_choice, special)
-            return self._engine.admission.admit(prompt | options, params, shown_tokens=shown)
+            return self._engine.admission.admit(
+                prompt | options,
+                params,
+                defaults=Defaults.CHAT,
+                streamed=body.stream,
+                shown_tokens=shown,
+            )
 
     def fields(self, part: ChoicePart) -> dict[str, Any]:
         """A choice's message or delta, and its finish reason. Call this once for each part."""
@@ -136,7 +143,7 @@ async def _prepare(
 ) -> tuple[dict[str, Any], _Turn]:
     if body.messages is None:
         raise InvalidRequestError("messages is missing", "messages")
-    params, turn = _params(call, body, given), await call.run_in_thread(_Turn, call, body)
+    params, turn = _params(body, given), await call.run_in_thread(_Turn, call, body)
     if params.get("structured_outputs") or turn.tool_choice.enforced:
         call.expect_grammar()
     return params, turn
@@ -159,15 +166,14 @@ def _template_kwargs(body: ChatBody, template: str) -> dict[str, Any] | None:
     return variables | (body.chat_template_kwargs or {})
 
 
-def _params(call: Call, body: ChatBody, given: dict[str, Any]) -> dict[str, Any]:
+def _params(body: ChatBody, given: dict[str, Any]) -> dict[str, Any]:
     if body.max_completion_tokens:
         openai.put(given, "max_tokens", body.max_completion_tokens, "max_completion_tokens")
     if body.logprobs:
         given["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs", "top_logprobs")
-    limit = {"max_tokens": call.engine.model.generation_config.get("max_new_tokens")}
-    return openai.checkpoint_defaults(call) | limit | given
+    return given
 
 
 def _choice(part: ChoicePart, body: ChatBody, names: TokenNames) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import CompletionOutput, FinishReason, Scores
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats import reply_json
 from tokenshard.formats.piecewise import array
@@ -33,7 +34,7 @@ async def completions(call: Call) -> Reply | Stream:
     heading, names = openai.heading(call, body, "cmpl-", "text_completion")
     if not (body.max_tokens or body.echo):
         raise InvalidRequestError("max_tokens=0 needs echo", "max_tokens")
-    params = openai.checkpoint_defaults(call) | given | {"max_tokens": body.max_tokens or 1}
+    params = given | {"max_tokens": body.max_tokens or 1}
     if body.echo and ("logprobs" in params or "logprob_token_ids" in params):
         params.setdefault("prompt_logprobs", params.get("logprobs", 0))
     if params.get("structured_outputs"):
@@ -43,9 +44,14 @@ async def completions(call: Call) -> Reply | Stream:
     def admit(prompt: Any) -> Request:
         fields = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
         options = {"cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
-        only_scores = not body.max_tokens
         with openai.grammar_from(body.format_field):
-            return call.engine.admission.admit(fields | options, params, only_scores=only_scores)
+            return call.engine.admission.admit(
+                fields | options,
+                params,
+                defaults=Defaults.COMPLETIONS,
+                streamed=body.stream,
+                only_scores=not body.max_tokens,
+            )
 
     def document(parts: list[ChoicePart], usage: Usage | None) -> dict[str, Any]:
         return heading | {"choices": array(map(choices.format, parts)), "usage": usage}

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
+from tokenshard.driver.defaults import Defaults
 from tokenshard.formats import replies, reply_json, reply_msgpack
 from tokenshard.formats.piecewise import Piece, framed
 from tokenshard.formats.replies import Failure, GenerateReply, Usage
@@ -64,9 +65,13 @@ async def generate(call: Call) -> Reply | Stream:
         # Without them, nothing in this route's reply depends on other requests.
         reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
     )
-    return await respond(
-        call, [body], lambda body: call.engine.admission.admit_body(body, {}), reply_format
+    admit = functools.partial(
+        call.engine.admission.admit,
+        params=body.sampling_params,
+        defaults=Defaults.GENERATE,
+        streamed=body.stream,
     )
+    return await respond(call, [body.as_prompt()], admit, reply_format)
 
 
 def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:

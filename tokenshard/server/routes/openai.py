@@ -11,7 +11,6 @@ import msgspec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked, field_types, suggestion, without_ignored_fields
-from tokenshard.driver.startup.overrides import sampling_defaults
 from tokenshard.formats import reply_json
 from tokenshard.server.calls import Call
 from tokenshard.server.generation import DELTAS, ChoicePart, StreamOptions, client_id
@@ -66,10 +65,6 @@ class Body(msgspec.Struct, frozen=True, kw_only=True):
 def put(params: dict[str, Any], name: str, value: Any, alias: str) -> None:
     if params.setdefault(name, value) != value:
         raise InvalidRequestError(f"{alias} and {name} disagree; give one of them", alias)
-
-
-def checkpoint_defaults(call: Call) -> dict[str, Any]:
-    return sampling_defaults(call.engine.model.generation_config)
 
 
 def heading(call: Call, body: Body, prefix: str, kind: str) -> tuple[dict[str, Any], list[str]]:
