@@ -1,4 +1,4 @@
-"""Tokenshard on this machine's CPU, beside its peers. docs/performance.md gives the method."""
+"""Tokenshard on this machine's CPU, beside its peers. benchmarks/README.md gives the method."""
 
 import argparse
 import dataclasses
