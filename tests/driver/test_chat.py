@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from tokenshard import InvalidRequestError
-from tokenshard.text import chat, rendering
+from tokenshard.api.prompts import as_document
+from tokenshard.text import chat
+from tokenshard.text.rendering import Renderer
 from tokenshard.text.tokenizer import Tokenizer
 
 
@@ -54,7 +56,7 @@ def render(checkpoint):
 
     def render(template, prompt):
         tokenizer._wrapper.chat_template = template
-        return rendering.tokenize(rendering.parse(prompt), tokenizer)[0]
+        return Renderer(tokenizer).render(prompt).text
 
     return render
 
@@ -162,4 +164,4 @@ def test_a_remark_that_the_template_has_no_place_for_passes_with_one_warning(ren
 )
 def test_a_finished_chat_read_as_a_document_opens_no_turn(render, chat, opens_turn):
     template = ANY_ROLE + "{% if add_generation_prompt %}[assistant:{% endif %}"
-    assert render(template, rendering.as_document(chat)).endswith(":") == opens_turn
+    assert render(template, as_document(chat)).endswith(":") == opens_turn

@@ -1,6 +1,7 @@
 """The exceptions that Tokenshard raises on purpose. Each message is written for the user."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 
@@ -40,3 +41,17 @@ class EngineError(TokenshardError, RuntimeError):
 
 class WorkerError(EngineError):
     """A rank died, raised or missed its deadline. The message names the rank and the cause."""
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Refuse a caller's value that raises when it is converted or quoted, whatever it raises.
+
+    Examples are a list that holds itself, a tensor with no data, and an integer of 5,000 digits.
+    """
+    try:
+        yield
+    except InvalidRequestError:
+        raise
+    except Exception as error:
+        raise InvalidRequestError(f"{name} cannot be read: {error}", name) from error

@@ -1,9 +1,15 @@
-"""A request's input."""
+"""A request's input, and how each of the forms that callers write it in is read."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import msgspec
+
+from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.validation import checked, is_empty, plain, without_ignored_fields
+
+_SEQUENCES = "token_ids", "prompt_token_ids", "messages"
+_CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "tools"
 
 
 class Prompt(msgspec.Struct, frozen=True, kw_only=True):
@@ -12,8 +18,8 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str | None = None
     token_ids: list[int] | None = None
     messages: list[dict[str, Any]] | None = None
-    cache_salt: str | None = None  # only requests with the same salt share KV blocks
-    add_special_tokens: bool | None = None  # by default for text, and not for messages
+    cache_salt: str | None = None  # Only requests with the same salt share KV blocks.
+    add_special_tokens: bool | None = None  # The default is true for text and false for messages.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
@@ -35,3 +41,72 @@ def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids, chat messages, or a mapping with the fields of `Prompt`."""
+
+
+class TokenLimit(NamedTuple):
+    """Bounds the cost of reading a prompt, by refusing early one that is over twice as long."""
+
+    tokens: int
+    name: str  # What an error calls the limit.
+
+    def refusal(self) -> InvalidRequestError:
+        found = f"the prompt has over {2 * self.tokens} tokens"
+        return InvalidRequestError(f"{found}, far more than {self.name} {self.tokens}", "prompt")
+
+
+def is_single(prompts: Any) -> bool:
+    """Whether this is one prompt, as opposed to a list of them."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
+        return not hasattr(prompts, "__next__")
+    if getattr(prompts, "ndim", None) == 0:  # A scalar array has a `__len__`, which raises.
+        return True
+    with reading("prompt"):
+        first = next(iter(prompts), None)
+        first = plain(first) if getattr(first, "ndim", None) == 0 else first
+    return isinstance(first, int) or (isinstance(first, Mapping) and "role" in first)
+
+
+def parse_prompt(prompt: PromptLike, limit: TokenLimit | None = None) -> Prompt:
+    with reading("prompt"):
+        if limit is not None and _count(prompt) > 2 * limit.tokens:
+            raise limit.refusal()
+        return _parse(plain(prompt))
+
+
+def as_document(fields: Any) -> Any:
+    """A prompt that is read and not answered: a finished chat gets no new turn opened after it."""
+    chat_fields = {"messages": fields} if isinstance(fields, list) else fields
+    match chat_fields:
+        case {"messages": [*_, {"role": "assistant"}]} if (
+            chat_fields.get("add_generation_prompt") is None
+        ):
+            return chat_fields | {"add_generation_prompt": False}
+    return fields
+
+
+def _count(prompt: Any) -> int:
+    """The prompt's ids or messages, counted without reading any. Each takes a token or more."""
+    if isinstance(prompt, Mapping):
+        return max(_count(prompt.get(name)) for name in _SEQUENCES)
+    countable = isinstance(prompt, Sized) and not isinstance(prompt, str)
+    return len(prompt) if countable and getattr(prompt, "ndim", None) != 0 else 0
+
+
+def _parse(value: Any) -> Prompt:
+    if isinstance(value, str):
+        fields: dict[str, Any] = {"prompt": value}
+    elif isinstance(value, Mapping):
+        known = without_ignored_fields(with_our_names(value), Prompt.__struct_fields__)
+        fields = {name: item for name, item in known.items() if item is not None}
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+        fields = {"messages": value}
+    else:
+        fields = {"token_ids": list(value) if isinstance(value, range) else value}
+    parsed = checked(Prompt, fields, "field")
+    if [parsed.prompt, parsed.token_ids, parsed.messages].count(None) != 2:
+        raise InvalidRequestError("give exactly one of prompt, token_ids and messages", "prompt")
+    for option in _CHAT_OPTIONS:
+        given = getattr(parsed, option)
+        if parsed.messages is None and given != getattr(Prompt(), option) and not is_empty(given):
+            raise InvalidRequestError(f"{option} applies to messages only", option)
+    return parsed

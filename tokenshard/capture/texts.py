@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tokenshard.api.errors import CaptureError, InvalidRequestError
-from tokenshard.api.prompts import Prompt, with_our_names
+from tokenshard.api.prompts import Prompt, as_document, with_our_names
 from tokenshard.formats import input_files
 from tokenshard.formats.requests import has_input, parse_json_value
-from tokenshard.text import rendering
+from tokenshard.text.rendering import Renderer
 from tokenshard.text.tokenizer import Tokenizer
 
 BLOCK = 2**16  # This many characters are tokenised at once.
@@ -33,6 +33,7 @@ def text_tokens(path: Path, tokenizer: Tokenizer | None) -> Iterator[int]:
 def line_tokens(path: Path, tokenizer: Tokenizer | None) -> Iterator[tuple[str, list[int]]]:
     """Where each line of a JSON Lines file stands, and its ids."""
     columns, place = input_files.ExtraColumns(_FIELDS), str(path)
+    renderer = Renderer(tokenizer)
     with _opened(path) as file:
         try:
             for number, line in input_files.json_lines(file):
@@ -41,14 +42,13 @@ def line_tokens(path: Path, tokenizer: Tokenizer | None) -> Iterator[tuple[str, 
                 if prompt is None:
                     yield place, []
                     continue
-                parsed = rendering.parse(rendering.as_document(prompt))
-                yield place, rendering.tokenize(parsed, tokenizer)[1]
+                yield place, renderer.render(as_document(prompt)).token_ids
         except InvalidRequestError as error:
             raise CaptureError(f"{place}: {error}") from error
 
 
 def _prompt(line: str, columns: input_files.ExtraColumns, place: str) -> Any:
-    """A line's text, chat or ids, in a form that `rendering.parse` takes. None for an empty row."""
+    """A line's text, chat or ids, in a form that a `Renderer` takes. None for an empty row."""
     try:
         value = parse_json_value(line.encode())
     except InvalidRequestError as error:

@@ -1,5 +1,6 @@
 """vLLM's offline interface, over `Driver`."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import SamplingParams
-from tokenshard.api.prompts import PromptLike
+from tokenshard.api.prompts import PromptLike, is_single
 from tokenshard.api.validation import check_fields
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import RequestOutput, as_in_vllm
@@ -19,7 +20,6 @@ from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.driver import Driver
 from tokenshard.driver.requests.handle import RequestHandle
 from tokenshard.driver.startup import overrides
-from tokenshard.text import rendering
 
 logger = logging.getLogger(__name__)
 
@@ -99,16 +99,15 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "tools": tools,
         }
-        chats = [messages] if rendering.is_single(messages) else messages
-        parsed = (rendering.parse({"messages": chat} | options) for chat in chats)
-        parser = self.driver.config.tool_call_parser
-        rendered = [rendering.tokenize(chat, tokenizer, tool_call_parser=parser) for chat in parsed]
-        prompts = [{"token_ids": ids} for _, ids in rendered]
+        renderer = dataclasses.replace(self.driver.engine.admission.renderer, tokenizer=tokenizer)
+        chats = [messages] if is_single(messages) else messages
+        rendered = [renderer.render({"messages": chat} | options) for chat in chats]
+        prompts = [{"token_ids": prompt.token_ids} for prompt in rendered]
         results = self.generate(
             prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request
         )
-        for result, (text, _) in zip(results, rendered, strict=True):
-            result.prompt = text
+        for result, prompt in zip(results, rendered, strict=True):
+            result.prompt = prompt.text
         return results
 
     def get_tokenizer(self) -> Any:

@@ -1,5 +1,6 @@
 """What a chat request asks of its reply: tool calls, reasoning and a response format."""
 
+import dataclasses
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,13 +9,10 @@ from typing import Any, Self
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import CompletionOutput, FinishReason
 from tokenshard.api.params import SamplingParams
-from tokenshard.api.prompts import Prompt
 from tokenshard.api.validation import checked
-from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.text.grammars import FIELD, to_lark
-from tokenshard.text.tools import formats
 from tokenshard.text.tools.calls import Tools, dumps
-from tokenshard.text.tools.definitions import arguments_schema
+from tokenshard.text.tools.definitions import schemas_of
 from tokenshard.text.tools.grammar import reply_grammar
 from tokenshard.text.tools.parser import ReplyForm, ReplyParser
 
@@ -29,7 +27,7 @@ class ToolChoice:
 
     @classmethod
     def read(cls, given: Any, tools: list[dict[str, Any]], parallel: bool) -> Self:
-        schemas = {tool["function"]["name"]: arguments_schema(tool) for tool in tools}
+        schemas = schemas_of(tools)
         strict = {tool["function"]["name"] for tool in tools if tool["function"].get("strict")}
 
         def only(listed: list[Any]) -> Tools:
@@ -57,26 +55,17 @@ class ToolChoice:
         raise InvalidRequestError(f"tool_choice must be {forms}", "tool_choice")
 
 
-def reply_form(model: ServedModel, prompt: Prompt, text: str, choice: ToolChoice) -> ReplyForm:
-    """What the reply may hold, given the prompt and its rendered `text`."""
-    assert model.tokenizer and prompt.messages
-    config, template = model.setup.config, model.tokenizer.chat_template(prompt.tools)
-    calls = formats.call_format(template, config.tool_call_parser) if choice.tools else None
-    if choice.tools and calls is None:
+def chosen_form(form: ReplyForm, choice: ToolChoice, enable_auto_tool_choice: bool) -> ReplyForm:
+    """The form that the prompt gives its reply, without calls if `choice` allows none."""
+    if not choice.tools:
+        return dataclasses.replace(form, calls=None, tools={})
+    if form.calls is None:
         message = "tools: this checkpoint's format of calls is unknown; set tool_call_parser"
         raise InvalidRequestError(message, "tools")
-    if choice.tools and not (choice.must_call or config.enable_auto_tool_choice):
+    if not (choice.must_call or enable_auto_tool_choice):
         message = "tool_choice 'auto' needs a server with enable_auto_tool_choice"
         raise InvalidRequestError(message, "tool_choice")
-
-    reasoning, is_open = formats.reasoning_format(template, config.reasoning_parser), False
-    if reasoning:
-        opener, closer = reasoning
-        begun = str(prompt.messages[-1].get("content")) if prompt.continue_final_message else ""
-        is_open = text.rstrip().endswith(opener) or begun.rfind(opener) > begun.rfind(closer)
-        if not is_open and (begun or text.rstrip().endswith(closer)):
-            reasoning = None  # The prompt has already gone past it.
-    return ReplyForm(reasoning, is_open, calls, choice.tools)
+    return form
 
 
 def with_grammar(

@@ -6,16 +6,16 @@ llguidance is imported inside the functions, so that a process without grammars 
 import functools
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams, StructuredOutputsParams
-from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.protocol.grammars import WHITESPACE, Vocabulary, json_rule, literal
+from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.utils import cdiv
 
 if TYPE_CHECKING:
@@ -28,8 +28,10 @@ _LONGEST_ERROR = 600
 
 
 class GrammarChecker:
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(maxsize=64)(self._compile)
 
@@ -39,7 +41,7 @@ class GrammarChecker:
             return None
         from tokenshard.sampling.matching import GrammarError
 
-        if self._model.tokenizer is None or not self._model.eos_token_ids:
+        if self._tokenizer is None or not self._eos_ids:
             raise _refusal("the checkpoint needs a tokenizer and an EOS token")
         grammar = to_lark(params.structured_outputs)
         try:
@@ -52,9 +54,9 @@ class GrammarChecker:
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        tokenizer, size = self._model.tokenizer, self._model.setup.spec.vocab_size
+        tokenizer, size = self._tokenizer, self._vocab_size
         assert tokenizer is not None
-        eos_ids = sorted(self._model.eos_token_ids)
+        eos_ids = sorted(self._eos_ids)
         special_ids = {token for token in tokenizer.special_tokens.values() if token < size}
         return Vocabulary(tokenizer.token_bytes(size), sorted({*special_ids, *eos_ids}), eos_ids)
 
@@ -88,8 +90,9 @@ def to_lark(given: StructuredOutputsParams) -> str:
     kinds = [kind for kind in _KINDS if getattr(given, kind) not in (None, False)]
     if len(kinds) != 1:
         raise _refusal(f"give exactly one of {', '.join(_KINDS)}")
-    shapes_whitespace = given.disable_any_whitespace + (given.whitespace_pattern is not None)
-    if shapes_whitespace > kinds[0].startswith("json"):
+    whitespace_options = given.disable_any_whitespace, given.whitespace_pattern is not None
+    is_json = kinds[0].startswith("json")
+    if all(whitespace_options) or (any(whitespace_options) and not is_json):
         raise _refusal("only JSON takes disable_any_whitespace or whitespace_pattern, and not both")
     try:
         if given.regex is not None:

@@ -51,7 +51,7 @@ class SchedulerLoop:
     def __init__(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
         self._model = model
         self._stages: list[Stages] = []
-        grammars = GrammarChecker(model)
+        grammars = GrammarChecker(model.tokenizer, model.setup.spec.vocab_size, model.eos_token_ids)
         profile = self._note_stages if model.setup.config.profile else None
         self._stepper = Stepper(
             model.setup, executor, num_blocks, lambda: grammars.vocabulary, profile, self._note_news

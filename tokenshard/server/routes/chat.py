@@ -12,13 +12,12 @@ from tokenshard.driver.requests.request import Request
 from tokenshard.formats import reply_json
 from tokenshard.formats.piecewise import array
 from tokenshard.formats.replies import Usage
-from tokenshard.server.agents import MessageReader, ToolChoice, reply_form, with_grammar
+from tokenshard.server.agents import MessageReader, ToolChoice, chosen_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.generation import ChoicePart, ReplyFormat, Wire, client_id, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
-from tokenshard.text import rendering
 from tokenshard.text.tools.definitions import read_tools
 from tokenshard.text.tools.formats import reasoning_format, uses_variable
 from tokenshard.text.tools.parser import ReplyForm
@@ -52,27 +51,24 @@ class _Turn:
         self._readers: dict[int, MessageReader] = {}
 
     def admit(self, params: dict[str, Any]) -> Request:
-        body, model = self._body, self._engine.model
-        if (tokenizer := model.tokenizer) is None:
+        body, admission = self._body, self._engine.admission
+        if (tokenizer := self._engine.model.tokenizer) is None:
             raise InvalidRequestError("this checkpoint has no tokenizer; send token ids", "prompt")
         fields = {
             name: getattr(body, name) for name in Prompt.__struct_fields__ if hasattr(body, name)
         }
         fields["chat_template_kwargs"] = _template_kwargs(body, tokenizer.chat_template(body.tools))
-        truncates = "truncate_prompt_tokens" in params
-        chat = rendering.parse(fields, None if truncates else model.setup.max_model_len)
-        text = rendering.chat_text(chat, tokenizer, self._engine.config.tool_call_parser)
-        self._form = reply_form(model, chat, text, self.tool_choice)
+        prompt = admission.render(fields, will_truncate="truncate_prompt_tokens" in params)
+        allows_auto = self._engine.config.enable_auto_tool_choice
+        self._form = chosen_form(prompt.reply_form, self.tool_choice, allows_auto)
 
         special = tokenizer.special_tokens
         shown = {special[marker] for marker in self._form.markers if marker in special}
-        prompt = {"prompt": text, "cache_salt": chat.cache_salt}
-        options = {"add_special_tokens": bool(chat.add_special_tokens)}
         source = body.format_field if params.get("structured_outputs") else "tools"
         with openai.grammar_from(source):
             params = with_grammar(params, self._form, self.tool_choice, special)
-            return self._engine.admission.admit(
-                prompt | options,
+            return admission.admit(
+                prompt,
                 params,
                 defaults=Defaults.CHAT,
                 streamed=body.stream,
@@ -159,8 +155,9 @@ def _template_kwargs(body: ChatBody, template: str) -> dict[str, Any] | None:
         for name, value in (switches | {"reasoning_effort": effort}).items()
         if uses_variable(template, name)
     }
-    always_thinks = reasoning_format(template, None) is not None
-    if not variables and always_thinks == (effort == "none"):
+    thinks_by_default = reasoning_format(template, None) is not None
+    wants_thinking = effort != "none"
+    if not variables and wants_thinking != thinks_by_default:
         message = f"reasoning_effort={effort!r}: this checkpoint's chat template has no such switch"
         raise InvalidRequestError(message, "reasoning_effort")
     return variables | (body.chat_template_kwargs or {})

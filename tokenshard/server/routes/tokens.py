@@ -5,12 +5,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
-from tokenshard.api.prompts import Prompt
+from tokenshard.api.prompts import Prompt, TokenLimit
 from tokenshard.api.validation import checked, without_ignored_fields
 from tokenshard.formats.piecewise import array
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
-from tokenshard.text import rendering
 from tokenshard.text.tokenizer import Tokenizer
 
 # Encoding takes hundreds of bytes a token. Decoding holds the GIL, and so stops every other client.
@@ -36,10 +35,9 @@ async def tokenize(call: Call) -> Reply:
         raise InvalidRequestError("give exactly one of prompt and messages", "prompt")
     fields = {name: getattr(body, name) for name in Prompt.__struct_fields__}
     limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
-    setting, parser = "this route's limit of", call.engine.config.tool_call_parser
-    _, ids = await call.run_in_thread(
-        lambda: rendering.tokenize(rendering.parse(fields), tokenizer, limit, setting, parser)
-    )
+    render = call.engine.admission.renderer.render
+    prompt = await call.run_in_thread(render, fields, TokenLimit(limit, "this route's limit of"))
+    ids = prompt.token_ids
     if len(ids) > limit:
         message = f"the prompt has {len(ids)} tokens, more than this route's limit of {limit}"
         raise InvalidRequestError(message, "prompt")

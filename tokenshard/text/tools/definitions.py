@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.text.messages import Message, function_of
-from tokenshard.text.tools.calls import CallFormat, ToolCall, dumps
+from tokenshard.text.tools.calls import CallFormat, ToolCall, Tools, dumps
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -31,8 +31,13 @@ def read_tools(given: Sequence[Any]) -> list[dict[str, Any]]:
     return tools
 
 
-def arguments_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object"} | (tool["function"].get("parameters") or _NO_ARGUMENTS)
+def schemas_of(tools: Sequence[dict[str, Any]]) -> Tools:
+    """Takes what `read_tools` returns."""
+    functions = (tool["function"] for tool in tools)
+    return {
+        function["name"]: {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
+        for function in functions
+    }
 
 
 def with_tools_described(
