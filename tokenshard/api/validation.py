@@ -23,6 +23,8 @@ OTHER_NAMES = {
     "max_completion_tokens": "max_tokens",
     "num_return_sequences": "n",
 }
+# A data set's column is refused if it seems to be a typo, so "context" must not pass for "content".
+_TYPO_SIMILARITY = 0.86
 _EXACT_INTEGERS = 2**53  # From here on, a float may be another integer that has been rounded.
 
 # The caller's own labels, and hints about billing and caching. None of them changes a result.
@@ -59,11 +61,6 @@ class Problem:
     message: str
 
 
-def doc(description: str, **limits: Any) -> msgspec.Meta:
-    """A field's help text and range."""
-    return msgspec.Meta(description=description, **limits)
-
-
 @functools.cache
 def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(struct)}
@@ -79,7 +76,7 @@ def check_fields(
     types, defaults = field_types(struct), _defaults(struct)
     good, problems = {}, []
     for name, value in values.items():
-        if name in defaults and value is defaults[name]:  # Most are, and converting is slow.
+        if name in defaults and value is defaults[name]:  # This spares a slow conversion.
             good[name] = value
             continue
         if value is None and name not in _fields_that_keep_null(struct):
@@ -127,12 +124,21 @@ def without_ignored_fields(fields: Mapping[str, Any], known: Collection[str]) ->
     return kept
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    if name in OTHER_NAMES:  # By its letters, it is nearest to a field that means something else.
-        nearest = [field for field in known if field == OTHER_NAMES[name]]
-    else:
-        nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+def typo_of(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` seems to misspell, if there is one."""
+    name = name.lower()
+    # A switch and its opposite are spelt alike, and neither is a typo of the other.
+    opposites = {name.replace("disable", "enable"), name.replace("enable", "disable")} - {name}
+    candidates = [other for other in known if other not in opposites]
+    nearest = difflib.get_close_matches(name, candidates, n=1, cutoff=_TYPO_SIMILARITY)
+    return next(iter(nearest or (other for other in candidates if _is_swap(name, other))), None)
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """The end of a message that refuses `name`: a guess at what was meant, or nothing."""
+    # By its letters, another API's name may be nearest to a field that means something else.
+    meant = OTHER_NAMES.get(name) or typo_of(name, known)
+    return f"; did you mean {meant!r}?" if meant in known else ""
 
 
 def plain(value: Any) -> Any:
@@ -153,6 +159,13 @@ def whole_numbers(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_INTEGERS:
         return int(value)
     return list(map(whole_numbers, value)) if isinstance(value, list) else value
+
+
+def _is_swap(name: str, other: str) -> bool:
+    """Whether two neighbouring letters have changed places, which in a short name is a lot."""
+    return len(name) == len(other) and any(
+        name[:i] + name[i + 1] + name[i] + name[i + 2 :] == other for i in range(len(name) - 1)
+    )
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenshard.api.config import Numerics
+from tokenshard.api.config import EngineConfig, Numerics
+from tokenshard.api.fields import Affects, doc_of
 from tokenshard.capture import files
 from tokenshard.cli.request_files import Entry
 from tokenshard.formats.requests import GenerateRequest
@@ -21,24 +22,7 @@ from tokenshard.formats.requests import GenerateRequest
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
 
-# Every setting that is not listed below counts as changing the replies, so a new one is safe.
-_NEUTRAL = {
-    *("executor", "trust_remote_code", "gpu_memory_utilization", "profile", "max_restarts"),
-    *("enable_auto_tool_choice", "reasoning_parser"),
-    *("startup_timeout", "placement_timeout", "step_timeout", "download_dir", "quantization"),
-}
-_NEUTRAL_IF_EXACT = {
-    *("tensor_parallel_size", "enforce_eager", "enable_batch_sharded_sampling", "block_size"),
-    *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enable_prefix_caching"),
-    *("num_speculative_tokens", "speculative_config", "data_parallel_size"),
-    "decode_context_parallel_size",
-}
-# What these resolve to is compared, since a moved folder or a spelled-out default changes nothing.
-_RESOLVED = {
-    *("model", "served_model_name", "tokenizer", "device", "dtype", "numerics"),
-    *("logits_processors", "sampler", "max_model_len", "num_kv_blocks"),
-    *("revision", "load_format", "hf_overrides", "chat_template"),
-}
+_NAMED_APART = "return_sampling_mask", "logprobs_mode"  # These settings have their own digest.
 
 
 class Fingerprints:
@@ -51,7 +35,7 @@ class Fingerprints:
         max_new_tokens = model.generation_config.get("max_new_tokens")
         self._has_max_tokens = bool(defaults.get("max_tokens") or max_new_tokens)
         # A cache that is smaller than the context ends the requests that have no `max_tokens`.
-        # One that is sized from free memory differs between any two runs, and is not compared.
+        # A cache that is sized from free memory differs between any two runs, and is not compared.
         self._max_length = self._cache_length = model.setup.max_model_len
         if config.num_kv_blocks:
             self._cache_length = min(self._max_length, config.num_kv_blocks * config.block_size + 1)
@@ -66,11 +50,8 @@ class Fingerprints:
             "the EOS ids or max_new_tokens": stopping,
             "device, dtype or numerics": (device, arithmetic.dtype, arithmetic.mode),
             "logits_processors, sampler or their code": [e and _source(e) for e in extensions],
-            "return_sampling_mask or logprobs_mode": (
-                config.return_sampling_mask,
-                config.logprobs_mode,
-            ),
-            "max_logprobs, max_output_bytes or another engine setting": _other_settings(engine),
+            " or ".join(_NAMED_APART): [getattr(config, name) for name in _NAMED_APART],
+            "max_logprobs, max_output_bytes or another engine setting": _other_settings(config),
         }
         self._digests = {name: _digest(value, 6) for name, value in parts.items()}
 
@@ -78,7 +59,7 @@ class Fingerprints:
         return "-".join(self._parts(entry).values())
 
     def changes(self, entry: Entry, stored: str) -> list[str]:
-        """What differs between this run and the one that wrote `stored`, as far as that tells."""
+        """What differs between this run and the one that wrote the fingerprint `stored`."""
         pairs = zip(self._parts(entry).items(), stored.split("-"), strict=False)
         return [name for (name, digest), old in pairs if digest != old]
 
@@ -98,16 +79,17 @@ class Fingerprints:
         }
 
 
-def _other_settings(engine: "Engine") -> dict[str, Any]:
-    """Those at their defaults are left out, so that a later release can add settings."""
-    config = engine.config
-    skipped = _NEUTRAL | _RESOLVED | {"return_sampling_mask", "logprobs_mode"}
-    if config.numerics is Numerics.EXACT:
-        skipped |= _NEUTRAL_IF_EXACT
+def _other_settings(config: EngineConfig) -> dict[str, Any]:
+    """Settings at their defaults are left out, so that a later release can add settings."""
+    compared = {Affects.RESULTS}
+    if config.numerics is not Numerics.EXACT:
+        compared.add(Affects.FAST_RESULTS)
     return {
         field.name: msgspec.to_builtins(value)
         for field in msgspec.structs.fields(config)
-        if field.name not in skipped and (value := getattr(config, field.name)) != field.default
+        if doc_of(field).affects in compared
+        and field.name not in _NAMED_APART
+        and (value := getattr(config, field.name)) != field.default
     }
 
 

@@ -15,6 +15,7 @@ from msgspec import inspect
 
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
+from tokenshard.api.fields import Heading
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import check_fields
 from tokenshard.cli import spellings, terminal
@@ -30,20 +31,6 @@ _SHORT = {
 }
 _LEVELS = "debug", "info", "warning", "error", "critical"
 _LEVEL_VARIABLES = "TOKENSHARD_LOG_LEVEL", "VLLM_LOGGING_LEVEL"
-# The headings of --help. An engine setting that is not listed stands under "Engine".
-_HEADINGS = {
-    "Model": """tokenizer served_model_name revision download_dir load_format hf_overrides
-        quantization trust_remote_code max_model_len diffusion_config""",
-    "Requests": """seed generation_config override_generation_config return_sampling_mask
-        logprobs_mode max_logprobs max_output_bytes enable_return_routed_experts logits_processors
-        sampler""",
-    "Chat": """chat_template default_chat_template_kwargs enable_auto_tool_choice tool_call_parser
-        reasoning_parser""",
-    "Scheduling and memory": """max_num_seqs max_num_batched_tokens async_scheduling block_size
-        enable_prefix_caching num_speculative_tokens speculative_config num_kv_blocks
-        gpu_memory_utilization""",
-    "Failures": "startup_timeout placement_timeout step_timeout max_restarts",
-}
 
 
 class _Lenient(click.ParamType):
@@ -63,11 +50,7 @@ class Flag(click.Option):
 
     struct: type[msgspec.Struct]
 
-    @property
-    def heading(self) -> str:
-        if self.struct is not EngineConfig:
-            return "Server" if self.struct is ServerConfig else "Sampling"
-        return next((h for h, names in _HEADINGS.items() if self.name in names.split()), "Engine")
+    heading: str
 
     def read(self, value: Any) -> Any:
         """A value from the command line or the settings file, as the field's type if it can be."""
@@ -115,7 +98,7 @@ class Command(click.Command):
         return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        order = "Options", "Server", "Sampling", "Model", "Engine", *_HEADINGS
+        order = "Options", *Heading
         sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in order}
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
@@ -187,8 +170,8 @@ def _spelled(name: str) -> str:
 
 
 def _flag(struct: type[msgspec.Struct], field: inspect.Field) -> Flag:
-    assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
-    text, kind = field.type.extra_json_schema["description"], field.type.type
+    assert isinstance(field.type, inspect.Metadata) and field.type.extra
+    text, kind = field.type.extra["doc"].summary, field.type.type
     if isinstance(kind, inspect.UnionType):  # Its last member is the most general.
         kind = [member for member in kind.types if not isinstance(member, inspect.NoneType)][-1]
     if field.default not in (None, ()) and field.default is not False:
@@ -202,7 +185,7 @@ def _flag(struct: type[msgspec.Struct], field: inspect.Field) -> Flag:
     flag = Flag(
         [f"--{name}", *_SHORT.get(field.name, ()), field.name], default=None, help=text, **options
     )
-    flag.struct = struct
+    flag.struct, flag.heading = struct, field.type.extra["doc"].heading
     return flag
 
 

@@ -1,6 +1,5 @@
 """Turns options under our names or vLLM's into our settings, by the table of flags."""
 
-import difflib
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -8,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenshard.api.config import EngineConfig
+from tokenshard.api.validation import typo_of
 from tokenshard.compat.flag_table import TABLE, Passes, Refused, Works
 from tokenshard.server.config import ServerConfig
 
 _SETTINGS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
-_TYPO_CHARACTERS = 3  # Names that differ by more are other options, as enable and disable are.
 
 _ROWS: defaultdict[str, list[Works | Passes | Refused]] = defaultdict(list)
 TAKES_VALUE: dict[str, bool] = {}  # for each of vLLM's flags, spelled with underscores
@@ -50,7 +49,7 @@ def translate(
         idle = f"{spell(name)} has no effect"
         match row:
             case None:
-                meant = _correction(name, [*_SETTINGS, *other_names, *TAKES_VALUE])
+                meant = typo_of(name, [*taken, *other_names, *TAKES_VALUE])
                 guess = f"; did you mean {spell(meant)}?" if meant else ""
                 result.problems.append(f"unknown option {spell(name)!r}{guess}")
             case _ if value is None and name not in _SETTINGS:
@@ -102,11 +101,3 @@ def _with_key(table: Any, path: list[str], value: Any) -> dict[str, Any]:
     table = table if isinstance(table, dict) else {}
     key, *rest = path
     return table | {key: _with_key(table.get(key), rest, value) if rest else value}
-
-
-def _correction(name: str, known: Collection[str]) -> str | None:
-    for near in difflib.get_close_matches(name, known, n=1, cutoff=0.75):
-        edits = sum(line[0] != " " for line in difflib.ndiff(name, near))
-        if edits <= _TYPO_CHARACTERS:
-            return near
-    return None

@@ -1,6 +1,5 @@
 """Reads the files that users bring: requests, texts and settings."""
 
-import difflib
 import io
 import itertools
 import json
@@ -10,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from tokenshard.api.errors import InvalidRequestError
-from tokenshard.api.validation import LACKING, OTHER_NAMES, is_empty
+from tokenshard.api.validation import LACKING, OTHER_NAMES, is_empty, typo_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,6 @@ _UNSUPPORTED = {
     *OTHER_NAMES,
     *("system", "chat_template", "lora_request", "multi_modal_data", "features", "prompt_embeds"),
 }
-_MISSPELT = 0.85  # The similarity to a field's name from which a column counts as a typo.
 _MOST_WARNINGS = 20
 
 
@@ -78,4 +76,4 @@ class ExtraColumns:
         absent = [field for field in self._fields if field not in row]
         if stem in _UNSUPPORTED or stem in self._fields:
             return True
-        return bool(difflib.get_close_matches(stem, absent, 1, _MISSPELT))
+        return typo_of(stem, absent) is not None

@@ -5,7 +5,6 @@ a numbered mark on each piece of it, and a mark that does not come out names wha
 """
 
 import contextlib
-import difflib
 import functools
 import logging
 import re
@@ -15,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.validation import typo_of
 from tokenshard.text.messages import (
     Message,
     function_of,
@@ -171,7 +171,7 @@ def _must_show(field: str, value: Any, role: str, words: frozenset[str]) -> bool
 
 @functools.lru_cache(maxsize=256)
 def _is_substance(field: str) -> bool:
-    return bool(difflib.get_close_matches(field.lower(), _SUBSTANCE, n=1, cutoff=0.86))
+    return typo_of(field, _SUBSTANCE) is not None
 
 
 def _marked_call(call: dict[str, Any], place: str, marks: _Marks) -> dict[str, Any]:
