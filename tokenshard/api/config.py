@@ -10,6 +10,9 @@ from tokenshard.api.params import LogprobsMode
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
+# The server and its clients take the API key from the first of these variables that is set.
+API_KEY_VARIABLES = "TOKENSHARD_API_KEY", "VLLM_API_KEY"
+
 
 class ExecutorKind(enum.StrEnum):
     AUTO = "auto"

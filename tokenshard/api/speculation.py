@@ -8,6 +8,7 @@ import msgspec
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.validation import check_fields
+from tokenshard.utils import without_nulls
 
 _NgramLength = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
@@ -28,7 +29,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None, num_speculative_tokens: int) -> Self:
         """From the engine's two settings. Raises ConfigError if they are wrong or disagree."""
-        values = {key: value for key, value in (given or {}).items() if value is not None}
+        values = without_nulls(given or {})
         if values.get("model") in ("ngram", "[ngram]"):
             values.setdefault("method", values.pop("model").strip("[]"))
         if "model" in values:

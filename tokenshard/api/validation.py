@@ -4,7 +4,6 @@ import difflib
 import enum
 import functools
 import math
-import reprlib
 import typing
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
+from tokenshard.utils import shown
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -89,7 +89,7 @@ def check_fields(
             good[name] = _convert(value, types[name])
         except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
             reason = _choices(types[name]) or str(error).replace("`", "")
-            message = f"{name}={_abridged(value)}: {reason[0].lower()}{reason[1:]}"
+            message = f"{name}={shown(value)}: {reason[0].lower()}{reason[1:]}"
             problems.append(Problem(name, message))
     return good, problems
 
@@ -203,13 +203,6 @@ def _as_json_table(value: Any, annotation: Any) -> Any:
                 keeps_nulls = typing.get_args(member)[1] is Any
                 return {str(plain(k)): v for k, v in value.items() if keeps_nulls or v is not None}
     return value
-
-
-def _abridged(value: Any) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python refuses to print an integer of thousands of digits.
-        return "<a huge number>"
 
 
 def _members(annotation: Any) -> list[Any]:

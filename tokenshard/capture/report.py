@@ -67,7 +67,7 @@ class Candidate(msgspec.Struct, frozen=True):
     includes_rounding: bool = False  # as its numerics are not the capture's, or are not exact
 
 
-class Failure(msgspec.Struct):
+class FailedCandidate(msgspec.Struct):
     """Stands in for the report of one of several candidates."""
 
     candidate: str

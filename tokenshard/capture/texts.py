@@ -11,6 +11,7 @@ from tokenshard.formats import input_files
 from tokenshard.formats.requests import has_input, parse_json_value
 from tokenshard.text.rendering import Renderer
 from tokenshard.text.tokenizer import Tokenizer
+from tokenshard.utils import without_nulls
 
 BLOCK = 2**16  # This many characters are tokenised at once.
 _OVERLAP = 2**12
@@ -57,7 +58,7 @@ def _prompt(line: str, columns: input_files.ExtraColumns, place: str) -> Any:
         raise InvalidRequestError(f"this is a JSON array, and no chat; {input_files.JSON_LINES}")
     if not isinstance(value, dict):
         return value
-    row = with_our_names(input_files.without_nulls(value))
+    row = with_our_names(without_nulls(value))
     row.pop("request_id", None)  # `generate` may read the same file.
     if "text" in row:  # This is what data sets call the prompt.
         if has_input(row):

@@ -13,7 +13,7 @@ import msgspec
 from tokenshard.api.config import EngineConfig
 from tokenshard.capture import files
 from tokenshard.capture.reader import Capture
-from tokenshard.capture.report import Failure, Report
+from tokenshard.capture.report import FailedCandidate, Report
 from tokenshard.cli import flags, kld_view
 from tokenshard.cli.kld_comparison import Comparison
 from tokenshard.cli.output_paths import OutputFile
@@ -110,7 +110,7 @@ def _several(
     plot: Path | None,
 ) -> None:
     """What has been measured is kept, whether a later candidate fails or the run is cut short."""
-    results: list[Report | Failure] = []
+    results: list[Report | FailedCandidate] = []
     reports: list[Report] = []
     try:
         for result in comparison.of_models(names, settings):
@@ -128,7 +128,9 @@ def _several(
     if plot and reports:
         from tokenshard.capture.plot import against_size, save
 
-        failed = [printable(result.candidate) for result in results if isinstance(result, Failure)]
+        failed = [
+            printable(result.candidate) for result in results if isinstance(result, FailedCandidate)
+        ]
         save(against_size([_for_plot(report) for report in reports], failed), plot)
     sys.exit(0 if len(reports) == len(names) else 1)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenshard.api.errors import ConfigError, TokenshardError
 from tokenshard.capture.reader import Capture
-from tokenshard.capture.report import Candidate, Failure, Report, Tally, spell_ids
+from tokenshard.capture.report import Candidate, FailedCandidate, Report, Tally, spell_ids
 from tokenshard.capture.statement import mean_with_error
 from tokenshard.cli.meter import meter
 from tokenshard.cli.terminal import stderr
@@ -33,25 +33,25 @@ class Comparison:
 
     def of_models(
         self, names: Sequence[str], settings: Mapping[str, Any]
-    ) -> Iterator[Report | Failure]:
+    ) -> Iterator[Report | FailedCandidate]:
         """In order, with one model loaded at a time."""
         from tokenshard.capture import scoring
 
         # All are checked before any runs, so that a mistyped name shows at once.
-        models: list[ServedModel | Failure] = []
+        models: list[ServedModel | FailedCandidate] = []
         for name in names:
             try:
                 models.append(scoring.prepare({**settings, "model": name}))
             except (TokenshardError, OSError) as error:
-                models.append(Failure(_encodable(name), _encodable(str(error))))
-        failures = [model for model in models if isinstance(model, Failure)]
+                models.append(FailedCandidate(_encodable(name), _encodable(str(error))))
+        failures = [model for model in models if isinstance(model, FailedCandidate)]
         if len(failures) == len(models):
             raise ConfigError.listing(list(dict.fromkeys(failure.error for failure in failures)))
         for failure in failures:
             logger.error("%s failed: %s", failure.candidate, failure.error)
 
         for model in models:
-            yield model if isinstance(model, Failure) else self._attempt(model)
+            yield model if isinstance(model, FailedCandidate) else self._attempt(model)
 
     def of_model(self, model: "ServedModel") -> tuple[Report, Tally]:
         from tokenshard.capture import compare
@@ -71,12 +71,12 @@ class Comparison:
         compared = compare.with_logits(saved, self.capture, self.min_context)
         return self._sum_up(candidate, compared, _tokenizer(self.capture, tokenizer))
 
-    def _attempt(self, model: "ServedModel") -> Report | Failure:
+    def _attempt(self, model: "ServedModel") -> Report | FailedCandidate:
         try:
             report, _ = self.of_model(model)
         except (TokenshardError, OSError) as error:
             logger.error("%s failed: %s", model.name, error)
-            return Failure(_encodable(model.name), _encodable(str(error)))
+            return FailedCandidate(_encodable(model.name), _encodable(str(error)))
         logger.info("%s has a mean KL of %s", model.name, mean_with_error(report))
         return report
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenshard.capture.report import Failure, Figures, Position, Report
+from tokenshard.capture.report import FailedCandidate, Figures, Position, Report
 from tokenshard.capture.statement import mean_with_error, what_was_measured
 from tokenshard.cli.terminal import printable
 
@@ -50,7 +50,7 @@ def show_one(report: Report) -> None:
         console.print(_position(position), soft_wrap=True)
 
 
-def show_several(reference: str, results: Sequence[Report | Failure]) -> None:
+def show_several(reference: str, results: Sequence[Report | FailedCandidate]) -> None:
     """A row for each, in the order given."""
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"Reference  {_line(reference)}\n", soft_wrap=True)

@@ -8,8 +8,9 @@ from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.prompts import with_our_names
 from tokenshard.formats import input_files
-from tokenshard.formats.input_files import JSON_LINES, ExtraColumns, without_nulls
+from tokenshard.formats.input_files import JSON_LINES, ExtraColumns
 from tokenshard.formats.requests import GenerateRequest, as_request_id, has_input, parse_json
+from tokenshard.utils import without_nulls
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tokenshard.api.config import API_KEY_VARIABLES
 from tokenshard.api.errors import EngineError
 from tokenshard.api.validation import check_fields
 from tokenshard.cli import flags
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from tokenshard.server.server import Server
 
 logger = logging.getLogger(__name__)
-
-_KEY_VARIABLES = "TOKENSHARD_API_KEY", "VLLM_API_KEY"
 
 
 @click.command(
@@ -52,7 +51,7 @@ def _server_config(values: dict[str, Any]) -> ServerConfig:
         ServerConfig, flags.given(values, ServerConfig.__struct_fields__), "setting"
     )[0]
     # click's `envvar` takes an empty variable for an unset one, which would leave the server open.
-    keys = [given.get("api_key"), *map(os.environ.get, _KEY_VARIABLES)]
+    keys = [given.get("api_key"), *map(os.environ.get, API_KEY_VARIABLES)]
     given["api_key"] = next((key for key in keys if key is not None), None)
     return ServerConfig(**given)
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tokenshard.api.errors import WeightUpdateError
 from tokenshard.protocol.weight_transfer import WEIGHT_DTYPES, TransferContents, TransferInit
+from tokenshard.utils import environment
 
 _OFFER_KEY = "offer"  # empty once the sender is done, or has given up
 _POLL_SECONDS = 0.005
@@ -160,7 +161,7 @@ def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
     options._timeout = limit
     # By default a watchdog ends this process when a peer dies. A group that is built with blocking
     # waits has none, and raises from `wait`. torch offers no option for it but the variable.
-    with _environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+    with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
         return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
 
 
@@ -185,18 +186,6 @@ def address_towards(host: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # for UDP this only looks up the route
         return probe.getsockname()[0]
-
-
-@contextlib.contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
 
 
 @contextlib.contextmanager

@@ -47,11 +47,6 @@ def json_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
     return ((number, line.lstrip()) for number, line in itertools.chain(head, lines))
 
 
-def without_nulls(row: Mapping[str, Any]) -> dict[str, Any]:
-    """An exported table has every column in every row, with null for the values that it lacks."""
-    return {name: value for name, value in row.items() if value is not None}
-
-
 class ExtraColumns:
     """Drops the columns that a data set has beside a request's fields, and names each once."""
 

@@ -10,6 +10,7 @@ from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import check_fields
 from tokenshard.protocol.model import ModelSpec
+from tokenshard.utils import without_nulls
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e4)]
@@ -61,12 +62,12 @@ class DiffusionConfig(msgspec.Struct, frozen=True, kw_only=True):
             if config.diffusion_config:
                 raise ConfigError(f"diffusion_config: {spec.family} is not a diffusion model")
             return None
-        given = _without_nulls(config.diffusion_config or {})
+        given = without_nulls(config.diffusion_config or {})
         if not isinstance(options := given.pop("model_options", {}), Mapping):
             raise ConfigError("diffusion_config: model_options must be a JSON object")
         if misplaced := given.keys() & DenoisingOptions.__struct_fields__:
             raise ConfigError(f"diffusion_config: {min(misplaced)} belongs in model_options")
-        stored = _without_nulls(generation)
+        stored = without_nulls(generation)
         if isinstance(sampler := stored.get("sampler_config"), Mapping):
             stored |= sampler
 
@@ -74,7 +75,7 @@ class DiffusionConfig(msgspec.Struct, frozen=True, kw_only=True):
             return {key: stored[key] for key in keys if key in stored}
 
         outer = {"canvas_length": spec.canvas_length} | among("max_denoising_steps") | given
-        inner = among(*DenoisingOptions.__struct_fields__) | _without_nulls(options)
+        inner = among(*DenoisingOptions.__struct_fields__) | without_nulls(options)
         good, bad = check_fields(cls, outer, "key")
         good_options, bad_options = check_fields(DenoisingOptions, inner, "model option")
         if bad or bad_options:
@@ -119,7 +120,3 @@ def _refusals(values: Mapping[str, Any]) -> dict[str, str]:
 
 def _refusal(name: str, reason: str) -> str:
     return f"{name} has no meaning for a diffusion model ({reason}), so leave it out"
-
-
-def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}

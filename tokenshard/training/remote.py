@@ -7,12 +7,12 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from tokenshard.api.config import API_KEY_VARIABLES
 from tokenshard.api.errors import ConfigError, EngineError, InvalidRequestError
 
 GENERATE = "/inference/v1/generate"
 MAX_CONNECTIONS = 512
 
-_KEY_VARIABLES = "TOKENSHARD_API_KEY", "VLLM_API_KEY"
 _CONNECT_SECONDS = 10.0
 _POLL_SECONDS = 0.5
 
@@ -25,7 +25,7 @@ class RemoteServer:
             raise ConfigError(f"a server's URL begins with http:// or https://, unlike {url!r}")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.session = requests.Session()
-        self.api_key = api_key or next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None)
+        self.api_key = api_key or next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None)
         if self.api_key:
             self.session.headers["Authorization"] = f"Bearer {self.api_key}"
         # Only generation is safe to repeat. These statuses mean that the server is full or paused.

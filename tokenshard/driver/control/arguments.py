@@ -1,11 +1,11 @@
 """Checks the arguments of control calls, on the caller's thread and before anything changes."""
 
-import reprlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.utils import shown
 
 T = TypeVar("T")
 
@@ -40,10 +40,3 @@ def request_ids(requests: Any) -> set[str]:
             message = f"expected request ids or handles, got {shown(item)}"
             raise InvalidRequestError(message, "request_ids")
     return set(ids)
-
-
-def shown(value: Any) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python refuses to print an integer of thousands of digits
-        return f"<a huge {type(value).__name__}>"

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError
-from tokenshard.driver.control.arguments import shown
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.interfaces import Workers
 from tokenshard.driver.control.open_requests import OpenRequests
@@ -21,6 +20,7 @@ from tokenshard.driver.control.tensors import buckets
 from tokenshard.driver.startup.config_changes import check_same_model
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.weight_transfer import WeightBroadcast
+from tokenshard.utils import shown
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.folder import check_newest
 from tokenshard.workers.maintenance import Maintenance

@@ -8,9 +8,8 @@ None of it runs when the host has its own connection.
 import contextlib
 import faulthandler
 import logging
-import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
@@ -19,6 +18,7 @@ import ray
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.executors.ray.cluster import connection_id
+from tokenshard.utils import environment
 
 _CONSTANTS = "ray._private.ray_constants"
 _SET_SIGTERM_HANDLER = "ray._private.utils.set_sigterm_handler"
@@ -61,7 +61,7 @@ def connected(address: str, private_token: str | None = None) -> Iterator[None]:
             if private_token is not None:
                 # Ray reads these once and keeps them, so the variables need not stay.
                 variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": private_token}
-                during_init.enter_context(_environment(variables))
+                during_init.enter_context(environment(variables))
                 _reload_authentication()
                 stack.callback(_reload_authentication)
                 # Under `uv run`, Ray would upload the current folder and build a new venv.
@@ -93,7 +93,7 @@ def _host_left_alone() -> Iterator[None]:
         stack.enter_context(_constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True))
         # Else Ray swaps a loopback address for the one by which it can reach a public DNS server.
         stack.enter_context(_constants(ENABLE_RAY_CLUSTER=False))
-        stack.enter_context(_environment({"PYTHONBREAKPOINT": "0"}))  # Ray sets it to its own
+        stack.enter_context(environment({"PYTHONBREAKPOINT": "0"}))  # Ray sets it to its own
         logger = logging.getLogger("ray")
         stack.callback(logger.setLevel, logger.level)
         for handler in logger.handlers:
@@ -114,18 +114,3 @@ def _messages_to_stderr() -> contextlib.AbstractContextManager[Any]:
 def _constants(**values: Any) -> contextlib.AbstractContextManager[Any]:
     """Settings that Ray read from the environment when it was imported."""
     return mock.patch.multiple(_CONSTANTS, **values)
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    """Restores these variables only: the host's other threads may be using the rest."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
