@@ -72,7 +72,7 @@ def test_results_are_freed_once_they_are_written(driver):
 def test_wide_masks_are_written_a_token_at_a_time():
     tokens, words = 50, 500
     sizes, packed = np.full(tokens, 32 * words, np.int32), np.full((tokens, words), -1, np.int32)
-    mask = SamplingMask(sizes=sizes, packed=packed, is_bitmap=True)
+    mask = SamplingMask(sizes=sizes, words=packed, is_bitmap=True)
     choice = CompletionOutput(index=0, seed=0, token_ids=[4] * tokens, text="", sampling_mask=mask)
     result = Result(RequestOutput(request_id="", outputs=[choice], finished=True), SamplingParams())
     with ReplyFile(Path("/dev/null")) as file:

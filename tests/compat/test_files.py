@@ -156,6 +156,11 @@ def test_a_torn_reply_file_resumes_to_the_released_replies(release, name, kept, 
     assert "5 done, 1 failed" in run.err
     assert split(output)[:kept] == stored[:kept]
     assert_holds(replies(output), replies(release / name))
+    for reply in replies(output)[kept:]:
+        if name.endswith("jsonl"):
+            assert reply["format_version"] == 1
+        else:
+            assert reply.format_version == 2
     whole = output.read_bytes()
     assert "5 done" in generate(release, output, "--resume").err and output.read_bytes() == whole
 

@@ -1,7 +1,6 @@
 """How sampling masks are kept, and what they count for."""
 
 import pickle
-import tracemalloc
 
 import msgspec
 import numpy as np
@@ -9,14 +8,11 @@ import pytest
 
 from tests.ranks import threaded_driver
 from tokenshard import (
-    CompletionOutput,
-    GenerateReply,
     InvalidRequestError,
     SamplingMask,
     decode,
     encode,
 )
-from tokenshard.formats import reply_msgpack
 
 MASKED = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "return_sampling_mask": True}
 BITMAP_WORDS = 9  # of the tiny vocabulary
@@ -32,7 +28,7 @@ def test_a_mask_takes_its_ids_or_its_bitmap_whichever_is_less(driver, filters):
     assert [len(ids) for ids in mask] == mask.sizes.tolist()
     assert mask.token_ids.tolist() == [token for ids in mask.tolist() for token in ids]
     assert decode(encode(mask), SamplingMask) == mask == pickle.loads(pickle.dumps(mask))
-    assert SamplingMask(sizes=mask.sizes, packed=mask.packed, is_bitmap=mask.is_bitmap) == mask
+    assert SamplingMask(sizes=mask.sizes, words=mask.packed, is_bitmap=mask.is_bitmap) == mask
 
 
 @pytest.mark.parametrize(
@@ -46,22 +42,6 @@ def test_padded_masks_are_read_and_given_back(packed, is_bitmap, ids):
     fields = {"sizes": np.int32([*map(len, ids)]), "packed": np.int32(packed)}
     mask = decode(encode(fields | {"is_bitmap": is_bitmap}), SamplingMask)
     assert (mask.tolist(), mask[-1].tolist(), mask.packed.tolist()) == (ids, ids[-1], packed)
-
-
-def test_version_1_pads_narrow_masks_a_few_at_a_time():
-    tokens, width = 500, 5000
-    ids = np.arange(tokens, dtype=np.int32) * 31
-    mask = SamplingMask(sizes=np.ones(tokens, np.int32), packed=ids, is_bitmap=True, width=width)
-    choice = CompletionOutput(index=0, seed=0, token_ids=[], text="", sampling_mask=mask)
-    reply = GenerateReply(format_version=1, request_id="", choices=[choice])
-    tracemalloc.start()
-    pieces = reply_msgpack.pieces(reply, may_compact=False)
-    size, peak = sum(map(len, pieces)), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert pieces.size == size > 4 * tokens * width > 10 * peak
-    data = b"".join(reply_msgpack.pieces(reply, may_compact=False))
-    assert decode(data, GenerateReply).choices == [choice]
-    assert reply_msgpack.pieces(reply, may_compact=True).size < 10 * tokens
 
 
 def test_masks_count_towards_max_output_bytes(checkpoint):

@@ -8,8 +8,16 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from tokenshard import encode
 from tokenshard.driver.startup.model_files import ModelFiles
-from tokenshard.formats.piecewise import CHUNK_BYTES, array, chunks, json_pieces, npy
+from tokenshard.formats.piecewise import (
+    CHUNK_BYTES,
+    array,
+    chunks,
+    json_pieces,
+    msgpack_pieces,
+    npy,
+)
 from tokenshard.server.token_names import TokenNames
 from tokenshard.text.tokenizer import Tokenizer
 
@@ -31,6 +39,17 @@ def test_an_array_in_pieces_is_the_same_file(shape):
     np.save(file := io.BytesIO(), values)
     assert base64.b64decode(json.loads(b"".join(pieces))) == file.getvalue()
     assert max(map(len, pieces)) <= CHUNK_BYTES
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**16 - 1, 2**16, 5 * CHUNK_BYTES + 1])
+def test_messagepack_in_pieces_has_the_bytes_of_encode(size):
+    values = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    document = {"first": values, "text": "a", "strided": values[::2]}
+    sized = msgpack_pieces(document)
+    pieces = list(sized)
+    assert b"".join(pieces) == encode(document)
+    assert sized.size == sum(map(len, pieces))
+    assert max(map(len, pieces)) < 2 * CHUNK_BYTES
 
 
 def test_byte_level_tokens_spell_their_text(engine):

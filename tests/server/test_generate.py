@@ -36,13 +36,12 @@ def test_a_reply_has_the_bytes_that_a_file_would(client, engine, params):
     assert client.post(GENERATE, json=body).content + b"\n" == b"".join(line)
     raw = client.post(GENERATE, json=body, headers=MSGPACK)
     assert raw.headers["content-type"] == "application/msgpack"
-    assert tokenshard.encode(tokenshard.decode(raw.content, GenerateReply)) == tokenshard.encode(
-        expected
-    )
-    compact = client.post(GENERATE, json=body, headers={"accept": "application/msgpack; version=2"})
-    assert compact.content == b"".join(reply_files.encode(expected, {}, True))[4:]
-    versions = [tokenshard.decode(r.content, GenerateReply).format_version for r in (raw, compact)]
-    assert versions == [1, 2 if params is EVERYTHING else 1]
+    assert raw.content == tokenshard.encode(expected)
+    assert raw.content == b"".join(reply_files.encode(expected, {}, True))[4:]
+    assert tokenshard.decode(raw.content, GenerateReply).format_version == 2
+    for version in 1, 2:
+        headers = {"accept": f"application/msgpack; version={version}"}
+        assert client.post(GENERATE, json=body, headers=headers).content == raw.content
 
 
 def test_messagepack_frames_join_to_the_whole_reply(client, gate):

@@ -44,53 +44,52 @@ class Scores(_Result, kw_only=True):
         return len(self.token_ids)
 
 
-class _StoredMask(_Result, kw_only=True, dict=True):
-    """A `SamplingMask` as it is kept and encoded, which is without padding."""
+class SamplingMask(_Result, kw_only=True, dict=True):
+    """For each token i, `mask[i]` gives the ascending ids that the token was drawn from.
 
-    sizes: np.ndarray  # int32 [tokens]
-    # int32: the masks end to end. Each is its ids, or a bitmap if it has more than `width` of them.
-    packed: np.ndarray
-    is_bitmap: bool  # whether the request allows masks so wide that they are kept as bitmaps
-    width: int = 0  # the most words that one mask takes
-
-
-class SamplingMask(_StoredMask, kw_only=True):
-    """Per token, the ascending ids that it was drawn from: `mask[i]`.
-
-    `token_ids` and `offsets` give all of them flat. A mask takes four bytes an id, and never more
+    `token_ids` and `offsets` give all masks flat. A mask takes four bytes an id, and never more
     than a bit for each id of the vocabulary.
     """
 
-    def __post_init__(self) -> None:
-        """Callers and stored replies may give `packed` padded, in the form in which it is read."""
-        if (padded := self._words).ndim == 2:
-            self.width = padded.shape[1]
-            rows = (
-                _compact_mask(*row, self.is_bitmap)
-                for row in zip(padded, self.sizes.tolist(), strict=True)
-            )
-            vars(_StoredMask)["packed"].__set__(self, np.concatenate([_NO_IDS, *rows]))
+    sizes: np.ndarray  # int32 [tokens]: how many ids each mask has
+    # int32: the masks end to end. Each is its ids, or a bitmap if it has more than `width` ids.
+    words: np.ndarray = msgspec.field(name="packed")
+    is_bitmap: bool  # whether the request allows masks so wide that they are kept as bitmaps
+    width: int = 0  # the most words that one mask takes
 
-    @functools.cached_property  # type: ignore[misc]
-    def packed(self) -> np.ndarray:  # type: ignore[override]
+    def __post_init__(self) -> None:
+        """Replies of format version 1 hold a padded row for each token. Drops the padding."""
+        if self.words.ndim == 2:
+            self.width = self.words.shape[1]
+            rows = zip(self.words, self.sizes.tolist(), strict=True)
+            self.words = np.concatenate([_NO_IDS, *(self._unpadded(*row) for row in rows)])
+
+    @property
+    def packed(self) -> np.ndarray:
         """int32 [tokens, width]: ids padded with -1, or little-endian bitmaps if `is_bitmap`."""
-        return padded_masks(self, 0, len(self))
+        lengths = np.minimum(self.sizes, self.width)
+        padded = np.full((len(self), self.width), 0 if self.is_bitmap else -1, np.int32)
+        if not self.is_bitmap:
+            padded[np.arange(self.width) < lengths[:, None]] = self.words
+            return padded
+        is_wide = self.sizes > self.width
+        in_bitmap = np.repeat(is_wide, lengths)  # for each word
+        padded[is_wide] = self.words[in_bitmap].reshape(-1, self.width)
+        rows, ids = np.repeat(np.arange(len(self)), lengths)[~in_bitmap], self.words[~in_bitmap]
+        np.bitwise_or.at(padded, (rows, ids >> 5), np.int32(1) << (ids & 31))
+        return padded
 
     @functools.cached_property
     def token_ids(self) -> np.ndarray:
         """int32 [offsets[-1]]: every token's ids, one after another."""
-        if len(self._words) == self.offsets[-1]:  # no mask is a bitmap
-            return self._words.copy()
+        if len(self.words) == self.offsets[-1]:  # no mask is a bitmap
+            return self.words.copy()
         return np.concatenate([_NO_IDS, *self])
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """int64 [tokens + 1]: token i's ids are `token_ids[offsets[i]:offsets[i + 1]]`."""
         return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
-
-    @property
-    def _words(self) -> np.ndarray:
-        return super().packed
 
     @functools.cached_property
     def _ends(self) -> np.ndarray:
@@ -101,7 +100,7 @@ class SamplingMask(_StoredMask, kw_only=True):
 
     def __getitem__(self, token: int) -> np.ndarray:
         size, end = self.sizes[token], self._ends[token]
-        words = self._words[end - min(size, self.width) : end]
+        words = self.words[end - min(size, self.width) : end]
         return words if size <= self.width else _ids_in_bitmap(words)
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -110,29 +109,10 @@ class SamplingMask(_StoredMask, kw_only=True):
     def tolist(self) -> list[list[int]]:
         return [ids.tolist() for ids in self]
 
-
-def padded_masks(mask: SamplingMask, start: int, end: int) -> np.ndarray:
-    """`mask.packed[start:end]`, without padding the other rows."""
-    sizes, width = mask.sizes[start:end], mask.width
-    kept = np.minimum(sizes, width)
-    first = mask._ends[start - 1] if start else 0
-    words = mask._words[first : first + kept.sum()]
-    padded = np.full((len(sizes), width), 0 if mask.is_bitmap else -1, np.int32)
-    if not mask.is_bitmap:
-        padded[np.arange(width) < kept[:, None]] = words
-        return padded
-    rows, is_wide = np.repeat(np.arange(len(sizes)), kept), np.repeat(sizes > width, kept)
-    padded[sizes > width] = words[is_wide].reshape(-1, width)
-    ids = words[~is_wide]
-    np.bitwise_or.at(padded, (rows[~is_wide], ids >> 5), np.int32(1) << (ids & 31))
-    return padded
-
-
-def _compact_mask(row: np.ndarray, size: int, is_bitmap: bool) -> np.ndarray:
-    """The words that `SamplingMask` keeps of a mask that was padded to a fixed width."""
-    if not is_bitmap:
-        return row[:size]
-    return row if size > len(row) else _ids_in_bitmap(row)
+    def _unpadded(self, row: np.ndarray, size: int) -> np.ndarray:
+        if not self.is_bitmap:
+            return row[:size]
+        return row if size > self.width else _ids_in_bitmap(row)
 
 
 def _ids_in_bitmap(words: np.ndarray) -> np.ndarray:
@@ -158,7 +138,7 @@ class CompletionOutput(_Result, kw_only=True):
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop id or stop string, if one ended the choice
-    error: str | None = None  # why, if finish_reason is "error"
+    error: str | None = None  # the cause, if finish_reason is "error"
     logprobs: Scores | None = None
     sampling_mask: SamplingMask | None = None
     sampling_logprobs: np.ndarray | None = None  # float32 [tokens]
@@ -175,9 +155,9 @@ class RequestOutput(_Result, kw_only=True):
     outputs: list[CompletionOutput]
     finished: bool
     prompt: str | None = None
-    prompt_token_ids: list[int] | None = None  # in a stream of deltas, in the first only
-    prompt_logprobs: Scores | None = None  # of the tokens after prompt_logprob_start, or the first
-    prompt_token_id_logprobs: np.ndarray | None = None  # float32, as prompt_logprob_token_ids
+    prompt_token_ids: list[int] | None = None  # of a stream of deltas, only the first has them
+    prompt_logprobs: Scores | None = None  # of the tokens after position prompt_logprob_start
+    prompt_token_id_logprobs: np.ndarray | None = None  # float32, shaped like the ids asked for
     prompt_logits: np.ndarray | None = None  # float32 [prompt length - 1, vocab]
     num_cached_tokens: int = 0  # prompt tokens that another request had computed
 
@@ -189,7 +169,7 @@ class RequestOutput(_Result, kw_only=True):
             for choice in delta.outputs:
                 choices.setdefault(choice.index, []).append(choice)
         outputs = [_join(choices[index]) for index in sorted(choices)]
-        # A field of the request itself is either sent once or repeated whole, so the last holds.
+        # A field of the request itself is sent once or repeated whole, so its last value counts.
         fields = {name: _last(_values(deltas, name)) for name in cls.__struct_fields__}
         fields["outputs"] = outputs
         return cls(**fields)
@@ -204,12 +184,10 @@ def _last(values: Sequence[Any]) -> Any:
 
 
 def _join(parts: Sequence[Any]) -> Any:
-    """Put per-token values end to end, and keep the last of any other."""
+    """Puts per-token values end to end, and keeps the last of any other value."""
     last = _last(parts)
     if isinstance(last, _Result):
-        stored = [msgspec.structs.asdict(part) for part in parts]  # so that no mask is padded
-        given = {name: [s[name] for s in stored if s[name] is not None] for name in stored[0]}
-        return type(last)(**{name: _join(values) for name, values in given.items()})
+        return type(last)(**{name: _join(_values(parts, name)) for name in last.__struct_fields__})
     if isinstance(last, np.ndarray):
         return np.concatenate(parts)
     if isinstance(last, list):

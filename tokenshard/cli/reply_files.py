@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import struct
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,14 +15,13 @@ from tokenshard.capture import files
 from tokenshard.cli.batch import Result
 from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.request_files import Entry
-from tokenshard.formats import piecewise, replies, reply_json, reply_msgpack
+from tokenshard.formats import piecewise, replies, reply_json
 from tokenshard.formats.replies import Failure, GenerateReply
 from tokenshard.formats.requests import GenerateRequest
 
 logger = logging.getLogger(__name__)
 
 STANDARD = Path("-")
-_LENGTH = struct.Struct(">I")
 _READ_BYTES = 2**20
 
 
@@ -102,7 +100,7 @@ class ReplyFile(contextlib.AbstractContextManager["ReplyFile"]):
             for number, payload in enumerate(_frames(file) if self._framed else _lines(file), 1):
                 try:
                     stored = decode(payload, type=StoredReply)
-                    if (version := stored.format_version) > reply_msgpack.COMPACT_VERSION:
+                    if (version := stored.format_version) > replies.FORMAT_VERSION:
                         raise ValueError(f"format_version {version} is from a later release")
                 except (ValueError, RecursionError) as error:
                     message = f"cannot resume {self._path}: entry {number} is no reply: {error}"
@@ -113,8 +111,8 @@ class ReplyFile(contextlib.AbstractContextManager["ReplyFile"]):
 def encode(reply: GenerateReply, prompt: dict[str, Any], framed: bool) -> Iterable[piecewise.Piece]:
     """Raises InvalidRequestError, before the first piece, if the reply is too large for a frame."""
     if framed:
-        return piecewise.framed(reply_msgpack.pieces(reply, may_compact=True))
-    document = reply if reply.error else reply_json.document(reply, prompt)
+        return piecewise.framed(piecewise.msgpack_pieces(reply))
+    document = reply_json.document(reply, prompt)
     return itertools.chain(piecewise.json_pieces(document), [b"\n"])
 
 
@@ -158,8 +156,8 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
 
 def _frames(file: BinaryIO) -> Iterator[bytes]:
     start = msgspec.msgpack.encode("format_version")  # It follows the byte that opens the map.
-    while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
-        (length,) = _LENGTH.unpack(header)
+    while len(header := file.read(piecewise.FRAME_LENGTH.size)) == piecewise.FRAME_LENGTH.size:
+        (length,) = piecewise.FRAME_LENGTH.unpack(header)
         payload = file.read(length)
         if len(payload) == length or not start.startswith(payload[1 : 1 + len(start)]):
             yield payload

@@ -7,7 +7,6 @@ encoder also holds the GIL, so encoding a large reply at once would stall the en
 import base64
 import io
 import itertools
-import math
 import secrets
 import struct
 from collections.abc import Iterable, Iterator
@@ -20,9 +19,9 @@ import numpy as np
 from tokenshard.api.errors import InvalidRequestError
 
 CHUNK_BYTES = 64 * 1024
+FRAME_LENGTH = struct.Struct(">I")  # A bin 32 value states its length in the same way.
 _BASE64_BYTES = CHUNK_BYTES // 4 * 3  # With a multiple of 3, the pieces need no padding.
 _GAP = b"\0"  # It marks a deferred value's place, since JSON never holds a bare NUL.
-_LENGTH = struct.Struct(">I")
 _BIN32 = b"\xc6"
 
 Piece = bytes | memoryview
@@ -33,15 +32,6 @@ class Deferred:
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self.pieces = pieces
-
-
-class DeferredArray:
-    """A MessagePack array whose rows are made when their turn comes, once."""
-
-    def __init__(
-        self, dtype: np.dtype, shape: tuple[int, ...], blocks: Iterable[np.ndarray]
-    ) -> None:
-        self.dtype, self.shape, self.blocks = dtype, shape, blocks
 
 
 @dataclass(frozen=True)
@@ -97,16 +87,11 @@ def msgpack_pieces(document: Any) -> SizedPieces:
     held: list[SizedPieces] = []
     gap = secrets.token_bytes(16)
 
-    def leave_gap(values: np.ndarray | DeferredArray) -> Any:
-        size = math.prod(values.shape) * values.dtype.itemsize
-        blocks = values.blocks if isinstance(values, DeferredArray) else [values]
-        slices = (piece for block in blocks for piece in _slices(_raw(block), CHUNK_BYTES))
-        data: Any
-        if size < 2**16:
-            data = b"".join(slices)
-        else:
-            data = msgspec.Raw(_BIN32 + _length(size) + gap)
-            held.append(SizedPieces(size, slices))
+    def leave_gap(values: np.ndarray) -> Any:
+        data: Any = _raw(values)
+        if values.nbytes >= 2**16:  # From this size on, MessagePack writes the bytes as bin 32.
+            held.append(SizedPieces(values.nbytes, _slices(data, CHUNK_BYTES)))
+            data = msgspec.Raw(_BIN32 + _length(values.nbytes) + gap)
         return {"dtype": values.dtype.str, "shape": values.shape, "data": data}
 
     first, *parts = msgspec.msgpack.encode(document, enc_hook=leave_gap).split(gap)
@@ -141,4 +126,4 @@ def _slices(data: memoryview, size: int) -> Iterator[memoryview]:
 def _length(size: int) -> bytes:
     if size >= 2**32:
         raise InvalidRequestError("the reply exceeds the 4 GiB of a MessagePack value")
-    return _LENGTH.pack(size)
+    return FRAME_LENGTH.pack(size)

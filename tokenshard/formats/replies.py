@@ -8,7 +8,8 @@ import numpy as np
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
 
-FORMAT_VERSION = 1
+# Version 1, which `decode` still reads, padded each token's mask to the widest possible one.
+FORMAT_VERSION = 2
 
 
 class PromptTokensDetails(msgspec.Struct):

@@ -17,17 +17,21 @@ from tokenshard.formats.piecewise import array, npy
 from tokenshard.formats.replies import GenerateReply
 from tokenshard.protocol.records import ARRAY_FIELDS
 
-MINUS_INFINITY = -9999.0  # JSON has no spelling for it.
+FORMAT_VERSION = 1  # JSON spells masks as lists, so MessagePack's version 2 changed nothing here.
+MINUS_INFINITY = -9999.0  # JSON has no spelling for minus infinity.
 _SCORES_AT_ONCE = 1024
 
 
 def document(
     reply: GenerateReply, prompt: dict[str, Any], names_tokens: bool = False
 ) -> dict[str, Any]:
-    """A generate reply that is not an error. `prompt` is what `prompt_fields` gave, or empty.
+    """A generate reply or its error. `prompt` is what `prompt_fields` gave, or empty.
 
     With `names_tokens`, each logprob also has the `token` that vLLM gave it before 0.32.
     """
+    reply = msgspec.structs.replace(reply, format_version=FORMAT_VERSION)
+    if reply.error:
+        return msgspec.to_builtins(reply)
     fields = msgspec.structs.asdict(reply) | prompt
     del fields["error"]
     if reply.fingerprint is None:

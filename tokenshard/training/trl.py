@@ -192,7 +192,7 @@ class _Client(VLLMClient):
             "POST",
             GENERATE,
             json={**body, "sampling_params": params, "return_token_ids": True},
-            headers={"Accept": "application/msgpack; version=2"},
+            headers={"Accept": "application/msgpack"},
         )
         return decode(response.content, GenerateReply)
 

@@ -129,7 +129,7 @@ def sampling_mask(columns: Columns, row_format: RowFormat) -> SamplingMask | Non
         return None
     return SamplingMask(
         sizes=columns["mask_size"],
-        packed=columns["masks"],
+        words=columns["masks"],
         is_bitmap=row_format.mask_as_bitmap,
         width=min(row_format.mask_bound, row_format.bitmap_words),
     )

@@ -1,7 +1,6 @@
 """Tokens in, tokens out: the generate request and reply, as in files."""
 
 import functools
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,8 @@ import msgspec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
 from tokenshard.driver.defaults import Defaults
-from tokenshard.formats import replies, reply_json, reply_msgpack
-from tokenshard.formats.piecewise import Piece, framed
+from tokenshard.formats import replies, reply_json
+from tokenshard.formats.piecewise import Piece, framed, msgpack_pieces
 from tokenshard.formats.replies import Failure, GenerateReply, Usage
 from tokenshard.formats.requests import GenerateRequest
 from tokenshard.server.calls import Call, Reply, Stream
@@ -35,16 +34,14 @@ class _MessagePack(Wire):
     media_type = stream_media_type = "application/msgpack"
     end = ()
 
-    def __init__(self, request_id: str, accept: str) -> None:
+    def __init__(self, request_id: str) -> None:
         self._request_id = request_id
-        # A client that names no version may be one that reads only the first.
-        self._may_compact = bool(re.search(r';\s*version="?[2-9]', accept, re.IGNORECASE))
 
     def whole(self, document: Any) -> Iterable[Piece]:
-        return reply_msgpack.pieces(document, self._may_compact)
+        return msgpack_pieces(document)
 
     def message(self, document: Any) -> Iterable[Piece]:
-        return framed(reply_msgpack.pieces(document, self._may_compact))
+        return framed(msgpack_pieces(document))
 
     def failure(self, failure: Failure) -> Iterable[Piece]:
         return self.message(replies.failed_reply(self._request_id, failure))
@@ -61,7 +58,7 @@ async def generate(call: Call) -> Reply | Stream:
         names=[request_id],
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
         stream=await call.run_in_thread(StreamOptions.parse, body.stream, body.stream_options),
-        wire=_MessagePack(request_id, call.request.headers["accept"]) if raw else Wire(),
+        wire=_MessagePack(request_id) if raw else Wire(),
         # Without them, nothing in this route's reply depends on other requests.
         reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
     )
