@@ -64,16 +64,13 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 
 def parse_json_value(data: bytes) -> Any:
+    """Unlike msgspec, `json` reads NaN and Infinity, so validation can name the field with one."""
     try:
-        try:
-            return msgspec.json.decode(data)
-        except msgspec.DecodeError:
-            # Python's own reader takes NaN, so that the field which holds it can be named later.
-            value = json.loads(data.decode("utf-8-sig"))
-            json.dumps(value, ensure_ascii=False).encode()  # This fails on a lone surrogate.
-            return value
-    except UnicodeError as error:
-        raise InvalidRequestError(f"not valid UTF-8: {error.reason}") from error  # type: ignore[attr-defined]
+        value = json.loads(data.decode("utf-8-sig"))
+        msgspec.json.encode(value)  # This refuses a lone surrogate, which no reply could carry.
+        return value
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        raise InvalidRequestError(f"not valid UTF-8: {error.reason}") from error
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"not valid JSON: {error.msg} at column {error.colno}") from error
     except (ValueError, RecursionError) as error:
