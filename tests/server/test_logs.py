@@ -39,16 +39,25 @@ def test_stages_updates_and_sleep_get_a_line_and_every_name_is_served(checkpoint
 
 def test_a_refusal_is_logged_with_its_cause_and_none_of_the_request(engine, caplog):
     bodies = [
-        (COMPLETIONS, {"prompt": SECRET * 120}, "leaves no room for output"),
-        (GENERATE, {"prompt": [SECRET]}, "bad value for prompt"),
-        (COMPLETIONS, {"prompt": ["a"], "stop": {SECRET: 1}}, "bad value for stop"),
-        (COMPLETIONS, {"prompt": "a", f"it's {SECRET}": 1}, "unsupported field"),
-        (COMPLETIONS, {"prompt": "a", "model": SECRET}, "this server has the model"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": SECRET}]}]}, "message 0"),
-        (COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": f"({SECRET}"}}, "for struct"),
-        (CHAT, {"messages": [], "tools": [{"type": SECRET}]}, "tool 0 must be"),
-        (CHAT, {"messages": [SECRET]}, "messages"),
-        (f"/x%0Ay%1B?key={SECRET}", {}, "/x%0Ay%1B 404"),
+        (COMPLETIONS, {"prompt": SECRET * 120}, "BadRequestError in prompt"),
+        (GENERATE, {"prompt": [SECRET]}, "BadRequestError in prompt"),
+        (COMPLETIONS, {"prompt": ["a"], "stop": {SECRET: 1}}, "BadRequestError in stop"),
+        (COMPLETIONS, {"prompt": "a", f"it's {SECRET}": 1}, "BadRequestError"),
+        (COMPLETIONS, {"prompt": "a", "model": SECRET}, "NotFoundError in model"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": SECRET}]}]},
+            "BadRequestError in messages",
+        ),
+        (
+            COMPLETIONS,
+            {"prompt": "a", "structured_outputs": {"regex": f"({SECRET}"}},
+            "BadRequestError in structured_outputs",
+        ),
+        (CHAT, {"messages": [], "tools": [{"type": SECRET}]}, "BadRequestError in tools"),
+        (CHAT, {"messages": [SECRET]}, "BadRequestError in messages"),
+        (GENERATE, {"prompt": "a", "sampling_params": {SECRET: 1}}, "BadRequestError"),
+        (f"/x%0Ay%1B?key={SECRET}", {}, "NotFoundError"),
     ]
     with serving(engine, api_key=f"{SECRET}-key") as client:
         client.refused(COMPLETIONS, {}, 401, headers={"authorization": f"Bearer {SECRET}"})
@@ -57,10 +66,11 @@ def test_a_refusal_is_logged_with_its_cause_and_none_of_the_request(engine, capl
         for route, body, _ in bodies:
             client.post(route, json=body)
     lines = [r.getMessage() for r in caplog.records if r.name.startswith("tokenshard")]
-    causes = ["API key is missing", *(cause for *_, cause in bodies)]
-    for line, cause in zip(lines, causes, strict=True):
-        assert re.match(r"127\.0\.0\.1 POST \S+ 4\d\d in \d+\.\d+ s: ", line)
-        assert cause in line and SECRET not in line
+    pattern = r"127\.0\.0\.1 POST \S+ 4\d\d in \d+\.\d+ s: (.*)"
+    first, *causes = (re.fullmatch(pattern, line)[1] for line in lines)
+    assert first.startswith("AuthenticationError: ") and "API key is missing" in first
+    assert causes == [cause for *_, cause in bodies]
+    assert "/x%0Ay%1B 404" in lines[-1] and SECRET not in "".join(lines)
 
 
 def test_the_access_log_has_every_request_and_replies_report_cached_tokens(engine, caplog):

@@ -1,21 +1,24 @@
 """A line for each request that fails, or for every request. No body, query or header is logged."""
 
 import logging
-import re
 import time
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenshard.api.params import SamplingParams
+from tokenshard.api.validation import LACKING
 from tokenshard.formats.replies import Failure
+from tokenshard.formats.requests import GenerateRequest
 from tokenshard.server.errors import FAILURE
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_PATH = 200
-_ABOUT_THE_SERVER = 401, 408, 413, 429, 503  # These statuses have messages that quote no request.
-# Any other message brings in a request's own text, or a library's, with one of these marks.
-_QUOTATION = re.compile(r"""[:="`({\[<\n]|(?<![a-z]{2})'""")
+# The message of these statuses names the server's key or one of its limits, and quotes no request.
+_ABOUT_THE_SERVER = 401, 408, 413, 429
+# The `param` of an unknown field is the client's own text, so only these names are logged.
+_FIELDS = {*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__, *LACKING}
 
 
 def logged(app: ASGIApp, every_request: bool) -> ASGIApp:
@@ -34,7 +37,7 @@ def logged(app: ASGIApp, every_request: bool) -> ASGIApp:
             await app(scope, receive, watch)
         finally:
             failure = scope.get(FAILURE)
-            # A probe asks again and again, and the engine has logged why it is unwell.
+            # A health probe repeats endlessly, and the engine has already logged its own failure.
             is_refusal = failure is not None and scope["path"] != "/health"
             if is_refusal or every_request:
                 unfinished = "" if is_complete else ": the client left before the reply's end"
@@ -53,12 +56,7 @@ def logged(app: ASGIApp, every_request: bool) -> ASGIApp:
 
 
 def _cause(failure: Failure) -> str:
-    """The message up to where it begins to quote anything. The client gets all of it."""
+    """Leaves out any message that may quote the request. Only the client gets that."""
     if failure.code in _ABOUT_THE_SERVER:
-        return failure.message
-    message = re.sub(r"^prompt \d+: ", "", failure.message)
-    message = re.sub(r"\b(message|tool)s\[(\d+)\]", r"\1 \2", message)
-    if not (mark := _QUOTATION.search(message)):
-        return message
-    head = message[: mark.start()].rstrip()
-    return f"bad value for {head}" if mark[0] in "=:" and " " not in head else f"{head} ..."
+        return f"{failure.type}: {failure.message}"
+    return f"{failure.type} in {failure.param}" if failure.param in _FIELDS else failure.type
