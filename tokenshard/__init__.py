@@ -6,7 +6,7 @@ The names exported here are the public interface. So are those of `tokenshard.tr
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Importing `typing` for this would take longer than all the rest.
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 Those of 07918fa are in released/, with the checkpoint and text that both used, and those of 45eb94a
 in released/45eb94a/. Never write them again: they stand for the files that users keep. They come
-from AVX-512 processors, so numbers that are computed here are compared within rounding.
+from an AVX-512 and an AVX2 processor, so numbers computed here are compared within rounding.
 """
 
 import base64
@@ -14,19 +14,23 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from tests.capture.commands import contents, kld, tokenshard
 from tests.checkpoints import tiny_tokenizer
-from tokenshard import GenerateReply, decode
+from tokenshard import GenerateReply, __version__, decode
 from tokenshard.capture import identity
-from tokenshard.capture.manifest import checksum
+from tokenshard.capture.manifest import ARITHMETIC_REVISION, checksum
+from tokenshard.capture.reader import read_manifest
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.training import read_teacher_scores
+from tokenshard.workers.devices import platform_name
 
 RELEASED = Path(__file__).with_name("released")
 MODEL = RELEASED / "model"
 FIRST, SECOND = RELEASED, RELEASED / "45eb94a"
+PLATFORM = platform_name(torch.device("cpu"), torch.float32)
 ARRAYS = "prompt_logits", "sample_logits", "prompt_token_id_logprobs"
 
 each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=["07918fa", "45eb94a"])
@@ -245,3 +249,40 @@ def test_a_capture_whose_process_was_killed_is_resumed(tmp_path):
     first = "shard-00000.safetensors"
     assert contents(folder)[first] == contents(stored)[first]
     assert_is_the_whole_capture(folder, SECOND)
+
+
+def test_a_released_capture_is_compared_without_a_warning_of_rounding(tmp_path):
+    folder = copied_to_this_processor(FIRST / "capture", tmp_path)
+    assert not kld(MODEL, "--reference", folder)["includes_rounding"]
+
+
+def test_a_capture_of_other_arithmetic_opens_with_a_warning_and_is_not_continued(tmp_path):
+    later = ARITHMETIC_REVISION + 1
+    folder = copied_to_this_processor(FIRST / "capture", tmp_path)
+    edit_manifest(folder, lambda fields: fields["numerics"].update(revision=later))
+    assert kld(MODEL, "--reference", folder)["includes_rounding"]
+
+    (folder / "head.safetensors").unlink()
+    before = contents(folder)
+    run = capture(FIRST, folder)
+    assert run.status == 2 and f"revision {later}, not" in run.err
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(("raised", "warns"), [(0, False), (1, True)])
+def test_logits_exported_under_other_arithmetic_come_with_a_warning(raised, warns, tmp_path):
+    folder = shutil.copytree(FIRST / "capture", tmp_path / "capture")
+    numerics = {"platform": PLATFORM, "revision": ARITHMETIC_REVISION + raised}
+    edit_manifest(folder, lambda fields: fields["numerics"].update(numerics))
+    run = tokenshard("export", folder, "--logits", tmp_path / "a.npy")
+    assert (run.status, "last bits" in run.err) == (0, warns)
+
+
+def test_the_arithmetic_keeps_its_revision_only_while_it_keeps_its_bits(tmp_path):
+    stored = read_manifest(SECOND / "capture")
+    if stored.numerics.platform != PLATFORM:
+        pytest.skip(f"the stored bits are those of {stored.numerics.platform}")
+    assert capture(SECOND, tmp_path).status == 0
+    made = read_manifest(tmp_path)
+    assert made.numerics.release == __version__
+    assert made.shards == stored.shards or made.numerics.revision > stored.numerics.revision

@@ -50,7 +50,8 @@ def candidate_engine(model: ServedModel, capture: Capture) -> Iterator[Engine]:
     model = scoring.with_length(model, capture.manifest.longest, "capture with a shorter --context")
     head = capture.head(_shared_ids(capture, model.setup.spec.vocab_size))
     with contextlib.closing(Engine(scoring.with_probe(model, Divergence.spec(head)))) as engine:
-        if (numerics := identity.of_numerics(engine)) != capture.numerics:
+        numerics = identity.of_numerics(engine)
+        if not numerics.matches(capture.numerics):
             logger.warning(
                 "the capture's numerics are %s, and this run's are %s: KL includes their rounding",
                 capture.numerics,
@@ -67,7 +68,7 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
     with open_checkpoint(model.setup.checkpoint, model.setup.revision) as checkpoint:
         size = sum(path.stat().st_size for path in checkpoint.paths)
     kinds = {"the KV cache" if "kv_cache" in key else "activations" for key in model.not_applied}
-    rounds = numerics != capture.numerics or numerics.mode != Numerics.EXACT
+    rounds = not numerics.matches(capture.numerics) or numerics.mode != Numerics.EXACT
     return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds)
 
 

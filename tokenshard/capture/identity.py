@@ -1,16 +1,16 @@
 """What tells one model, tokenizer or arithmetic from another."""
 
 import hashlib
-import importlib.metadata
 import json
 from typing import Any
 
 import msgspec
 import torch
 
+from tokenshard import __version__
 from tokenshard.api.config import DType
 from tokenshard.capture import files
-from tokenshard.capture.manifest import Arithmetic, Model, Vocabulary
+from tokenshard.capture.manifest import ARITHMETIC_REVISION, Arithmetic, Model, Vocabulary
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.model import ModelSpec
@@ -54,15 +54,12 @@ def of_tokenizer(tokenizer: Tokenizer) -> Vocabulary:
 def of_numerics(engine: Engine) -> Arithmetic:
     worker, setup = engine.workers[0], engine.model.setup
     dtype = resolve_dtype(setup.config, setup.spec, torch.device(worker.device))
-    try:
-        release = importlib.metadata.version("tokenshard")
-    except importlib.metadata.PackageNotFoundError:  # a working copy, as a Ray job ships it
-        release = "unknown"
     return Arithmetic(
         mode=setup.config.numerics.value,
         dtype=DType(str(dtype).removeprefix("torch.")),
         platform=worker.platform,
-        release=release,
+        revision=ARITHMETIC_REVISION,
+        release=__version__,
     )
 
 

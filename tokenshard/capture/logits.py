@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tokenshard.api.config import Numerics
 from tokenshard.capture import files
+from tokenshard.capture.manifest import ARITHMETIC_REVISION
 from tokenshard.capture.probes import ReferenceLogits
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.scoring import Progress
@@ -33,12 +34,14 @@ class Replay:
         devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
         device = max(devices, key=lambda device: platform_name(device, dtype) == made_on)
         here = platform_name(device, dtype)
-        if here != made_on or capture.numerics.mode != Numerics.EXACT:
+        is_exact = capture.numerics.mode == Numerics.EXACT
+        if here != made_on or not is_exact or capture.numerics.revision != ARITHMETIC_REVISION:
             logger.warning(
-                "the capture's numerics are %s, and these are exact on %s: its logits may differ "
-                "in their last bits",
+                "the capture's numerics are %s, and these are exact on %s, revision %d: "
+                "its logits may differ in their last bits",
                 capture.numerics,
                 here,
+                ARITHMETIC_REVISION,
             )
         head = capture.head(vocab_size)
         self._reference = ReferenceLogits(head, SoloGroup(), device)

@@ -6,13 +6,16 @@ Every later release must read what this one writes. docs/quantisation.md describ
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 
 from tokenshard.api.config import DType
 
 FORMAT, FORMAT_VERSION = "tokenshard-capture", 1
+# Raise this with any change that moves a bit of some model's outputs in exact mode. A capture of
+# another revision still opens, but it cannot be continued, and `kld` warns of the rounding.
+ARITHMETIC_REVISION = 1
 MANIFEST, HEAD = "capture.json", "head.safetensors"
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -31,15 +34,20 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Arithmetic(msgspec.Struct, frozen=True, kw_only=True):
-    """The same model gives the same bits wherever these are the same, if the mode is exact."""
+    """What decides the last bits of a model's outputs."""
 
     mode: str
     dtype: DType
     platform: str
-    release: str
+    revision: int = 1  # Captures of release 0.1.0 lack this field, and are of revision 1.
+    release: str  # The release that began the capture is for the record, and is not compared.
+
+    def matches(self, other: Self) -> bool:
+        """Whether the same model gives the same bits under both, provided the mode is exact."""
+        return msgspec.structs.replace(other, release=self.release) == self
 
     def __str__(self) -> str:
-        return f"{self.mode} {self.dtype} on {self.platform}, release {self.release}"
+        return f"{self.mode} {self.dtype} on {self.platform}, revision {self.revision}"
 
 
 class ReferenceHead(msgspec.Struct, frozen=True, kw_only=True):

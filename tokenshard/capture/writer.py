@@ -67,9 +67,10 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         return self.manifest.windows == self.manifest.text.windows and not self.needs_head
 
     def begin(self, numerics: Arithmetic) -> None:
-        if self.manifest.numerics not in (None, numerics):
-            raise self._refusal(f"its numerics are {self.manifest.numerics}, not {numerics}")
-        self.manifest.numerics = numerics
+        stored = self.manifest.numerics
+        if stored and not stored.matches(numerics):
+            raise self._refusal(f"its numerics are {stored}, not {numerics}")
+        self.manifest.numerics = stored or numerics
         self._save()
 
     def add_head(self, weight: Tensor) -> None:
