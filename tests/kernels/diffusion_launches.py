@@ -3,7 +3,7 @@
 import torch
 
 from tokenshard.kernels import cuda
-from tokenshard.kernels.interface import Batch, Canvases, HeadNorm, Heads, KVCache
+from tokenshard.kernels.interface import Activation, Batch, Canvases, HeadNorm, Heads, KVCache
 from tokenshard.kernels.sampling import Draw
 
 # The KV heads and head size of its sliding layers, and of its full ones.
@@ -20,7 +20,7 @@ class DiffusionRank:
         ]
         self.dtype, self.device, self.size = dtype, device, size
         stack = self.new(EXPERTS * 2 * EXPERT_WIDTH // size, HIDDEN, dtype=dtype)
-        self.gate_up = cuda.prepare_experts_gate_up(stack, EXPERTS, gelu=True)
+        self.gate_up = cuda.prepare_experts_gate_up(stack, EXPERTS, Activation.GELU)
 
     def new(self, *shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -36,7 +36,7 @@ class DiffusionRank:
             norm = HeadNorm(new(heads.dim), new(heads.dim), 1e-6, new(heads.dim))
             qkv = new(rows, (heads.queries + 2 * heads.kv) * heads.dim, dtype=dtype)
             queries = cuda.rope_and_cache(qkv, new(64, heads.dim), norm, heads, batch, cache)
-            cuda.attention(queries, heads, batch, cache, 1024, canvases)
+            cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, 1024, canvases)
         cuda.mix_rows(x, cuda.rms_norm(x, new(HIDDEN), 1e-6), new(4), batch, canvases)
         cuda.gelu_mul(new(rows, 2 * MLP_WIDTH // self.size, dtype=dtype))
         routes = cuda.route(new(rows, EXPERTS), 8, True, None)

@@ -6,6 +6,7 @@ import torch
 
 from tokenshard.collectives.columns import split
 from tokenshard.kernels import cuda
+from tokenshard.kernels.interface import Activation
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class ExpertsRank:
         width, hidden = (split(total, size)[index] for total in (mixture.width, mixture.hidden))
         count = mixture.experts
         self.gate_up = cuda.prepare_experts_gate_up(
-            self.weight(count * 2 * width, mixture.hidden), count
+            self.weight(count * 2 * width, mixture.hidden), count, Activation.SILU
         )
         self.down = cuda.prepare_experts_down(self.weight(count * hidden, mixture.width), count)
 

@@ -116,7 +116,7 @@ class Rank:
         norm = HeadNorm(weight, weight, 1e-6) if model.head_norm else None
         qkv, rotary = new(dtype, rows, self.qkv_width), new(torch.float32, step.length, model.dim)
         queries = cuda.rope_and_cache(qkv, rotary, norm, heads, batch, cache)
-        cuda.attention(queries, heads, batch, cache, None)
+        cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)
 
     def sample(self, step):
         def new(dtype, *shape):

@@ -38,6 +38,7 @@ class PagedLayer:
     ):
         self.kernels, self.heads, self.sequences = kernels, heads, sequences
         self.norm, self.window, self.stale = norm, window, stale
+        self.scale = heads.dim**-0.5
         self.fed = [0] * len(sequences)
         longest = max(map(len, sequences))
         self.rotary = rotary_table(longest, heads.dim)
@@ -81,7 +82,9 @@ class PagedLayer:
         both_ways = Canvases(starts, counts[canvases[0]]) if canvases else None
         outputs = queries
         if attend:
-            outputs = kernels.attention(queries, heads, batch, cache, self.window, both_ways)
+            outputs = kernels.attention(
+                queries, heads, self.scale, batch, cache, self.window, both_ways
+            )
         return queries.split(counts), outputs.split(counts)
 
     def skip(self, counts):

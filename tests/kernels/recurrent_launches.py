@@ -49,4 +49,6 @@ class RecurrentRank:
         qkv = new(len(batch.slots), (heads.queries + 2 * heads.kv) * HEAD_DIM, dtype=dtype)
         norm, rotary = HeadNorm(new(HEAD_DIM), new(HEAD_DIM), 1e-6), new(step.length, ROTARY_DIM)
         queries = cuda.rope_and_cache(qkv, rotary, norm, heads, batch, cache)
-        cuda.sigmoid_mul(queries, cuda.attention(queries, heads, batch, cache, None))
+        cuda.sigmoid_mul(
+            queries, cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)
+        )

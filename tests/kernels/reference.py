@@ -63,13 +63,15 @@ def rope(qkv, rotary, norm, heads):
         keys = rms_norm(keys, norm.key_weight, norm.eps)
         if norm.value_weight is not None:
             values = rms_norm(values, norm.value_weight, norm.eps)
+    if rotary is None:
+        return queries, keys, values
     return rotate(queries, rotary[: len(qkv)]), rotate(keys, rotary[: len(qkv)]), values
 
 
-def attention(queries, keys, values, heads, window):
+def attention(queries, keys, values, heads, window, scale=None):
     """[rows, queries * dim] for one whole sequence, given as `rope` returns it."""
     kv_head = (torch.arange(heads.queries) + heads.offset) // heads.group
-    scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) * heads.dim**-0.5
+    scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) * (scale or heads.dim**-0.5)
     age = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
     scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[:, kv_head]).flatten(1)

@@ -47,6 +47,15 @@ def test_every_dtype_matches_reference(typed_kernels):
     check(*typed_kernels, SMALL, normed=True)
 
 
+@pytest.mark.parametrize("rotates", [True, False], ids=["rotated", "not rotated"])
+def test_scores_take_the_given_scale_with_or_without_a_rotation(kernels, rotates):
+    [qkv] = sequences(SMALL, [19])
+    layer = PagedLayer(kernels, SMALL, [qkv], norm=head_norm(SMALL.dim))
+    layer.scale, layer.rotary = 0.07, layer.rotary if rotates else None
+    parts = reference.rope(qkv, layer.rotary, layer.norm, SMALL)
+    assert_near(layer.run([12], [7])[0], reference.attention(*parts, SMALL, None, scale=0.07))
+
+
 def check(kernels, dtype, heads, normed):
     qkvs = sequences(heads, [19, 1, 5], dtype)
     layer = PagedLayer(kernels, heads, qkvs, norm=head_norm(heads.dim) if normed else None)

@@ -11,7 +11,7 @@ from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tokenshard.kernels import cpu
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision
-from tokenshard.kernels.interface import Heads
+from tokenshard.kernels.interface import Activation, Heads
 
 SMALL = Heads(queries=3, kv=1, dim=26, group=3, offset=0)
 OTHER_FORM = Precision(rounds=True, pairs=not BFLOAT16.pairs)
@@ -70,7 +70,9 @@ def test_experts_sum_rounded_operands_in_float32(products):
     x, routes = torch.randn(rows, hidden), cpu.route(torch.randn(rows, experts), k, True, None)
     first = torch.randn(experts, 2 * width, hidden) * hidden**-0.5
     second = torch.randn(experts, hidden, width) * width**-0.5
-    inner = products.prepare_experts_gate_up(first.flatten(0, 1), experts)(x, routes)
+    inner = products.prepare_experts_gate_up(first.flatten(0, 1), experts, Activation.SILU)(
+        x, routes
+    )
     assert_near(inner, reference.experts_gate_up(x.bfloat16(), first.bfloat16(), routes.experts))
     down = products.prepare_experts_down(second.flatten(0, 1), experts)
     rounded = inner.bfloat16(), second.bfloat16()

@@ -22,7 +22,8 @@ def chain(x, layers, between=lambda x: x):
     def work():
         y, residual = x, cpu.run_torch(torch.zeros_like, x, WIDTH)
         for linear in linears:
-            y = between(cpu.silu_mul(linear(cpu.add_rms_norm(y, residual, gain, 1e-6))))
+            y, residual = cpu.add_rms_norm(y, residual, gain, 1e-6)
+            y = between(cpu.silu_mul(linear(y)))
         return y
 
     return work, linears

@@ -7,7 +7,7 @@ from tests.kernels.checks import assert_near, assert_same_bits, strided
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tests.kernels.sweeps import sweep
 from tests.kernels.test_attention import sequences
-from tokenshard.kernels.interface import Batch, Canvases, HeadNorm, Heads
+from tokenshard.kernels.interface import Activation, Batch, Canvases, HeadNorm, Heads
 from tokenshard.kernels.sampling import Filters
 
 HEADS = Heads(queries=2, kv=1, dim=8, group=2, offset=0)
@@ -42,7 +42,7 @@ def test_gelu_matches_reference_alone_and_in_experts(typed_kernels):
     x, weight = torch.randn(3, 24).to(dtype), (torch.randn(4, 2 * 19, 24) / 5).to(dtype)
     routes = kernels.route(torch.randn(3, 4), 2, True, None)
     products = torch.einsum("ri,rkoi->rko", x.double(), weight.double()[routes.experts])
-    experts = kernels.prepare_experts_gate_up(weight.flatten(0, 1), 4, gelu=True)
+    experts = kernels.prepare_experts_gate_up(weight.flatten(0, 1), 4, Activation.GELU)
     assert_near(experts(x, routes), reference.gelu_mul(products).flatten(1))
 
 
@@ -60,8 +60,7 @@ def test_norm_and_mix_match_reference(typed_kernels):
 def test_routes_are_scaled_by_their_experts(kernels):
     routes, scales = kernels.route(torch.randn(5, 7), 3, True, None), torch.rand(7)
     expected = routes.weights * scales[routes.experts]
-    kernels.scale_routes(routes, scales)
-    assert_same_bits(routes.weights, expected)
+    assert_same_bits(kernels.scale_routes(routes, scales).weights, expected)
 
 
 def test_the_soft_cap_matches_reference_in_any_shard_and_keeps_nan(kernels):
@@ -69,8 +68,7 @@ def test_the_soft_cap_matches_reference_in_any_shard_and_keeps_nan(kernels):
     logits[0, :3] = torch.tensor([1e38, -1e38, 0])
     expected, shard = 30 * (logits.double() / 30).tanh(), logits[:, 5:].clone()
     nan = torch.tensor([[torch.nan]])
-    for each in logits, shard, nan:
-        kernels.soft_cap(each, 30.0)
+    logits, shard, nan = (kernels.soft_cap(each, 30.0) for each in (logits, shard, nan))
     assert_near(logits, expected)
     assert_same_bits(shard, logits[:, 5:])
     assert nan.isnan()

@@ -4,6 +4,7 @@ import torch
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.sweeps import sweep
+from tokenshard.kernels.interface import Activation
 
 
 def stacks(experts, hidden, width, dtype):
@@ -13,7 +14,7 @@ def stacks(experts, hidden, width, dtype):
 
 def prepared(kernels, gate_up, down):
     return (
-        kernels.prepare_experts_gate_up(gate_up.flatten(0, 1), len(gate_up)),
+        kernels.prepare_experts_gate_up(gate_up.flatten(0, 1), len(gate_up), Activation.SILU),
         kernels.prepare_experts_down(down.flatten(0, 1), len(down)),
     )
 
@@ -130,6 +131,6 @@ def test_the_norm_can_scale_what_it_adds(typed_kernels):
     kernels, dtype = typed_kernels
     (x, residual), weight = torch.randn(2, 3, 70).to(dtype), torch.randn(70)
     expected = residual.double() + 0.22 * x.double()
-    normed = kernels.add_rms_norm(x, residual, weight, 1e-5, 0.22)
+    normed, residual = kernels.add_rms_norm(x, residual, weight, 1e-5, 0.22)
     assert_near(residual, expected)
     assert_near(normed, reference.rms_norm(residual, weight, 1e-5))

@@ -108,7 +108,7 @@ def test_gathered_blocks_give_the_bits_of_the_joined_matrix(kernels, blocks, wid
     gathered, scales = torch.stack(x.split(width, dim=1)), torch.randn(blocks * width)
     linear = kernels.prepare_linear(weight, bias, torch.float16)
     assert_same_bits(linear(gathered), linear(x))
-    normed = [kernels.add_rms_norm(y, torch.ones_like(x), scales, 1e-5) for y in (gathered, x)]
+    normed = [kernels.add_rms_norm(y, torch.ones_like(x), scales, 1e-5)[0] for y in (gathered, x)]
     assert_same_bits(*normed)
 
 

@@ -8,11 +8,11 @@ SHAPES = [(0, 16), (1, 1), (3, 37), (5, 576), (2, 5120)]
 
 
 @pytest.mark.parametrize(("rows", "hidden"), SHAPES)
-def test_norm_matches_reference_and_updates_the_residual(typed_kernels, rows, hidden):
+def test_norm_matches_reference_and_returns_the_sum(typed_kernels, rows, hidden):
     kernels, dtype = typed_kernels
     x, residual = torch.randn(2, rows, hidden).to(dtype)
     weight, total = torch.randn(hidden), x.double() + residual.double()
-    result = kernels.add_rms_norm(x, residual, weight, 0.01)
+    result, residual = kernels.add_rms_norm(x, residual, weight, 0.01)
     assert result.dtype == dtype
     assert_near(residual, total)
     assert_near(result, reference.rms_norm(residual, weight, 0.01))
@@ -22,7 +22,7 @@ def test_norm_matches_reference_and_updates_the_residual(typed_kernels, rows, hi
 def test_norm_survives_zeros_and_squares_past_float16(typed_kernels, value):
     kernels, dtype = typed_kernels
     x, weight = torch.full((1, 40), value, dtype=dtype), torch.randn(40)
-    result = kernels.add_rms_norm(x, torch.zeros_like(x), weight, 1e-6)
+    result, _ = kernels.add_rms_norm(x, torch.zeros_like(x), weight, 1e-6)
     assert_near(result, reference.rms_norm(x, weight, 1e-6))
 
 
@@ -31,12 +31,11 @@ def test_norm_has_the_same_bits_in_any_batch(typed_kernels, hidden):
     kernels, dtype = typed_kernels
     x, residual = torch.randn(2, 9, hidden).to(dtype)
     weight = torch.randn(hidden)
-    total = residual.clone()
-    whole = kernels.add_rms_norm(x, total, weight, 1e-5)
+    whole, total = kernels.add_rms_norm(x, residual.clone(), weight, 1e-5)
     for rows in (slice(0, 1), slice(3, 4), slice(1, 8)):
-        view = residual.clone()[rows]
-        assert_same_bits(kernels.add_rms_norm(x[rows], view, weight, 1e-5), whole[rows])
-        assert_same_bits(view, total[rows])
+        normed, summed = kernels.add_rms_norm(x[rows], residual.clone()[rows], weight, 1e-5)
+        assert_same_bits(normed, whole[rows])
+        assert_same_bits(summed, total[rows])
 
 
 @pytest.mark.parametrize(("rows", "width"), SHAPES)

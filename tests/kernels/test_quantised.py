@@ -1,5 +1,7 @@
 """A product with a quantised weight has the bits of the same product with the dequantised one."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.quantised import FORMS, quantised_weight
 from tokenshard.kernels import cpu
 from tokenshard.kernels.cpu.matmul import Precision
+from tokenshard.kernels.interface import Activation
 
 RARE = "fp8-fnuz", "fp8-e5m2", "int8-channel", "int4-zero-points"
 EACH = [pytest.param(form, marks=[pytest.mark.slow] * (form in RARE)) for form in FORMS]
@@ -49,8 +52,9 @@ def test_one_row_on_the_cpu_has_the_bits_that_it_has_in_a_batch(outputs):
 def test_experts(kernels, form):
     experts, width, hidden = 3, 35, 50
     x, routes = torch.randn(5, hidden), kernels.route(torch.randn(5, experts), 2, True, None)
+    gate_up = partial(kernels.prepare_experts_gate_up, activation=Activation.SILU)
     for prepare, weight in (
-        (kernels.prepare_experts_gate_up, quantised_weight(form, experts * 2 * width, hidden)),
+        (gate_up, quantised_weight(form, experts * 2 * width, hidden)),
         (kernels.prepare_experts_down, quantised_weight(form, experts * hidden, width)),
     ):
         product, expected = (

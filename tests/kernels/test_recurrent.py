@@ -115,5 +115,6 @@ def test_only_the_first_dimensions_rotate_if_the_table_is_narrower_than_a_head(k
         *(x.double().expand(5, 2, 40).transpose(0, 1) for x in (q, k, v)), is_causal=True
     )
     assert_near(
-        kernels.attention(queries, heads, batch, cache, None), expected.transpose(0, 1).flatten(1)
+        kernels.attention(queries, heads, heads.dim**-0.5, batch, cache, None),
+        expected.transpose(0, 1).flatten(1),
     )

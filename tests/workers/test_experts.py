@@ -21,8 +21,9 @@ from tokenshard.api.config import Numerics
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.reader import Capture
 from tokenshard.kernels import cpu
+from tokenshard.kernels.interface import Activation
 from tokenshard.layers.context import Context
-from tokenshard.layers.experts import MixtureOfExperts
+from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.protocol.model import Routing
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.store import Weights
@@ -102,8 +103,10 @@ def test_a_shared_expert_matches_transformers_with_the_same_bits_at_any_tp_size(
 
     def on_rank(group, numerics):
         context = Context(cpu, group, x.device, x.dtype, x.dtype, numerics, 1, {})
-        options = {"layer": 0, "renormalise": True, "shared_width": 23}
-        layer = MixtureOfExperts(context, "mlp", 72, 19, Routing(1, EXPERTS, TOP_K), **options)
+        routing, silu = Routing(1, EXPERTS, TOP_K), Activation.SILU
+        router = Router(context, "mlp.gate", 72, routing, layer=0, renormalise=True)
+        shared = SharedExpert(context, "mlp.shared_expert", 72, 23, silu, "mlp.shared_expert_gate")
+        layer = MixtureOfExperts(context, "mlp.experts", 72, 19, router, silu, shared)
         with Checkpoint(tmp_path) as checkpoint:
             Weights(context.parameters, {}, x.device, x.dtype).load(checkpoint)
         return cpu.record([lambda: layer(x)], x.device)[0](len(x))

@@ -23,6 +23,7 @@ from tokenshard.capture.writer import Writer
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.row_log import Columns
 from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.models import model_names
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
 
@@ -102,7 +103,7 @@ def _head(setup: WorkerSetup, dtype: DType) -> Tensor:
     """With the values that the workers use. Widening to float32 changes none, so it can wait."""
     spec = setup.spec
     assert setup.checkpoint is not None
-    with open_checkpoint(setup.checkpoint, setup.revision) as checkpoint:
+    with open_checkpoint(setup.checkpoint, setup.revision, model_names(spec)) as checkpoint:
         weight = checkpoint.read(
             spec.head_weight, (spec.vocab_size, spec.hidden_size), (slice(None),) * 2
         )

@@ -9,8 +9,12 @@ Two rules hold for every operation:
 
 Tensors are on the backend's device and contiguous unless stated. Activations have the model's
 dtype (always float32 on the CPU), and sums are taken in float32. Any row count may be zero.
+
+An operation that "consumes" an argument may overwrite it. The caller goes on with the result, so a
+backend is free to leave the argument alone, as autograd would require.
 """
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -35,6 +39,13 @@ Replay = Callable[[int], Tensor]
 
 Capture = Callable[[Work], Replay]
 """Records work that has run before, torch's calls included, with no wait and without running it."""
+
+
+class Activation(enum.Enum):
+    """The function `f` of a gated MLP's `f(gate) * up`."""
+
+    SILU = enum.auto()
+    GELU = enum.auto()  # the tanh approximation
 
 
 class Linear(Protocol):
@@ -170,7 +181,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """
 
     def keep_read_rows(self, batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]:
-        """The batch and activations, cut to `batch.read_rows` or, if a backend prefers, whole.
+        """The batch and `tensors` [rows, width], cut to `batch.read_rows` if the backend can.
 
         Later operations run on these rows alone. They need not be adjacent, so they can attend to
         a cache but not advance a state. A replay looks at the list anew.
@@ -186,19 +197,19 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
-    ) -> Tensor:
-        """Add `scale * x` to `residual` in place, and return its norm times float32 `weight`."""
+    ) -> tuple[Tensor, Tensor]:
+        """The `rms_norm` of `residual + scale * x`, and that sum. Consumes `residual`."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Like `add_rms_norm` with no residual."""
+        """The RMS norm of each row, times float32 `weight`."""
 
     def mix_rows(
         self, x: Tensor, y: Tensor, factors: Tensor, batch: Batch, canvases: Canvases
     ) -> Tensor:
         """`a * x + b * y`. `factors` (float32 [4]) has a and b of causal rows, then of a canvas."""
 
-    def soft_cap(self, logits: Tensor, cap: float) -> None:
-        """Replace float32 `logits` by `cap * tanh(logits / cap)`."""
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`. Consumes the float32 `logits`."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up` for [rows, 2 * width], whose first half is the gate."""
@@ -224,13 +235,13 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         With `sigmoid`, its scores take the place of the logits and of the softmax.
         """
 
-    def scale_routes(self, routes: Routes, scales: Tensor) -> None:
-        """Multiply each choice's weight by its expert's entry of float32 `scales`."""
+    def scale_routes(self, routes: Routes, scales: Tensor) -> Routes:
+        """Each choice's weight times its expert's entry of float32 `scales`. Consumes `routes`."""
 
     def prepare_experts_gate_up(
-        self, weight: Weight, experts: int, gelu: bool = False
+        self, weight: Weight, experts: int, activation: Activation
     ) -> GroupedLinear:
-        """`silu(gate) * up` or `gelu(gate) * up` of each choice: [rows, in] to [rows, k * width].
+        """`activation(gate) * up` of each choice, from [rows, in] to [rows, k * width].
 
         `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
         """
@@ -255,7 +266,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         norm: HeadNorm | None,
         heads: Heads,
         batch: Batch,
@@ -265,19 +276,20 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
 
         `qkv` is [rows, (queries + 2 * kv) * dim] and the result [rows, queries * dim]. `rotary` is
         float32 [positions, n], cosines then sines. A head's first `n` elements rotate, each `i`
-        with `i + n / 2`.
+        with `i + n / 2`. Without `rotary`, nothing rotates.
         """
 
     def attention(
         self,
         queries: Tensor,
         heads: Heads,
+        scale: float,
         batch: Batch,
         cache: KVCache,
         window: int | None,
         canvases: Canvases | None = None,
     ) -> Tensor:
-        """Causal attention, scaled by `dim ** -0.5`, over the last `window` positions or all.
+        """Causal attention over the last `window` positions or all, with scores times `scale`.
 
         Every row of a canvas sees the whole canvas, and what its first row would see before it.
         """

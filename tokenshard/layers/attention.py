@@ -1,15 +1,94 @@
 """Grouped-query attention over the paged KV cache, split by query heads."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.layers.context import Context
-from tokenshard.layers.linear import Columns, projection
+from tokenshard.layers.linear import Columns, RowParallelLinear, projection
+from tokenshard.layers.rotary import Rope
 from tokenshard.layers.state import Field
 from tokenshard.protocol.states import Paged
 from tokenshard.utils import cdiv
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """One kind of attention layer, in the whole model."""
+
+    state: str  # one of `ModelSpec.states`, which also gives the sliding window
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies the scores
+    rope: Rope | None  # It may cover only the first dimensions of a head.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    has_output_gate: bool = False  # `q_proj` gives each head a query and then a sigmoid gate.
+    value_projection: str = "v_proj"
+
+
+class Attention:
+    """Projects, norms and rotates queries and keys, caches keys and values, and attends."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        hidden: int,
+        spec: AttentionSpec,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        self._kernels, self._canvases = context.kernels, context.canvases
+        self._scale, self._norm, dim = spec.scale, norm, spec.head_dim
+        self._rotary = context.rotary_table(spec.rope) if spec.rope else None
+        self._heads, own, kv = own_heads(context, spec.query_heads, spec.kv_heads, dim)
+
+        queries, gates = _query_columns(f"{name}.q_proj", spec, own)
+        keys_and_values = [
+            Columns(f"{name}.{part}", spec.kv_heads * dim, head_columns(kv, dim))
+            for part in ("k_proj", spec.value_projection)
+        ]
+        self._qkv = projection(context, hidden, queries + keys_and_values, bias=spec.qkv_bias)
+        self._gate = projection(context, hidden, gates, bias=spec.qkv_bias) if gates else None
+        self._out = RowParallelLinear(
+            context, f"{name}.o_proj", spec.query_heads * dim, hidden, spec.output_bias, unit=dim
+        )
+
+        self._pool = pool = context.pools[spec.state]
+        assert isinstance(pool.spec, Paged)
+        self._window = pool.spec.window
+        shapes = context.kernels.block_shapes(self._heads, pool.block_size)
+        self._index = pool.add_layer(*(Field(shape, context.model_dtype) for shape in shapes))
+
+    def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
+        """Store the rows' keys and values. Returns their queries, and `x` if a gate needs it."""
+        queries = self._kernels.rope_and_cache(
+            self._qkv(x), self._rotary, self._norm, self._heads, batch, self._kv_cache()
+        )
+        return (queries, x) if self._gate else (queries,)
+
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Tensor:
+        """May return the ranks' blocks, as `Context.all_gather_blocks` does."""
+        queries, cache = cached[0], self._kv_cache()
+        attended = self._kernels.attention(
+            queries, self._heads, self._scale, batch, cache, self._window, self._canvases
+        )
+        if self._gate:
+            attended = self._kernels.sigmoid_mul(self._gate(cached[1]), attended)
+        return self._out(attended)
+
+    def _kv_cache(self) -> KVCache:
+        keys, values = self._pool.layer(self._index)
+        return KVCache(keys, values, self._pool.block_tables, self._pool.block_size)
+
+
+def head_norm(context: Context, name: str, head_dim: int, eps: float, shift: int = 0) -> HeadNorm:
+    """The `q_norm` and `k_norm` of the attention layer `name`. `shift` is as in `RMSNorm`."""
+    query, key = (context.vector(f"{name}.{part}_norm.weight", head_dim, shift) for part in "qk")
+    return HeadNorm(query, key, eps)
 
 
 def own_heads(context: Context, heads: int, shared: int, dim: int) -> tuple[Heads, slice, slice]:
@@ -23,92 +102,18 @@ def own_heads(context: Context, heads: int, shared: int, dim: int) -> tuple[Head
     return Heads(*counts, dim, group, own.start % group), own, read
 
 
-class QKVParallelLinear:
-    """Queries, keys and values, side by side."""
-
-    def __init__(
-        self,
-        context: Context,
-        names: Sequence[str],
-        inputs: int,
-        query_heads: int,
-        kv_heads: int,
-        head_dim: int,
-        bias: bool,
-    ) -> None:
-        """`names` are those of the query, key and value projections."""
-        self.heads, queries, kv = own_heads(context, query_heads, kv_heads, head_dim)
-        columns = [
-            Columns(name, total * head_dim, slice(own.start * head_dim, own.stop * head_dim))
-            for name, total, own in zip(
-                names, (query_heads, kv_heads, kv_heads), (queries, kv, kv), strict=True
-            )
-        ]
-        self._matrix = projection(context, inputs, columns, bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._matrix(x)
+def head_columns(heads: slice, dim: int, origin: int = 0) -> slice:
+    """The columns of these heads, where the first of all heads begins at `origin`."""
+    return slice(origin + heads.start * dim, origin + heads.stop * dim)
 
 
-class GatedQKVParallelLinear:
-    """As `QKVParallelLinear`, where the query projection gives each head a query, then a gate."""
-
-    def __init__(
-        self,
-        context: Context,
-        names: Sequence[str],
-        inputs: int,
-        query_heads: int,
-        kv_heads: int,
-        head_dim: int,
-        bias: bool,
-    ) -> None:
-        self.heads, own, kv = own_heads(context, query_heads, kv_heads, head_dim)
-        query, *others = names
-        starts = range(2 * own.start * head_dim, 2 * own.stop * head_dim, head_dim)
-        halves = [
-            Columns(query, 2 * query_heads * head_dim, slice(s, s + head_dim)) for s in starts
-        ]
-        kv_columns = slice(kv.start * head_dim, kv.stop * head_dim)
-        keys_and_values = [Columns(name, kv_heads * head_dim, kv_columns) for name in others]
-        self._qkv = projection(context, inputs, halves[::2] + keys_and_values, bias)
-        self._gate = projection(context, inputs, halves[1::2], bias)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._qkv(x), self._gate(x)
-
-
-class PagedAttention:
-    """Norms and rotates queries and keys, caches keys and values, and attends to the cache."""
-
-    def __init__(
-        self, context: Context, state: str, heads: Heads, rotary: Tensor, norm: HeadNorm | None
-    ) -> None:
-        """`state` names one of the model's `states`, whose window this layer has."""
-        self._kernels, self._heads, self._rotary, self._norm = context.kernels, heads, rotary, norm
-        self._canvases = context.canvases
-        self._pool = pool = context.pools[state]
-        assert isinstance(pool.spec, Paged)
-        self._window, shapes = (
-            pool.spec.window,
-            context.kernels.block_shapes(heads, pool.block_size),
-        )
-        self._index = pool.add_layer(*(Field(shape, context.model_dtype) for shape in shapes))
-
-    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return self.attend(self.cache(qkv, batch), batch)
-
-    def cache(self, qkv: Tensor, batch: Batch) -> Tensor:
-        """Store the rows' keys and values, and return their queries."""
-        cache = self._kv_cache()
-        return self._kernels.rope_and_cache(
-            qkv, self._rotary, self._norm, self._heads, batch, cache
-        )
-
-    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        heads, cache = self._heads, self._kv_cache()
-        return self._kernels.attention(queries, heads, batch, cache, self._window, self._canvases)
-
-    def _kv_cache(self) -> KVCache:
-        keys, values = self._pool.layer(self._index)
-        return KVCache(keys, values, self._pool.block_tables, self._pool.block_size)
+def _query_columns(
+    name: str, spec: AttentionSpec, own: slice
+) -> tuple[list[Columns], list[Columns]]:
+    """The columns of this rank's queries, and of their gates if there are any."""
+    dim, width = spec.head_dim, spec.query_heads * spec.head_dim
+    if not spec.has_output_gate:
+        return [Columns(name, width, head_columns(own, dim))], []
+    starts = range(2 * own.start * dim, 2 * own.stop * dim, dim)
+    halves = [Columns(name, 2 * width, slice(start, start + dim)) for start in starts]
+    return halves[::2], halves[1::2]

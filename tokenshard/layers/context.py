@@ -11,6 +11,7 @@ from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import gather_columns, span, split
 from tokenshard.collectives.group import Group
 from tokenshard.kernels.interface import Canvases, Kernels
+from tokenshard.layers.rotary import Rope, rotary_table
 from tokenshard.layers.state import StatePool
 from tokenshard.weights.parameters import Parameter, TensorSlice, Vector
 
@@ -25,7 +26,7 @@ class Context:
     group: Group
     device: torch.device
     dtype: torch.dtype  # of activations
-    model_dtype: torch.dtype  # the model's, which keys and values are kept in
+    model_dtype: torch.dtype  # of weights, keys and values
     numerics: Numerics
     max_length: int
     pools: Mapping[str, StatePool]
@@ -33,6 +34,7 @@ class Context:
     canvases: Canvases | None = None  # of a diffusion model
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
+    rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # those made so far
 
     def add(self, parameter: P) -> P:
         self.parameters.append(parameter)
@@ -41,6 +43,12 @@ class Context:
     def vector(self, name: str, size: int, shift: int = 0) -> Tensor:
         """A float32 weight that every rank holds whole, plus `shift`."""
         return self.add(Vector([TensorSlice.of(name, (size,))], self.device, shift)).tensor
+
+    def rotary_table(self, rope: Rope) -> Tensor:
+        """Layers that rotate alike share one table, which is large in a long context."""
+        if rope not in self.rotary_tables:
+            self.rotary_tables[rope] = rotary_table(rope, self.max_length).to(self.device)
+        return self.rotary_tables[rope]
 
     def widths(self, total: int, unit: int = 1) -> list[int]:
         """Each rank's share of `total` columns, in whole units such as heads."""
@@ -57,7 +65,10 @@ class Context:
         return self.kernels.run_torch(lambda x: gather_columns(group, x, widths), x, sum(widths))
 
     def all_gather_blocks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """The same for a product or a norm, which may read the ranks' blocks where they arrive."""
+        """Like `all_gather`, but may return the ranks' blocks [ranks, rows, width], not joined.
+
+        That saves a copy. Only norms and projections accept that shape.
+        """
         return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
 
     def keeps_blocks(self, widths: Sequence[int]) -> bool:

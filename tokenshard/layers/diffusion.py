@@ -1,16 +1,19 @@
-"""Layers that treat a canvas and causal rows differently, or that link denoising steps."""
+"""The transformer of a diffusion model, and the layers that tell a canvas from causal rows."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from tokenshard.api.errors import ConfigError
-from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.kernels.interface import Activation, Batch, Kernels, Layer
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
-from tokenshard.layers.norm import PlainRMSNorm
+from tokenshard.layers.norm import RMSNorm, Scale
+from tokenshard.layers.transformer import EMBEDDING, Block, Stream, Transformer
+from tokenshard.protocol.model import ModelSpec
 from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
 
 
@@ -38,8 +41,8 @@ class SelfConditioning:
     """Adds what the last step believed to a canvas's embeddings. Causal rows keep theirs."""
 
     def __init__(self, context: Context, name: str, hidden: int, width: int, eps: float) -> None:
-        self._before = PlainRMSNorm(context, f"{name}.pre_norm.weight", hidden, eps)
-        self._mlp = GatedMLP(context, name, hidden, width, bias=False, gelu=True)
+        self._before = RMSNorm(context, f"{name}.pre_norm", hidden, eps)
+        self._mlp = GatedMLP(context, name, hidden, width, Activation.GELU)
         self._kernels, self._eps = context.kernels, eps
         self._ones = torch.ones(hidden, device=context.device)
         self._pick = _Mix(context, torch.eye(2, device=context.device).view(-1))
@@ -47,18 +50,39 @@ class SelfConditioning:
     def __call__(self, embedded: Tensor, beliefs: Tensor, batch: Batch) -> Tensor:
         total = self._kernels.run_torch(torch.clone, embedded, embedded.shape[1])
         signal = self._mlp(self._before(beliefs))
-        conditioned = self._kernels.add_rms_norm(signal, total, self._ones, self._eps)
+        conditioned, _ = self._kernels.add_rms_norm(signal, total, self._ones, self._eps)
         return self._pick(embedded, conditioned, batch)
 
 
-def soft_embedding(context: Context, weight: str, vocab: int, hidden: int) -> Matrix:
-    """From probabilities [rows, vocab] to their weighted embeddings, as float32 [rows, hidden].
+class DiffusionTransformer(Transformer):
+    """A transformer whose input also has what the last denoising step believed of each row."""
 
-    Every rank holds the whole table. A canvas's owner can then take the product alone, and sends
-    the others a hidden state for each row, where it would otherwise send all its probabilities.
-    """
-    whole = TensorSlice.of(weight, (vocab, hidden))
-    return context.add(Matrix([whole], lambda table: _Transposed(context.kernels, table)))
+    def __init__(
+        self,
+        context: Context,
+        spec: ModelSpec,
+        conditioning: SelfConditioning,
+        blocks: Sequence[Block],
+        norm: RMSNorm,
+        *,
+        embedding_scale: float,
+        soft_cap: float,
+    ) -> None:
+        super().__init__(context, spec, blocks, norm, soft_cap=soft_cap)
+        self._condition, self._scale_input = conditioning, Scale(context, embedding_scale)
+        # From probabilities [rows, vocab] to their weighted embeddings, as float32 [rows, hidden].
+        # Every rank holds the whole table. A canvas's owner can then take the product alone, and
+        # sends the others a hidden state for each row in place of all its probabilities.
+        whole = TensorSlice.of(EMBEDDING, (spec.vocab_size, spec.hidden_size))
+        self.soft_embedding: Layer = context.add(
+            Matrix([whole], lambda table: _Transposed(context.kernels, table))
+        )
+
+    def __call__(self, tokens: Tensor, batch: Batch, *beliefs: Tensor) -> Tensor:
+        """`beliefs` is one tensor [rows, hidden]: each row's soft embedding from the last step."""
+        embedded = self._scale_input(self.embedding.joined(tokens))
+        conditioned = self._condition(embedded, self._scale_input(*beliefs), batch)
+        return self._run_blocks(Stream(conditioned), batch)
 
 
 class _Transposed:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tokenshard.collectives.columns import to_owners
 from tokenshard.layers.context import Context
-from tokenshard.layers.linear import matrix
+from tokenshard.layers.linear import Columns, projection
 from tokenshard.weights.parameters import Table, TensorSlice
 
 
@@ -18,7 +18,7 @@ class Embedding:
         self._table = context.add(Table(TensorSlice.of(weight, (vocab, hidden), *index)))
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """The result is for a norm, since it may come in the ranks' blocks."""
+        """May return the ranks' blocks, as `Context.all_gather_blocks` does."""
         return self._context.all_gather_blocks(self._own_columns(tokens), self._widths)
 
     def joined(self, tokens: Tensor) -> Tensor:
@@ -42,14 +42,14 @@ class LMHead:
     ) -> None:
         self._kernels, self._soft_cap = context.kernels, soft_cap
         self._group, self._widths = context.group, context.widths(vocab)
-        mine = TensorSlice.of(weight, (vocab, hidden), context.own_columns(vocab))
-        self._matrix = matrix(context, [mine], None, torch.float32)
+        mine = Columns(weight.removesuffix(".weight"), vocab, context.own_columns(vocab))
+        self._matrix = projection(context, hidden, [mine], output_dtype=torch.float32)
 
     def __call__(self, hidden: Tensor, owned: list[int] | None) -> Tensor:
         """The whole rows of logits that this rank owns, given each rank's count, or else all."""
         logits = self._matrix(hidden)
         if self._soft_cap:
-            self._kernels.soft_cap(logits, self._soft_cap)
+            logits = self._kernels.soft_cap(logits, self._soft_cap)
         return to_owners(self._group, logits, self._widths, owned)
 
     def argmax(self, hidden: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Gated DeltaNet, the recurrent layer of Qwen3.5, split by value heads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
-from tokenshard.layers.attention import own_heads
+from tokenshard.layers.attention import head_columns, own_heads
 from tokenshard.layers.context import Context
-from tokenshard.layers.linear import RowParallelLinear, matrix
+from tokenshard.layers.linear import Columns, RowParallelLinear, projection
 from tokenshard.layers.state import Field
 from tokenshard.protocol.states import PerSequence
 from tokenshard.weights.parameters import TensorSlice, Vector
@@ -35,29 +36,27 @@ class GatedDeltaNet:
         keys_width, values_width = key_heads * key_dim, value_heads * value_dim
         channels = 2 * keys_width + values_width
         own_channels = [
-            _columns(keys, key_dim),
-            _columns(keys, key_dim, keys_width),
-            _columns(values, value_dim, 2 * keys_width),
+            head_columns(keys, key_dim),
+            head_columns(keys, key_dim, keys_width),
+            head_columns(values, value_dim, 2 * keys_width),
         ]
 
-        def parts(tensor: str, shape: tuple[int, ...], *rows: slice) -> list[TensorSlice]:
-            return [TensorSlice.of(f"{name}.{tensor}", shape, part) for part in rows]
-
-        def vector(parts: list[TensorSlice]) -> Tensor:
+        def vector(tensor: str, shape: tuple[int, ...], *rows: slice) -> Tensor:
+            parts = [TensorSlice.of(f"{name}.{tensor}", shape, part) for part in rows]
             return context.add(Vector(parts, context.device)).tensor
 
-        qkv = parts("in_proj_qkv.weight", (channels, hidden), *own_channels)
+        qkv = [Columns(f"{name}.in_proj_qkv", channels, own) for own in own_channels]
         gates = [
-            *parts("in_proj_z.weight", (values_width, hidden), _columns(values, value_dim)),
-            *parts("in_proj_b.weight", (value_heads, hidden), values),
-            *parts("in_proj_a.weight", (value_heads, hidden), values),
+            Columns(f"{name}.in_proj_z", values_width, head_columns(values, value_dim)),
+            Columns(f"{name}.in_proj_b", value_heads, values),
+            Columns(f"{name}.in_proj_a", value_heads, values),
         ]
-        self._qkv, self._gates = (matrix(context, p, None, context.dtype) for p in (qkv, gates))
+        self._qkv, self._gates = (projection(context, hidden, each) for each in (qkv, gates))
         # A `Vector` lies with its first axis innermost, so this view is contiguous.
-        self._filter = vector(parts("conv1d.weight", (channels, 1, taps), *own_channels))[:, 0].T
+        self._filter = vector("conv1d.weight", (channels, 1, taps), *own_channels)[:, 0].T
         self._weights = DeltaWeights(
-            a_log=vector(parts("A_log", (value_heads,), values)),
-            dt_bias=vector(parts("dt_bias", (value_heads,), values)),
+            a_log=vector("A_log", (value_heads,), values),
+            dt_bias=vector("dt_bias", (value_heads,), values),
             norm=context.vector(f"{name}.norm.weight", value_dim),
             eps=eps,
         )
@@ -76,14 +75,13 @@ class GatedDeltaNet:
             Field((heads, max(1, self._rollback), key_dim + value_dim + 2), torch.float32),
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
+        """The whole recurrence, since every row advances the state."""
         kernels, entries = self._kernels, self._pool.block_tables
         inputs, matrices, lengths, pending = self._pool.layer(self._index)
         qkv = kernels.causal_conv(self._qkv(x), self._filter, batch, ConvState(inputs, entries))
         state = DeltaState(matrices, lengths, pending, entries, self._rollback)
-        gates = self._gates(x)
-        return self._out(kernels.gated_delta(qkv, gates, self._weights, self._heads, batch, state))
+        return [kernels.gated_delta(qkv, self._gates(x), self._weights, self._heads, batch, state)]
 
-
-def _columns(heads: slice, dim: int, origin: int = 0) -> slice:
-    return slice(origin + heads.start * dim, origin + heads.stop * dim)
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Tensor:
+        return self._out(*cached)

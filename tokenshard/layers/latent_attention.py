@@ -21,9 +21,10 @@ from tokenshard.collectives.columns import gather_columns, scatter_columns
 from tokenshard.collectives.subgroup import Subgroup
 from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
+from tokenshard.layers.attention import head_columns
 from tokenshard.layers.context import Context
-from tokenshard.layers.experts import replicated_logits
-from tokenshard.layers.linear import Columns, RowParallelLinear, projection
+from tokenshard.layers.linear import Columns, RowParallelLinear, projection, replicated_logits
+from tokenshard.layers.rotary import Rope
 from tokenshard.layers.state import Field
 from tokenshard.weights.head_matrices import HeadMatrices
 from tokenshard.weights.parameters import Matrix, TensorSlice
@@ -65,12 +66,14 @@ class _CachedKeys:
         shape = self._pool.block_size // self.peers.size, dim
         self._index = self._pool.add_layer(Field(shape, context.model_dtype))
 
-    def store(self, keys: Tensor, batch: Batch) -> LatentCache:
+    @property
+    def cache(self) -> LatentCache:
         (cached,), peers = self._pool.layer(self._index), self.peers
-        cache = LatentCache(cached, self._pool.block_tables, peers.rank, peers.size)
+        return LatentCache(cached, self._pool.block_tables, peers.rank, peers.size)
+
+    def store(self, keys: Tensor, batch: Batch) -> None:
         keys = self._kernels.norm_and_rotate(keys, self._dim, self._norm, self._rope, batch)
-        self._kernels.cache_keys(keys, batch, cache)
-        return cache
+        self._kernels.cache_keys(keys, batch, self.cache)
 
 
 class Indexer:
@@ -93,14 +96,16 @@ class Indexer:
         self._k = min(shape.top_k, context.max_length)
         self._queries = _replicated(context, f"{name}.wq_b", query_rank, shape.heads * shape.dim)
         self._key = _replicated(context, f"{name}.wk", hidden, shape.dim)
-        self._weights = replicated_logits(context, f"{name}.weights_proj", shape.heads, hidden)
+        self._weights = replicated_logits(context, f"{name}.weights_proj", hidden, shape.heads)
         weight, bias = (context.vector(f"{name}.k_norm.{n}", shape.dim) for n in ("weight", "bias"))
         norm = PrefixNorm(weight, bias, _EPS)
         self._keys = _CachedKeys(context, INDEX_STATE, shape.dim, norm, self._rope)
 
-    def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
-        kernels, k, peers = self._kernels, self._k, self._keys.peers
-        cache = self._keys.store(self._key(x), batch)
+    def cache(self, x: Tensor, batch: Batch) -> None:
+        self._keys.store(self._key(x), batch)
+
+    def select(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
+        kernels, k, peers, cache = self._kernels, self._k, self._keys.peers, self._keys.cache
         queries = self._queries(query_latent)
         queries = kernels.norm_and_rotate(queries, self._dim, None, self._rope, batch)
         candidates = kernels.index_candidates(queries, self._weights(x), k, batch, cache)
@@ -118,16 +123,15 @@ class LatentAttention:
         name: str,
         hidden: int,
         shape: LatentShape,
-        rotary: Tensor,
+        rope: Rope,
         indexer: IndexerShape | None,
     ) -> None:
-        self._kernels, self._shape = context.kernels, shape
+        self._kernels, self._shape, rotary = context.kernels, shape, context.rotary_table(rope)
         self._rope = PairRope(rotary, shape.plain_dim)
         own, rank = context.own_columns(shape.heads), shape.query_rank
 
         def own_heads(part: str, dim: int) -> Columns:
-            mine = slice(own.start * dim, own.stop * dim)
-            return Columns(f"{name}.{part}", shape.heads * dim, mine)
+            return Columns(f"{name}.{part}", shape.heads * dim, head_columns(own, dim))
 
         def norm(part: str, size: int) -> PrefixNorm:
             return PrefixNorm(context.vector(f"{name}.{part}.weight", size), None, _EPS)
@@ -139,7 +143,7 @@ class LatentAttention:
             if indexer:
                 self._indexer = Indexer(context, f"{name}.indexer", hidden, rank, indexer, rotary)
         queries = own_heads("q_b_proj" if rank else "q_proj", shape.plain_dim + shape.rotary_dim)
-        self._queries = projection(context, rank or hidden, [queries], bias=False)
+        self._queries = projection(context, rank or hidden, [queries])
 
         dim = shape.kv_rank + shape.rotary_dim
         self._latent = _replicated(context, f"{name}.kv_a_proj_with_mqa", hidden, dim, shape.bias)
@@ -156,25 +160,29 @@ class LatentAttention:
             context, f"{name}.o_proj", values, hidden, shape.bias, unit=shape.value_dim
         )
 
-    def __call__(self, x: Tensor, selected: Tensor | None, batch: Batch) -> Attended:
+    def cache(self, x: Tensor, batch: Batch) -> None:
+        """Store the rows' latents, and their keys for the indexer."""
+        self._keys.store(self._latent(x), batch)
+        if self._indexer:
+            self._indexer.cache(x, batch)
+
+    def attend(self, x: Tensor, selected: Tensor | None, batch: Batch) -> Attended:
         """A layer without an indexer sees what an earlier one `selected`, or else everything."""
         kernels, shape, query_latent = self._kernels, self._shape, x
         if self._query_down:
             low = self._query_down(x)
             query_latent = kernels.norm_and_rotate(low, low.shape[1], self._query_norm, None, batch)
         if self._indexer:
-            selected = self._indexer(x, query_latent, batch)
+            selected = self._indexer.select(x, query_latent, batch)
         dim = shape.plain_dim + shape.rotary_dim
         queries = kernels.norm_and_rotate(self._queries(query_latent), dim, None, self._rope, batch)
         absorbed = kernels.multiply_heads(queries, self._up.keys)
-        latents = self._attend(absorbed, selected, batch, self._keys.store(self._latent(x), batch))
+        latents = self._attend_latents(absorbed, selected, batch)
         return Attended(self._out(kernels.multiply_heads(latents, self._up.values)), selected)
 
-    def _attend(
-        self, queries: Tensor, selected: Tensor | None, batch: Batch, cache: LatentCache
-    ) -> Tensor:
+    def _attend_latents(self, queries: Tensor, selected: Tensor | None, batch: Batch) -> Tensor:
         kernels, peers, heads = self._kernels, self._keys.peers, self._peer_heads
-        rank, scale = self._shape.kv_rank, self._shape.scale
+        rank, scale, cache = self._shape.kv_rank, self._shape.scale, self._keys.cache
         if peers.size > 1:
             queries = _gather(kernels, peers, queries, [n * cache.keys.shape[2] for n in heads])
         partials = kernels.attend_latents(queries, rank, scale, selected, batch, cache)
@@ -191,7 +199,7 @@ def _replicated(
     context: Context, name: str, inputs: int, outputs: int, bias: bool = False
 ) -> Matrix:
     """A projection that is small enough for each rank to compute whole, which saves a gather."""
-    return projection(context, inputs, [Columns(name, outputs, slice(0, outputs))], bias)
+    return projection(context, inputs, [Columns(name, outputs)], bias=bias)
 
 
 def _gather(kernels: Kernels, peers: Subgroup, x: Tensor, widths: list[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tensor-parallel projections."""
+"""Tensor-parallel projections. Each is made by `projection`."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,65 +8,73 @@ from torch import Tensor
 
 from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import span
-from tokenshard.kernels.interface import Linear
-from tokenshard.kernels.quantised import QuantisedWeight, Weight
+from tokenshard.kernels.interface import Kernels, Linear
+from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats
 from tokenshard.layers.context import Context
-from tokenshard.layers.vendor import VendorLinear
 from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
 
-
-def matrix(
-    context: Context, slices: list[TensorSlice], bias: Tensor | None, output_dtype: torch.dtype
-) -> Matrix:
-    """The product with these slices of the checkpoint, in the rank's numerics."""
-    # On the CPU, torch has no product of bfloat16 operands with a float32 result.
-    fast = context.numerics is Numerics.FAST and context.dtype == context.model_dtype
-
-    def prepare(weight: Weight) -> Linear:
-        # The vendor's product would need a quantised weight widened in memory.
-        if fast and not isinstance(weight, QuantisedWeight):
-            return VendorLinear(context.kernels, weight, bias, output_dtype)
-        return context.kernels.prepare_linear(weight, bias, output_dtype)
-
-    return context.add(Matrix(slices, prepare, takes_quantised=True))
+ALL = slice(None)
 
 
 class Columns(NamedTuple):
-    """Some of the `total` output columns of the checkpoint's projection `name`."""
+    """Some of the `total` output columns of the checkpoint's linear layer `name`."""
 
     name: str
     total: int
-    own: slice
+    own: slice = ALL
 
 
-def projection(context: Context, inputs: int, columns: Sequence[Columns], bias: bool) -> Matrix:
-    """One product that gives these columns side by side."""
-    weights = [TensorSlice.of(f"{c.name}.weight", (c.total, inputs), c.own) for c in columns]
+def projection(
+    context: Context,
+    inputs: int,
+    columns: Sequence[Columns],
+    *,
+    bias: bool = False,
+    own_inputs: slice = ALL,
+    output_dtype: torch.dtype | None = None,
+    exact: bool = False,
+) -> Matrix:
+    """One product that gives these columns side by side, from `own_inputs` of the `inputs`.
+
+    Every linear layer of a checkpoint runs through this, whether it is called plainly or as
+    `silu_mul`. Only the stacks of routed experts and the per-head matrices of latent attention have
+    kernels of their own. An `exact` product has float weights and the exact kernel in any numerics.
+    """
+    kernels, dtype = context.kernels, output_dtype or context.dtype
+    weights = [
+        TensorSlice.of(f"{c.name}.weight", (c.total, inputs), c.own, own_inputs) for c in columns
+    ]
     biases = [TensorSlice.of(f"{c.name}.bias", (c.total,), c.own) for c in columns]
     offsets = context.add(Vector(biases, context.device)).tensor if bias else None
-    return matrix(context, weights, offsets, context.dtype)
+    # On the CPU, torch has no product of bfloat16 operands with a float32 result.
+    has_vendor_product = context.dtype == context.model_dtype
+    is_fast = context.numerics is Numerics.FAST and has_vendor_product and not exact
+
+    def prepare(weight: Weight) -> Linear:
+        # The vendor's product would need a quantised weight widened in memory.
+        if is_fast and not isinstance(weight, QuantisedWeight):
+            return _VendorLinear(kernels, weight, offsets, dtype)
+        return kernels.prepare_linear(weight, offsets, dtype)
+
+    return context.add(Matrix(weights, prepare, takes_quantised=not exact))
 
 
-class ColumnParallelLinear:
-    """Projections of a whole input. Each rank gets its columns of each, side by side."""
+def column_parallel(
+    context: Context, inputs: int, outputs: Mapping[str, int], bias: bool
+) -> Matrix:
+    """This rank's columns of several projections, whose names and widths are `outputs`."""
+    columns = [Columns(name, width, context.own_columns(width)) for name, width in outputs.items()]
+    return projection(context, inputs, columns, bias=bias)
 
-    def __init__(
-        self, context: Context, inputs: int, outputs: Mapping[str, int], bias: bool
-    ) -> None:
-        """`outputs` has each projection's name and width."""
-        columns = [Columns(name, n, context.own_columns(n)) for name, n in outputs.items()]
-        self._matrix = projection(context, inputs, columns, bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._matrix(x)
-
-    def silu_mul(self, x: Tensor) -> Tensor:
-        """`silu(gate) * up`, if those are the two projections."""
-        return self._matrix.silu_mul(x)
+def replicated_logits(context: Context, name: str, inputs: int, outputs: int) -> Matrix:
+    """Float32 logits that every rank computes whole. The ranks must agree, so they are exact."""
+    columns = [Columns(name, outputs)]
+    return projection(context, inputs, columns, output_dtype=torch.float32, exact=True)
 
 
 class RowParallelLinear:
-    """A projection of the columns that a `ColumnParallelLinear` left, to a whole output."""
+    """A projection of the columns that each rank has computed, to a whole output."""
 
     def __init__(
         self, context: Context, name: str, inputs: int, outputs: int, bias: bool, unit: int = 1
@@ -76,17 +84,15 @@ class RowParallelLinear:
         self._input_widths = context.widths(inputs, unit)
         self._output_widths = context.widths(outputs)
         self._sums_across_ranks = context.numerics is Numerics.FAST and context.group.size > 1
-        self._product: Matrix | ColumnParallelLinear
         if self._sums_across_ranks:
-            index = slice(None), context.own_columns(inputs, unit)
-            weight = TensorSlice.of(f"{name}.weight", (outputs, inputs), *index)
-            self._product = matrix(context, [weight], None, context.dtype)
+            own = context.own_columns(inputs, unit)
+            self._product = projection(context, inputs, [Columns(name, outputs)], own_inputs=own)
             self._bias = context.vector(f"{name}.bias", outputs) if bias else None
         else:
-            self._product = ColumnParallelLinear(context, inputs, {name: outputs}, bias)
+            self._product = column_parallel(context, inputs, {name: outputs}, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The result is for a norm, since it may come in the ranks' blocks."""
+        """May return the ranks' blocks, as `Context.all_gather_blocks` does."""
         context = self._context
         if self._sums_across_ranks:
             return context.kernels.run_torch(self._all_reduce, self._product(x), self._outputs)
@@ -103,13 +109,44 @@ class SplitInputLinear:
 
     def __init__(self, context: Context, name: str, inputs: Sequence[int], outputs: int) -> None:
         self._context, self._widths = context, context.widths(outputs)
-        shape, own = (outputs, sum(inputs)), context.own_columns(outputs)
-        parts = [
-            TensorSlice.of(f"{name}.weight", shape, own, span(inputs, i))
-            for i in range(len(inputs))
+        columns = [Columns(name, outputs, context.own_columns(outputs))]
+        self._matrices = [
+            projection(context, sum(inputs), columns, own_inputs=span(inputs, index))
+            for index in range(len(inputs))
         ]
-        self._matrices = [matrix(context, [part], None, context.dtype) for part in parts]
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         pairs = zip(self._matrices, inputs, strict=True)
         return [self._context.all_gather(product(x), self._widths) for product, x in pairs]
+
+
+class _VendorLinear:
+    """The product of fast numerics: torch's own, whose order of summing varies."""
+
+    def __init__(
+        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype
+    ) -> None:
+        self._kernels = kernels
+        self._bias, self._output_dtype, self._given_dtype = bias, output_dtype, weight.dtype
+        # The CPU computes in float32, and torch cannot widen the weights as it multiplies.
+        self._weight = weight if weight.is_cuda else weight.to(torch.float32, copy=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.run_torch(self._multiply, x, len(self._weight))
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        return self._kernels.silu_mul(self(x))
+
+    def fill(self, weight: Weight) -> None:
+        self._weight.copy_(as_floats(weight))
+
+    def unpack(self) -> Tensor:
+        return self._weight.to(self._given_dtype)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        bias = None if self._bias is None else self._bias.to(self._output_dtype)
+        if x.dtype == self._output_dtype:
+            return torch.nn.functional.linear(x, self._weight, bias)
+        # Logits keep the float32 sums, with no rounding to the model's dtype on the way.
+        out = torch.mm(x, self._weight.T, out_dtype=self._output_dtype)
+        return out if bias is None else out + bias

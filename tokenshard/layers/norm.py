@@ -1,4 +1,4 @@
-"""The RMS norms."""
+"""The RMS norm, and multiplication by a constant."""
 
 from torch import Tensor
 
@@ -12,30 +12,32 @@ class RMSNorm:
         name: str,
         size: int,
         eps: float,
-        input_scale: float = 1.0,
+        *,
         shift: int = 0,
+        weight: str = "weight",
     ) -> None:
-        """`input_scale` multiplies whatever this adds to the residual stream.
-
-        The norm is multiplied by the weight plus `shift`.
-        """
-        self._kernels, self._eps, self._input_scale = context.kernels, eps, input_scale
-        self._weight = context.vector(f"{name}.weight", size, shift)
-
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Add `x` to the residual stream, or start one with it. Returns its norm and itself."""
-        if residual is None:
-            size = len(self._weight)  # `x` may be in the ranks' blocks.
-            residual = self._kernels.run_torch(lambda x: x.new_zeros(x.shape[-2], size), x, size)
-        normed = self._kernels.add_rms_norm(x, residual, self._weight, self._eps, self._input_scale)
-        return normed, residual
-
-
-class PlainRMSNorm:
-    """A norm that touches no residual stream. `weight` is its tensor's whole name."""
-
-    def __init__(self, context: Context, weight: str, size: int, eps: float) -> None:
-        self._kernels, self._weight, self._eps = context.kernels, context.vector(weight, size), eps
+        """The norm is multiplied by `shift` plus the tensor `weight` of the module `name`."""
+        self._kernels, self._size, self._eps = context.kernels, size, eps
+        self._weight = context.vector(f"{name}.{weight}", size, shift)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self._weight, self._eps)
+
+    def of_sum(
+        self, x: Tensor, residual: Tensor | None, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `residual + scale * x`, and that sum. It may overwrite `residual`."""
+        if residual is None:
+            size = self._size  # `x` may be in the ranks' blocks, and so be narrower.
+            residual = self._kernels.run_torch(lambda x: x.new_zeros(x.shape[-2], size), x, size)
+        return self._kernels.add_rms_norm(x, residual, self._weight, self._eps, scale)
+
+
+class Scale:
+    def __init__(self, context: Context, factor: float) -> None:
+        self._kernels, self._factor = context.kernels, factor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._factor == 1:
+            return x
+        return self._kernels.run_torch(lambda x: x * self._factor, x, x.shape[1])

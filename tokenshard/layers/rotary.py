@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.layers.context import Context
-
 
 class Llama3Scaling(msgspec.Struct, frozen=True):
     factor: float
@@ -34,12 +32,12 @@ def plain_rope(dim: int, theta: float, scaling: Llama3Scaling | None) -> Rope:
     return Rope(tuple(frequencies.numpy().tolist()), 1.0)
 
 
-def rotary_table(context: Context, rope: Rope) -> Tensor:
-    """float32 [max_length, head_dim]: cosines, then sines."""
+def rotary_table(rope: Rope, positions: int) -> Tensor:
+    """float32 [positions, 2 * len(rope.frequencies)]: cosines, then sines."""
     # Angles are rounded to float32, as they were in training.
-    angles = np.arange(context.max_length, dtype=np.float32)[:, None] * np.array(
+    angles = np.arange(positions, dtype=np.float32)[:, None] * np.array(
         rope.frequencies, np.float32
     )
     # Rounding from float64 makes an entry independent of the table's length and the thread count.
     waves = [wave(angles, dtype=np.float64) * rope.attention_factor for wave in (np.cos, np.sin)]
-    return torch.from_numpy(np.concatenate(waves, axis=1, dtype=np.float32)).to(context.device)
+    return torch.from_numpy(np.concatenate(waves, axis=1, dtype=np.float32))

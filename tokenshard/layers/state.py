@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.transfer import upload
-from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.states import Paged, StateSpec
 from tokenshard.utils import cdiv
 
@@ -27,12 +26,14 @@ class StatePool:
     A recurrent state counts as one block, so its table has a single column.
     """
 
-    def __init__(self, spec: StateSpec, setup: WorkerSetup, device: torch.device) -> None:
-        self.spec, self.block_size, self._device = spec, setup.config.block_size, device
-        columns = cdiv(setup.max_reserved_len, self.block_size) if isinstance(spec, Paged) else 1
-        # The last slot belongs to the rows that pad a step, which write to a block of their own.
-        slots = setup.config.max_num_seqs + 1
-        self.block_tables = torch.zeros(slots, columns, dtype=torch.int32, device=device)
+    def __init__(
+        self, spec: StateSpec, slots: int, max_length: int, block_size: int, device: torch.device
+    ) -> None:
+        """Tables for `slots` sequences of up to `max_length` positions. `resize` adds blocks."""
+        self.spec, self.block_size, self._device = spec, block_size, device
+        columns = cdiv(max_length, block_size) if isinstance(spec, Paged) else 1
+        # One more slot belongs to the rows that pad a step, which write to a block of their own.
+        self.block_tables = torch.zeros(slots + 1, columns, dtype=torch.int32, device=device)
         self.fields: list[Tensor] = []  # such as keys and values, each [layers, blocks + 1, ...]
         self._layers: list[tuple[Field, ...]] = []
         self._views: list[tuple[Tensor, ...]] = []

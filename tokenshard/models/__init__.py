@@ -1,5 +1,7 @@
 """Internal. One file for each model family. docs/architecture.md says how to add one."""
 
+import re
+
 from tokenshard.models import (
     deepseek_v3,
     diffusion_gemma,
@@ -12,7 +14,9 @@ from tokenshard.models import (
     qwen3_5,
     qwen3_moe,
 )
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
+from tokenshard.protocol.model import ModelSpec
+from tokenshard.weights.names import Rename, model_name
 
 FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolves
     "deepseek_v3": deepseek_v3.FAMILY,
@@ -30,3 +34,23 @@ FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolve
     "qwen3_5_moe_text": qwen3_5.MOE,
     "qwen3_moe": qwen3_moe.FAMILY,
 }
+
+
+def model_names(spec: ModelSpec) -> Rename:
+    """How the tensors of a checkpoint, or of a weight update, map to those of this model."""
+    family = FAMILIES[spec.family]
+    return lambda given: model_name(given, family.renames, family.unused + spec.mtp_prefixes)
+
+
+def draft_layer_names(spec: ModelSpec) -> Rename:
+    """Like `model_names`, for the tensors of the checkpoint's first MTP layer alone."""
+    family = FAMILIES[spec.family]
+
+    def rename(given: str) -> str | None:
+        name = model_name(given, family.renames, family.unused)
+        # Some checkpoints repeat the model's embedding and head there, which the layer shares.
+        if name is None or re.search(r"\.(embed_tokens|shared_head\.head)\.", name):
+            return None
+        return name if name.startswith(spec.mtp_prefixes[:1]) else None
+
+    return rename

@@ -52,6 +52,14 @@ _NEUTRAL_ROPE_VALUES: dict[str, Any] = {
     "llama_4_scaling_beta": 0,
     "partial_rotary_factor": 1,
 }
+COMMON_KEYS = {  # the start of every `Family.config_keys`
+    "query_heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "norm_eps": "rms_norm_eps",
+    "interpolated_rope": "rope_scaling (or rope_parameters)",
+    "renormalise": "norm_topk_prob",
+    "expert_width": "moe_intermediate_size",
+}
 _ROPE_TYPES = "default", "dynamic", "linear", "llama3", "yarn"
 
 

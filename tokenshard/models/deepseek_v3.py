@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenshard.models import config as configs
 from tokenshard.models import glm_moe_dsa
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 
 
@@ -14,4 +14,10 @@ def _parse(config: Any) -> ModelSpec:
     return glm_moe_dsa.parse_variant(config, expert_layers)
 
 
-FAMILY = Family(("DeepseekV3ForCausalLM",), _parse, glm_moe_dsa.Glm, glm_moe_dsa.MTP)
+FAMILY = Family(
+    ("DeepseekV3ForCausalLM",),
+    _parse,
+    glm_moe_dsa.build,
+    glm_moe_dsa.build_mtp,
+    glm_moe_dsa.CONFIG_KEYS,
+)

@@ -3,8 +3,9 @@
 transformers calls these the encoder and the decoder. They share all weights but `layer_scalar`.
 """
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -12,23 +13,22 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Batch, HeadNorm, Layer
-from tokenshard.layers.activation import Scale
-from tokenshard.layers.attention import PagedAttention, QKVParallelLinear
+from tokenshard.kernels.interface import Activation, Batch
+from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
-from tokenshard.layers.diffusion import ScaledSum, SelfConditioning, soft_embedding
-from tokenshard.layers.embedding import Embedding, LMHead
-from tokenshard.layers.experts import MixtureOfExperts
-from tokenshard.layers.linear import RowParallelLinear
+from tokenshard.layers.diffusion import DiffusionTransformer, ScaledSum, SelfConditioning
+from tokenshard.layers.experts import MixtureOfExperts, Router
 from tokenshard.layers.mlp import GatedMLP
-from tokenshard.layers.norm import PlainRMSNorm, RMSNorm
-from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
+from tokenshard.layers.norm import RMSNorm, Scale
+from tokenshard.layers.rotary import Rope, plain_rope
+from tokenshard.layers.transformer import (
+    EMBEDDING,
+    Stream,
+)
 from tokenshard.models import config as configs
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class AttentionShape(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,112 +50,100 @@ class GemmaDetails(msgspec.Struct, frozen=True, kw_only=True):
     final_logit_softcapping: Annotated[float, msgspec.Meta(gt=0)]
 
 
-class Attention:
-    def __init__(
-        self,
-        context: Context,
-        name: str,
-        hidden: int,
-        gemma: GemmaDetails,
-        kind: str,
-        rotary: Tensor,
-    ) -> None:
-        shape, heads, bias = gemma.attention[kind], gemma.query_heads, gemma.attention_bias
-        # A layer without a window takes its values from the projection of its keys.
-        names = [f"{name}.{part}_proj" for part in ("qkv" if shape.window else "qkk")]
-        dim = shape.head_dim
-        self._qkv = QKVParallelLinear(context, names, hidden, heads, shape.kv_heads, dim, bias)
-        query, key = (context.vector(f"{name}.{part}_norm.weight", dim) for part in "qk")
-        norm = HeadNorm(query, key, gemma.norm_eps, value_weight=torch.ones_like(key))
-        self._attend = PagedAttention(context, kind, self._qkv.heads, rotary, norm)
-        self._out = RowParallelLinear(
-            context, f"{name}.o_proj", heads * dim, hidden, bias, unit=dim
-        )
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._out(self._attend(self._qkv(x), batch))
-
-
-class DecoderLayer:
+class _Block:
     """Each branch is normed before and after. A dense MLP and the experts run side by side."""
 
-    def __init__(
-        self, context: Context, spec: ModelSpec, gemma: GemmaDetails, index: int, rotary: Tensor
-    ) -> None:
+    def __init__(self, context: Context, spec: ModelSpec, gemma: GemmaDetails, index: int) -> None:
         assert spec.routing is not None
-        name, hidden, eps = f"model.layers.{index}", spec.hidden_size, gemma.norm_eps
+        name, hidden, gelu = f"model.layers.{index}", spec.hidden_size, Activation.GELU
 
-        def norm(part: str) -> PlainRMSNorm:
-            return PlainRMSNorm(context, f"{name}.{part}.weight", hidden, eps)
+        def norm(part: str, weight: str = "weight") -> RMSNorm:
+            return RMSNorm(context, f"{name}.{part}", hidden, gemma.norm_eps, weight=weight)
 
         kind = gemma.layer_types[index]
         self._before_attention = norm("input_layernorm")
-        self._attention = Attention(context, f"{name}.self_attn", hidden, gemma, kind, rotary)
+        self._attention = _attention(context, f"{name}.self_attn", hidden, gemma, kind)
         self._after_attention = norm("post_attention_layernorm")
 
-        self._before_mlp = RMSNorm(context, f"{name}.pre_feedforward_layernorm", hidden, eps)
-        self._mlp = GatedMLP(
-            context, f"{name}.mlp", hidden, gemma.intermediate_size, bias=False, gelu=True
-        )
+        self._before_mlp = norm("pre_feedforward_layernorm")
+        self._mlp = GatedMLP(context, f"{name}.mlp", hidden, gemma.intermediate_size, gelu)
         self._after_mlp = norm("post_feedforward_layernorm_1")
 
-        self._before_router = PlainRMSNorm(context, f"{name}.router.scale", hidden, eps)
+        self._before_router = norm("router", weight="scale")
         self._router_scale = Scale(context, hidden**-0.5)
-        self._before_experts = norm("pre_feedforward_layernorm_2")
-        self._experts = MixtureOfExperts(
+        router = Router(
             context,
-            name,
+            f"{name}.router.proj",
             hidden,
-            gemma.expert_width,
             spec.routing,
             layer=index,
             renormalise=True,
-            router="router.proj",
-            gelu=True,
-            scales="router.per_expert_scale",
+            scales=f"{name}.router.per_expert_scale",
+        )
+        self._before_experts = norm("pre_feedforward_layernorm_2")
+        self._experts = MixtureOfExperts(
+            context, f"{name}.experts", hidden, gemma.expert_width, router, gelu
         )
         self._after_experts = norm("post_feedforward_layernorm_2")
 
-        self._after_both = RMSNorm(context, f"{name}.post_feedforward_layernorm", hidden, eps)
+        self._after_both = norm("post_feedforward_layernorm")
         self._sum = ScaledSum(context, f"{name}.encoder_layer_scalar", f"{name}.layer_scalar")
 
-    def __call__(self, residual: Tensor, batch: Batch) -> Tensor:
-        attended = self._attention(self._before_attention(residual), batch)
-        x, residual = self._before_mlp(self._after_attention(attended), residual)
+    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+        """Each block ends in a whole sum, so `stream.x` is the residual stream."""
+        return stream.x, *self._attention.cache(self._before_attention(stream.x), batch)
+
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+        residual, *queries = cached
+        attended = self._after_attention(self._attention.finish(queries, batch))
+        x, residual = self._before_mlp.of_sum(attended, residual)
         dense = self._after_mlp(self._mlp(x))
         router_input = self._router_scale(self._before_router(residual))
         routed = self._after_experts(self._experts(self._before_experts(residual), router_input))
-        return self._sum(residual, self._after_both(routed, dense)[0], batch)
+        both, _ = self._after_both.of_sum(routed, dense)
+        return Stream(self._sum(residual, both, batch))
 
 
-class DiffusionGemma:
-    def __init__(self, context: Context, spec: ModelSpec) -> None:
-        gemma = msgspec.convert(spec.details, GemmaDetails)
-        vocab, hidden, eps = spec.vocab_size, spec.hidden_size, gemma.norm_eps
-        rotary = {kind: rotary_table(context, _rope(s)) for kind, s in gemma.attention.items()}
-        self._embed = Embedding(context, _EMBEDDING, vocab, hidden)
-        self.soft_embedding: Layer = soft_embedding(context, _EMBEDDING, vocab, hidden)
-        self._scale = Scale(context, math.sqrt(hidden))
-        self._condition = SelfConditioning(
-            context, "model.self_conditioning", hidden, gemma.intermediate_size, eps
-        )
-        self._layers = [
-            DecoderLayer(context, spec, gemma, index, rotary[kind])
-            for index, kind in enumerate(gemma.layer_types)
-        ]
-        self._norm = PlainRMSNorm(context, "model.norm.weight", hidden, eps)
-        self.head = LMHead(context, _EMBEDDING, vocab, hidden, gemma.final_logit_softcapping)
-        self.aliases: Mapping[str, str] = {_HEAD: _EMBEDDING}
+def _attention(
+    context: Context, name: str, hidden: int, gemma: GemmaDetails, layer_type: str
+) -> Attention:
+    shape = gemma.attention[layer_type]
+    kind = AttentionSpec(
+        state=layer_type,
+        query_heads=gemma.query_heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        scale=shape.head_dim**-0.5,
+        rope=_rope(shape),
+        qkv_bias=gemma.attention_bias,
+        output_bias=gemma.attention_bias,
+        # A layer without a window takes its values from the projection of its keys.
+        value_projection="v_proj" if shape.window else "k_proj",
+    )
+    norm = head_norm(context, name, shape.head_dim, gemma.norm_eps)
+    norm = dataclasses.replace(norm, value_weight=torch.ones_like(norm.key_weight))
+    return Attention(context, name, hidden, kind, norm)
 
-    def __call__(self, tokens: Tensor, batch: Batch, *beliefs: Tensor) -> Tensor:
-        x = self._condition(self._scale(self._embed.joined(tokens)), self._scale(*beliefs), batch)
-        for layer in self._layers:
-            x = layer(x, batch)
-        return self._norm(x)
+
+def _build(context: Context, spec: ModelSpec) -> DiffusionTransformer:
+    gemma = msgspec.convert(spec.details, GemmaDetails)
+    hidden, width, eps = spec.hidden_size, gemma.intermediate_size, gemma.norm_eps
+    return DiffusionTransformer(
+        context,
+        spec,
+        conditioning=SelfConditioning(context, "model.self_conditioning", hidden, width, eps),
+        blocks=[_Block(context, spec, gemma, index) for index in range(len(gemma.layer_types))],
+        norm=RMSNorm(context, "model.norm", hidden, eps),
+        embedding_scale=math.sqrt(hidden),
+        soft_cap=gemma.final_logit_softcapping,
+    )
 
 
 def _rope(shape: AttentionShape) -> Rope:
-    """The rotation scales queries and keys, and so cancels attention's own `head_dim ** -0.5`."""
+    """The model's scores are unscaled, so the table's factor cancels attention's `scale`.
+
+    A plain table with a `scale` of 1 would round differently, and stored captures rely on the bits.
+    """
     frequencies = plain_rope(shape.head_dim, shape.rope_theta, None).frequencies
     at_rest = (0.0,) * (len(frequencies) - shape.rotated_pairs)
     return Rope(frequencies[: shape.rotated_pairs] + at_rest, shape.head_dim**0.25)
@@ -208,7 +196,7 @@ def _parse(config: Any) -> ModelSpec:
         max_positions=text.max_position_embeddings,
         dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=text.num_attention_heads,
-        head_weight=_EMBEDDING,
+        head_weight=EMBEDDING,
         states={kind: Paged(window) for kind, window in windows.items()},
         details=configs.checked(details),
         routing=configs.routing(text, text.num_experts, top_k_key="top_k_experts"),
@@ -216,4 +204,15 @@ def _parse(config: Any) -> ModelSpec:
     )
 
 
-FAMILY = Family(("DiffusionGemmaForBlockDiffusion",), _parse, DiffusionGemma)
+FAMILY = Family(
+    ("DiffusionGemmaForBlockDiffusion",),
+    _parse,
+    _build,
+    config_keys=configs.COMMON_KEYS
+    | {"attention": "a layer type's head sizes, sliding_window or rope_parameters"},
+    renames=[  # The encoder and the decoder are one stack of layers, but for a scalar in each.
+        (r"^model\.encoder\.language_model\.(.*)\.(?=layer_scalar$)", r"model.\1.encoder_"),
+        (r"^model\.(decoder|encoder\.language_model)\.", "model."),
+    ],
+    unused=("model.encoder.vision_tower.", "model.encoder.embed_vision."),
+)

@@ -4,17 +4,16 @@ Only some layers have an indexer. The others attend to what the latest one selec
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from torch import Tensor
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Batch, Layer
+from tokenshard.kernels.interface import Activation, Batch, Layer
 from tokenshard.layers.context import Context
-from tokenshard.layers.embedding import Embedding, LMHead
-from tokenshard.layers.experts import MixtureOfExperts, SigmoidScoring
+from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert, SigmoidScoring
 from tokenshard.layers.latent_attention import (
     INDEX_STATE,
     LATENT_STATE,
@@ -25,13 +24,19 @@ from tokenshard.layers.latent_attention import (
 from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
-from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
+from tokenshard.layers.rotary import Rope, plain_rope
+from tokenshard.layers.transformer import (
+    EMBEDDING,
+    HEAD,
+    MTPLayer,
+    Stream,
+    Transformer,
+)
 from tokenshard.models import config as configs
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Published configs state these, and transformers ignores them. No other value has maths here.
 _FIXED = {
     "rope_interleave": True,
@@ -62,83 +67,83 @@ class GlmDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tied_embeddings: bool
 
 
-class DecoderLayer:
-    def __init__(
-        self, context: Context, spec: ModelSpec, glm: GlmDetails, rotary: Tensor, index: int
-    ) -> None:
+CONFIG_KEYS = configs.COMMON_KEYS | {
+    "layers": "num_hidden_layers",
+    "attention": "num_attention_heads, attention_bias, or a *_lora_rank or *_head_dim",
+    "indexer": "index_n_heads, index_head_dim or index_topk",
+    "indexer_layers": "indexer_types",
+    "expert_layers": "the expert layers of mlp_layer_types or first_k_dense_replace",
+    "mlp_width": "intermediate_size",
+    "shared_expert_width": "n_shared_experts times moe_intermediate_size",
+    "scoring": "n_group, topk_group or routed_scaling_factor",
+}
+
+
+class _Block:
+    """A pre-norm block that hands the indexer's selection on to the next."""
+
+    def __init__(self, context: Context, spec: ModelSpec, glm: GlmDetails, index: int) -> None:
         """The MTP layer follows the last one. It has experts and an indexer if the model has."""
         name, hidden, eps = f"model.layers.{index}", spec.hidden_size, glm.norm_eps
-        is_mtp = index == glm.layers
-        indexer = glm.indexer if is_mtp or index in glm.indexer_layers else None
+        indexer = glm.indexer if index == glm.layers or index in glm.indexer_layers else None
+        rope = glm.interpolated_rope or plain_rope(glm.attention.rotary_dim, glm.rope_theta, None)
         self._attention_norm = RMSNorm(context, f"{name}.input_layernorm", hidden, eps)
         self._attention = LatentAttention(
-            context, f"{name}.self_attn", hidden, glm.attention, rotary, indexer
+            context, f"{name}.self_attn", hidden, glm.attention, rope, indexer
         )
         self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps)
-        self._mlp: Layer
-        if spec.routing and (is_mtp or index in glm.expert_layers):
-            self._mlp = MixtureOfExperts(
-                context,
-                f"{name}.mlp",
-                hidden,
-                glm.expert_width,
-                spec.routing,
-                layer=None if is_mtp else index,
-                renormalise=glm.renormalise,
-                sigmoid=glm.scoring,
-                shared_width=glm.shared_expert_width,
-                gates_shared=False,
-            )
-        else:
-            self._mlp = GatedMLP(context, f"{name}.mlp", hidden, glm.mlp_width, bias=False)
+        self._mlp = _mlp(context, spec, glm, f"{name}.mlp", index)
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, selected: Tensor | None, batch: Batch
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, residual = self._attention_norm(x, residual)
-        x, selected = self._attention(x, selected, batch)
-        x, residual = self._mlp_norm(x, residual)
-        return self._mlp(x), residual, selected
+    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+        x, residual = self._attention_norm.of_sum(stream.x, stream.residual, stream.scale)
+        self._attention.cache(x, batch)
+        return (x, residual) if stream.selected is None else (x, residual, stream.selected)
+
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+        x, residual, *earlier = cached
+        x, selected = self._attention.attend(x, earlier[0] if earlier else None, batch)
+        x, residual = self._mlp_norm.of_sum(x, residual)
+        return Stream(self._mlp(x), residual, selected=selected)
 
 
-class Glm:
-    def __init__(self, context: Context, spec: ModelSpec) -> None:
-        self.details = glm = msgspec.convert(spec.details, GlmDetails)
-        vocab, hidden = spec.vocab_size, spec.hidden_size
-        rope = glm.interpolated_rope or plain_rope(glm.attention.rotary_dim, glm.rope_theta, None)
-        self.rotary = rotary_table(context, rope)
-        self.embed = Embedding(context, _EMBEDDING, vocab, hidden)
-        self._layers = [DecoderLayer(context, spec, glm, self.rotary, i) for i in range(glm.layers)]
-        self._norm = RMSNorm(context, "model.norm", hidden, glm.norm_eps)
-        self.head = LMHead(context, spec.head_weight, vocab, hidden)
-        self.aliases: Mapping[str, str] = {_HEAD: _EMBEDDING} if glm.tied_embeddings else {}
+def _mlp(context: Context, spec: ModelSpec, glm: GlmDetails, name: str, index: int) -> Layer:
+    hidden, silu, is_mtp = spec.hidden_size, Activation.SILU, index == glm.layers
+    if spec.routing is None or not (is_mtp or index in glm.expert_layers):
+        return GatedMLP(context, name, hidden, glm.mlp_width, silu)
+    router = Router(
+        context,
+        f"{name}.gate",
+        hidden,
+        spec.routing,
+        layer=None if is_mtp else index,
+        renormalise=glm.renormalise,
+        sigmoid=glm.scoring,
+    )
+    shared = None
+    if width := glm.shared_expert_width:
+        shared = SharedExpert(context, f"{name}.shared_experts", hidden, width, silu)
+    experts = f"{name}.experts"
+    return MixtureOfExperts(context, experts, hidden, glm.expert_width, router, silu, shared)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, residual, selected = self.embed(tokens), None, None
-        for layer in self._layers:
-            x, residual, selected = layer(x, residual, selected, batch)
-        return self._norm(x, residual)[0]
+
+def build(context: Context, spec: ModelSpec) -> Transformer:
+    glm = msgspec.convert(spec.details, GlmDetails)
+    blocks = [_Block(context, spec, glm, index) for index in range(glm.layers)]
+    norm = RMSNorm(context, "model.norm", spec.hidden_size, glm.norm_eps)
+    return Transformer(context, spec, blocks, norm)
 
 
-class MTP:
-    """From the model's hidden state at a position and the next token, the state one further on."""
-
-    def __init__(self, context: Context, spec: ModelSpec, model: Glm) -> None:
-        glm, hidden = model.details, spec.hidden_size
-        name, self._embed = f"model.layers.{glm.layers}", model.embed
-        self._embedding_norm, self._hidden_norm, self._norm = (
-            RMSNorm(context, f"{name}.{norm}", hidden, glm.norm_eps)
-            for norm in ("enorm", "hnorm", "shared_head.norm")
-        )
-        self._join = SplitInputLinear(context, f"{name}.eh_proj", [hidden, hidden], hidden)
-        self._layer = DecoderLayer(context, spec, glm, model.rotary, glm.layers)
-
-    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> Tensor:
-        embedded = self._embedding_norm(self._embed(tokens), None)[0]
-        # The layer's first norm adds the projection's two halves, as it would add a residual.
-        x, residual = self._join(embedded, self._hidden_norm(hidden, None)[0])
-        x, residual, _ = self._layer(x, residual, None, batch)
-        return self._norm(x, residual)[0]
+def build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLayer:
+    glm = msgspec.convert(spec.details, GlmDetails)
+    name, hidden, eps = f"model.layers.{glm.layers}", spec.hidden_size, glm.norm_eps
+    return MTPLayer(
+        embedding=model.embedding,
+        embedding_norm=RMSNorm(context, f"{name}.enorm", hidden, eps),
+        hidden_norm=RMSNorm(context, f"{name}.hnorm", hidden, eps),
+        join=SplitInputLinear(context, f"{name}.eh_proj", [hidden, hidden], hidden),
+        block=_Block(context, spec, glm, glm.layers),
+        norm=RMSNorm(context, f"{name}.shared_head.norm", hidden, eps),
+    )
 
 
 def parse_variant(
@@ -180,7 +185,7 @@ def parse_variant(
         max_positions=configs.max_positions(config),
         dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=details.attention.heads,
-        head_weight=_EMBEDDING if details.tied_embeddings else _HEAD,
+        head_weight=EMBEDDING if details.tied_embeddings else HEAD,
         states={name: Paged() for name in (LATENT_STATE, INDEX_STATE)[: 2 if indexer else 1]},
         details=configs.checked(details),
         routing=configs.routing(config, config.n_routed_experts) if expert_layers else None,
@@ -244,4 +249,4 @@ def _parse(config: Any) -> ModelSpec:
     return parse_variant(config, expert_layers, indexer, indexer_layers)
 
 
-FAMILY = Family(("GlmMoeDsaForCausalLM",), _parse, Glm, MTP)
+FAMILY = Family(("GlmMoeDsaForCausalLM",), _parse, build, build_mtp, CONFIG_KEYS)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenshard.models import llama
 from tokenshard.models.config import layer_windows
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 
 
@@ -14,4 +14,9 @@ def _parse(config: Any) -> ModelSpec:
     return llama.parse_variant(config, [config.sliding_window] * config.num_hidden_layers)
 
 
-FAMILY = Family(("MistralForCausalLM", "MinistralForCausalLM"), _parse, llama.Llama)
+FAMILY = Family(
+    ("MistralForCausalLM", "MinistralForCausalLM"),
+    _parse,
+    llama.build,
+    config_keys=llama.CONFIG_KEYS,
+)

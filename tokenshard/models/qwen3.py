@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenshard.models import llama
 from tokenshard.models.config import layer_windows
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 
 
@@ -13,4 +13,4 @@ def _parse(config: Any) -> ModelSpec:
     return llama.parse_variant(config, windows, qkv_bias=bias, output_bias=bias, head_norm=True)
 
 
-FAMILY = Family(("Qwen3ForCausalLM",), _parse, llama.Llama)
+FAMILY = Family(("Qwen3ForCausalLM",), _parse, llama.build, config_keys=llama.CONFIG_KEYS)

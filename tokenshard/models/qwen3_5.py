@@ -4,30 +4,34 @@ Every norm multiplies by 1 + weight, except the one inside Gated DeltaNet. On te
 rotary embedding is the ordinary one, over the first dimensions of each head.
 """
 
-from collections.abc import Callable, Mapping
+import dataclasses
 from typing import Any
 
 import msgspec
-from torch import Tensor
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Batch, HeadNorm, Layer
-from tokenshard.layers.activation import SigmoidAndMul
-from tokenshard.layers.attention import GatedQKVParallelLinear, PagedAttention
+from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
-from tokenshard.layers.embedding import Embedding, LMHead
-from tokenshard.layers.experts import MixtureOfExperts
+from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.layers.gated_delta import DeltaShape, GatedDeltaNet
-from tokenshard.layers.linear import RowParallelLinear, SplitInputLinear
+from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
-from tokenshard.layers.rotary import Rope, plain_rope, rotary_table
+from tokenshard.layers.rotary import Rope, plain_rope
+from tokenshard.layers.transformer import (
+    EMBEDDING,
+    HEAD,
+    Mixer,
+    MTPLayer,
+    PreNormBlock,
+    Transformer,
+)
 from tokenshard.models import config as configs
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged, PerSequence, StateSpec
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FULL, _LINEAR = "full_attention", "linear_attention"
 _STATES: dict[str, StateSpec] = {_FULL: Paged(), _LINEAR: PerSequence()}
 
@@ -50,100 +54,74 @@ class Qwen35Details(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     tied_embeddings: bool
 
 
-class GatedAttention:
-    def __init__(
-        self, context: Context, name: str, hidden: int, qwen: Qwen35Details, rotary: Tensor
-    ) -> None:
-        heads, dim, bias = qwen.query_heads, qwen.head_dim, qwen.attention_bias
-        names = [f"{name}.{part}_proj" for part in "qkv"]
-        self._qkv = GatedQKVParallelLinear(context, names, hidden, heads, qwen.kv_heads, dim, bias)
-        query, key = (context.vector(f"{name}.{part}_norm.weight", dim, shift=1) for part in "qk")
-        norm = HeadNorm(query, key, qwen.norm_eps)
-        self._attend = PagedAttention(context, _FULL, self._qkv.heads, rotary, norm)
-        self._gate = SigmoidAndMul(context)
-        self._out = RowParallelLinear(
-            context, f"{name}.o_proj", heads * dim, hidden, bias, unit=dim
-        )
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv, gate = self._qkv(x)
-        return self._out(self._gate(gate, self._attend(qkv, batch)))
+def _norm(context: Context, spec: ModelSpec, name: str) -> RMSNorm:
+    return RMSNorm(context, name, spec.hidden_size, spec.details["norm_eps"], shift=1)
 
 
-class DecoderLayer:
-    def __init__(
-        self,
-        context: Context,
-        spec: ModelSpec,
-        qwen: Qwen35Details,
-        rotary: Tensor,
-        index: int | None,
-    ) -> None:
-        """The MTP layer has no `index`."""
-        name = "mtp.layers.0" if index is None else f"model.layers.{index}"
-        hidden, eps = spec.hidden_size, qwen.norm_eps
-        self._mixer_norm = RMSNorm(context, f"{name}.input_layernorm", hidden, eps, shift=1)
-        self._mixer: Callable[[Tensor, Batch], Tensor] = (
-            GatedAttention(context, f"{name}.self_attn", hidden, qwen, rotary)
-            if index is None or qwen.layer_types[index] == _FULL
-            else GatedDeltaNet(context, f"{name}.linear_attn", _LINEAR, hidden, qwen.delta, eps)
-        )
-        self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps, shift=1)
-        self._mlp: Layer
-        if spec.routing:
-            shape, shared = (hidden, qwen.mlp_width, spec.routing), qwen.shared_expert_width
-            self._mlp = MixtureOfExperts(
-                context, f"{name}.mlp", *shape, layer=index, renormalise=True, shared_width=shared
-            )
-        else:
-            self._mlp = GatedMLP(context, f"{name}.mlp", hidden, qwen.mlp_width, bias=False)
-
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, residual = self._mixer_norm(x, residual)
-        x, residual = self._mlp_norm(self._mixer(x, batch), residual)
-        return self._mlp(x), residual
+def _attention(context: Context, name: str, hidden: int, qwen: Qwen35Details) -> Attention:
+    kind = AttentionSpec(
+        state=_FULL,
+        query_heads=qwen.query_heads,
+        kv_heads=qwen.kv_heads,
+        head_dim=qwen.head_dim,
+        scale=qwen.head_dim**-0.5,
+        rope=qwen.interpolated_rope or plain_rope(qwen.rotary_dim, qwen.rope_theta, None),
+        qkv_bias=qwen.attention_bias,
+        output_bias=qwen.attention_bias,
+        has_output_gate=True,
+    )
+    norm = head_norm(context, name, qwen.head_dim, qwen.norm_eps, shift=1)
+    return Attention(context, name, hidden, kind, norm)
 
 
-class Qwen35:
-    def __init__(self, context: Context, spec: ModelSpec) -> None:
-        self.details = qwen = msgspec.convert(spec.details, Qwen35Details)
-        vocab, hidden = spec.vocab_size, spec.hidden_size
-        rope = qwen.interpolated_rope or plain_rope(qwen.rotary_dim, qwen.rope_theta, None)
-        self.rotary = rotary_table(context, rope)
-        self.embed = Embedding(context, _EMBEDDING, vocab, hidden)
-        self._layers = [
-            DecoderLayer(context, spec, qwen, self.rotary, index)
-            for index in range(len(qwen.layer_types))
-        ]
-        self._norm = RMSNorm(context, "model.norm", hidden, qwen.norm_eps, shift=1)
-        self.head = LMHead(context, spec.head_weight, vocab, hidden)
-        self.aliases: Mapping[str, str] = {_HEAD: _EMBEDDING} if qwen.tied_embeddings else {}
-
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, residual = self.embed(tokens), None
-        for layer in self._layers:
-            x, residual = layer(x, residual, batch)
-        return self._norm(x, residual)[0]
+def _mlp(
+    context: Context, spec: ModelSpec, qwen: Qwen35Details, name: str, layer: int | None
+) -> Layer:
+    hidden, silu = spec.hidden_size, Activation.SILU
+    if spec.routing is None:
+        return GatedMLP(context, name, hidden, qwen.mlp_width, silu)
+    router = Router(context, f"{name}.gate", hidden, spec.routing, layer=layer, renormalise=True)
+    shared = None
+    if width := qwen.shared_expert_width:
+        gate = f"{name}.shared_expert_gate"
+        shared = SharedExpert(context, f"{name}.shared_expert", hidden, width, silu, gate)
+    experts = f"{name}.experts"
+    return MixtureOfExperts(context, experts, hidden, qwen.mlp_width, router, silu, shared)
 
 
-class MTP:
-    """From the model's hidden state at a position and the next token, the state one further on."""
+def _block(context: Context, spec: ModelSpec, name: str, layer: int | None) -> PreNormBlock:
+    """The MTP layer's block has no `layer` index, and always has full attention."""
+    qwen, hidden = msgspec.convert(spec.details, Qwen35Details), spec.hidden_size
+    mixer: Mixer
+    if layer is None or qwen.layer_types[layer] == _FULL:
+        mixer = _attention(context, f"{name}.self_attn", hidden, qwen)
+    else:
+        delta = f"{name}.linear_attn"
+        mixer = GatedDeltaNet(context, delta, _LINEAR, hidden, qwen.delta, qwen.norm_eps)
+    return PreNormBlock(
+        mixer_norm=_norm(context, spec, f"{name}.input_layernorm"),
+        mixer=mixer,
+        mlp_norm=_norm(context, spec, f"{name}.post_attention_layernorm"),
+        mlp=_mlp(context, spec, qwen, f"{name}.mlp", layer),
+    )
 
-    def __init__(self, context: Context, spec: ModelSpec, model: Qwen35) -> None:
-        qwen, hidden = model.details, spec.hidden_size
-        self._embed = model.embed
-        self._embedding_norm, self._hidden_norm, self._norm = (
-            RMSNorm(context, f"mtp.{name}", hidden, qwen.norm_eps, shift=1)
-            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        )
-        self._fc = SplitInputLinear(context, "mtp.fc", [hidden, hidden], hidden)
-        self._layer = DecoderLayer(context, spec, qwen, model.rotary, index=None)
 
-    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> Tensor:
-        embedded = self._embedding_norm(self._embed(tokens), None)[0]
-        # The layer's first norm adds the projection's two halves, as it would add a residual.
-        x, residual = self._fc(embedded, self._hidden_norm(hidden, None)[0])
-        return self._norm(*self._layer(x, residual, batch))[0]
+def _build(context: Context, spec: ModelSpec) -> Transformer:
+    layers = range(len(spec.details["layer_types"]))
+    blocks = [_block(context, spec, f"model.layers.{layer}", layer) for layer in layers]
+    return Transformer(context, spec, blocks, _norm(context, spec, "model.norm"))
+
+
+def _build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLayer:
+    hidden = spec.hidden_size
+    return MTPLayer(
+        embedding=model.embedding,
+        embedding_norm=_norm(context, spec, "mtp.pre_fc_norm_embedding"),
+        hidden_norm=_norm(context, spec, "mtp.pre_fc_norm_hidden"),
+        join=SplitInputLinear(context, "mtp.fc", [hidden, hidden], hidden),
+        block=_block(context, spec, "mtp.layers.0", layer=None),
+        norm=_norm(context, spec, "mtp.norm"),
+    )
 
 
 def _parse(wrapper: Any) -> ModelSpec:
@@ -192,12 +170,26 @@ def _parse(wrapper: Any) -> ModelSpec:
         max_positions=configs.max_positions(config),
         dtype=configs.checkpoint_dtype(wrapper if wrapper.dtype else config),
         max_tensor_parallel_size=min(details.query_heads, delta.value_heads),
-        head_weight=_EMBEDDING if details.tied_embeddings else _HEAD,
+        head_weight=EMBEDDING if details.tied_embeddings else HEAD,
         states={kind: _STATES[kind] for kind in details.layer_types},
         details=configs.checked(details),
         routing=routing,
     )
 
 
-DENSE = Family(("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"), _parse, Qwen35, MTP)
-MOE = Family(("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"), _parse, Qwen35, MTP)
+DENSE = Family(
+    ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
+    _parse,
+    _build,
+    _build_mtp,
+    config_keys=configs.COMMON_KEYS
+    | {
+        "rotary_dim": "head_dim times partial_rotary_factor",
+        "mlp_width": "intermediate_size (or moe_intermediate_size)",
+        "shared_expert_width": "shared_expert_intermediate_size",
+        "delta": "the linear_* sizes",
+    },
+)
+MOE = dataclasses.replace(
+    DENSE, architectures=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+)

@@ -5,12 +5,15 @@ from typing import Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Layer
+from tokenshard.kernels.interface import Activation, Layer
 from tokenshard.layers.context import Context
-from tokenshard.layers.experts import MixtureOfExperts
+from tokenshard.layers.experts import MixtureOfExperts, Router
+from tokenshard.layers.transformer import (
+    Transformer,
+)
 from tokenshard.models import config as configs
 from tokenshard.models import llama
-from tokenshard.models.interface import Family
+from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 
 
@@ -20,18 +23,19 @@ class Qwen3MoeDetails(msgspec.Struct, frozen=True, kw_only=True):
     renormalise: bool
 
 
-def _build(context: Context, spec: ModelSpec) -> llama.Llama:
+def _build(context: Context, spec: ModelSpec) -> Transformer:
     qwen, routing = msgspec.convert(spec.details, Qwen3MoeDetails), spec.routing
 
     def experts(name: str, layer: int) -> Layer | None:
         if routing is None or layer not in qwen.expert_layers:
             return None
-        shape = spec.hidden_size, qwen.expert_width, routing
-        return MixtureOfExperts(
-            context, f"{name}.mlp", *shape, layer=layer, renormalise=qwen.renormalise
+        moe, hidden, width = f"{name}.mlp", spec.hidden_size, qwen.expert_width
+        router = Router(
+            context, f"{moe}.gate", hidden, routing, layer=layer, renormalise=qwen.renormalise
         )
+        return MixtureOfExperts(context, f"{moe}.experts", hidden, width, router, Activation.SILU)
 
-    return llama.Llama(context, spec, experts)
+    return llama.build(context, spec, experts)
 
 
 def _parse(config: Any) -> ModelSpec:
@@ -50,4 +54,7 @@ def _parse(config: Any) -> ModelSpec:
     return configs.extended(spec, details, routing)
 
 
-FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, _build)
+_CONFIG_KEYS = llama.CONFIG_KEYS | {
+    "expert_layers": "the expert layers of mlp_only_layers and decoder_sparse_step"
+}
+FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, _build, config_keys=_CONFIG_KEYS)

@@ -4,11 +4,13 @@ Loading and every kind of weight update come through here, so they accept the sa
 """
 
 import re
-from collections.abc import Callable
-
-from tokenshard.protocol.model import ModelSpec
+from collections.abc import Callable, Sequence
 
 Rename = Callable[[str], str | None]
+"""Gives the model's name for a tensor, or None if the tensor cannot change the result."""
+
+Renames = Sequence[tuple[str, str]]
+"""Patterns and their replacements, which `re.sub` applies in order."""
 
 # These wrappers put a level into the name, wherever in the model they are applied.
 _WRAPPERS = {
@@ -24,21 +26,14 @@ _RENAMES = [
     (r"^(base_model\.model\.)+", ""),  # PEFT
     (r"\.modules_to_save(\.[^.]+)?(?=\.[^.]+$)", ""),  # the copy of a layer that PEFT trains
     (r"^model\.(?=model\.|lm_head\.)", ""),  # a training module that holds it as `self.model`
+    # The next two are for a text model inside a model that also takes images.
     (r"^(model\.language_model|language_model(\.model)?)\.(?=embed_tokens|layers|norm)", "model."),
-    (r"^language_model\.(?=lm_head\.)", ""),  # these two are the text model inside a wrapper
+    (r"^language_model\.(?=lm_head\.)", ""),
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # the decoder, saved without its head
-    # DiffusionGemma's encoder and decoder are one stack of layers, but for a scalar in each.
-    (r"^model\.encoder\.language_model\.(.*)\.layer_scalar$", r"model.\1.encoder_layer_scalar"),
-    (r"^model\.(decoder|encoder\.language_model)\.", "model."),
-    # Granite's files have older names than transformers gives its tensors in memory.
-    (r"(?<=\.block_sparse_moe\.)input_linear\.weight$", "experts.gate_up_proj"),
-    (r"(?<=\.block_sparse_moe\.)output_linear\.weight$", "experts.down_proj"),
-    (r"(?<=\.block_sparse_moe\.)router\.layer\.", "router."),
 ]
 _UNUSED = [
     r"^(v_head|value_head)\.",
     r"^(model\.)?visual\.",  # Images are refused, so a vision tower never runs.
-    r"^model\.encoder\.(vision_tower|embed_vision)\.",
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
@@ -57,14 +52,17 @@ _REFUSED = {
 }
 
 
-def model_name(given: str, skipped: tuple[str, ...] = ("mtp.",)) -> str | None:
+def model_name(
+    given: str, renames: Renames = (), skipped: tuple[str, ...] = ("mtp.",)
+) -> str | None:
     """The model's name for a tensor, or None if the tensor cannot change the result.
 
-    `skipped` are the prefixes of MTP layers, which change only the speed.
+    A family's own `renames` follow the common ones. Names that then begin with one of `skipped`
+    are left out, as those of MTP layers are, which change only the speed.
     Raises ValueError, with the remedy, for a known kind of tensor that cannot be applied.
     """
     name = ".".join(level for level in given.split(".") if level not in _WRAPPERS)
-    for pattern, replacement in _RENAMES:
+    for pattern, replacement in *_RENAMES, *renames:
         name = re.sub(pattern, replacement, name)
     if name.startswith(skipped) or any(re.search(pattern, name) for pattern in _UNUSED):
         return None
@@ -72,20 +70,3 @@ def model_name(given: str, skipped: tuple[str, ...] = ("mtp.",)) -> str | None:
         if re.search(pattern, name):
             raise ValueError(f"{given} {reason}")
     return name
-
-
-def model_names(spec: ModelSpec) -> Rename:
-    return lambda given: model_name(given, spec.mtp_prefixes)
-
-
-def draft_layer_names(spec: ModelSpec) -> Rename:
-    """Like `model_names`, for the tensors of the checkpoint's first MTP layer alone."""
-
-    def rename(given: str) -> str | None:
-        name = model_name(given, skipped=())
-        # Some checkpoints repeat the model's embedding and head there, which the layer shares.
-        if name is None or re.search(r"\.(embed_tokens|shared_head\.head)\.", name):
-            return None
-        return name if name.startswith(spec.mtp_prefixes[:1]) else None
-
-    return rename

@@ -1,7 +1,6 @@
 """Chooses a rank's way of decoding. The rest of the step is the same for all of them."""
 
 from collections.abc import Callable, Iterator
-from typing import cast
 
 import torch
 
@@ -11,7 +10,8 @@ from tokenshard.decoding.diffusion import DiffusionDecoder
 from tokenshard.decoding.interface import Decoder, Drafter
 from tokenshard.kernels.interface import Canvases
 from tokenshard.layers.context import Context
-from tokenshard.models.interface import DiffusionModel, Model
+from tokenshard.layers.diffusion import DiffusionTransformer
+from tokenshard.layers.transformer import Transformer
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
@@ -31,7 +31,7 @@ def canvas_table(setup: WorkerSetup, device: torch.device) -> Canvases | None:
 def build_decoder(
     setup: WorkerSetup,
     context: Context,
-    model: Model,
+    model: Transformer,
     settings: SlotSettings,
     drafter: Drafter | None,
 ) -> tuple[Decoder, RowSampler]:
@@ -40,5 +40,5 @@ def build_decoder(
         sampler = BatchSampler(kernels, settings, setup, device)
         return AutoregressiveDecoder(setup, kernels, device, drafter), sampler
     decoder = DiffusionDecoder(setup, context, settings.seeds)
-    soft_embedding = cast(DiffusionModel, model).soft_embedding
-    return decoder, DenoisingSampler(setup, context, settings, decoder, soft_embedding)
+    assert isinstance(model, DiffusionTransformer)
+    return decoder, DenoisingSampler(setup, context, settings, decoder, model.soft_embedding)

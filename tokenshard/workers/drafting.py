@@ -8,11 +8,10 @@ from tokenshard.decoding.interface import Drafter
 from tokenshard.decoding.model_drafters import DraftModel, MTPDrafter
 from tokenshard.decoding.ngram import NgramDrafter
 from tokenshard.layers.context import Context
-from tokenshard.models import FAMILIES
-from tokenshard.models.interface import Model
+from tokenshard.layers.transformer import Transformer
+from tokenshard.models import FAMILIES, draft_layer_names, model_names
 from tokenshard.protocol.setup import DRAFT_POOL, WorkerSetup
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.names import draft_layer_names, model_names
 from tokenshard.weights.store import Weights
 from tokenshard.workers.forward import Forward
 
@@ -23,7 +22,7 @@ class Drafting(NamedTuple):
     weights: Weights | None = None  # Weight updates leave these alone.
 
 
-def build_drafting(setup: WorkerSetup, target: Context, model: Model) -> Drafting:
+def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> Drafting:
     config, draft = setup.config, setup.draft
     if draft is None:
         given = SpeculativeConfig.parse(config.speculative_config, config.num_speculative_tokens)

@@ -48,7 +48,7 @@ class Forward:
         setup: WorkerSetup,
         takes_hidden: bool = False,
     ) -> None:
-        """`model` is a `Model`, or if it `takes_hidden`, an `MTPLayer` or a `DiffusionModel`."""
+        """`model` is a `Transformer` or an `MTPLayer`, which `takes_hidden` as diffusion does."""
         kernels, device = context.kernels, context.device
         self._model, self._kernels, self._setup, self._device = model, kernels, setup, device
         config = setup.config

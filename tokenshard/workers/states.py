@@ -17,7 +17,8 @@ class States:
     def __init__(self, setup: WorkerSetup, device: torch.device) -> None:
         self._config, self._device = setup.config, device
         self._specs = specs = setup.states
-        self.pools = {name: StatePool(spec, setup, device) for name, spec in specs.items()}
+        sizes = setup.config.max_num_seqs, setup.max_reserved_len, setup.config.block_size
+        self.pools = {name: StatePool(spec, *sizes, device) for name, spec in specs.items()}
         self.num_blocks = 0
 
     def bytes_for(self, num_blocks: int) -> int:

@@ -13,13 +13,12 @@ from tokenshard.collectives.group import Group
 from tokenshard.kernels import activation_dtype, kernels_for
 from tokenshard.kernels.transfer import Download
 from tokenshard.layers.context import Context
-from tokenshard.models import FAMILIES
+from tokenshard.models import FAMILIES, model_names
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.timing import Stopwatch, Timing
 from tokenshard.sampling.settings import SlotSettings
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.names import model_names
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
 from tokenshard.workers.decoders import build_decoder, canvas_table

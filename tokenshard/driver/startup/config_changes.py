@@ -11,28 +11,10 @@ from typing import Any
 from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.model_files import spec_of
 from tokenshard.driver.startup.overrides import overridden
+from tokenshard.models import FAMILIES
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.weights.folder import read_json
-
-# The keys of config.json behind those of a family's settings that have another name.
-_KEYS = {
-    "query_heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "norm_eps": "rms_norm_eps",
-    "windows": "each layer's sliding_window",
-    "rotary_dim": "head_dim times partial_rotary_factor",
-    "interpolated_rope": "rope_scaling (or rope_parameters)",
-    "qkv_bias": "attention_bias",
-    "output_bias": "attention_bias",
-    "head_norm": "the query and key norm of model_type",
-    "renormalise": "norm_topk_prob",
-    "expert_layers": "the expert layers of mlp_only_layers and decoder_sparse_step",
-    "expert_width": "moe_intermediate_size",
-    "mlp_width": "intermediate_size (or moe_intermediate_size)",
-    "shared_expert_width": "shared_expert_intermediate_size",
-    "delta": "the linear_* sizes",
-}
 
 
 def check_same_model(folder: Path, setup: WorkerSetup) -> None:
@@ -44,11 +26,11 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
         config = overridden(config, overrides)
     # The class that a trainer saved does not matter here, since every tensor is checked by name.
     config |= {"architectures": None}
-    served, given = (
-        _maths(spec, setup.max_model_len) for spec in (setup.spec, spec_of(config, path))
-    )
+    specs = setup.spec, spec_of(config, path)
+    served, given = (_maths(spec, setup.max_model_len) for spec in specs)
+    keys = {name: key for spec in specs for name, key in FAMILIES[spec.family].config_keys.items()}
     changes = [
-        f"{_KEYS.get(name, name)} gives {reprlib.repr(given.get(name))}, "
+        f"{keys.get(name, name)} gives {reprlib.repr(given.get(name))}, "
         f"not {reprlib.repr(served.get(name))}"
         for name in served | given
         if given.get(name) != served.get(name)

@@ -6,12 +6,11 @@ from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.speculation import Method, SpeculativeConfig
 from tokenshard.driver.startup.model_files import ModelFiles
-from tokenshard.models import FAMILIES
+from tokenshard.models import FAMILIES, draft_layer_names
 from tokenshard.protocol.setup import DraftSetup, WorkerSetup
 from tokenshard.protocol.states import Paged
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.names import draft_layer_names
 
 
 def find_draft(

@@ -6,17 +6,18 @@ from typing import cast
 
 import torch
 
+from tokenshard.kernels.cpu.activation import gelu_mul, sigmoid_mul, silu_mul, soft_cap
+from tokenshard.kernels.cpu.add import add, add_gated, mix_rows
 from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
-from tokenshard.kernels.cpu.diffusion import mix_rows, rms_norm, scale_routes, soft_cap, softmax
 from tokenshard.kernels.cpu.draw import bitmap_ids, draw
-from tokenshard.kernels.cpu.elementwise import add_rms_norm, gelu_mul, sigmoid_mul, silu_mul
-from tokenshard.kernels.cpu.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
+from tokenshard.kernels.cpu.experts import prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cpu.gated_delta import gated_delta
 from tokenshard.kernels.cpu.indexer import index_candidates, keep_best
 from tokenshard.kernels.cpu.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cpu.latent_attention import attend_latents, finish_partials, merge_partials
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision, prepare_linear
+from tokenshard.kernels.cpu.norm import add_rms_norm, rms_norm
 from tokenshard.kernels.cpu.penalties import penalise
 from tokenshard.kernels.cpu.rank import rank
 from tokenshard.kernels.cpu.recording import (
@@ -28,8 +29,9 @@ from tokenshard.kernels.cpu.recording import (
     run_torch,
 )
 from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
-from tokenshard.kernels.cpu.routing import add, route
+from tokenshard.kernels.cpu.routing import route, scale_routes
 from tokenshard.kernels.cpu.sampler import fused_sampler
+from tokenshard.kernels.cpu.softmax import softmax
 from tokenshard.kernels.cpu.tokens import commit_tokens, next_rows, noise, pad_batch
 from tokenshard.kernels.interface import Kernels
 

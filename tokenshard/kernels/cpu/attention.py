@@ -14,21 +14,26 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.attention_weights import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
 from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.rope import paging
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
-from tokenshard.kernels.cpu.softmax import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 
 _TILE_WIDTH = CACHE_VECTORS * LANES
-_RUN_QUERIES = 48  # that share one read of the keys and values, while their scores stay in L2
-_FEW_QUERIES = 16  # that wait for memory longer than they compute
-_MIX_BLOCKS = 4  # of float32 values in one tile: its sums stay in registers, and the blocks in L1
-_MAX_SCORES = 2**22  # that a thread holds at once; in longer contexts, fewer rows attend together
-_SCORE_MARGIN = 3 * _TILE_WIDTH  # past a row of scores, for tiles that overhang it
+# This many queries share a read of the keys and values, while their scores stay in L2.
+_RUN_QUERIES = 48
+_FEW_QUERIES = 16  # So few queries wait for memory longer than they compute.
+# A tile covers this many blocks of float32 values, so that its sums stay in registers and the
+# blocks in L1.
+_MIX_BLOCKS = 4
+# A thread holds at most this many scores, so in longer contexts fewer rows attend together.
+_MAX_SCORES = 2**22
+# Each row of scores has this much spare room, for tiles that overhang it.
+_SCORE_MARGIN = 3 * _TILE_WIDTH
 _ALL_POSITIONS = 2**62
 _NO_CANVASES = np.empty(0, np.int64)
 
@@ -36,6 +41,7 @@ _NO_CANVASES = np.empty(0, np.int64)
 def attention(
     queries: Tensor,
     heads: Heads,
+    scale: float,
     batch: Batch,
     cache: KVCache,
     window: int | None,
@@ -55,6 +61,7 @@ def attention(
         len(queries),
         out.numpy().reshape(shape),
         queries.numpy().reshape(shape),
+        float(scale),
         heads.group,
         heads.offset,
         window,
@@ -80,7 +87,7 @@ class _Bundle(NamedTuple):
     kv_head: int
     heads: int  # query heads of each row
     window: int
-    canvas: tuple[int, int]  # its start, which is -1 if the rows are causal, and its length
+    canvas: tuple[int, int]  # the canvas's start, or -1 if the rows are causal, and its length
     common: int  # Before this position, all the rows have the first one's blocks.
 
 
@@ -91,6 +98,7 @@ def _attention(
     rows: int,
     out: np.ndarray,
     queries: np.ndarray,
+    scale: float,
     group: int,
     offset: int,
     window: int,
@@ -106,7 +114,7 @@ def _attention(
     sums: np.ndarray,
     starts: np.ndarray,
 ) -> None:
-    _, query_heads, dim = queries.shape
+    query_heads = queries.shape[1]
     kv_heads, block_size, longest = keys.shape[1], keys.shape[3], 0
     for row in range(rows):
         longest = max(longest, min(window, positions[row] + 1) + canvas_length)
@@ -134,7 +142,7 @@ def _attention(
             for q in range(count * heads):
                 to_words(packed[part, q], queries[row + q // heads, low + q % heads])
             _score(weights, packed[part], keys, values, bundle, starts[part])
-            _weigh(sums[part], weights, values, bundle, dim)
+            _weigh(sums[part], weights, values, bundle, scale)
             _mix(sums[part], weights, values, bundle, starts[part])
             for q in range(count * heads):
                 _divide(out[row + q // heads, low + q % heads], sums[part, q])
@@ -230,9 +238,9 @@ def _score(
 
 @helper
 def _weigh(
-    sums: np.ndarray, scores: np.ndarray, values: np.ndarray, bundle: _Bundle, dim: int
+    sums: np.ndarray, scores: np.ndarray, values: np.ndarray, bundle: _Bundle, scale: float
 ) -> None:
-    """Turn scores into weights, and start the sums of values. Each of them ends in its divisor."""
+    """Turn scores into weights, and start each query's sums, whose last entry is the divisor."""
     _, _, steps, width = values.shape
     origin = _origin(bundle)
     for q in range(len(bundle.slots) * bundle.heads):
@@ -240,9 +248,9 @@ def _weigh(
         for i in range(0, sums.shape[1], LANES):
             store(sums[q], i, ALL, 0.0)
         if per_word(values) == 1:
-            sums[q, -1] = weigh(scores[q], start - origin, stop - origin, dim**-0.5)
+            sums[q, -1] = weigh(scores[q], start - origin, stop - origin, scale)
             continue
-        sums[q, -1] = weigh_as_pairs(scores[q], start - origin, stop - origin, dim**-0.5)
+        sums[q, -1] = weigh_as_pairs(scores[q], start - origin, stop - origin, scale)
         # A row may see just one half of its first or last pair. The other half may be NaN.
         for position, alone in ((start, start % 2), (stop - 1, stop % 2)):
             if not alone:

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.elementwise import sigmoid
+from tokenshard.kernels.cpu.activation import sigmoid
 from tokenshard.kernels.cpu.jit import helper, share
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
@@ -17,7 +17,8 @@ def causal_conv(x: Tensor, weight: Tensor, batch: Batch, state: ConvState) -> Te
     rows = x.numpy(), batch.slots.numpy(), batch.positions.numpy()
     ring = state.entries.numpy(), state.inputs.numpy()
     launch(_convolve, len(x), out.numpy(), weight.numpy(), *rows, *ring)
-    # As a second operation, this cannot replace an input that some row has yet to read.
+    # Inputs are saved by a second operation, so that none replaces an input that some row has yet
+    # to read.
     launch(_keep_inputs, len(x), *rows, *ring)
     return out
 

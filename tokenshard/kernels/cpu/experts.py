@@ -4,34 +4,28 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.activation import activate
 from tokenshard.kernels.cpu.bfloat16 import to_operands
-from tokenshard.kernels.cpu.elementwise import activate, sigmoid
 from tokenshard.kernels.cpu.jit import cdiv, helper, share
 from tokenshard.kernels.cpu.matmul import FLOAT32, PackedMatrices, Precision
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
-from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 
 
 def prepare_experts_gate_up(
-    weight: Weight, experts: int, gelu: bool = False, precision: Precision = FLOAT32
+    weight: Weight, experts: int, activation: Activation, precision: Precision = FLOAT32
 ) -> GroupedLinear:
-    return _GateUp(weight, experts, gelu, precision)
+    return _GateUp(weight, experts, activation is Activation.GELU, precision)
 
 
 def prepare_experts_down(
     weight: Weight, experts: int, precision: Precision = FLOAT32
 ) -> GroupedLinear:
     return _Down(weight, experts, precision)
-
-
-def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
-    out = activations(*x.shape)
-    launch(_add_gated, len(x), out.numpy(), x.numpy(), y.numpy(), gates.numpy())
-    return out
 
 
 class _PackedStack(PackedMatrices):
@@ -88,7 +82,8 @@ def _gate_up(
     scratch: np.ndarray,
 ) -> None:
     width, block, gates, ups = out.shape[1], gathered[part], scratch[part, 0], scratch[part, 1]
-    # The shares move on from one expert to the next, so that narrow experts use all threads.
+    # A thread's share of the panels rotates from one expert to the next, so that narrow experts use
+    # all threads.
     place = part
     for expert in range(len(ends)):
         for start in range(ends[expert - 1] if expert else 0, ends[expert], len(block)):
@@ -156,22 +151,3 @@ def _down(
                             total = load(out[row], column, lanes, 0.0)
                             total = simd.fma(term, weights[row, place], total)
                             store(out[row], column, lanes, total)
-
-
-@helper
-def _add_gated(
-    part: int,
-    parts: int,
-    rows: int,
-    out: np.ndarray,
-    x: np.ndarray,
-    y: np.ndarray,
-    gates: np.ndarray,
-) -> None:
-    width = out.shape[1]
-    for row in share(rows, part, parts):
-        weight = sigmoid(simd.splat(gates[row, 0]))
-        for i in range(0, width, LANES):
-            lanes = first(width - i)
-            total = simd.fma(load(y[row], i, lanes, 0.0), weight, load(x[row], i, lanes, 0.0))
-            store(out[row], i, lanes, total)

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.activation import sigmoid
 from tokenshard.kernels.cpu.attention import adjacent_rows
-from tokenshard.kernels.cpu.elementwise import normalise, sigmoid
 from tokenshard.kernels.cpu.jit import helper, inlined, threads
+from tokenshard.kernels.cpu.norm import normalise
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 from tokenshard.kernels.interface import Batch, Heads
@@ -82,7 +83,8 @@ def _gated_delta(
             if start == 0:
                 for i in range(0, matrix.size, LANES):
                     store(matrix, i, first(matrix.size - i), 0.0)
-            # The bounds matter only for rows whose results are dropped, and keep those harmless.
+            # The bounds change `taken` only for rows whose results are dropped, and keep such rows
+            # inside the state.
             taken = min(max(lengths[entry, head], start - rollback, 0), start)
             lengths[entry, head] = final = max(taken, start + count - rollback)
             key_at = (head + offset) // group * key_dim
@@ -162,7 +164,7 @@ def _update(
     delta: np.ndarray,
     query: np.ndarray,
 ) -> None:
-    """Write the matrix's next value to `target`, which may be itself, and read that by `query`."""
+    """Write the next matrix to `target`, which may be `matrix`, and multiply `query` by it."""
     key_dim, width = matrix.shape
     for i in range(0, width, 2 * LANES):
         j = i + LANES

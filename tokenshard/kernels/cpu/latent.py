@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.bfloat16 import as_array
-from tokenshard.kernels.cpu.elementwise import normalise
 from tokenshard.kernels.cpu.jit import helper, inlined, share
+from tokenshard.kernels.cpu.norm import normalise
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 from tokenshard.kernels.interface import Batch

@@ -26,7 +26,7 @@ from tokenshard.kernels.latent import NO_CANDIDATE, NO_PEAK, PARTIAL_EXTRA, Late
 from tokenshard.protocol.states import STRIPES
 
 _ALL_POSITIONS = np.empty((0, 0), np.int64)
-_WEIGHT, _PEAK = -2, -1  # their places in a partial softmax
+_WEIGHT, _PEAK = -2, -1  # the places of the sum of weights and the best score in a partial softmax
 
 
 def attend_latents(

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tokenshard import utils
 from tokenshard.kernels.cpu import memory, quantised
+from tokenshard.kernels.cpu.activation import activate, silu_mul
 from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
-from tokenshard.kernels.cpu.elementwise import activate, silu_mul
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
@@ -17,8 +17,11 @@ from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, tw
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 
-_BLOCK_BYTES = 384 * 1024  # of input rows, which stay in L2 while the panels stream past
-_MIN_TILES = 4  # in a block: deep rows are better read from L3 than the weights from memory again
+# A block of input rows has this size, so that it stays in L2 while the panels stream past.
+_BLOCK_BYTES = 384 * 1024
+# A block has at least this many tiles: reading long rows from L3 costs less than reading the
+# weights from memory again.
+_MIN_TILES = 4
 _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: np.int32}
 
 
@@ -26,15 +29,15 @@ _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: n
 class Precision:
     """What a product does to its operands before it multiplies them. Sums are always float32."""
 
-    rounds: bool = False  # to bfloat16
-    pairs: bool = False  # holds them as pairs, for the processor's bfloat16 instructions
+    rounds: bool = False  # whether operands are rounded to bfloat16
+    pairs: bool = False  # whether they are held as pairs, for the bfloat16 instructions
 
     def weights(self, weight: Tensor) -> Tensor:
         return weight.bfloat16() if self.rounds else weight
 
 
 FLOAT32 = Precision()
-# Without those instructions, rounded floats give the same products for less work than pairs do.
+# Without bfloat16 instructions, rounded floats give the same products for less work than pairs.
 BFLOAT16 = Precision(rounds=True, pairs=HAS_BFLOAT16)
 
 
@@ -208,7 +211,7 @@ def _quantised_matmul(
     blocks: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """These panels come from memory faster than one row can sum them, so it takes two at a time."""
+    """Quantised panels arrive faster than one row can sum them, so a lone row takes two at once."""
     if rows > 1:
         _matmul(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch)
         return

@@ -29,7 +29,10 @@ _arena = _Arena()
 
 
 def floats(count: int) -> np.ndarray:
-    """float32 [count], starting on a cache line. Small arrays should be ones that live long."""
+    """float32 [count], starting on a cache line.
+
+    A small array keeps its whole arena alive, so ask only for arrays that live long.
+    """
     size = 4 * count + _LINE
     if size >= _LARGE:
         piece = np.empty(size, np.uint8)

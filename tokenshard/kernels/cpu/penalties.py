@@ -60,7 +60,7 @@ def penalise_row(
     for token in history[prompt_length:]:
         counts[token] += 1
     for token in history:
-        if counts[token] < 0:  # It was penalised at an earlier place in the history.
+        if counts[token] < 0:  # The token was penalised at an earlier place in the history.
             continue
         x = row[token]
         x = x / repetition if x > 0 else x * repetition

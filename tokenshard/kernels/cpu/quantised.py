@@ -76,7 +76,7 @@ def _by_row(stream: Tensor, form: Format, depth: int) -> Tensor:
 
 
 def _group_depth(weight: QuantisedWeight) -> int:
-    """It is even, so that a group holds whole pairs."""
+    """The depth that shares one scale. It is even, so that a group holds whole pairs."""
     return 2 * cdiv(weight.group, 2)
 
 

@@ -62,7 +62,7 @@ class Format(NamedTuple):
 
     @property
     def spare_bytes(self) -> int:
-        """What follows a group's codes. Staggered ones run over into it."""
+        """The padding after a group's codes, into which staggered codes run over."""
         return self.step_bytes * self.is_staggered
 
 

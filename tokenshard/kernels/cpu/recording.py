@@ -23,7 +23,8 @@ from tokenshard.kernels.interface import Batch, Layer, Replay, Work
 
 REPLAYS_FEWER_ROWS = True
 
-_Step = Callable[[int], int]  # runs a part of a recording on some rows, and says how many go on
+# A step runs part of a recording on some rows, and returns how many rows remain.
+_Step = Callable[[int], int]
 _recorder: contextvars.ContextVar["_Recorder | None"] = contextvars.ContextVar(
     "recorder", default=None
 )
@@ -58,12 +59,12 @@ def keep_read_rows(batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]
 
 
 def reads_blocks(width: int) -> bool:
-    """The place of a block would depend on the row count, which a recording leaves open."""
+    """Never: a block's offset would depend on the row count, which a recording leaves open."""
     return False
 
 
 def capturer(device: torch.device) -> None:
-    """Only this backend's own operations can be recorded."""
+    """There is no capturer, because only this backend's own operations can be recorded."""
 
 
 def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
@@ -84,7 +85,7 @@ def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
 class _Recording:
     steps: list[_Step]
     output: Tensor
-    arrays: list[np.ndarray]  # whose addresses stand in the tables
+    arrays: list[np.ndarray]  # The tables hold the addresses of these arrays.
 
     def __call__(self, rows: int) -> Tensor:
         for step in self.steps:
@@ -111,12 +112,9 @@ class _Recorder:
         return out
 
     def add_selection(self, chosen: list[int], sources: Sequence[Tensor]) -> list[Tensor]:
-        """Copy the rows that `chosen` lists at that time, or else all, and go on with those."""
+        """Record a step that keeps the rows that `chosen` lists at each replay, or all if none."""
         self._end_table()
-        outs = [
-            self.buffers.take(*x.shape) if x.ndim == 2 else torch.from_numpy(x.numpy().copy())
-            for x in sources
-        ]
+        outs = [self._room_for(x) for x in sources]
         pairs = [
             [self.buffers.alias(x.numpy()) for x in pair]
             for pair in zip(sources, outs, strict=True)
@@ -133,6 +131,11 @@ class _Recorder:
     def finish(self, output: Tensor) -> _Recording:
         self._end_table()
         return _Recording(self._steps, output, self._arrays)
+
+    def _room_for(self, x: Tensor) -> Tensor:
+        if x.ndim == 1:
+            return torch.from_numpy(x.numpy().copy())
+        return self.buffers.take(*x.view(torch.float32).shape).view(x.dtype)
 
     def _end_table(self) -> None:
         if self._table:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.bfloat16 import as_array, per_word
-from tokenshard.kernels.cpu.elementwise import normalise
 from tokenshard.kernels.cpu.jit import helper, share, threads
+from tokenshard.kernels.cpu.norm import normalise
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
-_NO_NORM = np.empty(0, np.float32)
+_NO_NORM, _NO_ANGLES = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
 def block_shapes(
@@ -34,7 +34,12 @@ def paging(batch: Batch, cache: KVCache) -> tuple[np.ndarray, ...]:
 
 
 def rope_and_cache(
-    qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, heads: Heads, batch: Batch, cache: KVCache
+    qkv: Tensor,
+    rotary: Tensor | None,
+    norm: HeadNorm | None,
+    heads: Heads,
+    batch: Batch,
+    cache: KVCache,
 ) -> Tensor:
     rows = len(qkv)
     queries = activations(rows, heads.queries * heads.dim)
@@ -43,7 +48,7 @@ def rope_and_cache(
         rows,
         queries.numpy().reshape(rows, heads.queries, heads.dim),
         qkv.numpy().reshape(rows, heads.queries + 2 * heads.kv, heads.dim),
-        rotary.numpy(),
+        _NO_ANGLES if rotary is None else rotary.numpy(),
         norm.query_weight.numpy() if norm else _NO_NORM,
         norm.key_weight.numpy() if norm else _NO_NORM,
         _NO_NORM if norm is None or norm.value_weight is None else norm.value_weight.numpy(),

@@ -1,10 +1,10 @@
-"""Chooses each row's experts, groups the choices by expert, and adds a shared expert."""
+"""Chooses each row's experts, weighs them, and groups the choices by expert."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import elementwise, simd
+from tokenshard.kernels.cpu import activation, simd
 from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
@@ -39,17 +39,10 @@ def route(
     return routes
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    out = activations(*x.shape)
-    launch(_add, len(x), out.numpy(), x.numpy(), y.numpy())
-    return out
-
-
-@helper
-def _add(part: int, parts: int, rows: int, out: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-    for row in share(rows, part, parts):
-        for i in range(out.shape[1]):
-            out[row, i] = x[row, i] + y[row, i]
+def scale_routes(routes: Routes, scales: Tensor) -> Routes:
+    tensors = routes.weights, routes.experts, scales
+    launch(_scale_routes, len(routes.weights), *(tensor.numpy() for tensor in tensors))
+    return routes
 
 
 @helper
@@ -101,14 +94,14 @@ def _choose_by_sigmoid(
     for row in share(rows, part, parts):
         for i in range(0, len(scores), LANES):
             lanes = first(len(scores) - i)
-            unbiased = elementwise.sigmoid(load(logits[row], i, lanes, 0.0))
+            unbiased = activation.sigmoid(load(logits[row], i, lanes, 0.0))
             store(scores, i, lanes, unbiased + load(bias, i, lanes, 0.0))
         _drop_groups(scores, group_scores[part], top_groups)
         _top_k(experts[row], weights[row], scores)
         total = 1e-20  # All the sigmoids may be zero.
         for i in range(k):
             logit = simd.splat(logits[row, experts[row, i]])
-            store(weights[row], i, 1, elementwise.sigmoid(logit))
+            store(weights[row], i, 1, activation.sigmoid(logit))
             total += weights[row, i]
             if len(log):
                 log[row, i] = experts[row, i]
@@ -169,3 +162,12 @@ def _group(
         for i in range(k):
             order[ends[experts[row, i]]] = row * k + i
             ends[experts[row, i]] += 1
+
+
+@helper
+def _scale_routes(
+    part: int, parts: int, rows: int, weights: np.ndarray, experts: np.ndarray, scales: np.ndarray
+) -> None:
+    for row in share(rows, part, parts):
+        for choice in range(weights.shape[1]):
+            weights[row, choice] *= scales[experts[row, choice]]

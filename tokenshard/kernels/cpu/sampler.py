@@ -177,7 +177,8 @@ def _sample(
                 record[layout.status], temperature = _status(peak, layout), 1.0
                 if record[layout.status]:
                     continue
-            if not layout.is_filtered:  # If it is, the draw has weighed the same tokens.
+            # For filtered scores, the draw has already weighed the same tokens.
+            if not layout.is_filtered:
                 ahead = parts * len(row) if r + parts < len(slots) else 0
                 mass = scans.total_mass(row, within, maxima, peak, 1.0, buffer, ahead)
                 log_mass = np.float32(scans.log_mass(mass))
@@ -249,7 +250,7 @@ def _write_scores(
     count, floor = 0, np.float32(LOWEST)
     if layout.listed:
         count = scans.collect_best(best, values, row, kept, maxima, floor, layout.listed, work)
-    for i in range(1, count):  # They are in id order, which equal scores keep.
+    for i in range(1, count):  # The tokens arrive in id order, which equal scores keep.
         while i and values[i] > values[i - 1]:
             best[i], best[i - 1] = best[i - 1], best[i]
             values[i], values[i - 1] = values[i - 1], values[i]
@@ -286,5 +287,5 @@ def _logprob(score: float, peak: float, log_mass: float, temperature: float) -> 
 
 @inlined
 def _saturate(scaled: float, score: float) -> np.float32:
-    """To float32, so that minus infinity always means masked, however small the temperature."""
+    """Clamp to float32's range, so that minus infinity means masked at any temperature."""
     return np.float32(-np.inf if score == -np.inf else min(max(scaled, LOWEST), -LOWEST))

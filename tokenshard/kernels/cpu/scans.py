@@ -17,7 +17,8 @@ from tokenshard.kernels.sampling import MASS_BITS
 GROUP = 256
 LOWEST = float(np.finfo(np.float32).min)
 _READ_AHEAD = 1024  # scores
-_MASSLESS_GAP = -(MASS_BITS + 2) * math.log(2)  # Below it, every mass rounds to 0.
+# A score this far below the peak has a mass that rounds to 0.
+_MASSLESS_GAP = -(MASS_BITS + 2) * math.log(2)
 _RADIX_BITS = 8
 BUCKETS = 1 << _RADIX_BITS
 
@@ -101,7 +102,7 @@ def total_mass(
     buffer: np.ndarray,
     ahead: int,
 ) -> int:
-    """This is all arithmetic, so meanwhile it fetches the row that starts `ahead` scores on."""
+    """The row's mass. While it computes, it prefetches the row that is `ahead` scores on."""
     total = simd.masses(0.0)
     for group in range(len(maxima)):
         if (np.float64(maxima[group]) - peak) * scale < _MASSLESS_GAP:

@@ -1,69 +1,45 @@
-"""Attention's weights: the exponentials of one query's scores, before they are divided."""
-
-import math
-from typing import Any
+"""The probabilities and the entropy of whole rows of scores."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.bfloat16 import store_pairs
-from tokenshard.kernels.cpu.jit import helper, inlined
-from tokenshard.kernels.cpu.simd import ALL, FLOATS, I32, INTS, LANES, VECTOR, first, load, store
-
-_BIAS = 127  # of a float32's exponent
-# 2 ** x for x within a half of zero, to a relative 1.1e-4. bfloat16 itself rounds by up to 4e-3.
-_CUBIC = 0.0550089, 0.2422110, 0.6932829
+from tokenshard.kernels.cpu.jit import helper, share
+from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.simd import LANES, first, load, store
+from tokenshard.kernels.sampling import Draw
 
 
-@helper
-def weigh(row: np.ndarray, start: int, stop: int, scale: float) -> float:
-    """Turn the scores `row[start:stop]` into weights, and return their sum."""
-    peak, total = _peak(row, start, stop), simd.splat(0.0)
-    for i in range(start // LANES * LANES, stop, LANES):
-        weights = simd.exp((load(row, i, ALL, 0.0) - peak) * scale)
-        store(row, i, ALL, weights)
-        total = total + weights
-    return simd.lane_sum(total)
+def softmax(
+    scores: Tensor, temperature: Tensor, draw: Draw, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    out, entropy = activations(*scores.shape), torch.empty(len(scores))
+    tensors = out, entropy, scores, temperature, draw.peak, draw.log_mass
+    launch(_softmax, len(scores), *(tensor.contiguous().numpy() for tensor in tensors))
+    return out, entropy
 
 
 @helper
-def weigh_as_pairs(row: np.ndarray, start: int, stop: int, scale: float) -> float:
-    """Like `weigh`, in bfloat16: the weight of score `i` goes into the pair `row[i // 2]`."""
-    peak, total = _peak(row, start, stop), simd.splat(0.0)
-    factor = np.float32(scale / math.log(2))
-    for i in range(start // LANES * LANES, stop, LANES):
-        weights = _coarse_exp2((load(row, i, ALL, 0.0) - peak) * factor)
-        store_pairs(row, i // 2, weights)
-        total = total + weights
-    return simd.lane_sum(total)
-
-
-@inlined
-def _peak(row: np.ndarray, start: int, stop: int) -> float:
-    """The best score. The rest of the first and last vectors is set to minus infinity."""
-    low, last = start // LANES * LANES, stop // LANES * LANES
-    store(row, low, first(start - low), -np.inf)
-    store(row, last, ~first(stop - last), -np.inf)
-    # Two running maxima, since each must wait for its last result.
-    even, odd = load(row, last, ALL, 0.0), load(row, low, ALL, 0.0)
-    for i in range(low, last, 2 * LANES):
-        even = simd.maximum(load(row, i, ALL, 0.0), even)
-        odd = simd.maximum(load(row, i + LANES, ALL, 0.0), odd)
-    return simd.lane_max(simd.maximum(even, odd))
-
-
-@inlined
-def _coarse_exp2(x: simd.Vector) -> simd.Vector:
-    """2 to the `x <= 0`, well enough for bfloat16; 0 below -126.5, and NaN for NaN."""
-    x = simd.maximum(-float(_BIAS), x)
-    biased = x + (simd.ROUNDER + _BIAS)
-    rest = x - (biased - (simd.ROUNDER + _BIAS))
-    series = simd.fma(simd.fma(simd.fma(rest, _CUBIC[0], _CUBIC[1]), rest, _CUBIC[2]), rest, 1.0)
-    return series * _as_exponent(biased)
-
-
-@simd.operation(VECTOR, VECTOR)
-def _as_exponent(builder: Any, biased: Any) -> Any:
-    """The power of two whose exponent field stands in the low bits of `biased`."""
-    bits = builder.shl(builder.bitcast(biased, INTS), simd.spread(builder, I32(23)))
-    return builder.bitcast(bits, FLOATS)
+def _softmax(
+    part: int,
+    parts: int,
+    rows: int,
+    out: np.ndarray,
+    entropy: np.ndarray,
+    scores: np.ndarray,
+    temperature: np.ndarray,
+    peak: np.ndarray,
+    log_mass: np.ndarray,
+) -> None:
+    width = out.shape[1]
+    for row in share(rows, part, parts):
+        total, origin, scale = simd.splat(0.0), np.float64(peak[row]), 1 / temperature[row]
+        for i in range(0, width, LANES):
+            lanes = first(width - i)
+            gaps = simd.scaled_gap(load(scores[row], i, lanes, -np.inf), origin, scale)
+            shares = simd.exp(gaps - log_mass[row])
+            store(out[row], i, lanes, shares)
+            terms = shares * (log_mass[row] - gaps)
+            total = total + simd.where(simd.above(shares, 0.0), terms, 0.0)
+        entropy[row] = simd.lane_sum(total)

@@ -44,7 +44,7 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     module = builder.module
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
     loop_id = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop_id.operands = loop_id, hint  # it must begin with itself
+    loop_id.operands = loop_id, hint  # LLVM requires a loop's id to begin with itself.
     last.terminator.set_metadata("llvm.loop", loop_id)
 
 
@@ -55,8 +55,8 @@ def emit_cdiv(builder: Any, a: Any, b: Any) -> Any:
 def _opaque(builder: Any, value: Any) -> Any:
     """The same value, but LLVM cannot tell how it came about.
 
-    It would else find each row's address from the last one's, by an addition that takes a turn
-    from the multiplications. This way a load adds the row's offset for free.
+    Otherwise LLVM would derive each row's address from the last row's, by an addition that competes
+    with the multiplications. With an opaque offset, the load adds it for free.
     """
     signature = ir.FunctionType(value.type, [value.type])
     return builder.asm(signature, "", "=r,0", [value], side_effect=False)

@@ -1,23 +1,18 @@
 """The Triton backend. With TRITON_INTERPRET=1 set before import, it runs on CPU tensors."""
 
+from tokenshard.kernels.cuda.activation import gelu_mul, sigmoid_mul, silu_mul, soft_cap
+from tokenshard.kernels.cuda.add import add, add_gated, mix_rows
 from tokenshard.kernels.cuda.attention import attention
 from tokenshard.kernels.cuda.bitmaps import bitmap_ids
 from tokenshard.kernels.cuda.conv import causal_conv
-from tokenshard.kernels.cuda.diffusion import mix_rows, scale_routes, soft_cap, softmax
 from tokenshard.kernels.cuda.draw import draw, fused_sampler
-from tokenshard.kernels.cuda.elementwise import (
-    add_rms_norm,
-    gelu_mul,
-    rms_norm,
-    sigmoid_mul,
-    silu_mul,
-)
-from tokenshard.kernels.cuda.experts import add_gated, prepare_experts_down, prepare_experts_gate_up
+from tokenshard.kernels.cuda.experts import prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cuda.gated_delta import gated_delta
 from tokenshard.kernels.cuda.indexer import index_candidates, keep_best
 from tokenshard.kernels.cuda.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cuda.latent_attention import attend_latents, finish_partials, merge_partials
 from tokenshard.kernels.cuda.matmul import prepare_linear
+from tokenshard.kernels.cuda.norm import add_rms_norm, rms_norm
 from tokenshard.kernels.cuda.penalties import penalise
 from tokenshard.kernels.cuda.rank import rank
 from tokenshard.kernels.cuda.recording import (
@@ -28,8 +23,9 @@ from tokenshard.kernels.cuda.recording import (
     run_torch,
 )
 from tokenshard.kernels.cuda.rope import block_shapes, rope_and_cache
-from tokenshard.kernels.cuda.routing import add, route
+from tokenshard.kernels.cuda.routing import route, scale_routes
 from tokenshard.kernels.cuda.runtime import reads_blocks
+from tokenshard.kernels.cuda.softmax import softmax
 from tokenshard.kernels.cuda.tokens import commit_tokens, next_rows, noise, pad_batch
 
 __all__ = [

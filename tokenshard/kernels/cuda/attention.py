@@ -179,6 +179,7 @@ def _attend(
 def attention(
     queries: Tensor,
     heads: Heads,
+    scale: float,
     batch: Batch,
     cache: KVCache,
     window: int | None,
@@ -217,7 +218,7 @@ def attention(
             heads.kv,
             heads.offset,
             window,
-            SCALE=heads.dim**-0.5 * math.log2(math.e),
+            SCALE=scale * math.log2(math.e),
             GROUP=heads.group,
             DIM=heads.dim,
             BLOCK_SIZE=cache.block_size,

@@ -7,17 +7,16 @@ program finds its own. Every sum runs down the whole depth in order, whatever th
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.cuda.elementwise import gated
+from tokenshard.kernels.cuda.activation import gated
 from tokenshard.kernels.cuda.matmul import STEP_BYTES, STORE_WIDTH
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
-from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 from tokenshard.utils import cdiv
 
@@ -146,22 +145,6 @@ def _sum_choices(
     tl.store(out + row * width + column, total, column < width)
 
 
-@runtime.kernel("x", "y", "out")
-def _add_gated(
-    x: tl.tensor,  # [rows, WIDTH], as are `y` and `out`
-    y: tl.tensor,
-    gates: tl.tensor,  # float32 [rows]
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * ROW_TILE + tl.arange(0, ROW_TILE)
-    at, inside = row * WIDTH + column, column < WIDTH
-    weight = tl.div_rn(1.0, 1 + tl.exp(-tl.load(gates + row)))
-    term = weight * tl.load(y + at, inside).to(tl.float32)
-    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) + term, inside)
-
-
 class _TiledStack:
     def __init__(self, weight: Weight, experts: int, gated: bool, gelu: bool = False) -> None:
         self._weight, self._experts, self._gated = aligned(weight), experts, gated
@@ -247,16 +230,9 @@ class _Down(_TiledStack):
         return out
 
 
-def prepare_experts_gate_up(weight: Weight, experts: int, gelu: bool = False) -> GroupedLinear:
-    return _GateUp(weight, experts, gated=True, gelu=gelu)
+def prepare_experts_gate_up(weight: Weight, experts: int, activation: Activation) -> GroupedLinear:
+    return _GateUp(weight, experts, gated=True, gelu=activation is Activation.GELU)
 
 
 def prepare_experts_down(weight: Weight, experts: int) -> GroupedLinear:
     return _Down(weight, experts, gated=False)
-
-
-def add_gated(x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
-    (rows, width), out = x.shape, torch.empty_like(x)
-    grid = rows, cdiv(width, ROW_TILE.value)
-    runtime.launch(_add_gated, grid, runtime.align(x), runtime.align(y), gates, out, WIDTH=width)
-    return out

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenshard.kernels.cuda import elementwise, runtime
-from tokenshard.kernels.cuda.elementwise import gated
+from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.activation import gated, silu_mul
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
 from tokenshard.kernels.interface import Linear
@@ -196,9 +196,9 @@ class TiledLinear:
         y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments))
         if not self._has_gated:  # The first call compiles both ways.
             self._add_segments(self._no_partials(), is_gated=True)
-            elementwise.silu_mul(x.new_empty(0, self.outputs, dtype=self.output_dtype))
+            silu_mul(x.new_empty(0, self.outputs, dtype=self.output_dtype))
             self._has_gated = True
-        return self._add_segments(y, is_gated=True) if y.dim() == 3 else elementwise.silu_mul(y)
+        return self._add_segments(y, is_gated=True) if y.dim() == 3 else silu_mul(y)
 
     def _multiply(self, x: Tensor, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
         """The product, or if the grid splits it, each segment's: [segments, rows, outputs]."""

@@ -36,7 +36,7 @@ def cache_index(
 @runtime.kernel("qkv", "rotary", "queries", "keys", "values")
 def _rope_and_cache(
     qkv: tl.tensor,  # [rows, query_heads + 2 * kv_heads, 2 * HALF]
-    rotary: tl.tensor,  # float32 [positions, 2 * TURNING]
+    rotary: tl.tensor,  # float32 [positions, 2 * TURNING], or None
     query_weight: tl.tensor,  # float32 [2 * HALF], or None; likewise the next two
     key_weight: tl.tensor,
     value_weight: tl.tensor,
@@ -88,10 +88,11 @@ def _rope_and_cache(
         value_high = value_high * scale * tl.load(value_weight + j + gap, i < HALF)
 
     position = tl.load(positions + row, live, 0).to(tl.int32)
-    angles = rotary + position.to(tl.int64) * (2 * TURNING) + i
-    turns = live & (i < TURNING)
-    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNING, turns, 0.0)
-    low, high = low * cos - high * sin, high * cos + low * sin
+    if rotary is not None:
+        angles = rotary + position.to(tl.int64) * (2 * TURNING) + i
+        turns = live & (i < TURNING)
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNING, turns, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
     _store_halves(
         queries + (row * query_heads + head) * (2 * HALF) + j, low, high, inside & is_query, gap
     )
@@ -143,14 +144,19 @@ def _store_halves(
 
 
 def rope_and_cache(
-    qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, heads: Heads, batch: Batch, cache: KVCache
+    qkv: Tensor,
+    rotary: Tensor | None,
+    norm: HeadNorm | None,
+    heads: Heads,
+    batch: Batch,
+    cache: KVCache,
 ) -> Tensor:
     queries = qkv.new_empty(len(qkv), heads.queries * heads.dim)
     runtime.launch(
         _rope_and_cache,
         (cdiv(len(qkv) * (heads.queries + heads.kv), TILE_VECTORS.value),),
         runtime.align(qkv),
-        runtime.align(rotary),
+        None if rotary is None else runtime.align(rotary),
         norm.query_weight if norm else None,
         norm.key_weight if norm else None,
         norm.value_weight if norm else None,
@@ -167,7 +173,7 @@ def rope_and_cache(
         heads.kv,
         norm.eps if norm else 0.0,
         HALF=heads.dim // 2,
-        TURNING=rotary.shape[1] // 2,
+        TURNING=0 if rotary is None else rotary.shape[1] // 2,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2),
     )
     return queries

@@ -1,4 +1,4 @@
-"""Chooses each row's experts, groups the choices by expert, and adds a shared expert."""
+"""Chooses each row's experts, weighs them, and groups the choices by expert."""
 
 import torch
 import triton
@@ -142,5 +142,18 @@ def route(
     return routes
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    return x + y
+@runtime.kernel()
+def _scale_routes(
+    weights: tl.tensor, experts: tl.tensor, scales: tl.tensor, choices: tl.int32
+) -> None:
+    at = tl.program_id(0) * SCAN + tl.arange(0, SCAN)
+    inside = at < choices
+    scale = tl.load(scales + tl.load(experts + at, inside, 0))
+    tl.store(weights + at, tl.load(weights + at, inside) * scale, inside)
+
+
+def scale_routes(routes: Routes, scales: Tensor) -> Routes:
+    choices = routes.weights.numel()
+    grid = (cdiv(choices, SCAN.value),)
+    runtime.launch(_scale_routes, grid, routes.weights, routes.experts, scales, choices)
+    return routes

@@ -1,4 +1,4 @@
-"""The norm and the activations."""
+"""The gated activations, and the soft cap on logits."""
 
 import math
 
@@ -9,15 +9,6 @@ from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.jit import helper, inlined, share
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
-
-
-def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
-) -> Tensor:
-    out = activations(*x.shape)
-    arrays = out.numpy(), x.numpy(), residual.numpy(), weight.numpy()
-    launch(_add_rms_norm, len(x), *arrays, float(eps), float(scale))
-    return out
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
@@ -41,6 +32,11 @@ def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
     return out
 
 
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    launch(_soft_cap, len(logits), logits.numpy(), float(cap))
+    return logits
+
+
 @inlined
 def sigmoid(x: simd.Vector) -> simd.Vector:
     decay = simd.exp(0.0 - simd.maximum(x, 0.0 - x))
@@ -53,40 +49,6 @@ def activate(x: simd.Vector, gelu: int) -> simd.Vector:
     if gelu:
         return x * sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
     return x * sigmoid(x)
-
-
-@helper
-def normalise(out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float) -> None:
-    """The RMS norm of one row."""
-    squares = simd.splat(0.0)
-    for i in range(0, len(x), LANES):
-        values = load(x, i, first(len(x) - i), 0.0)
-        squares = simd.fma(values, values, squares)
-    scale = 1.0 / np.sqrt(simd.lane_sum(squares) / len(x) + eps)
-    for i in range(0, len(x), LANES):
-        lanes = first(len(x) - i)
-        store(out, i, lanes, load(x, i, lanes, 0.0) * scale * load(weight, i, lanes, 0.0))
-
-
-@helper
-def _add_rms_norm(
-    part: int,
-    parts: int,
-    rows: int,
-    out: np.ndarray,
-    x: np.ndarray,
-    residual: np.ndarray,
-    weight: np.ndarray,
-    eps: float,
-    scale: float,
-) -> None:
-    width = len(weight)
-    for row in share(rows, part, parts):
-        for i in range(0, width, LANES):
-            at, lanes = row * width + i, first(width - i)
-            total = simd.fma(load(x, at, lanes, 0.0), scale, load(residual, at, lanes, 0.0))
-            store(residual, at, lanes, total)
-        normalise(out[row], residual[row], weight, eps)
 
 
 @helper
@@ -111,3 +73,13 @@ def _sigmoid_mul(
             lanes = first(width - i)
             gated = sigmoid(load(gate[row], i, lanes, 0.0)) * load(x[row], i, lanes, 0.0)
             store(out[row], i, lanes, gated)
+
+
+@helper
+def _soft_cap(part: int, parts: int, rows: int, logits: np.ndarray, cap: float) -> None:
+    width = logits.shape[1]
+    for row in share(rows, part, parts):
+        for i in range(0, width, LANES):
+            lanes = first(width - i)
+            half_tanh = sigmoid(load(logits[row], i, lanes, 0.0) * (2 / cap)) - 0.5
+            store(logits[row], i, lanes, half_tanh * (2 * cap))
