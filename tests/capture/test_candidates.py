@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from tests.capture.commands import capture, kld, tokenshard
-from tests.capture.test_kld import IDS, WINDOWS
+from tests.capture.windows import IDS, WINDOWS
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tokenshard.capture import plot
-from tokenshard.capture.report import Candidate, Report, Tally, spell_ids
+from tokenshard.capture.report import Candidate, Report, Tally, spell_ids, window_stderr
 from tokenshard.capture.statement import mean_with_error
-from tokenshard.capture.uncertainty import window_stderr
 from tokenshard.capture.windows import Window
 from tokenshard.cli.kld_comparison import Comparison
 

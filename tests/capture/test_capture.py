@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.capture.commands import TEXT, capture, contents, kld, tokenshard
-from tests.capture.test_kld import IDS, WINDOWS, float64_logits
+from tests.capture.windows import IDS, WINDOWS, float64_logits
 from tests.checkpoints import VOCAB, tiny_checkpoint, tiny_tokenizer
 from tokenshard import CaptureError
 from tokenshard.capture.reader import Capture, read_manifest

@@ -5,24 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.capture.commands import CONTEXT, TEXT, capture, contents, kld, tokenshard
+from tests.capture.windows import IDS, WINDOWS, float64_logits
 from tests.checkpoints import TOKENIZER_SIZE, edit_weights, tiny_checkpoint, tiny_tokenizer
 from tokenshard.capture.reader import Capture
 from tokenshard.training import read_teacher_scores
 
-IDS = tiny_tokenizer().encode(TEXT)
-WINDOWS = [IDS[start : start + CONTEXT] for start in range(0, len(IDS), CONTEXT)]
 VERSION_1 = Path(__file__).with_name("version-1")
-
-
-@torch.no_grad()
-def float64_logits(model, windows=WINDOWS):
-    """Per window, [tokens, vocab]."""
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64)
-    return [oracle(torch.tensor([ids])).logits[0] for ids in windows]
 
 
 def expected_figures(reference, candidate, windows=WINDOWS, first=1, vocab=None):

@@ -122,7 +122,7 @@ def test_a_failure_anywhere_leaves_every_server_as_it_was(
     with pytest.raises(KeyError, match="the trainer's own"):
         sender.update_servers(urls, broken(), None, KEY, norm * 2)
     with monkeypatch.context() as patch:
-        patch.setattr(drivers[1]._engine.updates, "stage", refuse)
+        patch.setattr(drivers[1].engine.updates, "stage", refuse)
         with pytest.raises(WeightUpdateError, match=f"^{urls[1]}: this one has no memory"):
             sender.update_servers(urls, tensors, None, KEY)
     assert_all_serve(drivers, checkpoint, "default")

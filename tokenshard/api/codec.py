@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def encode(value: Any) -> bytes:
-    """`value` as MessagePack."""
+    """Encodes `value` as MessagePack."""
     return _ENCODER.encode(value)
 
 
 def decode(data: bytes | memoryview, type: type[T]) -> T:
-    """The `type` that `encode` turned into `data`."""
+    """Decodes the output of `encode` as an instance of `type`."""
     return _decoder(type).decode(data)  # type: ignore[arg-type]
 
 

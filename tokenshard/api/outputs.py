@@ -58,7 +58,7 @@ class SamplingMask(_Result, kw_only=True, dict=True):
     width: int = 0  # the most words that one mask takes
 
     def __post_init__(self) -> None:
-        """Replies of format version 1 hold a padded row for each token. Drops the padding."""
+        """Drops the padding of a reply of format version 1, which has one row for each token."""
         if self.words.ndim == 2:
             self.width = self.words.shape[1]
             rows = zip(self.words, self.sizes.tolist(), strict=True)
@@ -145,7 +145,7 @@ class CompletionOutput(_Result, kw_only=True):
     sample_logits: np.ndarray | None = None  # float32 [tokens, vocab]
     # uint8, or uint16 past 256 experts: [prompt + tokens - 1 - start, layers, k], best expert first
     routed_experts: np.ndarray | None = None
-    weight_versions: list[WeightVersion] | None = None  # once the choice has finished
+    weight_versions: list[WeightVersion] | None = None  # set once the choice has finished
 
 
 class RequestOutput(_Result, kw_only=True):
@@ -163,7 +163,7 @@ class RequestOutput(_Result, kw_only=True):
 
     @classmethod
     def join(cls, deltas: Sequence[Self]) -> Self:
-        """The result that a stream of deltas adds up to."""
+        """Joins a stream of deltas into the whole result."""
         choices: dict[int, list[CompletionOutput]] = {}
         for delta in deltas:
             for choice in delta.outputs:

@@ -25,7 +25,7 @@ from tokenshard.weights.checkpoint import open_checkpoint
 logger = logging.getLogger(__name__)
 
 Compared = Iterator[tuple[Window, Columns]]
-"""Each window that is long enough, with the figures of its tokens from `first` on."""
+"""Yields each window that has tokens from position `first` on, with those tokens' figures."""
 
 
 def check_tokenizer(capture: Capture, tokenizer: Tokenizer | None, name: str) -> None:
@@ -45,7 +45,7 @@ def check_tokenizer(capture: Capture, tokenizer: Tokenizer | None, name: str) ->
 
 @contextlib.contextmanager
 def candidate_engine(model: ServedModel, capture: Capture) -> Iterator[Engine]:
-    """An engine for `model` whose workers also hold the capture's head."""
+    """Starts an engine for `model`, whose workers also hold the capture's head."""
     check_tokenizer(capture, model.tokenizer, model.name)
     model = scoring.with_length(model, capture.manifest.longest, "capture with a shorter --context")
     head = capture.head(_shared_ids(capture, model.setup.spec.vocab_size))
@@ -97,7 +97,7 @@ def with_logits(saved: SavedLogits, capture: Capture, first: int) -> Compared:
 
 
 def _shared_ids(capture: Capture, candidate: int) -> int:
-    """Heads are padded past their tokenizer to different sizes, even within a family."""
+    """Counts the ids that both heads have. Even one family pads its heads to different sizes."""
     reference, tokenizer = capture.manifest.model.vocab_size, capture.manifest.tokenizer
     shared = min(reference, candidate)
     if candidate != reference:

@@ -1,4 +1,4 @@
-"""The input as windows. It is read once and checked whole, before any worker starts."""
+"""Cuts the input into windows. The input is read once and checked, before any worker starts."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,7 @@ _WORD = np.dtype("<i4")
 
 
 class Corpus(contextlib.AbstractContextManager["Corpus"]):
-    """The ids wait in a temporary file, so the input may be a pipe, or larger than memory."""
+    """Keeps the windows in a temporary file, so the input may be a pipe or larger than memory."""
 
     def __init__(self, path: Path, jsonl: bool, model: ServedModel, recipe: Recipe) -> None:
         documents: Iterable[tuple[str, Iterable[int]]]

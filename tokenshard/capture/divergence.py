@@ -1,4 +1,4 @@
-"""How far one model's rows of logits are from another's."""
+"""Computes the KL divergence, and related figures, between two models' rows of logits."""
 
 import torch
 from torch import Tensor
@@ -13,14 +13,15 @@ FIGURES = (
     ProbeOutput("candidate_top", "int32"),
 )
 
-# Logits that are widened to float64 at once: on the CPU they stay in cache, on a GPU it stays busy.
+# How many logits are widened to float64 at once: few enough to stay in a CPU's cache, and on a GPU
+# enough to keep the device busy.
 _BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**23}
 
 
 def compare(reference: Tensor, candidate: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    """The `FIGURES` of logits [rows, vocab] that predict `tokens` [rows].
+    """Computes the `FIGURES` of logits [rows, vocab] that predict `tokens` [rows].
 
-    A small KL is the difference of two large sums, so those are taken in float64. Both sides go
+    A small KL is the difference of two large sums, so the sums are in float64. Both sides go
     through the same operations, and so equal rows give exactly 0.
     """
     rows = max(1, _BLOCK_VALUES[reference.device.type] // reference.shape[1])

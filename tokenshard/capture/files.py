@@ -15,7 +15,7 @@ def partial_path(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is safely on disk."""
+    """Opens a temporary file, which replaces `path` once all its bytes are on disk."""
     partial = partial_path(path)
     try:
         with partial.open("wb") as file:
@@ -31,7 +31,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def try_lock(descriptor: int) -> bool:
-    """Lock an open file or folder until it is closed. False if someone else holds the lock."""
+    """Locks an open file or folder until it is closed. Returns False if it is already locked."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""What tells one model, tokenizer or arithmetic from another."""
+"""Identifies a model, a tokenizer and the arithmetic, so that stored results can be matched."""
 
 import hashlib
 import json

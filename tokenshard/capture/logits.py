@@ -1,4 +1,4 @@
-"""The logits that a capture stands for, computed in this process, and their export."""
+"""Computes a capture's logits from its hidden states in this process, and exports them."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Replay:
-    """Runs on the kind of device that made the capture, if this machine has one."""
+    """Computes logits on the kind of device that made the capture, if this machine has one."""
 
     def __init__(self, capture: Capture, vocab_size: int) -> None:
         made_on, dtype = capture.numerics.platform, getattr(torch, capture.numerics.dtype)
@@ -47,14 +47,14 @@ class Replay:
         self._reference = ReferenceLogits(head, SoloGroup(), device)
 
     def __call__(self, window: Window, first_row: int = 0) -> Iterator[tuple[slice, Tensor]]:
-        """Tiles of the window's positions, and their float32 logits on the host."""
+        """Yields each tile of the window's positions, with its float32 logits on the host."""
         for start in range(first_row, window.positions, TILE_ROWS):
             rows = slice(start, min(start + TILE_ROWS, window.positions))
             yield rows, self._reference(window.rows["hidden_states"][rows]).cpu()
 
 
 def export_logits(capture: Capture, path: Path, progress: Progress) -> None:
-    """One float32 [positions, vocab] array. Neither format's library can write it in pieces."""
+    """Writes one float32 [positions, vocab] array, in pieces, which neither library can do."""
     manifest = capture.manifest
     shape = manifest.positions, manifest.model.vocab_size
     replay = Replay(capture, shape[1])

@@ -53,14 +53,14 @@ class Arithmetic(msgspec.Struct, frozen=True, kw_only=True):
 class ReferenceHead(msgspec.Struct, frozen=True, kw_only=True):
     """The output head of a captured model, which turns its hidden states back into its logits."""
 
-    path: str  # of a safetensors file that every node sees, with `weight` [vocab, hidden]
-    vocab_size: int  # the leading ids that are compared
+    path: str  # a safetensors file with `weight` [vocab, hidden], which every node must see
+    vocab_size: int  # only the ids below this are compared
     hidden_size: int
-    dtype: DType  # that the captured model computed in
+    dtype: DType  # the dtype that the captured model computed in
 
 
 class Text(msgspec.Struct, frozen=True, kw_only=True):
-    """The input, once it is cut into windows."""
+    """Identifies the input, after it has been cut into windows."""
 
     fingerprint: str  # the SHA-256 of each window's length and ids
     windows: Positive
@@ -72,8 +72,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     context: int
     generate: int = 0
-    sampling: dict[str, Any] = {}  # of the generated tokens; window i uses seed + i
-    extensions: list[str] = []  # the logits processors and the sampler that they go through
+    sampling: dict[str, Any] = {}  # parameters for generating; window i uses seed + i
+    extensions: list[str] = []  # the logits processors and the sampler used in generating
     teacher_top_k: int = 0
     hidden_states: bool = True
 
@@ -86,7 +86,7 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True):
 class Shard(Stored, frozen=True, kw_only=True):
     windows: int
     positions: int
-    longest: int  # the most tokens in one of its windows
+    longest: int  # the tokens in the shard's longest window
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -102,7 +102,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def windows(self) -> int:
-        """That are stored so far."""
+        """The number of windows that are stored so far."""
         return sum(shard.windows for shard in self.shards)
 
     @property
@@ -123,7 +123,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def checksum(fields: dict[str, Any]) -> str:
-    """Of a manifest's fields, however its file is laid out."""
+    """Hashes a manifest's fields, so that the layout of its file does not matter."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 

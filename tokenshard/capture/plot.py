@@ -10,13 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tokenshard.capture import files
-from tokenshard.capture.report import Report, Tally
+from tokenshard.capture.report import Report, Tally, window_stderr
 from tokenshard.capture.statement import mean_with_error, what_was_measured
-from tokenshard.capture.uncertainty import window_stderr
 
 _BARS, _POINTS = 60, 32
 _MARKS = {"median": "median_kld", "mean": "mean_kld", "99%": "p99_kld", "99.9%": "p999_kld"}
-_MARKERS = "osD^vP*"  # Seven of them and ten colours tell 70 candidates apart.
+_MARKERS = "osD^vP*"  # Seven markers and ten colours tell 70 candidates apart.
 _LINE_HEIGHT = 0.17  # inches
 
 
@@ -65,7 +64,7 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _page(title: str, reports: Sequence[Report], height: float, more: Sequence[str] = ()) -> Figure:
-    """A figure with its title above, and what was measured below."""
+    """Makes a figure with the title above it, and the statement of what was measured below."""
     heading = textwrap.wrap(title, 100)
     footer = textwrap.wrap(" ".join([*what_was_measured(reports), *more]), 135)
     height += _LINE_HEIGHT * (len(heading) + len(footer))
@@ -81,7 +80,7 @@ def _distribution(axes: Axes, report: Report, klds: np.ndarray) -> None:
     if not len(positive):
         axes.text(0.5, 0.5, "KL is exactly 0 at every position", ha="center")
         return
-    # The first bar takes in all that lies below it, zeros too.
+    # The first bar also counts every smaller value, zeros included.
     low, high = float(np.percentile(positive, 0.5)) / 2, report.max_kld * 2
     axes.hist(klds.clip(min=low), np.geomspace(low, high, _BARS + 1).tolist(), color="#b4c7dc")
     axes.set_xscale("log")
@@ -92,7 +91,7 @@ def _distribution(axes: Axes, report: Report, klds: np.ndarray) -> None:
 
 
 def _along_window(axes: Axes, tally: Tally) -> None:
-    """The mean of each stretch of positions, in a band of one standard error."""
+    """Plots the mean KL of each stretch of positions, in a band of one standard error."""
     windows = tally.all.by_window()
     longest = max(map(len, windows))
     stretches = np.array_split(np.arange(longest), min(_POINTS, longest))
@@ -101,7 +100,7 @@ def _along_window(axes: Axes, tally: Tally) -> None:
         parts = [klds[stretch[0] : stretch[-1] + 1] for klds in windows]
         sums = np.array([part.sum(dtype=np.float64) for part in parts])
         counts = np.array([len(part) for part in parts])
-        error = window_stderr(sums, counts)  # The band has a gap where there is none.
+        error = window_stderr(sums, counts)  # Without an error, the band has a gap.
         means[point], errors[point] = sums.sum() / counts.sum(), np.nan if error is None else error
     context = [tally.min_context + stretch.mean() for stretch in stretches]
     axes.plot(context, means, marker=".")

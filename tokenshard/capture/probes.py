@@ -1,4 +1,4 @@
-"""What capture and kld run on the workers: each traced row's hidden state, or its divergence."""
+"""The probes that capture and kld run on the workers, for hidden states and for divergence."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class HiddenStates:
         return ProbeSpec(f"{__name__}:{cls.__name__}", outputs)
 
     def __init__(self, context: Context) -> None:
-        """This probe needs nothing of its rank."""
+        """Every probe is given its rank's context, but this probe has no use for it."""
 
     def __call__(self, tile: Tile) -> dict[str, Tensor]:
         return {"hidden": tile.hidden.float()}
@@ -46,7 +46,7 @@ class Divergence:
 
     @staticmethod
     def extra_args(states: np.ndarray) -> dict[str, bytes]:
-        """What a request brings: the captured hidden states, float32 [traced tokens, hidden]."""
+        """Packs the captured hidden states, float32 [traced tokens, hidden], for a request."""
         return {_STATES: states.tobytes()}
 
     def __init__(self, context: Context, head: dict[str, Any]) -> None:
@@ -85,6 +85,6 @@ class ReferenceLogits:
         self._linear = kernels.prepare_linear(weight, None, torch.float32)
 
     def __call__(self, states: np.ndarray, owned: list[int] | None = None) -> Tensor:
-        """Whole rows of float32 logits, from float32 `states` [rows, hidden]."""
+        """Computes whole rows of float32 logits from float32 `states` [rows, hidden]."""
         mine = self._linear(upload(states, np.float32, self._device).to(self._dtype))
         return to_owners(self._group, mine, self._widths, owned)

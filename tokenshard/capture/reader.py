@@ -66,7 +66,8 @@ class Capture:
                 f"{manifest.text.windows} windows; {_REPAIR} resume it"
             )
         self.numerics = manifest.numerics
-        for index, shard in enumerate(manifest.shards):  # sizes now, and checksums as they are read
+        # Only the sizes are checked here. A shard's checksum is verified when the shard is read.
+        for index, shard in enumerate(manifest.shards):
             path = folder / shard_name(index)
             if not path.is_file() or path.stat().st_size != shard.bytes:
                 raise _damaged(path)
@@ -78,7 +79,7 @@ class Capture:
             first += shard.windows
 
     def head(self, vocab_size: int) -> ReferenceHead:
-        """The output head, for its first `vocab_size` ids."""
+        """Verifies the output head, and describes its first `vocab_size` rows."""
         if self.manifest.head is None:
             raise CaptureError(
                 f"the capture in {self.folder} was made with --no-hidden-states, "

@@ -1,4 +1,4 @@
-"""Makes a capture, or the rest of one."""
+"""Makes a capture, or resumes an unfinished one."""
 
 import contextlib
 import dataclasses
@@ -100,7 +100,7 @@ def _teacher_scores(columns: Columns) -> dict[str, np.ndarray]:
 
 
 def _head(setup: WorkerSetup, dtype: DType) -> Tensor:
-    """With the values that the workers use. Widening to float32 changes none, so it can wait."""
+    """Reads the head, rounded as the workers round it. Widening to float32 is left to readers."""
     spec = setup.spec
     assert setup.checkpoint is not None
     with open_checkpoint(setup.checkpoint, setup.revision, model_names(spec)) as checkpoint:

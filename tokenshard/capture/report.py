@@ -9,11 +9,10 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from tokenshard.capture.uncertainty import window_stderr
 from tokenshard.capture.windows import Window
 
 FORMAT_VERSION = 1
-CONTEXT_TOKENS = 12  # shown before one of the worst positions
+CONTEXT_TOKENS = 12  # how many tokens are shown before each of the worst positions
 
 Decode = Callable[[Sequence[int]], str]
 Columns = Mapping[str, np.ndarray]
@@ -35,7 +34,7 @@ class Figures(msgspec.Struct, kw_only=True):
     p99_kld: float
     p999_kld: float
     max_kld: float
-    mean_delta_p: float  # of the true token's probability
+    mean_delta_p: float  # the mean change in the true token's probability
     rms_delta_p: float
     same_top_token: float
 
@@ -48,10 +47,10 @@ class Token(msgspec.Struct):
 class Position(msgspec.Struct, kw_only=True):
     kld: float
     window: int
-    position: int  # of the true token in its window
+    position: int  # the true token's place in its window
     context: str
     token: Token
-    reference_p: float  # of the true token
+    reference_p: float  # the true token's probability
     candidate_p: float
     reference_top: Token
     candidate_top: Token
@@ -62,9 +61,9 @@ class Candidate(msgspec.Struct, frozen=True):
 
     candidate: str
     source: Literal["weights", "logits"]
-    size_bytes: int | None = None  # of its weight files
-    left_out: tuple[str, ...] = ()  # what its checkpoint quantises besides the weights
-    includes_rounding: bool = False  # as its numerics are not the capture's, or are not exact
+    size_bytes: int | None = None  # the size of the candidate's weight files
+    left_out: tuple[str, ...] = ()  # what the checkpoint quantises besides the weights
+    includes_rounding: bool = False  # whether the numerics are not the capture's, or are not exact
 
 
 class FailedCandidate(msgspec.Struct):
@@ -83,7 +82,7 @@ class Report(Figures, kw_only=True):
     left_out: tuple[str, ...]
     includes_rounding: bool
     min_context: int
-    text: Figures | None = None  # apart, if there are positions of both kinds
+    text: Figures | None = None  # This and `generated` are set if there are both kinds of token.
     generated: Figures | None = None
     worst: list[Position]
 
@@ -91,7 +90,7 @@ class Report(Figures, kw_only=True):
 class Totals:
     def __init__(self) -> None:
         self._klds = array.array("f")
-        self._counts = array.array("q")  # of positions, in each window that has any
+        self._counts = array.array("q")  # the number of positions in each window that has any
         self._sums = np.zeros(5)
 
     def __len__(self) -> int:
@@ -105,7 +104,7 @@ class Totals:
         return np.split(self.klds, np.cumsum(self._counts[:-1], dtype=np.int64))
 
     def add(self, columns: Columns, where: slice) -> None:
-        """Add a part of one window."""
+        """Adds the positions `where` of one window."""
         if not len(klds := columns["kld"][where]):
             return
         self._klds.frombytes(klds.tobytes())
@@ -196,6 +195,19 @@ class Tally:
         )
 
 
+def window_stderr(sums: np.ndarray, counts: np.ndarray) -> float | None:
+    """The standard error of `sums.sum() / counts.sum()`, given each window's sum and count.
+
+    Positions in a window share their context and subject, so they are correlated, and only whole
+    windows count as independent samples. This is the cluster-robust estimate, which weighs a
+    short window by its length. The result is None for fewer than two windows.
+    """
+    if (windows := np.count_nonzero(counts)) < 2:
+        return None
+    residuals = sums - counts * (sums.sum() / counts.sum())
+    return float(np.sqrt((residuals**2).sum() * windows / (windows - 1)) / counts.sum())
+
+
 def spell_ids(ids: Sequence[int]) -> str:
-    """Stands in for a tokenizer."""
+    """Decodes ids as `<id>`, for a model that has no tokenizer."""
     return "".join(f"<{token}>" for token in ids)

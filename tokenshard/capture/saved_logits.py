@@ -16,6 +16,7 @@ from torch import Tensor
 from tokenshard.api.errors import CaptureError
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.windows import Window
+from tokenshard.utils import cdiv
 
 SUFFIXES = ".safetensors", ".npy"
 
@@ -23,7 +24,7 @@ SUFFIXES = ".safetensors", ".npy"
 class SavedLogits:
     """A file, or a folder of them in name order, with a row for each position or for each token.
 
-    In the second case a window's last row, which predicts nothing in it, is passed over.
+    With a row for each token, a window's last row predicts nothing in the window, and is skipped.
     """
 
     def __init__(self, path: Path, capture: Capture) -> None:
@@ -46,11 +47,11 @@ class SavedLogits:
                 f"{path} has {self._starts[-1]} rows of logits, but the capture needs {positions} "
                 f"(one a position) or {positions + windows} (one a token)"
             )
-        self._spare = int(self._starts[-1] > positions)
+        self._skipped_per_window = int(self._starts[-1] > positions)
 
     def read(self, window: Window, offset: int, rows: slice, width: int) -> Tensor:
-        """Float32 [rows, width] of a window that comes after `offset` positions."""
-        origin = offset + self._spare * window.index
+        """Reads float32 [rows, width] of a window, which follows `offset` earlier positions."""
+        origin = offset + self._skipped_per_window * window.index
         start, stop, parts = origin + rows.start, origin + rows.stop, []
         while start < stop:
             index = bisect.bisect_right(self._starts, start) - 1
@@ -61,7 +62,7 @@ class SavedLogits:
 
 
 class _File:
-    """[rows, vocab], or [batch, rows, vocab]. It is mapped only while it is read."""
+    """A file of logits [rows, vocab] or [batch, rows, vocab], mapped only while it is read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,7 +87,7 @@ class _File:
             yield slice(start, stop)
             return
         length = self._shape[1]
-        for batch in range(start // length, -(-stop // length)):
+        for batch in range(start // length, cdiv(stop, length)):
             yield batch, slice(max(start - batch * length, 0), min(stop - batch * length, length))
 
     def _floats(self, rows: np.ndarray | Tensor) -> Tensor:
@@ -112,6 +113,6 @@ class _File:
 
 
 def _order(path: Path) -> list[Any]:
-    """So that 2.npy comes before 10.npy."""
+    """A sort key that puts 2.npy before 10.npy."""
     parts = re.split(r"([0-9]+)", path.name)
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -22,7 +22,7 @@ from tokenshard.protocol.probes import ProbeSpec
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]
-"""Told how many windows are done, and of how many."""
+"""A callback that takes the number of finished windows and the total."""
 
 # Every position must be computed, so a prefix cache would only fill memory as the text goes by.
 _SETTINGS = {"enable_prefix_caching": False, "max_logprobs": -1}
@@ -60,7 +60,7 @@ def with_probe(model: engine_settings.ServedModel, probe: ProbeSpec) -> engine_s
 def with_length(
     model: engine_settings.ServedModel, tokens: int, remedy: str
 ) -> engine_settings.ServedModel:
-    """The model for windows of up to `tokens`, so that its cache need not hold anything longer."""
+    """Limits the model's length to `tokens`, so that its cache need not hold anything longer."""
     if tokens > model.setup.max_model_len:
         raise CaptureError(
             f"a window has up to {tokens} tokens, but max_model_len is "
@@ -77,7 +77,7 @@ def score(
     first: int = 1,
     extra_args: Callable[[Window], dict[str, Any] | None] = lambda _: None,
 ) -> Iterator[tuple[Window, Columns]]:
-    """Each window, and the outputs for its tokens from `first` on, which are run as a trace."""
+    """Runs each window's tokens from `first` on as a trace, and yields it with their outputs."""
 
     def admit(window: Window) -> Request:
         ids = window.token_ids.tolist()
@@ -93,7 +93,7 @@ def score(
 def extend(
     engine: Engine, windows: Iterable[Window], tokens: int, sampling: Mapping[str, Any]
 ) -> Iterator[Window]:
-    """Each window, with up to `tokens` more from the model."""
+    """Yields each window, extended by up to `tokens` generated tokens."""
 
     def admit(window: Window) -> Request:
         own = {"max_tokens": tokens, "seed": sampling["seed"] + window.index}
@@ -113,7 +113,7 @@ def _run(
     size: Callable[[Window], int],
     room: int,
 ) -> Iterator[tuple[Window, Choice]]:
-    """Keep up to `room` of work under way on each replica, in the unit of `size`."""
+    """Keeps windows running on each replica until their `size`s add up to `room`."""
     # However large a window is, one more may queue behind it, so that the engine never waits.
     replicas = engine.config.data_parallel_size
     requests = ((window, admit(window)) for window in windows)

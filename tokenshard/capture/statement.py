@@ -9,7 +9,7 @@ _MOST_DECIMALS = 7
 
 
 def what_was_measured(reports: Sequence[Report]) -> list[str]:
-    """Sentences about reports on the same capture."""
+    """Returns sentences that describe `reports`, which must all be of one capture."""
     first = reports[0]
     scored = f"{_count(first.tokens, 'token')} in {_count(first.windows, 'window')}"
     if first.min_context > 1:
@@ -35,7 +35,7 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
 
 
 def mean_with_error(report: Report) -> str:
-    """Both are rounded at the error's second digit."""
+    """Formats the mean KL and its error, both rounded at the error's second significant digit."""
     if not (error := report.mean_kld_window_stderr):
         return f"{report.mean_kld:.4g}"
     if (decimals := max(0, 1 - math.floor(math.log10(error)))) > _MOST_DECIMALS:

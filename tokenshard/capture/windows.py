@@ -1,4 +1,4 @@
-"""A run of tokens that is scored on its own, and how a shard lays several end to end."""
+"""A window is a run of tokens that is scored on its own. A shard holds several, end to end."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ _PER_WINDOW = "token_ids", "lengths", "text_lengths"
 
 @dataclass(frozen=True)
 class Window:
-    """Its position `i` predicts `token_ids[i + 1]`."""
+    """Position `i` of a window predicts `token_ids[i + 1]`."""
 
-    index: int  # in the capture
+    index: int  # the window's place in the capture
     token_ids: np.ndarray  # int32 [tokens]
-    text_length: int  # the tokens after these were generated
+    text_length: int  # how many tokens came from the text; the rest were generated
     rows: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [positions, ...]
 
     @property
@@ -23,7 +23,7 @@ class Window:
 
 
 def join(windows: Sequence[Window]) -> dict[str, np.ndarray]:
-    """A shard's tensors."""
+    """Lays windows end to end, as the tensors of a shard."""
     return {
         "token_ids": np.concatenate([window.token_ids for window in windows]),
         "lengths": np.array([len(window.token_ids) for window in windows], np.int32),
@@ -33,7 +33,7 @@ def join(windows: Sequence[Window]) -> dict[str, np.ndarray]:
 
 
 def split(tensors: Mapping[str, np.ndarray], first_index: int) -> Iterator[Window]:
-    """The windows that `join` was given."""
+    """Undoes `join`, and numbers the windows from `first_index`."""
     token_ids, lengths, text_lengths = (tensors[name] for name in _PER_WINDOW)
     start = 0
     for place, length in enumerate(lengths.tolist()):

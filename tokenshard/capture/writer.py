@@ -1,4 +1,4 @@
-"""Writes a capture shard by shard. The manifest lists a file only once that is whole on disk."""
+"""Writes a capture shard by shard. The manifest lists only files that are whole on disk."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse a folder that holds anything but a capture."""
+    """Refuses a folder that holds anything but a capture."""
     if (folder / MANIFEST).exists():
         read_manifest(folder)
     elif folder.exists():
@@ -42,7 +42,7 @@ def check_folder(folder: Path) -> None:
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
     def __init__(self, folder: Path, wanted: Manifest) -> None:
-        """Take `folder`, and keep whatever it already holds of the `wanted` capture."""
+        """Locks `folder`, and keeps whatever the folder already holds of the `wanted` capture."""
         self._folder, self.manifest = folder, wanted
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -93,15 +93,15 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def _resume(self, found: Manifest) -> None:
         if differences := list(_differences(found, self.manifest)):
             raise self._refusal("; ".join(differences))
-        if found.head and not self._kept(HEAD, found.head):
+        if found.head and not self._check_intact(HEAD, found.head):
             found.head = None
         for index, shard in enumerate(found.shards):
-            if not self._kept(shard_name(index), shard):
+            if not self._check_intact(shard_name(index), shard):
                 found.shards = found.shards[:index]
                 break
         self.manifest = found
 
-    def _kept(self, name: str, stored: Stored) -> bool:
+    def _check_intact(self, name: str, stored: Stored) -> bool:
         if not (intact := is_intact(self._folder / name, stored)):
             logger.warning("%s is missing or damaged, and will be made again", self._folder / name)
         return intact

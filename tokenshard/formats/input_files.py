@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 JSON_LINES = "the file must be JSON Lines, with one whole value a line"
 
-# Other engines and APIs act on these, so a file that has them expects another result.
+# Other engines and APIs act on these columns, so dropping one would give an unexpected result.
 _UNSUPPORTED = {
     *LACKING,
     *OTHER_NAMES,
@@ -25,13 +25,13 @@ _MOST_WARNINGS = 20
 
 
 def as_text(file: BinaryIO) -> io.TextIOWrapper:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Any line end reads as \\n."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and any line ends."""
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]))
 
 
 def json_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers.
+    """Returns each line that is not blank, stripped and with its number.
 
     Raises InvalidRequestError if the file is one JSON document that is spread over many lines.
     """
@@ -41,21 +41,23 @@ def json_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
     head = list(itertools.islice(lines, 2))
     if len(head) == 2:
         (_, first), (_, second) = head
-        if first.strip() in ("[", "{", "[{") and (second[0].isspace() or second.endswith(",")):
+        only_opens = first.strip() in ("[", "{", "[{")
+        continues = second[0].isspace() or second.endswith(",")
+        if only_opens and continues:
             kind = "array" if "[" in first else "object"
             raise InvalidRequestError(f"a JSON {kind} spans several lines; {JSON_LINES}")
     return ((number, line.lstrip()) for number, line in itertools.chain(head, lines))
 
 
 class ExtraColumns:
-    """Drops the columns that a data set has beside a request's fields, and names each once."""
+    """Drops the columns that a data set has beside a request's fields, and warns once of each."""
 
     def __init__(self, fields: Collection[str]) -> None:
         self._fields = fields
         self._named: set[str] = set()
 
     def drop(self, row: Mapping[str, Any], place: str) -> dict[str, Any]:
-        """A column that seems meant to change the result stays, and validation refuses it."""
+        """Keeps a column that seems meant to change the result, so that validation refuses it."""
         kept = {}
         for name, value in row.items():
             if name in self._fields or (not is_empty(value) and self._seems_meant(name, row)):

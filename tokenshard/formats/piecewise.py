@@ -21,14 +21,14 @@ from tokenshard.api.errors import InvalidRequestError
 CHUNK_BYTES = 64 * 1024
 FRAME_LENGTH = struct.Struct(">I")  # A bin 32 value states its length in the same way.
 _BASE64_BYTES = CHUNK_BYTES // 4 * 3  # With a multiple of 3, the pieces need no padding.
-_GAP = b"\0"  # It marks a deferred value's place, since JSON never holds a bare NUL.
+_GAP = b"\0"  # Marks a deferred value's place, which is safe because JSON never holds a bare NUL.
 _BIN32 = b"\xc6"
 
 Piece = bytes | memoryview
 
 
 class Deferred:
-    """A JSON value that is encoded when its turn comes, once."""
+    """A JSON value that is encoded only when the output reaches it. It can be written once."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self.pieces = pieces
@@ -36,7 +36,7 @@ class Deferred:
 
 @dataclass(frozen=True)
 class SizedPieces:
-    size: int  # in bytes, which a frame must state before its pieces are made
+    size: int  # The total in bytes, which a frame must state before its pieces are made.
     pieces: Iterable[Piece]
 
     def __iter__(self) -> Iterator[Piece]:
@@ -55,7 +55,7 @@ def array(items: Iterable[Any]) -> Deferred:
 
 
 def npy(values: np.ndarray | None) -> Deferred | None:
-    """Base64 of a .npy file."""
+    """Defers `values` as a string that holds a .npy file in base64."""
 
     def pieces(values: np.ndarray) -> Iterator[bytes]:
         description = np.lib.format.header_data_from_array_1_0(values)
@@ -83,7 +83,7 @@ def json_pieces(document: Any) -> Iterator[bytes]:
 
 
 def msgpack_pieces(document: Any) -> SizedPieces:
-    """What `codec.encode` gives, with views of the large arrays in place of copies."""
+    """Gives the bytes of `codec.encode`, with views of the large arrays in place of copies."""
     held: list[SizedPieces] = []
     gap = secrets.token_bytes(16)
 
@@ -105,7 +105,7 @@ def framed(pieces: SizedPieces) -> Iterable[Piece]:
 
 
 def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
-    """Pieces joined into chunks, of which only the last is under `CHUNK_BYTES`."""
+    """Joins pieces into chunks, of which only the last is smaller than `CHUNK_BYTES`."""
     chunk = bytearray()
     for piece in pieces:
         chunk += piece

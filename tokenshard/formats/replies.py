@@ -1,4 +1,4 @@
-"""The generate reply. As MessagePack it keeps its arrays raw, and reply_json.py gives its JSON."""
+"""The generate reply. MessagePack encodes these structs as they are; reply_json.py makes JSON."""
 
 from typing import Self
 
@@ -36,17 +36,17 @@ class Failure(msgspec.Struct):
 
     @classmethod
     def of(cls, output: RequestOutput, prefix: str = "") -> Self | None:
-        """Why a request failed while it ran, if it did."""
+        """Returns the error of a request that failed while it ran, or None."""
         error = next((choice.error for choice in output.outputs if choice.error), None)
         return cls(f"{prefix}{error}", "InternalServerError", None, 500) if error else None
 
 
 class GenerateReply(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A request's result, one delta of it, or its `error`."""
+    """A request's whole result, one delta of its stream, or its `error`."""
 
     format_version: int
     request_id: str
-    fingerprint: str | None = None  # Only in files, where `--resume` compares it.
+    fingerprint: str | None = None  # Only a file's replies have one, for `--resume` to compare.
     error: Failure | None = None
     usage: Usage | None = None
     choices: list[CompletionOutput] | None = None

@@ -25,7 +25,7 @@ _SCORES_AT_ONCE = 1024
 def document(
     reply: GenerateReply, prompt: dict[str, Any], names_tokens: bool = False
 ) -> dict[str, Any]:
-    """A generate reply or its error. `prompt` is what `prompt_fields` gave, or empty.
+    """The JSON form of a generate reply. `prompt` is the result of `prompt_fields`, or is empty.
 
     With `names_tokens`, each logprob also has the `token` that vLLM gave it before 0.32.
     """
@@ -40,7 +40,7 @@ def document(
 
 
 def prompt_fields(output: RequestOutput | None, params: SamplingParams) -> dict[str, Any]:
-    """A request's prompt outputs. Those parts of a stream that do not carry them give None."""
+    """A request's prompt outputs. All are None for a delta that does not carry the prompt's."""
     scored = None
     if output and output.prompt_logprobs is not None:
         rows = map(_by_token_id, entries(output.prompt_logprobs))
@@ -53,7 +53,7 @@ def prompt_fields(output: RequestOutput | None, params: SamplingParams) -> dict[
 
 
 def sampling_fields(choice: CompletionOutput) -> dict[str, Any]:
-    """The outputs that vLLM's OpenAI routes lack. One value a token is a list; more is .npy."""
+    """The outputs that vLLM's OpenAI routes lack. A 1-D array becomes a list, any other .npy."""
     mask = choice.sampling_mask
     fields: dict[str, Any] = {
         "sampling_mask": None if mask is None else array(ids.tolist() for ids in mask)
@@ -65,7 +65,7 @@ def sampling_fields(choice: CompletionOutput) -> dict[str, Any]:
 
 
 def entries(scores: Scores) -> Iterator[dict[str, Any]]:
-    """Per token, its id, score and rank, with its alternatives under `top_logprobs`."""
+    """Yields each token's id, score and rank, with its alternatives under `top_logprobs`."""
     step = max(1, _SCORES_AT_ONCE // (1 + scores.top_token_ids.shape[1]))
     for start in range(0, len(scores), step):
         some = rows_of(scores, start, start + step)
@@ -82,9 +82,9 @@ def rows_of(scores: Scores, start: int, end: int) -> Scores:
 def by_prompt_position(
     output: RequestOutput, params: SamplingParams, rows: Iterable[Any]
 ) -> Iterator[Any]:
-    """One item per prompt token: its row if it was scored, and None if not.
+    """Gives one item for each prompt token: the token's row if it was scored, and None if not.
 
-    The tokens up to `prompt_logprob_start` have no row, nor have those that an abort cut off.
+    The tokens up to `prompt_logprob_start` have no row, nor have tokens that an abort cut off.
     """
     length, start = len(output.prompt_token_ids or ()), 1 + (params.prompt_logprob_start or 0)
     unreached = length - start - len(output.prompt_logprobs or ())

@@ -15,7 +15,7 @@ from tokenshard.api.validation import OTHER_NAMES, checked, whole_numbers, witho
 class GenerateRequest(Prompt, frozen=True, kw_only=True):
     request_id: str | None = None
     model: str | None = None
-    sampling_params: dict[str, Any] | None = None  # Admission checks these.
+    sampling_params: dict[str, Any] | None = None  # These are checked at admission, not here.
     return_token_ids: bool = False  # Whether the reply repeats the prompt's ids.
     stream: bool = False
     stream_options: dict[str, bool] | None = None

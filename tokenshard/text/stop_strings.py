@@ -10,14 +10,14 @@ from tokenshard.text.tokenizer import Detokenizer, Tokenizer
 
 
 @dataclass(eq=False, slots=True)
-class _State:
+class _Node:
     """The longest end of the text that begins a stop string."""
 
     length: int
     candidates: range  # the sorted stop strings that begin with it
-    shorter: "_State | None" = None  # the next longest end that begins one
+    shorter: "_Node | None" = None  # the next longest end that begins one
     match: str | None = None  # the stop string that ends here and is listed first
-    following: dict[str, "_State"] = field(default_factory=dict)
+    following: dict[str, "_Node"] = field(default_factory=dict)
 
 
 class _Automaton:
@@ -29,9 +29,9 @@ class _Automaton:
     def __init__(self, stops: Sequence[str]) -> None:
         self._ranks = {stop: rank for rank, stop in enumerate(dict.fromkeys(stops))}
         self._sorted = sorted(self._ranks)
-        self.start = _State(0, range(len(self._sorted)))
+        self.start = _Node(0, range(len(self._sorted)))
 
-    def step(self, state: _State, character: str) -> _State:
+    def step(self, state: _Node, character: str) -> _Node:
         unexplored, link = [], state
         while character not in link.following:
             unexplored.append(link)
@@ -45,7 +45,7 @@ class _Automaton:
             reached = link.following[character] = self._extend(link, character, reached)
         return reached
 
-    def _extend(self, state: _State, character: str, shorter: _State) -> _State:
+    def _extend(self, state: _Node, character: str, shorter: _Node) -> _Node:
         """The state one character longer, or `shorter` if no stop string goes on that way."""
         at, within = state.length, state.candidates
         first, last = (
@@ -57,7 +57,7 @@ class _Automaton:
         match, stop = shorter.match, self._sorted[first]
         if len(stop) == at + 1 and (match is None or self._ranks[stop] < self._ranks[match]):
             match = stop
-        return _State(at + 1, range(first, last), shorter, match)
+        return _Node(at + 1, range(first, last), shorter, match)
 
 
 class StopStrings:

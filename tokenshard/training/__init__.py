@@ -1,4 +1,4 @@
-"""For the trainer's side of RL (docs/rl.md) and of distillation (docs/quantisation.md)."""
+"""Tools for the trainer's side of RL (docs/rl.md) and of distillation (docs/quantisation.md)."""
 
 from tokenshard.training.rollouts import Rollouts, masked_logprobs, pad_rollouts
 from tokenshard.training.routed_experts import follow_routes

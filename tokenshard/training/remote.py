@@ -1,4 +1,4 @@
-"""A Tokenshard server, as a trainer's process calls it."""
+"""The HTTP client with which a trainer's process calls a Tokenshard server."""
 
 import os
 import time
@@ -76,7 +76,7 @@ class RemoteServer:
             )
         try:
             cause = response.json()["error"]["message"]
-        except (ValueError, LookupError, TypeError):  # from a proxy, or another kind of server
+        except (ValueError, LookupError, TypeError):  # A proxy or another server has answered.
             cause = f"{method} {path} got status {response.status_code}"
         kind = {400: InvalidRequestError, 404: ConfigError}.get(response.status_code, EngineError)
         raise kind(f"{self.url}: {cause}")

@@ -1,4 +1,4 @@
-"""From results to training tensors, and a trainer's logprobs under the recorded masks."""
+"""Turns results into training tensors, and computes a trainer's logprobs under their masks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class Rollouts:
     sampling_logprobs: Tensor | None  # float32 [rows, length]
     mask_ids: Tensor | None  # int32: the masks of all completion tokens, row after row
     mask_offsets: Tensor | None  # int64 [completion tokens + 1]
-    # int32 [rows, length, layers, k]: for the prompt too, and -1 where a position has no route
+    # int32 [rows, length, layers, k]: covers the prompt too, with -1 where no experts were recorded
     routed_experts: Tensor | None = None
 
     def to(self, device: torch.device | str) -> Self:
@@ -92,7 +92,7 @@ class Rollouts:
 
 
 def pad_rollouts(results: Sequence[RequestOutput], pad_token_id: int = 0) -> Rollouts:
-    """Every choice of whole results (not deltas) as one batch. Aborted choices are kept."""
+    """Pads every choice of whole results (not deltas) into one batch. Aborted choices are kept."""
     rows = [
         (group, result, choice) for group, result in enumerate(results) for choice in result.outputs
     ]
@@ -137,16 +137,16 @@ def pad_rollouts(results: Sequence[RequestOutput], pad_token_id: int = 0) -> Rol
             "a sampling mask", [None if mask is None else mask.token_ids for mask in masks]
         ),
         mask_offsets=None if sizes is None else torch.nn.functional.pad(sizes.cumsum(0), (1, 0)),
-        routed_experts=_padded_routes([choice.routed_experts for choice in choices], attention),
+        routed_experts=_padded_experts([choice.routed_experts for choice in choices], attention),
     )
 
 
-def _padded_routes(routes: Sequence[np.ndarray | None], attention: Tensor) -> Tensor | None:
-    """A choice's routes end just before its last token, which was never run."""
-    if (flat := _joined("routed experts", routes)) is None:
+def _padded_experts(experts: Sequence[np.ndarray | None], attention: Tensor) -> Tensor | None:
+    """A choice's routed experts end just before its last token, which the model never ran."""
+    if (flat := _joined("routed experts", experts)) is None:
         return None
     positions, ends = torch.arange(attention.shape[1]), attention.sum(1, keepdim=True) - 1
-    counts = torch.tensor([[len(rows)] for rows in routes if rows is not None])
+    counts = torch.tensor([[len(rows)] for rows in experts if rows is not None])
     padded = torch.full((*attention.shape, *flat.shape[1:]), -1, dtype=torch.int32)
     padded[(positions >= ends - counts) & (positions < ends)] = flat.int()
     return padded

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# These return the logits, the weights and the ids.
+# Each of these transformers classes returns the router's logits, the weights and the expert ids.
 _ROUTERS = (
-    *("GraniteMoeTopKRouter", "Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter"),  # by a softmax
-    *("DeepseekV3TopkRouter", "GlmMoeDsaTopkRouter"),  # by sigmoids, and a scaling factor
+    *("GraniteMoeTopKRouter", "Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter"),  # weigh by a softmax
+    *("DeepseekV3TopkRouter", "GlmMoeDsaTopkRouter"),  # weigh by sigmoids and a scaling factor
 )
 
 
 @contextlib.contextmanager
 def follow_routes(model: nn.Module, routed_experts: Tensor | np.ndarray | None) -> Iterator[None]:
-    """Within this, the model's routers choose `routed_experts`, and only work out their weights.
+    """In this context, the model's routers choose `routed_experts` and compute only the weights.
 
-    `routed_experts` is [*input_ids.shape, layers, k]. Where it is -1 the router chooses for itself.
+    `routed_experts` is [*input_ids.shape, layers, k]. At an id of -1 the router chooses itself.
     Gradients reach the routers through the weights. With gradient checkpointing, `backward` runs
-    the routers again, so it belongs inside too.
+    the routers again, so call `backward` inside the context too.
     """
     if routed_experts is None:
         raise ValueError("there are no routes to follow: set return_routed_experts")
@@ -48,10 +48,10 @@ def follow_routes(model: nn.Module, routed_experts: Tensor | np.ndarray | None) 
 
 
 def _routers(model: nn.Module) -> tuple[dict[int, nn.Module], int]:
-    """The routers by the index of their layer, and the number of layers."""
+    """Returns the routers by the index of their layer, and the number of layers."""
     modules, routers, layers = dict(model.named_modules()), {}, 0
     for name, module in modules.items():
-        # A wrapper such as FSDP may give a module a class of its own, derived from the first.
+        # A wrapper such as FSDP may give a module a new class, derived from the original.
         is_router = any(kind.__name__ in _ROUTERS for kind in type(module).__mro__)
         if is_router and (match := re.match(r"(.*\blayers)\.(\d+)\.", name)):
             routers[int(match[2])], layers = module, len(list(modules[match[1]].children()))

@@ -31,7 +31,7 @@ class WeightSender:
 
     A plain "cuda" is the caller's current device.
     `receivers` is the number of ranks in all the engines that take each broadcast. `host` is this
-    machine's address as they see it; with loopback, they must run here, as the same user.
+    machine's address as the ranks see it. With loopback, they must run here, as the same user.
     """
 
     def __init__(
@@ -64,13 +64,13 @@ class WeightSender:
     def send(self, tensors: NamedTensors) -> WeightBroadcast:
         """Start a broadcast in the background, and return what to pass to `update_weights`.
 
-        All the engines must be given it at the same time, since each waits for the others. Leave
+        Update all the engines at the same time, since each engine waits for the others. Leave
         the tensors unchanged until `wait` has returned.
         """
         self.wait()
         pairs = list(_pairs(tensors))
         offer = self._publish(_contents(_metadata(pairs)))
-        if offer.cuda:  # another thread, and so another stream, reads them
+        if offer.cuda:  # The sending thread reads the tensors on another CUDA stream.
             torch.cuda.synchronize(self._device)
         detached = [tensor.detach() for _, tensor in pairs]
         pool = ThreadPoolExecutor(1, "tokenshard-sender")
@@ -86,7 +86,7 @@ class WeightSender:
         api_key: str | None = None,
         metadata: Iterable[TensorMetadata] | None = None,
     ) -> None:
-        """Update these servers with one broadcast. None commits until all have staged it.
+        """Update these servers with one broadcast. No server commits until all have staged.
 
         With `metadata`, which gives each tensor's name, dtype and shape in order, a tensor is sent
         before the next is taken. A sharded trainer can then gather them one at a time.
@@ -112,7 +112,7 @@ class WeightSender:
             except BaseException:
                 for server in servers:
                     with contextlib.suppress(TokenshardError):
-                        server.post("/start_weight_update")  # which frees what it has staged
+                        server.post("/start_weight_update")  # This frees the staged tensors.
                 raise
             _commit(servers, version)
 
@@ -157,7 +157,7 @@ class WeightSender:
                 failures.append(error)
         for call in receiving:
             call.result()
-        if failures:  # One failure brings on the others, and it need not be the first to show.
+        if failures:  # One failure causes the others, but may show last, so all are reported.
             raise WeightUpdateError("; ".join(map(str, failures))) from failures[0]
 
     def _broadcast(self, offer: broadcast.Offer, tensors: list[Tensor]) -> None:
@@ -195,7 +195,7 @@ def _pairs(tensors: Any) -> Iterator[tuple[str, Tensor]]:
     try:
         iterator = iter(items)
     except TypeError:
-        iterator = iter([items])  # which is refused below
+        iterator = iter([items])  # The loop below refuses this item by its type.
     for item in iterator:
         match item:
             case (str() as name, Tensor() as tensor):

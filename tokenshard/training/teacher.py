@@ -17,17 +17,17 @@ class TeacherScores:
     """One window. Row `i` of the scores is the teacher's prediction of `token_ids[i + 1]`."""
 
     token_ids: Tensor  # int64 [tokens]
-    text_length: int  # the teacher generated the tokens after these
-    logprobs: Tensor  # float32 [tokens - 1]: of the token that did follow
+    text_length: int  # how many tokens came from the text; the teacher generated the rest
+    logprobs: Tensor  # float32 [tokens - 1]: the logprob of the actual next token
     top_token_ids: Tensor  # int64 [tokens - 1, k]: best first
     top_logprobs: Tensor  # float32 [tokens - 1, k]: normalised over the whole vocabulary
     leftover_mass: Tensor  # float32 [tokens - 1]: the probability of all other tokens
 
 
 def read_teacher_scores(folder: str | os.PathLike[str]) -> Iterator[TeacherScores]:
-    """A capture's windows in order, one shard in memory at a time.
+    """Yields a capture's windows in order, with one shard in memory at a time.
 
-    Raises CaptureError if it is unfinished or has no teacher scores, and at a damaged shard.
+    Raises CaptureError if the capture is unfinished, has no teacher scores or has a damaged shard.
     """
     capture = Capture(Path(folder))
     if not capture.manifest.recipe.teacher_top_k:

@@ -38,7 +38,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
     """Takes TRL's own arguments, with `use_vllm=True` and `vllm_mode="server"`, and two more.
 
     `api_key` defaults to TOKENSHARD_API_KEY or VLLM_API_KEY. `sender_host` is this machine's
-    address as the server's workers see it, and defaults to the one on the route to them.
+    address as the server's workers see it, and defaults to the interface that reaches them.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
             super().__init__(model, reward_funcs, args, *more, **options)
 
     def train(self, *args: Any, **options: Any) -> Any:
-        """TRL sends weights before it generates, which would leave the server one step behind."""
+        """Also sends the final weights. TRL sends weights only before it generates."""
         result = super().train(*args, **options)
         if self.use_vllm:
             self.vllm_generation.sync_weights()
@@ -102,7 +102,7 @@ class _Generation(VLLMGeneration):
         try:
             super().sync_weights()
         except WeightUpdateError as error:
-            if self.accelerator.num_processes > 1:  # The others would not gather a second time.
+            if self.accelerator.num_processes > 1:  # The other processes would not gather again.
                 raise
             logger.warning("sending the weights again, in case a replica failed: %s", error)
             self.vllm_client.wait_for_rebuilds()
@@ -117,23 +117,23 @@ class _Client(VLLMClient):
         sender_host: str | None,
         version: Callable[[], str],
     ) -> None:
-        """TRL's constructor insists on vLLM, so this one sets what the inherited methods read."""
+        """TRL's constructor insists on vLLM, so this sets what the inherited methods read."""
         self._server, self._version = server, version
-        self._receivers = self._world_size()  # fails without the admin routes
+        self._receivers = self._world_size()  # This call fails if the admin routes are off.
         info = server.get("/info")
         self.session, self.base_url, self.model = server.session, server.url, info["model"]
         self.communicator = None
         workers = info["workers"]
         uses_nccl = device.type == "cuda" and all(w["device"] != "cpu" for w in workers)
         host = sender_host or _own_address(server.url, [w["node"] for w in workers])
-        self._route = host, device if uses_nccl else "cpu"
-        self._sender = WeightSender(self._receivers, *self._route)
+        self._host_and_device = host, device if uses_nccl else "cpu"
+        self._sender = WeightSender(self._receivers, *self._host_and_device)
 
     def _world_size(self) -> int:
         return int(self._server.get("/get_world_size")["world_size"])
 
     def wait_for_rebuilds(self) -> None:
-        """An update starts only once each failed replica is rebuilt or given up."""
+        """Starts an update, which the server delays until failed replicas are rebuilt or gone."""
         with contextlib.suppress(TokenshardError):  # The update itself will give the cause.
             self._server.post("/start_weight_update")
 
@@ -147,7 +147,7 @@ class _Client(VLLMClient):
         return super().chat(*args, generation_kwargs=asked, **options)
 
     def get_server_info(self) -> dict[str, Any]:
-        """TRL checks the server's defaults, but each of our requests asks for these itself."""
+        """TRL checks the server's defaults, but each request here sets these two itself."""
         config = super().get_server_info()
         asked = {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS, "return_sampling_mask": True}
         return config | {"model_config": config["model_config"] | asked}
@@ -200,14 +200,17 @@ class _Client(VLLMClient):
         self, metadata: Sequence[TensorMetadata], named_params: Iterable[tuple[str, torch.Tensor]]
     ) -> None:
         if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
-            self._receivers, self._sender = receivers, WeightSender(receivers, *self._route)
+            self._receivers, self._sender = (
+                receivers,
+                WeightSender(receivers, *self._host_and_device),
+            )
         self._sender.update_servers(
             self.base_url, named_params, self._version(), self._server.api_key, metadata
         )
 
 
 def _best_first(scores: Scores) -> tuple[list[list[float]], list[list[int]]]:
-    """Per token, the logprobs and the ids of itself and its alternatives, in TRL's order."""
+    """Lists the logprobs and the ids of each token and its alternatives, best first as in TRL."""
     own = zip(scores.token_ids.tolist(), scores.logprobs.tolist(), strict=True)
     tops = zip(scores.top_token_ids.tolist(), scores.top_logprobs.tolist(), strict=True)
     rows = []
@@ -218,7 +221,7 @@ def _best_first(scores: Scores) -> tuple[list[list[float]], list[list[int]]]:
 
 
 def _own_address(url: str, nodes: list[str]) -> str:
-    """A server on this machine may have workers on others, which cannot use our loopback."""
+    """Avoids loopback if the server, or any of its workers, is on another machine."""
     for peer in (urlsplit(url).hostname or "", *filter(_is_address, nodes)):
         if not ipaddress.ip_address(address := address_towards(peer)).is_loopback:
             break
@@ -226,7 +229,7 @@ def _own_address(url: str, nodes: list[str]) -> str:
 
 
 def _is_address(node: str) -> bool:
-    """Ray's workers report their node's address. An inline one is in the server's own process."""
+    """Ray's workers report their node's address. An inline worker reports a host name."""
     try:
         ipaddress.ip_address(node)
     except ValueError:
