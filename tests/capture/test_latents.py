@@ -10,12 +10,13 @@ import torch
 from tests.capture.commands import TEXT, capture, kld
 from tests.checkpoints import edit_weights, tiny_tokenizer
 from tests.compare import assert_same
-from tests.latents import tiny_latent
+from tests.latents import TOP_K, tiny_latent
 from tests.mixtures import oracle
 from tests.nvfp4 import nvfp4_copy
 from tests.ranks import run
-from tests.workers.test_latents import MTP, PARAMS, PROMPT, split
+from tokenshard import SamplingParams
 
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 FLAGS = "--tensor-parallel-size=4", "-dcp=4", f"--speculative-config={json.dumps(MTP)}"
 FLAGS += "--max-num-seqs=4", "--max-num-batched-tokens=128"
 FLOATS = "gate", "weights_proj", "eh_proj"  # what the published FP8 checkpoints leave alone
@@ -77,5 +78,10 @@ def test_fp8_blocks_that_cut_through_heads_load_as_published(glm, tmp_path):
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [block, block]}
     Path(fp8, "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
     widened = widened_copy(glm, tmp_path / "widened", matrices)
-    drafted = run(str(fp8), [PROMPT], PARAMS, **split(2, 2), speculative_config=MTP)
-    assert_same(drafted, run(widened, [PROMPT], PARAMS))
+    prompt = [(7 * i * i + 3 * i) % 277 + 2 for i in range(6 * TOP_K)]
+    params = SamplingParams(
+        seed=5, max_tokens=4, ignore_eos=True, return_prompt_logits=True, return_sample_logits=True
+    )
+    split = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    drafted = run(str(fp8), [prompt], params, **split, speculative_config=MTP)
+    assert_same(drafted, run(widened, [prompt], params))
