@@ -7,6 +7,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError, reading
 from tokenshard.api.validation import checked, is_empty, plain, without_ignored_fields
+from tokenshard.utils import without_nulls
 
 _SEQUENCES = "token_ids", "prompt_token_ids", "messages"
 _CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "tools"
@@ -97,7 +98,7 @@ def _parse(value: Any) -> Prompt:
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, Mapping):
         known = without_ignored_fields(with_our_names(value), Prompt.__struct_fields__)
-        fields = {name: item for name, item in known.items() if item is not None}
+        fields = without_nulls(known)
     elif isinstance(value, list) and value and isinstance(value[0], Mapping):
         fields = {"messages": value}
     else:

@@ -25,6 +25,7 @@ from tokenshard.formats.piecewise import Piece, json_pieces
 from tokenshard.formats.replies import Failure, PromptTokensDetails, Usage
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.errors import FAILURE, HttpError, as_http_error
+from tokenshard.utils import without_nulls
 
 # Streams read deltas. A whole result does not depend on the kind, so every request asks for them.
 DELTAS = {"output_kind": RequestOutputKind.DELTA}
@@ -51,7 +52,7 @@ class StreamOptions(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, stream: bool, options: Mapping[str, Any] | None) -> Self | None:
         """None if the reply is not streamed."""
-        options = {name: value for name, value in (options or {}).items() if value is not None}
+        options = without_nulls(options or {})
         if not stream and any(options.values()):
             raise InvalidRequestError("stream_options needs stream", "stream_options")
         return checked(cls, options, "stream option") if stream else None

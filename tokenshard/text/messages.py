@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.validation import is_empty
+from tokenshard.utils import without_nulls
 
 Message = dict[str, Any]
 
@@ -80,7 +81,7 @@ def _listed(calls: Any, place: str) -> list[Any]:
 
 def _tool_call(call: Any, place: str) -> dict[str, Any]:
     if isinstance(call, dict):
-        call = {name: value for name, value in call.items() if value is not None}
+        call = without_nulls(call)
         if isinstance(function := function_of(call), dict) and isinstance(
             function.get("name"), str
         ):

@@ -21,6 +21,7 @@ from tokenshard.server.token_names import TokenNames
 from tokenshard.text.tools.definitions import read_tools
 from tokenshard.text.tools.formats import reasoning_format, uses_variable
 from tokenshard.text.tools.parser import ReplyForm
+from tokenshard.utils import without_nulls
 
 
 class ChatBody(openai.Body, frozen=True, kw_only=True):
@@ -126,7 +127,7 @@ async def render(call: Call) -> Reply:
             "model": call.engine.model.name,
             "token_ids": request.prompt,
             "features": None,
-            "sampling_params": {k: value for k, value in settled.items() if value is not None},
+            "sampling_params": without_nulls(settled),
             "cache_salt": body.cache_salt,
             "stream": body.stream,
             "stream_options": body.stream_options,

@@ -11,6 +11,7 @@ from tokenshard.formats.piecewise import array
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
 from tokenshard.text.tokenizer import Tokenizer
+from tokenshard.utils import without_nulls
 
 # Encoding takes hundreds of bytes a token. Decoding holds the GIL, and so stops every other client.
 MAX_TOKENS = 2**20
@@ -70,7 +71,7 @@ async def detokenize(call: Call) -> Reply:
 
 
 def _read(body: type[S], fields: dict[str, Any]) -> S:
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = without_nulls(fields)
     return checked(body, without_ignored_fields(given, body.__struct_fields__), "field")
 
 

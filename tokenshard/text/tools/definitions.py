@@ -6,6 +6,7 @@ from typing import Any
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.text.messages import Message, function_of
 from tokenshard.text.tools.calls import CallFormat, ToolCall, Tools, dumps
+from tokenshard.utils import without_nulls
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -18,7 +19,7 @@ def read_tools(given: Sequence[Any]) -> list[dict[str, Any]]:
             case {"function": {"name": str(name)} as function} if name and (
                 tool.get("type") in (None, "function")
             ):
-                function = {key: value for key, value in function.items() if value is not None}
+                function = without_nulls(function)
             case _:
                 raise _refusal(index, 'must be {"type": "function", "function": {"name": ...}}')
         parameters = function.get("parameters", {})
