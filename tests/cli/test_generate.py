@@ -23,7 +23,7 @@ def test_ctrl_c_during_the_first_imports_prints_no_traceback():
         import os, signal, sys
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupt(event, args):
-            if event == "import" and args[0] in ("click", "msgspec", "numpy", "rich"):
+            if event == "import" and args[0] in ("argparse", "msgspec", "numpy", "rich"):
                 os.kill(os.getpid(), signal.SIGINT)
         sys.addaudithook(interrupt)
         import tokenshard.__main__

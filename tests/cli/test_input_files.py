@@ -11,8 +11,8 @@ from tokenshard import CaptureError, InvalidRequestError, SamplingParams
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.validation import checked
 from tokenshard.capture import texts
-from tokenshard.cli import spellings
 from tokenshard.cli.request_files import read_entries
+from tokenshard.cli.settings import read_config
 from tokenshard.text.tokenizer import Tokenizer
 
 SAVED = [
@@ -55,7 +55,7 @@ def test_requests_read_the_same_however_they_were_saved(encoding, separator):
 def test_settings_read_the_same_however_they_were_saved(encoding, separator, tmp_path):
     lines = 'model = "thé"', "max_num_seqs = 4.0", "# a comment"
     (tmp_path / "a.toml").write_bytes(separator.join(lines).encode(encoding))
-    settings = spellings.read_config(tmp_path / "a.toml")
+    settings = read_config(tmp_path / "a.toml")
     assert repr(checked(EngineConfig, settings, "")) == repr(EngineConfig("thé", max_num_seqs=4))
 
 

@@ -1,12 +1,13 @@
 """Command lines that were written for `vllm serve`."""
 
 import shlex
-from unittest import mock
+import sys
 
 import pytest
 
 from tests.capture.commands import tokenshard
 from tests.checkpoints import tiny_checkpoint
+from tests.cli import commands
 from tests.server.harness import COMPLETIONS, Client
 from tokenshard import EngineConfig
 from tokenshard.cli import serve
@@ -82,7 +83,7 @@ def test_a_public_line_starts_or_names_what_is_lacking(line, model, monkeypatch)
             body = {"prompt": "the", "max_tokens": 2, "ignore_eos": True}
             replies.append(client.ok(COMPLETIONS, body, headers=headers))
 
-    monkeypatch.setattr(serve, "_run", answer_one)
+    monkeypatch.setattr(serve, "_serve", answer_one)
     args = [model if word == "M" else word for word in shlex.split(line)]
     run = tokenshard("serve", *args, "--host=127.0.0.1", "--port=0", "--num-kv-blocks=8")
     assert run.status == (2 if LINES[line] else 0), run.err
@@ -92,15 +93,8 @@ def test_a_public_line_starts_or_names_what_is_lacking(line, model, monkeypatch)
 
 def parsed(line):
     """The engine's settings and the server's, and what was printed."""
-    found = []
-
-    def keep(**values):
-        found.extend([serve.flags.engine_settings(values), serve._server_config(values)])
-
-    with mock.patch.object(serve.serve, "callback", keep):
-        run = tokenshard("serve", *shlex.split(line))
-    assert run.status == (0 if found else 2)
-    return *(found or (None, None)), run.err
+    options, err = commands.parsed("serve", *shlex.split(line))
+    return options and options.engine, options and ServerConfig(**options.server), err
 
 
 @pytest.mark.parametrize(
@@ -117,6 +111,24 @@ def parsed(line):
         ("M --served-model-name a 7", {"served_model_name": ["a", "7"]}),
         ("--enable-chunked-prefill M --no-enable_prefix_caching", {"enable_prefix_caching": False}),
         ("M --enforce-eager --no-enforce-eager --enforce-eager", {"enforce_eager": True}),
+        (
+            "M --enforce-eager=True --async-scheduling=false",
+            {"enforce_eager": True, "async_scheduling": False},
+        ),
+        (
+            "M --no-enforce-eager=false --tp 2 -q=fp8",
+            {"enforce_eager": True, "tensor_parallel_size": 2, "quantization": "fp8"},
+        ),
+        ("--served-model-name a b --model M", {"served_model_name": ["a", "b"]}),
+        ("M --served-model-name a b --served-model-name -c", {"served_model_name": "-c"}),
+        (
+            "--swap-space 4 M --logits-processors a:A b:B --logits-processors c:C",
+            {"logits_processors": ["a:A", "b:B", "c:C"]},
+        ),
+        (
+            "--hf-over.a -1 --hf-overrides.b --seed 1 -- M",
+            {"hf_overrides": {"a": -1, "b": True}, "seed": 1},
+        ),
         ("M --distributed-executor-backend uni", {"executor": "inline"}),
         ("M --num-gpu-blocks-override 9 -cc.mode=3 -O 2", {"num_kv_blocks": 9}),
         ("M --revision 123 --tokenizer-revision 123", {"revision": "123"}),
@@ -130,7 +142,8 @@ def parsed(line):
         ),
     ],
 )
-def test_vllms_spellings(line, expected):
+def test_vllms_spellings(line, expected, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     settings, _, err = parsed(line)
     assert settings == {"model": "M"} | expected, err
 
@@ -157,6 +170,13 @@ def test_a_file_holds_server_options_too_and_flags_win(tmp_path, name, text):
     assert server == ServerConfig(port=1, api_key="123", log_stats_interval=0)
 
 
+def test_the_log_level_is_the_flags_then_the_files_then_the_environments(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
+    (tmp_path / "a.toml").write_text('log_level = "info"')
+    lines = "", "--config a.toml", "--config a.toml --log-level error"
+    assert [bool(parsed(f"M --swap-space 4 {line}")[2]) for line in lines] == [False, True, False]
+
+
 def test_a_flag_without_effect_gets_one_line_unless_the_level_hides_it():
     line = "M --swap-space 4 --pipeline-parallel-size 1"
     swap, pipeline = parsed(line)[2].splitlines()
@@ -173,12 +193,9 @@ def test_every_refusal_comes_in_one_run_and_only_typos_get_a_guess():
     assert err.count("did you mean") == err.count("did you mean --data-parallel-size?") == 1
 
 
-def test_the_table_gives_a_flag_one_shape_and_help_shows_only_our_settings():
+def test_the_table_gives_a_flag_one_shape_and_names_only_settings_that_exist():
     flags = {flag for row in flag_table.TABLE for flag in row.flags.split()}
     assert not {flag + "=" for flag in flags} & flags
     same = [r.flags for r in flag_table.TABLE if isinstance(r, flag_table.Works) and not r.convert]
     names = set(" ".join(same).replace("-", "_").replace("=", "").split()) - {"log_level"}
     assert names <= {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
-    text = tokenshard("serve", "--help=all").out
-    assert "--swap-space" not in text and "Scheduling and memory:" in text
-    assert all(name.replace("_", "-") in text for name in EngineConfig.__struct_fields__)

@@ -1,17 +1,25 @@
-"""Lists the public interface as one fact a line, so that two releases can be compared as sets."""
+"""Lists the public interface as one fact a line, so that two releases can be compared as sets.
+
+At a release, add to the lists in released/ the facts whose names the docs show:
+
+    python -m tests.compat.interface
+"""
 
 import dataclasses
 import enum
 import inspect
+import re
 import typing
+from argparse import SUPPRESS
+from pathlib import Path
 
-import click
 import msgspec
 
 import tokenshard
 import tokenshard.training
-from tokenshard.cli.commands import cli
+from tokenshard.cli.commands import COMMANDS
 
+ROOT = Path(__file__).parents[2]
 _PROTOCOLS = {
     "__aiter__",
     "__await__",
@@ -21,7 +29,11 @@ _PROTOCOLS = {
     "__iter__",
     "__len__",
 }
-_BUILT_BY_THE_ENGINE = {"RequestHandle"}
+# Programs get these from the engine, so their fields count and their constructors do not.
+_RESULTS = {
+    *("CompletionOutput", "EngineStats", "GenerateReply", "RequestHandle", "RequestOutput"),
+    *("Rollouts", "SamplingMask", "Scores", "TeacherScores"),
+}
 
 
 def python_names():
@@ -33,16 +45,43 @@ def python_names():
 
 
 def flags():
-    for name, command in cli.commands.items():
-        for parameter in command.params:
-            for spelling in (*parameter.opts, *parameter.secondary_opts):
-                yield f"tokenshard {name} {spelling}"
-            if isinstance(parameter.type, click.Choice):
-                yield from (
-                    f"tokenshard {name} {parameter.opts[0]}={c}" for c in parameter.type.choices
-                )
-        required = sorted(parameter.opts[0] for parameter in command.params if parameter.required)
-        yield f"tokenshard {name} requires {required}"
+    """The flags that a command's help lists."""
+    for name, command in COMMANDS.items():
+        parser = command.parser()
+        listed = {flag: action for flag, action in parser.flags.items() if action.help != SUPPRESS}
+        yield from (f"tokenshard {name} {flag}" for flag in listed)
+        required = {action.option_strings[0] for action in listed.values() if action.required}
+        yield f"tokenshard {name} requires {sorted(required)}"
+
+
+def user_docs(root=ROOT):
+    """The code in the README and the manual, the examples, and the fields left to `--help`."""
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
+    code = re.findall(r"```.*?```|`[^`]+`|^    [^\n]+", text, re.DOTALL | re.MULTILINE)
+    examples = [path.read_text() for path in (root / "examples").glob("*.py")]
+    fields = (
+        *tokenshard.EngineConfig.__struct_fields__,
+        *tokenshard.SamplingParams.__struct_fields__,
+    )
+    return "\n".join([*code, *examples, *fields])
+
+
+def documented(facts, docs):
+    """The facts all of whose names occur in `docs`. A setting's name stands for its flag too."""
+    words = set(re.findall(r"\w+", docs))
+    words |= {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--?([\w-]+)", docs)}
+    return sorted(fact for fact in set(facts) if _names(fact) <= words)
+
+
+def _names(fact):
+    """The names that a program must spell to depend on `fact`."""
+    if fact.startswith("tokenshard "):
+        return {flag.replace("-", "_") for flag in re.findall(r" --?(?:no-)?([\w-]+)$", fact)}
+    fact = re.sub(r"\.[A-Z_\d]+ = '(.*)'", r".\1", fact)  # A program gives an enum as its text.
+    fact = re.sub(r" (requires .*|at \d+|= \d+|is a)|\.__\w+__", " ", fact)
+    # A program can use a result without naming its class.
+    return set(re.findall(r"\w+", fact)) - (set() if fact.startswith("tokenshard.") else _RESULTS)
 
 
 def _class(name, cls):
@@ -54,12 +93,14 @@ def _class(name, cls):
         return
     if issubclass(cls, Exception):
         yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-3])
-    elif name not in _BUILT_BY_THE_ENGINE and not getattr(cls, "_is_protocol", False):
+    elif name.partition(".")[0] not in _RESULTS and not getattr(cls, "_is_protocol", False):
         yield from _parameters(name, cls)
     for field, annotation in _fields(cls).items():
         yield f"{name}.{field}"
         for inner in _our_classes(annotation):
             yield from _class(f"{name}.{field}", inner) if _is_unexported(inner) else ()
+    if "." in name:  # Of a class that programs reach through a field, only the fields count.
+        return
     for member, value in inspect.getmembers(cls):
         inherited = hasattr(Exception, member) or member in _fields(cls)
         if not inherited and (member in _PROTOCOLS or not member.startswith("_")):
@@ -94,5 +135,8 @@ def _our_classes(annotation):
 
 
 def _is_unexported(cls):
-    """Callers reach such a class through a field, so its members count and its name does not."""
     return cls.__name__ not in tokenshard.__all__
+
+
+if __name__ == "__main__":
+    print(*documented([*python_names(), *flags()], user_docs()), sep="\n")

@@ -1,4 +1,7 @@
-"""What release 0.1.0 offered to programs. Lines may be added to these lists, and never removed."""
+"""What the docs of a release showed to programs.
+
+A line may leave these lists only with its upgrade step in CHANGELOG.md.
+"""
 
 from pathlib import Path
 
@@ -21,6 +24,19 @@ def released(name):
 )
 def test_no_released_name_parameter_field_or_flag_is_gone(name, current):
     assert sorted(set(released(name)) - set(current())) == []
+
+
+def test_only_names_that_the_docs_show_are_listed_for_a_release():
+    shown = [
+        "Driver.pause(mode at 0)",
+        "EngineConfig.dtype.BFLOAT16 = 'bfloat16'",
+        "Scores.ranks",
+        "tokenshard generate --no-enforce-eager",
+        "tokenshard kld --min-context",
+    ]
+    hidden = ["Driver.pause(clear_cache=)", "tokenshard.Scores", "tokenshard kld --worst"]
+    docs = "Driver.pause(mode) EngineConfig(dtype=bfloat16).ranks enforce_eager --min-context"
+    assert interface.documented(shown + hidden, docs) == shown
 
 
 def test_no_released_route_is_gone(driver):

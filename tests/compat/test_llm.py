@@ -60,7 +60,7 @@ def test_scores_read_as_in_vllm_and_masks_are_still_there(llm, driver):
 def test_parameters_can_be_assigned_to_without_changing_a_running_request(llm):
     params = llm.get_default_sampling_params()
     params.max_tokens, params.ignore_eos = 3, True
-    assert {params: 1}[params.clone()] == 1
+    assert params.clone() == params
     handle = llm.driver.submit([5], params)
     params.max_tokens = 9
     assert len(handle.result().outputs[0].token_ids) == 3

@@ -113,11 +113,7 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
     ] = None
     trust_remote_code: Annotated[
         bool,
-        doc(
-            "Accepted with a notice: code in a checkpoint is never run.",
-            Heading.MODEL,
-            Affects.NOTHING,
-        ),
+        doc("Accepted with a notice: code in a checkpoint is never run.", None, Affects.NOTHING),
     ] = False
 
     tensor_parallel_size: Annotated[

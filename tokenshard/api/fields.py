@@ -42,12 +42,12 @@ class Affects(enum.Enum):
 @dataclass(frozen=True)
 class FieldDoc:
     summary: str
-    heading: Heading
+    heading: Heading | None  # None keeps a field that has no effect out of `--help`.
     affects: Affects
 
 
 def doc(
-    summary: str, heading: Heading, affects: Affects = Affects.RESULTS, **limits: Any
+    summary: str, heading: Heading | None, affects: Affects = Affects.RESULTS, **limits: Any
 ) -> msgspec.Meta:
     """The annotation of a field. `limits` are its range, in msgspec's words."""
     return msgspec.Meta(extra={"doc": FieldDoc(summary, heading, affects)}, **limits)

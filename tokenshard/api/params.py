@@ -191,7 +191,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         bool, doc("Leave special tokens out of the text.", Heading.OUTPUTS)
     ] = True
     spaces_between_special_tokens: Annotated[
-        bool, doc("Has no effect: no space is ever added to the text.", Heading.OUTPUTS)
+        bool, doc("Has no effect: no space is ever added to the text.", None)
     ] = True
     include_stop_str_in_output: Annotated[
         bool, doc("Keep the stop string or stop token in the text.", Heading.OUTPUTS)

@@ -43,11 +43,7 @@ def prepare(settings: Mapping[str, Any], generates: bool = False) -> engine_sett
             f"{model.name} is a diffusion model, and captures hold next-token distributions, "
             "which it does not generate from"
         )
-    for name in (
-        *_PARAMS,
-        "enable_return_routed_experts",
-        *(() if generates else _GENERATION_ONLY),
-    ):
+    for name in () if generates else _GENERATION_ONLY:
         if name in settings:
             logger.warning("%s changes nothing here: windows are scored by raw logits", name)
     return model

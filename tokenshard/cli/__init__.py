@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-_ABORTED = "\nAborted!"  # What click prints after Ctrl-C, before it exits with 1.
+_ABORTED = "\nAborted!"
 
 
 def main() -> None:
@@ -21,9 +21,10 @@ def main() -> None:
     try:
         if interruptible:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        run()
+        sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:
-        sys.exit(_ABORTED)
+        print(_ABORTED, file=sys.stderr)
+        sys.exit(1)
 
 
 def _abort(*_: object) -> None:

@@ -1,87 +1,123 @@
 """`tokenshard capture`."""
 
+import dataclasses
 import logging
-from pathlib import Path
-from typing import Any
+from argparse import BooleanOptionalAction, Namespace
 
-import click
 from rich import filesize
 
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.fields import Heading
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
 from tokenshard.capture.manifest import Recipe
-from tokenshard.cli import flags
+from tokenshard.cli.flags import Flag, flags_of
 from tokenshard.cli.meter import meter
+from tokenshard.cli.parser import flag_of
+from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import printable
+from tokenshard.cli.values import at_least, input_file, output_folder
 
 logger = logging.getLogger(__name__)
 
+SUMMARY = "Store a model's predictions for a text, for kld or distillation."
+
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "ignore_eos"
+_SCORING_SETTINGS = (
+    *(Heading.MODEL, Heading.DEVICES, Heading.SCHEDULING, Heading.FAILURES, Heading.LOGS),
+    "trust_remote_code",
+)
+_OTHER_SETTINGS = (
+    *(Heading.SPECULATION, Heading.EXTENSIONS),
+    *("chat_template", "default_chat_template_kwargs", "max_output_bytes"),
+)
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 
 
-@click.command(
-    cls=flags.Command,
-    params=[
-        *flags.engine_parameters(skip=["seed"]),
-        *flags.flags_for(SamplingParams, set(SamplingParams.__struct_fields__) - set(_SAMPLING)),
-    ],
-)
-@click.option(
-    "--text",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Plain text, or JSON Lines of prompts, chats or token ids.",
-)
-@click.option(
-    "--jsonl/--no-jsonl",
-    default=None,
-    help="Whether --text is JSON Lines. By default it is if named .jsonl, .ndjson or .json.",
-)
-@click.option(
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    help="A new or empty folder, or one with an interrupted capture to resume.",
-)
-@click.option(
-    "--context",
-    type=click.IntRange(2, 10_000_000),
-    default=512,
-    show_default=True,
-    help="Cut the text, or each line, into windows of this many tokens.",
-)
-@click.option(
-    "--generate",
-    type=click.IntRange(min=1),
-    help="Let the model continue each window by up to this many tokens, and capture those too.",
-)
-@click.option(
-    "--seed",
-    type=click.IntRange(min=0),
-    help="For --generate: window i uses seed + i. By default it is 0.",
-)
-@click.option(
-    "--teacher-top-k",
-    type=click.IntRange(min=1),
-    help="Also store this many of each position's best ids and logprobs, for distillation.",
-)
-@click.option(
-    "--hidden-states/--no-hidden-states",
-    default=True,
-    help="Store what kld and export need. Teacher scores alone are much smaller.  [default: true]",
-)
-@click.option(
-    "--shard-tokens",
-    type=click.IntRange(min=1),
-    default=8192,
-    show_default=True,
-    help="Write a shard after about this many tokens. An interruption loses at most one.",
-)
-def capture(text: Path, jsonl: bool | None, output: Path, shard_tokens: int, **values: Any) -> None:
-    """Store what MODEL predicts for a text, as a reference for kld or a teacher."""
-    settings, recipe = flags.engine_settings(values), _recipe(values)
-    jsonl = text.suffix.lower() in _JSON_SUFFIXES if jsonl is None else jsonl
+def parser() -> SettingsParser:
+    parser = SettingsParser("capture", "MODEL --text FILE --output FOLDER [OPTIONS]", SUMMARY)
+    parser.add(
+        "--text",
+        required=True,
+        type=input_file,
+        metavar="FILE",
+        help="Plain text, or JSON Lines of prompts, chats or token ids.",
+    )
+    parser.add(
+        "--jsonl",
+        action=BooleanOptionalAction,
+        help="Whether --text is JSON Lines. By default it is if named .jsonl, .ndjson or .json.",
+    )
+    parser.add(
+        "--output",
+        required=True,
+        type=output_folder,
+        metavar="FOLDER",
+        help="A new or empty folder, or one with an interrupted capture to resume.",
+    )
+    parser.add(
+        "--context",
+        type=at_least(2, most=10_000_000),
+        default=512,
+        metavar="N",
+        help="Cut the text, or each line, into windows of this many tokens. [default: %(default)s]",
+    )
+    parser.add(
+        "--generate",
+        type=at_least(1),
+        metavar="N",
+        help="Let the model continue each window by up to this many tokens, and capture those too. "
+        "Sampling, speculation and extensions apply to these tokens alone.",
+    )
+    parser.add(
+        "--teacher-top-k",
+        type=at_least(1),
+        metavar="N",
+        help="Also store this many of each position's best ids and logprobs, for distillation.",
+    )
+    parser.add(
+        "--hidden-states",
+        action=BooleanOptionalAction,
+        default=True,
+        help="Store what kld and export need. Teacher scores alone are much smaller. [default: on]",
+    )
+    parser.add(
+        "--shard-tokens",
+        type=at_least(1),
+        default=8192,
+        metavar="N",
+        help="Write a shard after about this many tokens. An interruption loses at most one shard. "
+        "[default: %(default)s]",
+    )
+    parser.add(
+        "--seed",
+        heading=Heading.SAMPLING,
+        type=at_least(0),
+        metavar="N",
+        help="Window i uses seed + i. [default: 0]",
+    )
+    sampling = flags_of(SamplingParams, only=_SAMPLING)
+    parser.add_settings(
+        *(dataclasses.replace(flag, heading=Heading.SAMPLING) for flag in sampling),
+        *scoring_flags(),
+        *flags_of(EngineConfig, only=_OTHER_SETTINGS),
+    )
+    return parser
+
+
+def scoring_flags() -> list[Flag]:
+    """The settings of an engine that only scores windows, as it does for `kld`."""
+    flags = {flag.name: flag for flag in flags_of(EngineConfig, only=_SCORING_SETTINGS)}
+    text = "Keep KV blocks for reuse. It is off here, since every position must be computed."
+    flags["enable_prefix_caching"] = dataclasses.replace(flags["enable_prefix_caching"], help=text)
+    return list(flags.values())
+
+
+def run(options: Namespace) -> int:
+    settings, recipe = one_model(options), _recipe(options)
+    text, output, shard_tokens = options.text, options.output, options.shard_tokens
+    jsonl = text.suffix.lower() in _JSON_SUFFIXES if options.jsonl is None else options.jsonl
 
     from tokenshard.capture import corpus, record, scoring, writer  # These import torch.
 
@@ -97,19 +133,25 @@ def capture(text: Path, jsonl: bool | None, output: Path, shard_tokens: int, **v
     size = (
         f"{made.positions:,} positions in {made.windows:,} windows, {filesize.decimal(made.bytes)}"
     )
-    click.echo(f"{printable(str(output))}: {size}")
+    print(f"{printable(str(output))}: {size}")
+    return 0
 
 
-def _recipe(values: dict[str, Any]) -> Recipe:
-    sampling = flags.given(values, (*_SAMPLING, "seed"))
-    if sampling and not values["generate"]:
-        name = next(iter(sampling)).replace("_", "-")
-        hint = " For teacher scores, use --teacher-top-k." if name == "top-k" else ""
-        raise click.UsageError(f"--{name} needs --generate.{hint}")
+def _recipe(options: Namespace) -> Recipe:
+    sampling = options.sampling | ({} if options.seed is None else {"seed": options.seed})
+    if sampling and not options.generate:
+        name = next(iter(sampling))
+        hint = "; for teacher scores, use --teacher-top-k" if name == "top_k" else ""
+        raise ConfigError(f"{flag_of(name)} needs --generate{hint}")
     checked(SamplingParams, sampling, "sampling parameter")
-    if not values["hidden_states"] and not values["teacher_top_k"]:
-        raise click.UsageError("--no-hidden-states leaves nothing to store: add --teacher-top-k.")
+    if not options.hidden_states and not options.teacher_top_k:
+        raise ConfigError("--no-hidden-states leaves nothing to store: add --teacher-top-k")
+    # A manifest keeps the order of these keys, which must not depend on the order of the flags.
+    ordered = {name: sampling[name] for name in (*_SAMPLING, "seed") if name in sampling}
     return Recipe(
-        sampling={"seed": 0} | sampling if values["generate"] else {},
-        **flags.given(values, ["context", "generate", "teacher_top_k", "hidden_states"]),
+        context=options.context,
+        generate=options.generate or 0,
+        sampling={"seed": 0} | ordered if options.generate else {},
+        teacher_top_k=options.teacher_top_k or 0,
+        hidden_states=options.hidden_states,
     )

@@ -1,47 +1,62 @@
-"""The commands as one group, and what they all need from the process."""
+"""Chooses the command, sets up the process for it, and turns its end into an exit status."""
 
+import argparse
 import io
 import os
 import signal
 import sys
 
-import click
-
+from tokenshard import __version__
 from tokenshard.api.errors import CaptureError, ConfigError, InvalidRequestError, TokenshardError
-from tokenshard.cli.capture import capture
-from tokenshard.cli.export import export
-from tokenshard.cli.generate import generate
-from tokenshard.cli.kld import kld
-from tokenshard.cli.run_batch import run_batch
-from tokenshard.cli.serve import serve
+from tokenshard.cli import capture, export, generate, kld, run_batch, serve
 from tokenshard.cli.terminal import printable, start_logging
 
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="tokenshard")
-def cli() -> None:
-    """A tensor-parallel LLM engine that returns the numbers behind each token."""
-
-
-cli.add_command(generate)
-cli.add_command(serve)
-cli.add_command(run_batch)
-cli.add_command(capture)
-cli.add_command(kld)
-cli.add_command(export)
+_SUMMARY = "A tensor-parallel LLM engine that returns the numbers behind each token."
+# Each module has a SUMMARY, a `parser()` and a `run(options)` that returns the exit status.
+COMMANDS = {
+    "generate": generate,
+    "serve": serve,
+    "run-batch": run_batch,
+    "capture": capture,
+    "kld": kld,
+    "export": export,
+}
 
 
-def run() -> None:
-    """Exit with 0 when done, 1 if a request or the engine failed, 2 for bad usage or settings."""
+def run(words: list[str]) -> int:
+    """0 when done, 1 if a request or the engine failed, 2 for bad usage or settings."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may lack a character.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     start_logging()
+    command = COMMANDS[_command_name(words[:1])]
     try:
-        cli(prog_name="tokenshard")
+        return command.run(command.parser().parse(words[1:]))
     except (TokenshardError, OSError) as error:
-        click.echo(f"error: {printable(str(error))}", err=True)
-        sys.exit(2 if isinstance(error, CaptureError | ConfigError | InvalidRequestError) else 1)
+        if isinstance(error, BrokenPipeError):
+            # The reader, such as `head`, has enough. The flush at exit must not fail as well.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        else:
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, CaptureError | ConfigError | InvalidRequestError) else 1
+
+
+def _command_name(words: list[str]) -> str:
+    commands = "".join(f"\n  {name:<12}{command.SUMMARY}" for name, command in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "tokenshard",
+        "%(prog)s COMMAND [OPTIONS]",
+        f"{_SUMMARY}\n\nCommands:{commands}",
+        "tokenshard COMMAND --help lists the options of a command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+    )
+    parser.add_argument("command", nargs="?", choices=COMMANDS, help=argparse.SUPPRESS)
+    options = parser.add_argument_group("Options")
+    options.add_argument("-h", "--help", action="help", help="Show this help.")
+    version = f"tokenshard, version {__version__}"
+    options.add_argument("--version", action="version", version=version, help="Show the version.")
+    return parser.parse_args(words).command or parser.exit(2, parser.format_help())

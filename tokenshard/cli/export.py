@@ -1,42 +1,56 @@
 """`tokenshard export`."""
 
+from argparse import Namespace
 from pathlib import Path
 
-import click
-
+from tokenshard.api.errors import ConfigError
 from tokenshard.cli.meter import meter
-from tokenshard.cli.output_paths import OutputFile
+from tokenshard.cli.parser import Parser
+from tokenshard.cli.values import output_file
+
+SUMMARY = "Write out the plain logits or the token ids of a capture."
 
 
-@click.command()
-@click.argument("folder", metavar="CAPTURE", type=click.Path(path_type=Path))
-@click.option(
-    "--logits",
-    type=OutputFile(".safetensors", ".npy"),
-    help="Write float32 [positions, vocabulary] to this .safetensors or .npy file.",
-)
-@click.option(
-    "--token-ids",
-    type=OutputFile(),
-    help="Write each window's ids to this JSON Lines file, for another engine to score.",
-)
-def export(folder: Path, logits: Path | None, token_ids: Path | None) -> None:
-    """Write out the plain logits or the token ids of a CAPTURE folder."""
-    paths = [path for path in (logits, token_ids) if path]
+def parser() -> Parser:
+    parser = Parser(
+        "export",
+        "CAPTURE [--logits FILE] [--token-ids FILE]",
+        f"{SUMMARY} CAPTURE is a folder that tokenshard capture wrote.",
+    )
+    parser.add(
+        "--logits",
+        type=output_file(".safetensors", ".npy"),
+        metavar="FILE",
+        help="Write float32 [positions, vocabulary] to this .safetensors or .npy file.",
+    )
+    parser.add(
+        "--token-ids",
+        type=output_file(),
+        metavar="FILE",
+        help="Write each window's ids to this JSON Lines file, for another engine to score.",
+    )
+    return parser
+
+
+def run(options: Namespace) -> int:
+    if len(options.positionals) != 1:
+        raise ConfigError(f"give one CAPTURE folder, not {len(options.positionals)}")
+    paths = [path for path in (options.logits, options.token_ids) if path]
     if not paths:
-        raise click.UsageError("Give --logits or --token-ids.")
+        raise ConfigError("give --logits or --token-ids")
     if len({path.resolve() for path in paths}) < len(paths):
-        raise click.UsageError("--logits and --token-ids name the same file.")
+        raise ConfigError("--logits and --token-ids name the same file")
     for path in paths:
         if path.exists():
-            raise click.UsageError(f"{str(path)!r} already exists.")
+            raise ConfigError(f"{str(path)!r} already exists")
 
     from tokenshard.capture.logits import export_logits, export_token_ids  # This imports torch.
     from tokenshard.capture.reader import Capture
 
-    capture = Capture(folder)
-    if logits:
+    capture = Capture(Path(options.positionals[0]))
+    if options.logits:
         with meter("Exporting") as progress:
-            export_logits(capture, logits, progress)
-    if token_ids:
-        export_token_ids(capture, token_ids)
+            export_logits(capture, options.logits, progress)
+    if options.token_ids:
+        export_token_ids(capture, options.token_ids)
+    return 0

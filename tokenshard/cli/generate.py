@@ -2,27 +2,29 @@
 
 import contextlib
 import logging
-import os
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from tokenshard.api.config import EngineConfig
-from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.errors import ConfigError, InvalidRequestError
+from tokenshard.api.fields import Heading
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
-from tokenshard.cli import flags
 from tokenshard.cli.batch import MAX_PENDING_BYTES, Result, run_batch
 from tokenshard.cli.fingerprints import Fingerprints
+from tokenshard.cli.flags import default_note, flags_of
 from tokenshard.cli.meter import meter
-from tokenshard.cli.reply_files import STANDARD, ReplyFile
+from tokenshard.cli.parser import flag_of
+from tokenshard.cli.reply_files import ReplyFile
 from tokenshard.cli.request_files import Entry, read_entries, read_lines
+from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import stderr
+from tokenshard.cli.values import STANDARD, at_least, input_file, or_standard, output_stream
 from tokenshard.cli.view import View
 from tokenshard.formats.replies import Failure
 from tokenshard.formats.requests import GenerateRequest
@@ -32,11 +34,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING = [
-    name
-    for name in SamplingParams.__struct_fields__
-    if name == "seed" or name not in (*EngineConfig.__struct_fields__, "output_kind")
-]
+SUMMARY = "Run prompts, or a file of requests, and report each token's numbers."
+
 _ARRAYS_ONLY = (
     "return_prompt_logits",
     "return_sample_logits",
@@ -45,56 +44,68 @@ _ARRAYS_ONLY = (
 )
 
 
-@click.command(
-    cls=flags.Command,
-    params=[
-        *flags.engine_parameters(skip=["seed"]),
-        *flags.flags_for(SamplingParams, set(SamplingParams.__struct_fields__) - set(_SAMPLING)),
-    ],
-)
-@click.option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt (repeatable).")
-@click.option(
-    "--input",
-    "source",
-    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-    help="JSON Lines of generate requests, or - for standard input. Sampling flags are defaults. "
-    "Without max_tokens, a line runs to the checkpoint's max_new_tokens or the context's end.",
-)
-@click.option(
-    "--output",
-    type=click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=Path),
-    help="Where replies go: JSON Lines, MessagePack for a .msgpack name, or - for standard output.",
-)
-@click.option("--resume", is_flag=True, help="Keep the replies in --output, and run the rest.")
-@click.option(
-    "--max-pending-bytes",
-    type=click.IntRange(min=1),
-    default=MAX_PENDING_BYTES,
-    show_default=True,
-    help="Start a line only while the unwritten results could not pass this size. "
-    "Raise it if lines with large outputs run too few at a time.",
-)
-def generate(
-    prompts: tuple[str, ...],
-    source: Path | None,
-    output: Path | None,
-    resume: bool,
-    max_pending_bytes: int,
-    **values: Any,
-) -> None:
-    """Run prompts, or a file of requests, on MODEL: a hub name or a folder."""
-    settings, defaults = flags.engine_settings(values), flags.given(values, _SAMPLING)
+def parser() -> SettingsParser:
+    parser = SettingsParser("generate", "MODEL (--prompt TEXT | --input FILE) [OPTIONS]", SUMMARY)
+    parser.add(
+        "--prompt",
+        dest="prompts",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="A prompt. Repeat the flag for several.",
+    )
+    parser.add(
+        "--input",
+        type=or_standard(input_file),
+        metavar="FILE",
+        help="JSON Lines of requests, or - for standard input. A line has prompt, token_ids or "
+        "messages, and its sampling_params win over the flags. If neither gives max_tokens, it "
+        "runs to the checkpoint's max_new_tokens or the end of the context.",
+    )
+    parser.add(
+        "--output",
+        type=or_standard(output_stream),
+        metavar="FILE",
+        help="Where replies go: JSON Lines, MessagePack for a .msgpack name, or - for standard "
+        "output. By default --prompt shows a table of tokens, and --input prints JSON Lines.",
+    )
+    parser.add(
+        "--resume", action="store_true", help="Keep the replies in --output, and run the rest."
+    )
+    parser.add(
+        "--max-pending-bytes",
+        heading=Heading.LIMITS,
+        type=at_least(1),
+        default=MAX_PENDING_BYTES,
+        metavar="N",
+        help="Start a line only while the unwritten results could not pass this size. Raise it if "
+        f"lines with large outputs run too few at a time. {default_note(MAX_PENDING_BYTES)}",
+    )
+    # Three names are in both structs. `--seed` is the request's, and these two are the engine's.
+    by_engine = "return_sampling_mask", "logprobs_mode"
+    parser.add_settings(
+        *flags_of(SamplingParams, without=["output_kind", *by_engine]),
+        *flags_of(EngineConfig, without=["seed", "enable_auto_tool_choice", "reasoning_parser"]),
+    )
+    return parser
+
+
+def run(options: Namespace) -> int:
+    settings, defaults = one_model(options), options.sampling
+    prompts, source, resume = options.prompts, options.input, options.resume
     checked(SamplingParams, defaults, "sampling parameter")
-    output = output or (STANDARD if source else None)
+    output = options.output or (STANDARD if source else None)
     _check_usage(prompts, source, output, resume, defaults)
     if output and output.resolve() == Path(str(settings.get("profile", ""))).resolve():
-        raise click.UsageError("--profile would overwrite --output.")
+        raise ConfigError("--profile would overwrite --output")
+    if "spaces_between_special_tokens" in defaults:
+        logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
     if (total := _count(prompts, source)) == 0:
         logger.warning("%s holds no requests", source)
 
     with contextlib.ExitStack() as stack:
         # An existing file is locked at once, so that a second run is refused before it loads the
-        # model. A new one is made only after that, so that a failed start leaves nothing behind.
+        # model. A new file is made only after that, so that a failed start leaves nothing behind.
         file = stack.enter_context(ReplyFile(output)) if output and output.exists() else None
         engine, fingerprints = _start(stack, settings, defaults, stores_replies=bool(output))
         entries = _entries(stack, prompts, source, defaults)
@@ -111,7 +122,7 @@ def generate(
         on_terminal = output in (None, STANDARD) and sys.stdout.isatty()
         progress = stack.enter_context(meter("Generating", summary, draw=not on_terminal))
         progress(done, total)
-        for entry, result in run_batch(engine, entries, defaults, max_pending_bytes):
+        for entry, result in run_batch(engine, entries, defaults, options.max_pending_bytes):
             failure = result if isinstance(result, Failure) else None
             if file and fingerprints:
                 failure = file.write(entry, result, fingerprints.of(entry))
@@ -122,7 +133,7 @@ def generate(
             done, failed = done + 1, failed + bool(failure)
             progress(done, total)
         logger.info(summary())
-    sys.exit(1 if failed else 0)
+    return 1 if failed else 0
 
 
 def _start(
@@ -136,8 +147,8 @@ def _start(
     from tokenshard.driver.engine import Engine
     from tokenshard.driver.startup.settings import prepare
 
-    # The weights are hashed while the workers load them. Unlike an executor's, this pool's thread
-    # is not waited for after Ctrl-C.
+    # The weights are hashed while the workers load them. A ThreadPoolExecutor would wait for the
+    # hash after Ctrl-C, and a ThreadPool does not.
     with stderr.status("Starting the workers"), ThreadPool(1) as pool:
         model = prepare(settings)
         hashing = pool.apply_async(identity.of_model, [model]) if stores_replies else None
@@ -148,29 +159,27 @@ def _start(
 
 
 def _check_usage(
-    prompts: tuple[str, ...],
+    prompts: list[str],
     source: Path | None,
     output: Path | None,
     resume: bool,
     defaults: dict[str, Any],
 ) -> None:
     if not prompts and not source:
-        raise click.UsageError("Give --prompt or --input.")
+        raise ConfigError("give --prompt or --input")
     for name in _ARRAYS_ONLY:
         if defaults.get(name) and not output:
-            raise click.UsageError(f"--{name.replace('_', '-')} gives an array: add --output.")
+            raise ConfigError(f"{flag_of(name)} gives an array: add --output")
     if output is None or output == STANDARD:
         if resume:
-            raise click.UsageError("--resume needs an --output file.")
-    elif not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise click.UsageError(f"Cannot write {output}: its folder is missing or read-only.")
+            raise ConfigError("--resume needs an --output file")
     elif source and source != STANDARD and output.exists() and output.samefile(source):
-        raise click.UsageError("--output would overwrite --input.")
+        raise ConfigError("--output would overwrite --input")
 
 
 def _entries(
     stack: contextlib.ExitStack,
-    prompts: tuple[str, ...],
+    prompts: list[str],
     source: Path | None,
     defaults: dict[str, Any],
 ) -> Iterator[Entry]:
@@ -184,7 +193,7 @@ def _entries(
         )
 
 
-def _count(prompts: tuple[str, ...], source: Path | None) -> int | None:
+def _count(prompts: list[str], source: Path | None) -> int | None:
     if source is None:
         return len(prompts)
     if source == STANDARD or not source.is_file():  # A pipe can be read only once.

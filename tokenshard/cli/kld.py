@@ -1,96 +1,111 @@
 """`tokenshard kld`."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import click
 import msgspec
 
 from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.api.fields import Heading
 from tokenshard.capture import files
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.report import FailedCandidate, Report
-from tokenshard.cli import flags, kld_view
+from tokenshard.cli import kld_view
+from tokenshard.cli.capture import scoring_flags
+from tokenshard.cli.flags import flags_of
 from tokenshard.cli.kld_comparison import Comparison
-from tokenshard.cli.output_paths import OutputFile
+from tokenshard.cli.parser import flag_of
+from tokenshard.cli.settings import SettingsParser
 from tokenshard.cli.terminal import printable
+from tokenshard.cli.values import STANDARD, at_least, input_path, or_standard, output_file
 
-STANDARD = Path("-")
+SUMMARY = "Measure the KL divergence from a capture to one or more models."
 
 
-@click.command(cls=flags.Command, params=flags.engine_parameters())
-@click.argument("more_models", nargs=-1, metavar="[MODEL]...")
-@click.option(
-    "--reference",
-    required=True,
-    type=click.Path(path_type=Path),
-    metavar="DIRECTORY",
-    help="What `tokenshard capture` wrote.",
-)
-@click.option(
-    "--logits",
-    type=click.Path(exists=True, path_type=Path),
-    help="In place of MODEL: another engine's logits, as .safetensors, .npy or a folder of them.",
-)
-@click.option(
-    "--min-context",
-    type=click.IntRange(min=1),
-    default=1,
-    show_default=True,
-    help="Score only the tokens that have at least this many before them in their window.",
-)
-@click.option(
-    "--worst",
-    type=click.IntRange(min=0),
-    default=5,
-    show_default=True,
-    help="How many of the worst positions to report.",
-)
-@click.option(
-    "--json",
-    "json_path",
-    type=OutputFile(allow_dash=True),
-    help="Write the report to this file, or with - to standard output in place of the table.",
-)
-@click.option(
-    "--plot",
-    type=OutputFile(".png", ".svg", ".pdf"),
-    help="Draw KL to a .png, .svg or .pdf file: in detail for one MODEL, against size for several.",
-)
-def kld(
-    more_models: tuple[str, ...],
-    reference: Path,
-    logits: Path | None,
-    min_context: int,
-    worst: int,
-    json_path: Path | None,
-    plot: Path | None,
-    **values: Any,
-) -> None:
-    """Measure the KL divergence from a captured reference to each MODEL, over the whole vocabulary.
+def parser() -> SettingsParser:
+    parser = SettingsParser(
+        "kld",
+        "(MODEL... | --logits PATH) --reference FOLDER [OPTIONS]",
+        f"{SUMMARY} It is taken over the whole vocabulary. Activations and the KV cache are never "
+        "quantised, so it is the error of the weights alone.",
+    )
+    parser.add(
+        "--reference",
+        required=True,
+        type=Path,
+        metavar="FOLDER",
+        help="The folder that tokenshard capture wrote.",
+    )
+    parser.add(
+        "--logits",
+        type=input_path,
+        metavar="PATH",
+        help="In place of MODEL: another engine's logits, as .safetensors, .npy or a folder of "
+        "them.",
+    )
+    parser.add(
+        "--min-context",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="Score only the tokens that have at least this many before them in their window. "
+        "[default: %(default)s]",
+    )
+    parser.add(
+        "--worst",
+        type=at_least(0),
+        default=5,
+        metavar="N",
+        help="How many of the worst positions to report. [default: %(default)s]",
+    )
+    parser.add(
+        "--json",
+        type=or_standard(output_file()),
+        metavar="FILE",
+        help="Write the report to this file, or with - to standard output in place of the table.",
+    )
+    parser.add(
+        "--plot",
+        type=output_file(".png", ".svg", ".pdf"),
+        metavar="FILE",
+        help="Draw KL to a .png, .svg or .pdf file: in detail for one MODEL, against size for "
+        "several.",
+    )
+    # Nothing is drafted here. These flags pass with a notice, so that the flags that made a capture
+    # can also measure against it.
+    drafts = flags_of(EngineConfig, only=[Heading.SPECULATION])
+    parser.add_settings(
+        *scoring_flags(),
+        *(dataclasses.replace(flag, heading=None) for flag in drafts),
+    )
+    return parser
 
-    Activations and the KV cache are never quantised, so this measures weight error only.
-    """
-    _check_usage(bool(more_models), logits, json_path, plot, values)
-    settings = {} if logits else flags.engine_settings(values)
-    capture = Capture(reference)
-    if min_context >= (longest := capture.manifest.longest):
-        message = f"The capture's longest window has {longest} tokens, so nothing is left to score."
-        raise click.BadParameter(message, param_hint="--min-context")
 
-    comparison = Comparison(capture, min_context, worst)
-    if more_models:
-        _several(comparison, [settings["model"], *more_models], settings, json_path, plot)
-        return
+def run(options: Namespace) -> int:
+    _check_usage(options)
+    settings, logits, json_path, plot = options.engine, options.logits, options.json, options.plot
+    capture = Capture(options.reference)
+    if options.min_context >= (longest := capture.manifest.longest):
+        raise ConfigError(
+            f"--min-context {options.min_context}: the capture's longest window has {longest} "
+            "tokens, so nothing is left to score"
+        )
+
+    comparison = Comparison(capture, options.min_context, options.worst)
+    if len(options.positionals) > 1:
+        return _several(comparison, options.positionals, settings, json_path, plot)
 
     from tokenshard.capture import scoring  # This imports torch.
 
     if logits:
-        report, tally = comparison.of_logits(logits, values["tokenizer"])
+        report, tally = comparison.of_logits(logits, settings.get("tokenizer"))
     else:
         report, tally = comparison.of_model(scoring.prepare(settings))
     if json_path != STANDARD:
@@ -100,6 +115,7 @@ def kld(
         from tokenshard.capture.plot import one_candidate, save
 
         save(one_candidate(_for_plot(report), tally), plot)
+    return 0
 
 
 def _several(
@@ -108,7 +124,7 @@ def _several(
     settings: dict[str, Any],
     json_path: Path | None,
     plot: Path | None,
-) -> None:
+) -> int:
     """What has been measured is kept, whether a later candidate fails or the run is cut short."""
     results: list[Report | FailedCandidate] = []
     reports: list[Report] = []
@@ -118,7 +134,7 @@ def _several(
             if isinstance(result, Report):
                 reports.append(result)
                 if json_path != STANDARD:
-                    with contextlib.suppress(OSError):  # The last write, below, reports it.
+                    with contextlib.suppress(OSError):  # The last write reports the error.
                         _write_json(results, json_path)
     finally:
         if reports and json_path != STANDARD:
@@ -132,13 +148,14 @@ def _several(
             printable(result.candidate) for result in results if isinstance(result, FailedCandidate)
         ]
         save(against_size([_for_plot(report) for report in reports], failed), plot)
-    sys.exit(0 if len(reports) == len(names) else 1)
+    return 0 if len(reports) == len(names) else 1
 
 
 def _write_json(value: object, path: Path | None) -> None:
     encoded = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
     if path == STANDARD:
-        click.echo(encoded, nl=False)
+        sys.stdout.buffer.write(encoded)
+        sys.stdout.flush()
     elif path:
         with files.replacing(path) as file:
             file.write(encoded)
@@ -149,24 +166,18 @@ def _for_plot(report: Report) -> Report:
     return msgspec.structs.replace(report, **names)
 
 
-def _check_usage(
-    several: bool,
-    logits: Path | None,
-    json_path: Path | None,
-    plot: Path | None,
-    values: dict[str, Any],
-) -> None:
-    if several:
-        for name in flags.given(values, ["served_model_name", "profile"]):
-            raise click.UsageError(f"--{name.replace('_', '-')} goes with one MODEL only.")
-    if logits:
-        for name in flags.given(
-            values, {"config", *EngineConfig.__struct_fields__} - {"tokenizer"}
-        ):
-            option = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
-            raise click.UsageError(f"{option} does not go with --logits, which runs no model.")
-    taken = [path.resolve() for path in (logits, json_path, plot) if path]
-    if len(set(taken)) < len(taken):
-        raise click.UsageError("--logits, --json and --plot must name different files.")
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise click.UsageError("--plot needs matplotlib: install tokenshard[plot].")
+def _check_usage(options: Namespace) -> None:
+    given = [*(["config"] if options.config else []), *options.engine]
+    for name in given:
+        if options.logits and name != "tokenizer":
+            option = "MODEL" if name == "model" else flag_of(name)
+            raise ConfigError(f"{option} does not go with --logits, which runs no model")
+        if len(options.positionals) > 1 and name in ("served_model_name", "profile"):
+            raise ConfigError(f"{flag_of(name)} goes with one MODEL only")
+    if not options.logits and "model" not in given:
+        raise ConfigError("MODEL is missing: give a hub name or a folder, or --logits")
+    paths = [path.resolve() for path in (options.logits, options.json, options.plot) if path]
+    if len(set(paths)) < len(paths):
+        raise ConfigError("--logits, --json and --plot must name different files")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: install tokenshard[plot]")

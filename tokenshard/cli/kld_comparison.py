@@ -34,10 +34,10 @@ class Comparison:
     def of_models(
         self, names: Sequence[str], settings: Mapping[str, Any]
     ) -> Iterator[Report | FailedCandidate]:
-        """In order, with one model loaded at a time."""
+        """Yields a result for each name, in order, with one model loaded at a time."""
         from tokenshard.capture import scoring
 
-        # All are checked before any runs, so that a mistyped name shows at once.
+        # All models are checked before any runs, so that a mistyped name shows at once.
         models: list[ServedModel | FailedCandidate] = []
         for name in names:
             try:

@@ -51,7 +51,7 @@ def show_one(report: Report) -> None:
 
 
 def show_several(reference: str, results: Sequence[Report | FailedCandidate]) -> None:
-    """A row for each, in the order given."""
+    """Shows a row for each result, in the order given."""
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"Reference  {_line(reference)}\n", soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

@@ -20,11 +20,11 @@ def meter(
 ) -> Iterator[Callable[[int, int | None], None]]:
     """Gives a function to call with how many items are done, and their total if it is known.
 
-    `summary` words the line for a log, and its caller logs the last one. By default the line
-    counts a capture's windows, and the last is logged here.
+    `summary` gives the text of a log line, and the caller then logs the final line itself. Without
+    `summary`, each line counts a capture's windows, and the final line is logged here.
     """
     bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),  # It may hold a model's name.
+        progress.TextColumn("{task.description}", markup=False),  # A model's name is not markup.
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),

@@ -15,13 +15,13 @@ from tokenshard.capture import files
 from tokenshard.cli.batch import Result
 from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.request_files import Entry
+from tokenshard.cli.values import STANDARD
 from tokenshard.formats import piecewise, replies, reply_json
 from tokenshard.formats.replies import Failure, GenerateReply
 from tokenshard.formats.requests import GenerateRequest
 
 logger = logging.getLogger(__name__)
 
-STANDARD = Path("-")
 _READ_BYTES = 2**20
 
 
@@ -35,7 +35,7 @@ class StoredReply(msgspec.Struct):
 
 
 class ReplyFile(contextlib.AbstractContextManager["ReplyFile"]):
-    """An output that no other run can write. It is unchanged until `start`."""
+    """An output file, locked against other runs. Its content is unchanged until `start`."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._framed = path, path.suffix.lower() == ".msgpack"
@@ -94,7 +94,7 @@ class ReplyFile(contextlib.AbstractContextManager["ReplyFile"]):
         return reply.error
 
     def _stored(self) -> Iterator[tuple[StoredReply, int]]:
-        """Each whole reply, and the offset where it ends. A torn last one is passed over."""
+        """Each whole reply, and the offset where it ends. A torn last reply is passed over."""
         decode = msgspec.msgpack.decode if self._framed else msgspec.json.decode
         with self._path.open("rb") as file:
             for number, payload in enumerate(_frames(file) if self._framed else _lines(file), 1):
@@ -149,13 +149,14 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
                     last = file.readline(_READ_BYTES)
             else:
                 line = last = line + file.readline()
-        # A line with no end is torn only if it begins as a reply does. No other is ours to cut.
+        # An unfinished line that does not begin as a reply does is yielded, so that the file is
+        # refused and not cut.
         if last.endswith(b"\n") or not is_ours:
             yield line
 
 
 def _frames(file: BinaryIO) -> Iterator[bytes]:
-    start = msgspec.msgpack.encode("format_version")  # It follows the byte that opens the map.
+    start = msgspec.msgpack.encode("format_version")  # This key follows the map's first byte.
     while len(header := file.read(piecewise.FRAME_LENGTH.size)) == piecewise.FRAME_LENGTH.size:
         (length,) = piecewise.FRAME_LENGTH.unpack(header)
         payload = file.read(length)

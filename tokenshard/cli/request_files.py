@@ -17,22 +17,22 @@ from tokenshard.utils import without_nulls
 class Entry:
     """A line of the input, or a --prompt."""
 
-    place: str  # Where it came from, such as "line 3".
+    place: str  # Where the entry came from, such as "line 3".
     request_id: str
     request: GenerateRequest | InvalidRequestError
-    text: str  # As the user wrote it.
+    text: str  # The line or prompt as the user wrote it.
 
 
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
     text = input_files.as_text(file)
-    # Bytes that do not decode must fail their own line only. Both handlers leave it invalid JSON.
+    # Bytes that do not decode must fail their own line only. Either handler makes it bad JSON.
     is_utf8 = text.encoding.startswith("utf-8")
     text.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
     return input_files.json_lines(text)
 
 
 def read_entries(file: BinaryIO) -> Iterator[Entry]:
-    # A sampling parameter is no extra column: it is refused with a pointer to `sampling_params`.
+    # A column that names a sampling parameter is kept, so that validation says where it belongs.
     columns = ExtraColumns({*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__})
     for number, line in read_lines(file):
         place, request_id = f"line {number}", f"line-{number}"

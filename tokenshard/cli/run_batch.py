@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import logging
 import sys
+from argparse import Namespace
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
-import click
-
-from tokenshard.cli import flags
+from tokenshard.api.config import EngineConfig
+from tokenshard.api.errors import ConfigError
+from tokenshard.cli.flags import flags_of
 from tokenshard.cli.meter import meter
-from tokenshard.cli.output_paths import OutputFile
 from tokenshard.cli.request_files import read_lines
+from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import stderr
+from tokenshard.cli.values import STANDARD, input_file, or_standard, output_file
 from tokenshard.server.config import ServerConfig
 
 if TYPE_CHECKING:
@@ -22,39 +24,39 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SERVER_SETTINGS = {"return_tokens_as_token_ids"}  # The others concern connections and the log.
+SUMMARY = "Run a file of requests in OpenAI's batch format."
 
 
-@click.command(
-    "run-batch",
-    cls=flags.Command,
-    params=[
-        *flags.engine_parameters(),
-        *flags.flags_for(ServerConfig, set(ServerConfig.__struct_fields__) - _SERVER_SETTINGS),
-    ],
-)
-@click.option(
-    "-i",
-    "--input-file",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="JSON Lines of custom_id, method, url and body.",
-)
-@click.option(
-    "-o",
-    "--output-file",
-    required=True,
-    type=OutputFile(allow_dash=True),
-    help="Gets an answer for each line, in order. - is standard output.",
-)
-def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
-    """Run a file in OpenAI's batch format on MODEL: a hub name or a folder."""
-    settings = flags.engine_settings(values)
-    if output_file.exists() and output_file.samefile(input_file):
-        raise click.UsageError("--output-file would overwrite --input-file.")
+def parser() -> SettingsParser:
+    parser = SettingsParser("run-batch", "MODEL -i FILE -o FILE [OPTIONS]", SUMMARY)
+    parser.add(
+        "-i",
+        "--input-file",
+        required=True,
+        type=input_file,
+        metavar="FILE",
+        help="JSON Lines of custom_id, method, url and body.",
+    )
+    parser.add(
+        "-o",
+        "--output-file",
+        required=True,
+        type=or_standard(output_file()),
+        metavar="FILE",
+        help="Where an answer for each line goes, in order, or - for standard output.",
+    )
+    server = flags_of(ServerConfig, only=["return_tokens_as_token_ids"])
+    parser.add_settings(*flags_of(EngineConfig), *server)
+    return parser
+
+
+def run(options: Namespace) -> int:
+    settings, source, target = one_model(options), options.input_file, options.output_file
+    if target.exists() and target.samefile(source):
+        raise ConfigError("--output-file would overwrite --input-file")
     total = None
-    if input_file.is_file():  # A pipe can be read only once.
-        with input_file.open("rb") as file:
+    if source.is_file():  # A pipe can be read only once.
+        with source.open("rb") as file:
             total = sum(1 for _ in read_lines(file))
 
     from tokenshard.driver.engine import Engine  # These import torch.
@@ -64,13 +66,16 @@ def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
         engine = Engine(settings)
     with (
         contextlib.closing(engine),
-        input_file.open("rb") as source,
-        click.open_file(str(output_file), "wb") as output,
+        source.open("rb") as file,
+        _opened(target) as output,
     ):
-        config = ServerConfig(**flags.given(values, _SERVER_SETTINGS))
-        answers = BatchRunner(engine, config).answers(read_lines(source))
+        answers = BatchRunner(engine, ServerConfig(**options.server)).answers(read_lines(file))
         failed = asyncio.run(_write(answers, output, total))
-    sys.exit(1 if failed else 0)
+    return 1 if failed else 0
+
+
+def _opened(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    return contextlib.nullcontext(sys.stdout.buffer) if path == STANDARD else path.open("wb")
 
 
 async def _write(answers: AsyncIterator["Answer"], output: IO[bytes], total: int | None) -> int:

@@ -5,14 +5,13 @@ import logging
 import os
 import resource
 import sys
+from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-import click
-
-from tokenshard.api.config import API_KEY_VARIABLES
+from tokenshard.api.config import API_KEY_VARIABLES, EngineConfig
 from tokenshard.api.errors import EngineError
-from tokenshard.api.validation import check_fields
-from tokenshard.cli import flags
+from tokenshard.cli.flags import flags_of
+from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import printable, stderr
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.throughput import ThroughputLog
@@ -23,15 +22,17 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+SUMMARY = "Serve a model over HTTP, on token-level and OpenAI routes."
 
-@click.command(
-    cls=flags.Command,
-    params=[*flags.engine_parameters(), *flags.flags_for(ServerConfig)],
-    epilog="The flags of `vllm serve` work too, or say what to use in their place.",
-)
-def serve(**values: Any) -> None:
-    """Serve MODEL over HTTP: a hub name or a folder."""
-    settings, config = flags.engine_settings(values), _server_config(values)
+
+def parser() -> SettingsParser:
+    parser = SettingsParser("serve", "MODEL [OPTIONS]", SUMMARY)
+    parser.add_settings(*flags_of(EngineConfig), *flags_of(ServerConfig))
+    return parser
+
+
+def run(options: Namespace) -> int:
+    settings, config = one_model(options), _server_config(options.server)
     _set_up_process()
 
     from tokenshard.server.server import Server
@@ -43,14 +44,12 @@ def serve(**values: Any) -> None:
         with stderr.status("Starting the workers"):
             engine = Engine(settings)
         with contextlib.closing(engine):
-            _run(server, engine, config)
+            _serve(server, engine, config)
+    return 0
 
 
-def _server_config(values: dict[str, Any]) -> ServerConfig:
-    given = check_fields(
-        ServerConfig, flags.given(values, ServerConfig.__struct_fields__), "setting"
-    )[0]
-    # click's `envvar` takes an empty variable for an unset one, which would leave the server open.
+def _server_config(given: dict[str, Any]) -> ServerConfig:
+    # An empty variable counts as a key, and is refused later. Skipping it would open the server.
     keys = [given.get("api_key"), *map(os.environ.get, API_KEY_VARIABLES)]
     given["api_key"] = next((key for key in keys if key is not None), None)
     return ServerConfig(**given)
@@ -64,7 +63,7 @@ def _set_up_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _run(server: "Server", engine: "Engine", config: ServerConfig) -> None:
+def _serve(server: "Server", engine: "Engine", config: ServerConfig) -> None:
     """Serve until a signal arrives. Raises EngineError if the engine fails for good."""
     try:
         server.serve(engine)

@@ -13,7 +13,7 @@ from rich.text import Text
 from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
 from tokenshard.cli.terminal import printable
 
-_SHOWN = 8  # The most alternatives, or ids of a mask, in a row. Files hold them all.
+_SHOWN = 8  # The most alternatives, or ids of a mask, in a row. --output has them all.
 _PIPE_WIDTH = 240
 
 

@@ -13,9 +13,9 @@ from typing import Any
 class Works:
     flags: str
     # Gives our settings for the flag's value, or raises ValueError with the reason for refusing it.
-    # Without it, we have a setting of the same name.
+    # A flag with no `convert` is the setting of the same name.
     convert: Callable[[Any], dict[str, Any]] | None = None
-    notice: str | None = None  # for a value that gives no setting
+    notice: str | None = None  # Logged if `convert` gives no setting.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Passes:
 
     flags: str
     notice: str
-    only: tuple[Any, ...] = ()  # If there are any, the row is for these values alone.
+    only: tuple[Any, ...] = ()  # If not empty, the row fits these values alone.
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,32 @@ def _structured_outputs(config: Any) -> dict[str, Any]:
             raise ValueError(f"{key!r} cannot be set for all requests; see structured_outputs")
     return {key: value for key, value in config.items() if key == "reasoning_parser"}
 
+
+SHORT_FORMS = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "decode_context_parallel_size": "-dcp",
+    "prefill_context_parallel_size": "-pcp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_rank": "-dpn",
+    "nnodes": "-n",
+    "data_parallel_start_rank": "-dpr",
+    "data_parallel_address": "-dpa",
+    "node_rank": "-r",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_backend": "-dpb",
+    "quantization": "-q",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_external_lb": "-dpe",
+    "enable_expert_parallel": "-ep",
+    "api_server_count": "-asc",
+    "optimization_level": "-O",
+    "compilation_config": "-cc",
+    "speculative_config": "-sc",
+    "attention_config": "-ac",
+    "diffusion_config": "-dc",
+}
 
 TABLE: list[Works | Passes | Refused] = [
     # The model and its files

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from tokenshard.api.validation import typo_of
 from tokenshard.compat.flag_table import TABLE, Passes, Refused, Works
 from tokenshard.server.config import ServerConfig
 
-_SETTINGS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
+SETTINGS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
 
 _ROWS: defaultdict[str, list[Works | Passes | Refused]] = defaultdict(list)
 TAKES_VALUE: dict[str, bool] = {}  # for each of vLLM's flags, spelled with underscores
@@ -32,32 +32,28 @@ def translate(
     options: Mapping[str, Any],
     taken: Collection[str],
     spell: Callable[[str], str] = str,
-    other_names: Collection[str] = (),
 ) -> Translation:
     """Of two options that give one setting, the later wins. A name with dots sets a key in a table.
 
     `taken` are the settings that the caller uses. Others pass with a notice, so that one file can
-    serve several commands. `spell` writes a name as the user would, and `other_names` only serve
-    as corrections for a typo.
+    serve several commands. `spell` writes a name as the user would.
     """
-    result, options = Translation(), _nested(options)
+    result, options = Translation(), nested(options)
     found: dict[str, Any] = {}
     if str(options.get("tokenizer_revision")) == str(options.get("revision")):
         options.pop("tokenizer_revision", None)
     for name, value in options.items():
         row = _row_for(name, value)
-        idle = f"{spell(name)} has no effect"
+        no_effect = f"{spell(name)} has no effect"
         match row:
             case None:
-                meant = typo_of(name, [*taken, *other_names, *TAKES_VALUE])
-                guess = f"; did you mean {spell(meant)}?" if meant else ""
-                result.problems.append(f"unknown option {spell(name)!r}{guess}")
-            case _ if value is None and name not in _SETTINGS:
+                result.problems.append(unknown_option(name, [*taken, *TAKES_VALUE], spell))
+            case _ if value is None and name not in SETTINGS:
                 pass
             case Passes():
-                result.notices.append(f"{idle}: {row.notice}")
+                result.notices.append(f"{no_effect}: {row.notice}")
             case Refused() if not value or value in row.unless:
-                result.notices.append(f"{idle} with this value")
+                result.notices.append(f"{no_effect} with this value")
             case Refused():
                 # JSON is not shown, since it may hold credentials.
                 shown = f" {reprlib.repr(value)}" if type(value) in (int, float, str) else ""
@@ -69,13 +65,18 @@ def translate(
                     result.problems.append(f"{spell(name)}: {error}")
                     continue
                 if row.notice and not settings:
-                    result.notices.append(f"{idle}: {row.notice}")
+                    result.notices.append(f"{no_effect}: {row.notice}")
                 elif all(setting.partition(".")[0] in taken for setting in settings):
                     found |= settings
                 else:
-                    result.notices.append(f"{idle} here")
-    result.settings = _nested(found)
+                    result.notices.append(f"{no_effect} here")
+    result.settings = nested(found)
     return result
+
+
+def unknown_option(name: str, known: Iterable[str], spell: Callable[[str], str]) -> str:
+    guess = f"; did you mean {spell(meant)}?" if (meant := typo_of(name, known)) else ""
+    return f"unknown option {spell(name)!r}{guess}"
 
 
 def _row_for(name: str, value: Any) -> Works | Passes | Refused | None:
@@ -83,12 +84,12 @@ def _row_for(name: str, value: Any) -> Works | Passes | Refused | None:
         if isinstance(row, Passes) and row.only:
             if value in row.only:
                 return row
-        elif isinstance(row, Works) or name not in _SETTINGS:
+        elif isinstance(row, Works) or name not in SETTINGS:
             return row
-    return Works(name) if name in _SETTINGS else None
+    return Works(name) if name in SETTINGS else None
 
 
-def _nested(options: Mapping[str, Any]) -> dict[str, Any]:
+def nested(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with {"a.b": 1} folded into {"a": {"b": 1}}."""
     nested = {name: value for name, value in options.items() if "." not in name}
     for name, value in options.items():
