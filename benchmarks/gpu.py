@@ -97,7 +97,7 @@ class Bench:
         joins = [Join(slot, [0], 1, 0, slot, 0 if slot else settings) for slot in range(count)]
         by_slot = SlotSettings(setup, device)
         by_slot.update([], joins)
-        segment = Segment(by_slot.rules[0], RowKind.SAMPLE, 0, 1)
+        segment = Segment(by_slot.requests[0], RowKind.SAMPLE, 0, 1)
         sampler = BatchSampler(kernels_for(device), by_slot, setup, device)
         logits = 5 * torch.randn(count, vocab, device=device)
 

@@ -51,7 +51,7 @@ def both_ways(setup, params, logits):
     tokens[:, 1] = UNDRAWABLE[0]
     slots = torch.arange(ROWS).flip(0)
     history = History(tokens, slots, 4 + slots, torch.full_like(slots, 4))
-    rows = Rows([Segment(settings.rules[0], RowKind.SAMPLE, 0, ROWS)], history, 16)
+    rows = Rows([Segment(settings.requests[0], RowKind.SAMPLE, 0, ROWS)], history, 16)
     sampler = BatchSampler(cpu, settings, setup, CPU)
     [fused] = sampler(logits.clone(), rows)
     assert isinstance(fused, Packed)

@@ -56,7 +56,7 @@ class Divergence:
     def __call__(self, tile: Tile) -> dict[str, Tensor]:
         width, states = self._head.hidden_size, []
         for segment in tile.segments:
-            if given := (segment.rules.params.extra_args or {}).get(_STATES):
+            if given := (segment.request.params.extra_args or {}).get(_STATES):
                 rows = np.frombuffer(given, np.float32).reshape(-1, width)
                 states.append(rows[segment.start : segment.start + segment.rows])
             else:  # The warm-up's rows bring no states, and report nothing.

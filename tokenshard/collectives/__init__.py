@@ -1,1 +1,1 @@
-"""Internal. How ranks move tensors. In exact numerics none is added, so no bit can change."""
+"""Internal. How ranks move tensors. Exact numerics never add across ranks, so no bit changes."""

@@ -22,7 +22,7 @@ from tokenshard.api.errors import WeightUpdateError
 from tokenshard.protocol.weight_transfer import WEIGHT_DTYPES, TransferContents, TransferInit
 from tokenshard.utils import environment
 
-_OFFER_KEY = "offer"  # empty once the sender is done, or has given up
+_OFFER_KEY = "offer"  # Its value is empty once the sender is done, or has given up.
 _POLL_SECONDS = 0.005
 _CONNECT_TIMEOUT = timedelta(seconds=10)  # the sender's store is up before anyone is told of it
 
@@ -118,7 +118,7 @@ def _standing_offer(store: dist.Store) -> Offer | None:
 
 
 def _meet(store: dist.Store, offer: Offer, rank: int, timeout: float) -> None:
-    """Wait for all the ranks. A backend would wait for one far longer, and NCCL for ever."""
+    """Wait for all the ranks. Gloo would wait far longer for a missing one, and NCCL for ever."""
     keys = [f"{offer.id}/present/{peer}" for peer in range(offer.world_size)]
     store.set(keys[rank], "")
     deadline = time.monotonic() + timeout
@@ -148,7 +148,7 @@ def _joined(
 
     try:
         yield broadcast
-        with as_update_error("the broadcast"):  # nobody hangs up on data that is still in transit
+        with as_update_error("the broadcast"):  # No rank may hang up while data is in transit.
             group.barrier().wait(limit)
     finally:
         group.abort()

@@ -56,7 +56,7 @@ def exchange_rows(
 def to_owners(
     group: Group, mine: Tensor, widths: Sequence[int], counts: Sequence[int] | None
 ) -> Tensor:
-    """Whole rows: those that this rank owns, as in `exchange_rows`, or with no counts, all."""
+    """Whole rows: this rank's own, as in `exchange_rows`, or all rows if `counts` is None."""
     if counts is None:
         return gather_columns(group, mine, widths)
     return exchange_rows(group, mine, widths, counts)

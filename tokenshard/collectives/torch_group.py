@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# torch 2.13 renamed it, and warns about the old name.
+# torch 2.13 renamed this function, and warns about the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
@@ -65,7 +65,8 @@ class TorchGroup:
     ) -> None:
         self.rank = rank
         self.size = size
-        self.collectives = 0  # entered so far: a rank that holds the others up has the fewest
+        # Counts the collectives entered. A rank that holds the others up has the lowest count.
+        self.collectives = 0
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -77,7 +77,7 @@ class DenoisingSampler:
 
     def _process(self, logits: Tensor, rows: Rows) -> Tensor:
         """The scores before temperature. The logits stay as they are if a row reports them."""
-        if not len(self._undrawable) and not any(s.rules.constrained for s in rows.segments):
+        if not len(self._undrawable) and not any(s.request.constrained for s in rows.segments):
             return logits
         needs_raw = any(segment.format.needs_raw for segment in rows.segments)
         processed = logits.clone() if needs_raw else logits

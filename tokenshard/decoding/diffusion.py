@@ -62,8 +62,9 @@ class DiffusionDecoder:
         self._tokens = tokens = SlotTokens(setup, context.kernels, context.device)
         # A slot runs causally until its cursor has passed all its settled tokens.
         self._settled_lengths = tokens.zeros(dtype=torch.int64) + 1
-        self._steps = tokens.zeros(dtype=torch.int64)  # that the open canvas has had
-        # The next three come from the open canvas's last step, and mean nothing before its first.
+        self._steps = tokens.zeros(dtype=torch.int64)  # denoising steps of the open canvas
+        # `_best`, `_repeats` and `_beliefs` come from the open canvas's last step, and mean nothing
+        # before its first.
         self._best = tokens.zeros(length, dtype=torch.int32)
         self._repeats = tokens.zeros(dtype=torch.int64)  # steps in a row that changed no best token
         self._beliefs = self._best.new_empty(
@@ -71,7 +72,7 @@ class DiffusionDecoder:
         )
 
     def inputs(self, plan: StepPlan) -> tuple[Tensor, Batch, Tensor]:
-        """The third is each row's soft embedding from the last step, or zeros if it has none."""
+        """Tokens, batch, and each row's soft embedding from the last step, or zeros if none."""
         if plan.joins:
             joined, lengths = self._tokens.join(plan.joins), [len(j.tokens) for j in plan.joins]
             self._settled_lengths[joined] = upload(lengths, np.int64, self._device)

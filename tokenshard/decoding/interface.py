@@ -35,10 +35,10 @@ class Drafter(Protocol):
 
 
 class Decoder(Protocol):
-    """It holds the sequences' tokens on the device, and never reads them on the host."""
+    """A decoder holds the sequences' tokens on the device, and never reads them on the host."""
 
     feedback_words: int
-    """What it needs of each sampled row besides the record. Its sampler supplies them."""
+    """The int32 words that the decoder needs from its sampler for each row, beside the record."""
 
     def inputs(self, plan: StepPlan) -> tuple[Tensor, Batch, *tuple[Tensor, ...]]:
         """The token ids [rows], the batch, and whatever else the model's forward pass takes."""

@@ -1,7 +1,7 @@
 """Drafters that run a model of their own, on all ranks, and draft its most likely tokens.
 
-They keep state like any model, in pools that reach past the last token by the number of drafts.
-What they computed for rejected drafts is overwritten before it is read.
+These drafters keep state like any model, in pools that reach past the last token by the number of
+drafts. What they computed for rejected drafts is overwritten before it is read.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class DraftModel(_ModelDrafter):
     """A smaller model with the same vocabulary."""
 
     def observe(self, step: Committed, hidden: Tensor) -> None:
-        # In a step that only decodes, `propose` runs the one or two tokens that are new to it.
+        # In a step that only decodes, `propose` runs the tokens that the draft model has not seen.
         if not step.only_decodes:
             self._forward(step.history.tokens[step.batch.slots, step.batch.positions], step.batch)
 

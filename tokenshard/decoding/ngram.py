@@ -18,13 +18,13 @@ class NgramDrafter:
     shortest: int = 1
 
     def observe(self, step: Committed, hidden: Tensor) -> None:
-        """It keeps no state."""
+        """This drafter keeps no state."""
 
     def propose(self, step: Committed) -> tuple[Tensor, Tensor]:
         return self.look_up(step.history, step.batch.max_length)
 
     def look_up(self, history: History, max_length: int) -> tuple[Tensor, Tensor]:
-        """No history is longer than `max_length`."""
+        """Drafts and their counts, as `propose` gives them. No history exceeds `max_length`."""
         tokens = history.tokens[history.slots, :max_length]  # [rows, max_length]
         last = history.lengths[:, None] - 1
         places = torch.arange(max_length, device=tokens.device)

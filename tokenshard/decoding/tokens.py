@@ -22,7 +22,8 @@ from tokenshard.utils import LastResult
 class SlotTokens:
     def __init__(self, setup: WorkerSetup, kernels: Kernels, device: torch.device) -> None:
         self._kernels, self._device = kernels, device
-        self._slots = setup.config.max_num_seqs + 1  # The last belongs to the rows that pad a step.
+        # The last slot belongs to the rows that pad a step.
+        self._slots = setup.config.max_num_seqs + 1
         self.table = TokenTable(
             tokens=self.zeros(setup.max_reserved_len + setup.decode_rows, dtype=torch.int32),
             cursors=self.zeros(dtype=torch.int64),

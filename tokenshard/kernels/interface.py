@@ -70,9 +70,10 @@ class Batch:
     row_starts: Tensor  # int64 [sequences + 1]: each sequence's first row, then the row count
     max_rows: int  # the most rows that one sequence has
     max_length: int  # greater than every position
-    # The ascending rows whose final hidden states are read. If it is empty, they all are.
+    # The rows whose final hidden states are read, ascending. An empty list means all rows.
     read_rows: list[int] = field(default_factory=list)
-    # What a backend works out once for all layers. So a batch serves one set of positions only.
+    # A backend caches here what it works out once for all layers. So a batch serves only one set of
+    # positions.
     shared: dict[Any, Any] = field(default_factory=dict, init=False)
 
 
@@ -165,7 +166,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """
 
     def capturer(self, device: torch.device) -> Capture | None:
-        """A way to add recordings one by one, if there is any. They share their memory."""
+        """A way to add recordings one by one, if the backend has one. They share their memory."""
 
     def reads_blocks(self, width: int) -> bool:
         """Whether a `Linear` and the norms also take `x` as [blocks, rows, width].

@@ -97,7 +97,7 @@ class QuantisedWeight:
         return self.encoding, self.columns, self.group, self.divides, *dtypes
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """With each tensor changed alike, as by moving it or taking some of its rows."""
+        """This matrix with each of its tensors changed alike, as by moving it or taking rows."""
         changed = {name: change(tensor) for name, tensor in self.tensors.items()}
         return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
 

@@ -21,7 +21,7 @@ class ConvState:
 
 @dataclass(frozen=True, slots=True)
 class DeltaState:
-    """A matrix takes in a position only once that is past rolling back. Later ones stay pending."""
+    """A matrix takes in a position once it cannot be rolled back. Later positions stay pending."""
 
     matrices: Tensor  # float32 [entries, heads, key_dim, value_dim]
     lengths: Tensor  # int32 [entries, heads]: the positions that each matrix has taken in

@@ -1,4 +1,4 @@
-"""Internal. The layers that families are built from, and all that knows how they are split.
+"""Internal. The layers that families are built from. Only they know how ranks split a model.
 
 In exact numerics every projection is split by output columns, and ranks join their parts by
 all-gather. Nothing is added across the wire, so each value is computed whole on one rank, with the

@@ -23,7 +23,7 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     scale: float  # multiplies the scores
-    rope: Rope | None  # It may cover only the first dimensions of a head.
+    rope: Rope | None  # None if no dimension rotates; it may also cover only the first ones
     qkv_bias: bool = False
     output_bias: bool = False
     has_output_gate: bool = False  # `q_proj` gives each head a query and then a sigmoid gate.
@@ -92,7 +92,7 @@ def head_norm(context: Context, name: str, head_dim: int, eps: float, shift: int
 
 
 def own_heads(context: Context, heads: int, shared: int, dim: int) -> tuple[Heads, slice, slice]:
-    """This rank's heads, with their range among all `heads` and among those that they share.
+    """This rank's heads, their range among all `heads`, and the range of `shared` heads they read.
 
     A shared head, such as a KV head, is computed on each rank that has one of its readers.
     """

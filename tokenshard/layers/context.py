@@ -20,7 +20,7 @@ P = TypeVar("P", bound=Parameter)
 
 @dataclass(frozen=True)
 class Context:
-    """Families only pass this on. Layers are built empty, and enlist their parameters here."""
+    """Families only pass a context on. Layers are built empty, and add their parameters to it."""
 
     kernels: Kernels
     group: Group
@@ -34,7 +34,7 @@ class Context:
     canvases: Canvases | None = None  # of a diffusion model
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
-    rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # those made so far
+    rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # a cache for `rotary_table`
 
     def add(self, parameter: P) -> P:
         self.parameters.append(parameter)
@@ -58,7 +58,7 @@ class Context:
         return span(self.widths(total, unit), self.group.rank)
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """From this rank's columns to all of them."""
+        """From this rank's columns [rows, widths[rank]] to all columns [rows, sum(widths)]."""
         if self.group.size == 1:
             return x
         group = self.group

@@ -38,7 +38,7 @@ class ScaledSum(_Mix):
 
 
 class SelfConditioning:
-    """Adds what the last step believed to a canvas's embeddings. Causal rows keep theirs."""
+    """Adds the last step's beliefs to a canvas's embeddings. Causal rows are left unchanged."""
 
     def __init__(self, context: Context, name: str, hidden: int, width: int, eps: float) -> None:
         self._before = RMSNorm(context, f"{name}.pre_norm", hidden, eps)
@@ -86,7 +86,7 @@ class DiffusionTransformer(Transformer):
 
 
 class _Transposed:
-    """`x @ weight`, where a `Linear` is `x @ weight.T`. Its `Matrix` gives it only floats."""
+    """`x @ weight`, where a `Linear` is `x @ weight.T`. The weight is never quantised."""
 
     def __init__(self, kernels: Kernels, weight: Tensor) -> None:
         self._kernels = kernels

@@ -22,7 +22,7 @@ class Embedding:
         return self._context.all_gather_blocks(self._own_columns(tokens), self._widths)
 
     def joined(self, tokens: Tensor) -> Tensor:
-        """[rows, hidden], for any kernel."""
+        """The embeddings as [rows, hidden], which every kernel accepts."""
         return self._context.all_gather(self._own_columns(tokens), self._widths)
 
     def _own_columns(self, tokens: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class LMHead:
         self._matrix = projection(context, hidden, [mine], output_dtype=torch.float32)
 
     def __call__(self, hidden: Tensor, owned: list[int] | None) -> Tensor:
-        """The whole rows of logits that this rank owns, given each rank's count, or else all."""
+        """Whole rows of logits: this rank's, if `owned` has each rank's row count, or else all."""
         logits = self._matrix(hidden)
         if self._soft_cap:
             logits = self._kernels.soft_cap(logits, self._soft_cap)

@@ -67,7 +67,8 @@ class GatedDeltaNet:
         self._pool = pool = context.pools[state]
         assert isinstance(pool.spec, PerSequence)
         self._rollback, heads = pool.spec.rollback, self._heads.queries
-        # The matrices stay float32 in any model, since rounding them would depend on the chunking.
+        # The matrices stay float32 in any model. Rounding them between steps would make the result
+        # depend on the chunking.
         self._index = pool.add_layer(
             Field((max(1, taps - 1 + self._rollback), self._filter.shape[1]), context.dtype),
             Field((heads, key_dim, value_dim), torch.float32),

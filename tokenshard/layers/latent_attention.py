@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tokenshard.api.config import Positive
 from tokenshard.collectives.columns import gather_columns, scatter_columns
-from tokenshard.collectives.subgroup import Subgroup
+from tokenshard.collectives.group import Subgroup
 from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
 from tokenshard.layers.attention import head_columns
@@ -26,11 +26,11 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection, replicated_logits
 from tokenshard.layers.rotary import Rope
 from tokenshard.layers.state import Field
-from tokenshard.weights.head_matrices import HeadMatrices
-from tokenshard.weights.parameters import Matrix, TensorSlice
+from tokenshard.weights.parameters import HeadMatrices, Matrix, TensorSlice
 
 LATENT_STATE, INDEX_STATE = "latent_attention", "indexer"
-_EPS = 1e-6  # transformers gives the norms inside attention this, whatever the config says
+# transformers gives this epsilon to the norms inside attention, whatever the config says.
+_EPS = 1e-6
 
 
 class LatentShape(msgspec.Struct, frozen=True, kw_only=True):

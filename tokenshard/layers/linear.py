@@ -105,7 +105,7 @@ class RowParallelLinear:
 
 
 class SplitInputLinear:
-    """A projection of several whole inputs side by side, as one whole term for each."""
+    """A projection of several inputs side by side. It returns each input's term of the sum."""
 
     def __init__(self, context: Context, name: str, inputs: Sequence[int], outputs: int) -> None:
         self._context, self._widths = context, context.widths(outputs)

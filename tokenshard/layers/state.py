@@ -72,8 +72,8 @@ class StatePool:
             for field in self.fields:
                 field.index_copy_(1, targets, field.index_select(1, sources))
             return
-        # Recurrent states are too large to gather. They go in order, too, because a snapshot may
-        # be read by one sequence and then give its entry to the next.
+        # Recurrent states are too large to gather, so they are copied one by one. The order
+        # matters: one sequence may read a snapshot whose entry the next copy overwrites.
         for source, target in pairs:
             for field in self.fields if source != target else ():
                 field[:, target].copy_(field[:, source])

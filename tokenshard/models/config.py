@@ -52,7 +52,7 @@ _NEUTRAL_ROPE_VALUES: dict[str, Any] = {
     "llama_4_scaling_beta": 0,
     "partial_rotary_factor": 1,
 }
-COMMON_KEYS = {  # the start of every `Family.config_keys`
+COMMON_KEYS = {  # Every `Family.config_keys` starts from these.
     "query_heads": "num_attention_heads",
     "kv_heads": "num_key_value_heads",
     "norm_eps": "rms_norm_eps",
@@ -131,7 +131,7 @@ def extended(spec: ModelSpec, details: msgspec.Struct, routing: Routing | None) 
 
 
 def rope_type(config: Any) -> str:
-    """Dynamic scaling begins past `max_position_embeddings`, where no sequence goes."""
+    """The kind of scaling. Dynamic scaling counts as none: it begins past the longest sequence."""
     kind = config.rope_parameters.get("rope_type")
     if kind is None:
         raise ValueError("rope_parameters that differ between layers are not supported")

@@ -37,7 +37,8 @@ from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged
 
-# Published configs state these, and transformers ignores them. No other value has maths here.
+# Published configs state these keys, and transformers ignores them. Only these values are
+# implemented.
 _FIXED = {
     "rope_interleave": True,
     "indexer_rope_interleave": True,
@@ -177,6 +178,7 @@ def parse_variant(
         norm_eps=float(config.rms_norm_eps),
         tied_embeddings=config.tie_word_embeddings,
     )
+    states = (LATENT_STATE, INDEX_STATE) if indexer else (LATENT_STATE,)
     draft_layers = range(layers, layers + (getattr(config, "num_nextn_predict_layers", 0) or 0))
     return ModelSpec(
         family=config.model_type,
@@ -186,7 +188,7 @@ def parse_variant(
         dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=details.attention.heads,
         head_weight=EMBEDDING if details.tied_embeddings else HEAD,
-        states={name: Paged() for name in (LATENT_STATE, INDEX_STATE)[: 2 if indexer else 1]},
+        states={name: Paged() for name in states},
         details=configs.checked(details),
         routing=configs.routing(config, config.n_routed_experts) if expert_layers else None,
         mtp_prefixes=tuple(f"model.layers.{index}." for index in draft_layers),
@@ -195,11 +197,9 @@ def parse_variant(
 
 
 def _latent_shape(config: Any) -> LatentShape:
-    scale, rope = (
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-        config.rope_parameters,
-    )
-    # YaRN scales only the rotary part of a score, so these models scale the whole of it here.
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    rope = config.rope_parameters
+    # YaRN's table scales only the rotary part of a score. These models scale the whole score.
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
         scale *= (0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]) + 1) ** 2
     return LatentShape(
@@ -217,8 +217,9 @@ def _latent_shape(config: Any) -> LatentShape:
 def _scoring(config: Any) -> SigmoidScoring:
     experts, groups, kept = config.n_routed_experts, config.n_group or 1, config.topk_group or 1
     size, rest = divmod(experts, groups)
-    # A group ranks by its two best experts.
-    if rest or size < 2 or kept > groups or kept * size < (config.num_experts_per_tok or 0):
+    are_valid_groups = not rest and size >= 2  # A group ranks by its two best experts.
+    keeps_enough = kept <= groups and kept * size >= (config.num_experts_per_tok or 0)
+    if not (are_valid_groups and keeps_enough):
         raise ValueError(
             f"num_experts_per_tok={config.num_experts_per_tok} of {experts} experts cannot be "
             f"chosen with n_group={groups} and topk_group={kept}"

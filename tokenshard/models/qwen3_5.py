@@ -48,7 +48,7 @@ class Qwen35Details(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     interpolated_rope: Rope | None
     attention_bias: bool
     delta: DeltaShape
-    mlp_width: Positive  # or that of each expert
+    mlp_width: Positive  # of the dense MLP, or of each routed expert
     shared_expert_width: int
     norm_eps: float
     tied_embeddings: bool

@@ -1,6 +1,6 @@
 """The edits that come before temperature, in place on float32 [rows, vocab] scores.
 
-Each works on (row, id) pairs for many rows at once, and costs nothing when no row uses it.
+Each edit works on (row, id) pairs for many rows at once, and costs nothing if no row uses it.
 """
 
 import functools
@@ -38,13 +38,13 @@ def follow_grammars(scores: Tensor, masks: GrammarMasks | None) -> None:
 
 
 def allow(scores: Tensor, rows: Rows) -> None:
-    for entries in rows.entries(lambda rules: rules.allowed_ids):
+    for entries in rows.entries(lambda request: request.allowed_ids):
         _keep_only(scores, entries)
 
 
 def bias(scores: Tensor, rows: Rows) -> None:
-    ids = rows.entries(lambda rules: rules.bias_ids)
-    biases = rows.entries(lambda rules: rules.bias_values)
+    ids = rows.entries(lambda request: request.bias_ids)
+    biases = rows.entries(lambda request: request.bias_values)
     for (_, row, tokens), (_, _, values) in zip(ids, biases, strict=True):
         scores[row, tokens] += values
 
@@ -54,7 +54,7 @@ def hold_back_stops(
 ) -> None:
     """Ban the tokens that would end a sequence before `min_tokens`, unless its grammar is over."""
     history = rows.history
-    for _, row, ids in rows.entries(lambda rules: rules.end_ids):
+    for _, row, ids in rows.entries(lambda request: request.end_ids):
         too_soon = history.lengths - history.prompt_lengths < settings.min_tokens(history.slots)
         if masks is not None:
             too_soon &= ~masks.complete
@@ -62,14 +62,14 @@ def hold_back_stops(
 
 
 def penalise(scores: Tensor, rows: Rows, settings: SlotSettings, kernels: Kernels) -> None:
-    if any(segment.rules.penalised for segment in rows.segments):
+    if any(segment.request.penalised for segment in rows.segments):
         kernels.penalise(scores, rows.history, settings.penalties(rows.history.slots))
 
 
 def ban_bad_words(scores: Tensor, rows: Rows) -> None:
     """Ban a word's last token wherever the output ends with the rest of it."""
     history = rows.history
-    for _, row, table in rows.entries(lambda rules: rules.bad_words):
+    for _, row, table in rows.entries(lambda request: request.bad_words):
         back, ids = table.unbind(1)
         positions = history.lengths[row] - back.clamp(min=1)
         recent = history.tokens[history.slots[row], positions.clamp(min=0)]
@@ -81,13 +81,13 @@ def ban_bad_words(scores: Tensor, rows: Rows) -> None:
 
 
 def within_trace_masks(scores: Tensor, rows: Rows) -> Tensor:
-    """A copy in which rows with a recorded mask keep only that; `scores` itself if none has one."""
-    if not any(segment.rules.params.trace_sampling_mask for segment in rows.segments):
+    """A copy in which each row with a recorded mask keeps only its ids, or else `scores`."""
+    if not any(segment.request.params.trace_sampling_mask for segment in rows.segments):
         return scores
     masks = {
         row: recorded[segment.start + place]
         for row, (segment, place) in enumerate(rows.each())
-        if (recorded := segment.rules.params.trace_sampling_mask)
+        if (recorded := segment.request.params.trace_sampling_mask)
     }
     row = np.repeat(list(masks), [len(mask) for mask in masks.values()])
     ids = np.concatenate(list(masks.values()))
@@ -114,6 +114,6 @@ def _keep_only(scores: Tensor, entries: Entries) -> None:
 
 
 def _ban(scores: Tensor, row: Tensor, ids: Tensor, banned: Tensor) -> None:
-    # A minimum, because the same id may be listed both as banned and as not.
+    # Taking the minimum lets a ban win where the same id is listed both as banned and as not.
     ceiling = torch.where(banned, -math.inf, math.inf).to(scores.dtype)
     scores.view(-1).scatter_reduce_(0, row * scores.shape[1] + ids, ceiling, "amin")

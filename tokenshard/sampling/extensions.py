@@ -58,26 +58,26 @@ class Extensions:
         self.picks_token = bool(getattr(self.sampler, "picks_token", False))
 
     def apply(self, scores: Tensor, rows: Rows, seeds: Tensor) -> dict[int, str]:
-        """Run them in place on the rows that use them, and return what went wrong, by row.
+        """Run the extensions in place on the rows that use them. Returns their errors, by row.
 
         This reads the rows' lengths, so on a GPU it waits for the forward pass.
         """
         faults = {}
         slots, lengths = rows.history.slots.tolist(), rows.history.lengths.tolist()
         for row, ((segment, _), seed) in enumerate(zip(rows.each(), seeds.tolist(), strict=True)):
-            if segment.rules.extended:
+            if segment.request.extended:
                 history = rows.history.tokens[slots[row], : lengths[row]]
-                if fault := self._apply(scores[row], segment.rules, seed, history):
+                if fault := self._apply(scores[row], segment.request, seed, history):
                     faults[row] = fault
         return faults
 
     def _apply(
-        self, scores: Tensor, rules: RequestSampling, seed: int, history: Tensor
+        self, scores: Tensor, request: RequestSampling, seed: int, history: Tensor
     ) -> str | None:
-        chain = [self.processors[index] for index in rules.settings.processors]
-        chain += [self.sampler] if rules.settings.custom_sampler else []
-        position = len(history) - rules.settings.prompt_length
-        params = msgspec.structs.replace(rules.params, seed=seed)
+        chain = [self.processors[index] for index in request.settings.processors]
+        chain += [self.sampler] if request.settings.custom_sampler else []
+        position = len(history) - request.settings.prompt_length
+        params = msgspec.structs.replace(request.params, seed=seed)
         for extension in chain:
             try:
                 result = extension(scores.clone(), params, history.long(), position)

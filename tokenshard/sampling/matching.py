@@ -43,11 +43,11 @@ class Matcher:
         self._end: int | None = None  # the length before the first EOS
 
     def copy(self) -> "Matcher":
-        """Of a matcher that has consumed nothing."""
+        """A copy of this matcher, which must not have consumed anything."""
         return Matcher(self._matcher.deep_copy(), self._eos_ids)
 
     def accepts(self, tokens: list[int]) -> bool:
-        """Whether these may follow. Unlike `consume`, this is safe with tokens that may not."""
+        """Whether these tokens may follow. Unlike `consume`, this is safe if they may not."""
         text = list(itertools.takewhile(lambda token: token not in self._eos_ids, tokens))
         if not all(token in self._eos_ids for token in tokens[len(text) :]):
             return False

@@ -15,20 +15,20 @@ from tokenshard.protocol.plan import RowKind
 from tokenshard.protocol.records import RowFormat
 from tokenshard.sampling.settings import RequestSampling
 
-_BATCH_ENTRIES = 2**16  # of rows' tables that are laid end to end at once
+_BATCH_ENTRIES = 2**16  # About this many entries of the rows' tables are laid end to end at once.
 
 
 class Segment(NamedTuple):
     """Adjacent rows of one sequence."""
 
-    rules: RequestSampling
+    request: RequestSampling
     kind: RowKind
-    start: int  # of prompt and trace rows: how many the sequence has had before these
+    start: int  # for prompt and trace rows, how many of that kind the sequence had before these
     rows: int
 
     @property
     def format(self) -> RowFormat:
-        return self.rules.format(self.kind)
+        return self.request.format(self.kind)
 
 
 class Entries(NamedTuple):
@@ -79,7 +79,7 @@ class Rows:
         batch: dict[int, Tensor] = {}
         size = 0
         for row, (segment, _) in enumerate(self.each()):
-            if (values := table(segment.rules)) is not None:
+            if (values := table(segment.request)) is not None:
                 batch[row], size = values, size + len(values)
                 if size >= _BATCH_ENTRIES:
                     yield self._end_to_end(batch, size)

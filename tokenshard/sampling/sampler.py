@@ -22,7 +22,7 @@ from tokenshard.sampling.settings import SlotSettings
 
 Restore = Callable[[], object]
 
-_SPARSE = 8  # saving a score and putting it back costs about as much as copying this many
+_SPARSE = 8  # Saving a score and putting it back costs about as much as copying this many.
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class BatchSampler:
         the call then undoes the edits.
         """
         edited = any(
-            segment.rules.penalised or segment.rules.constrained for segment in rows.segments
+            segment.request.penalised or segment.request.constrained for segment in rows.segments
         )
         if not edited and not len(self._undrawable):
             return logits, {}, _nothing
@@ -143,7 +143,7 @@ class BatchSampler:
         constraints.hold_back_stops(processed, rows, self._settings, masks)
         constraints.penalise(processed, rows, self._settings, self._kernels)
         constraints.ban_bad_words(processed, rows)
-        if not any(segment.rules.extended for segment in rows.segments):
+        if not any(segment.request.extended for segment in rows.segments):
             return processed, {}, restore
         faults = self._extensions.apply(processed, rows, self._settings.seeds[rows.history.slots])
         constraints.follow_grammars(processed, masks)  # An extension may have lifted a ban.
@@ -153,10 +153,13 @@ class BatchSampler:
         """Scores that may be edited. A copy costs more than the rest of sampling, so avoid one."""
         if not any(segment.format.needs_raw for segment in rows.segments):
             return logits.contiguous(), _nothing
-        if rows.max_length > logits.shape[1] // _SPARSE or any(
-            segment.rules.constrained or segment.format.source is not Source.RAW
+        # Penalties alone edit only the history's tokens, which can be saved and put back.
+        has_short_histories = rows.max_length <= logits.shape[1] // _SPARSE
+        can_restore = has_short_histories and all(
+            segment.format.source is Source.RAW and not segment.request.constrained
             for segment in rows.segments
-        ):
+        )
+        if not can_restore:
             return logits.clone(), _nothing
         history = rows.history.tokens[rows.history.slots, : rows.max_length]
         touched = torch.cat([history, self._undrawable.expand(len(history), -1)], dim=1)
@@ -165,10 +168,10 @@ class BatchSampler:
 
 
 def _can_fuse(fused: FusedSampler, rows: Rows) -> bool:
-    kinds = {(segment.rules, segment.kind) for segment in rows.segments}
+    kinds = {(segment.request, segment.kind) for segment in rows.segments}
     return all(
-        kind is RowKind.SAMPLE and not rules.constrained and fused.serves(rules.format(kind))
-        for rules, kind in kinds
+        kind is RowKind.SAMPLE and not request.constrained and fused.serves(request.format(kind))
+        for request, kind in kinds
     )
 
 
@@ -190,7 +193,7 @@ def _outcome(draw: Draw, rows: Rows, faults: dict[int, str]) -> tuple[Tensor, Te
         tokens = torch.where(traced, rows.next_tokens(), tokens)
         word = draw.kept.gather(1, (tokens // BITMAP_WORD).long()[:, None])[:, 0]
         outside = (word >> tokens % BITMAP_WORD) & 1 == 0
-        masked = rows.flags(lambda s: s.format.mask_bound or s.rules.params.trace_sampling_mask)
+        masked = rows.flags(lambda s: s.format.mask_bound or s.request.params.trace_sampling_mask)
         status.masked_fill_(outside & masked & (status == 0), Status.OUTSIDE_MASK.value)
     if faults:
         failed = upload(list(faults), np.int64, rows.device)

@@ -27,7 +27,7 @@ def report(
     """The score outputs of rows that share a format, and the status of the scores behind them."""
     ids, k = tokens[:, None], row_format.listed or 0
     if row_format.listed_by_id:
-        listed = torch.cat([e.values for e in rows.entries(lambda rules: rules.listed_ids)])
+        listed = torch.cat([e.values for e in rows.entries(lambda request: request.listed_ids)])
         ids, k = torch.cat([ids, listed.view(len(ids), -1)], dim=1), 0
     elif row_format.given:
         ids = torch.cat([ids, _given_ids(rows, row_format.given)], dim=1)
@@ -68,7 +68,7 @@ def status(peak: Tensor) -> Tensor:
 
 
 def _saturate(scaled: Tensor, values: Tensor) -> Tensor:
-    """To float32, so that minus infinity always means masked, however small the temperature."""
+    """Clamp to float32's range, so that minus infinity means masked at any temperature."""
     return (
         scaled.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).float().masked_fill(values.isneginf(), -math.inf)
     )
@@ -77,7 +77,7 @@ def _saturate(scaled: Tensor, values: Tensor) -> Tensor:
 def _given_ids(rows: Rows, width: int) -> Tensor:
     ids = []
     for segment, place in rows.each():
-        params = segment.rules.params
+        params = segment.request.params
         assert params.prompt_logprob_token_ids is not None
         index = (
             first_prompt_row(params) + segment.start + place - (params.prompt_logprob_start or 0)

@@ -94,7 +94,7 @@ class RequestSampling:
 class SlotSettings:
     def __init__(self, setup: WorkerSetup, device: torch.device) -> None:
         self._setup, self._device = setup, device
-        self.rules: dict[int, RequestSampling] = {}
+        self.requests: dict[int, RequestSampling] = {}
 
         def by_slot(values: int, dtype: torch.dtype) -> Tensor:
             """The last slot belongs to the rows that pad a step, which are greedy."""
@@ -109,17 +109,17 @@ class SlotSettings:
 
     def update(self, left: Sequence[int], joins: Sequence[Join]) -> None:
         for slot in left:
-            self.rules.pop(slot, None)
+            self.requests.pop(slot, None)
         if not joins:
             return
         device, joined = self._device, []
         for join in joins:
             if isinstance(join.settings, int):
-                self.rules[join.slot] = self.rules[join.settings]
+                self.requests[join.slot] = self.requests[join.settings]
             else:
-                self.rules[join.slot] = RequestSampling(join.settings, self._setup, device)
-            joined.append(self.rules[join.slot])
-        integers = [(j.slot, j.seed, self.rules[j.slot].params.min_tokens) for j in joins]
+                self.requests[join.slot] = RequestSampling(join.settings, self._setup, device)
+            joined.append(self.requests[join.slot])
+        integers = [(j.slot, j.seed, self.requests[j.slot].params.min_tokens) for j in joins]
         slots, seeds, min_tokens = upload(np.array(integers, np.int64).T, np.int64, device)
         self.seeds[slots], self._min_tokens[slots] = seeds, min_tokens
         filters, penalties = [r.filters for r in joined], [r.penalties for r in joined]

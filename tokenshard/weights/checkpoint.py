@@ -144,7 +144,7 @@ class DummyCheckpoint(Checkpoint):
         return dummy_slice(name, shape, part)
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
-        """Nothing can be left over."""
+        """There are no stored tensors, so none can be left unread."""
 
 
 def open_checkpoint(name: str, revision: str | None, rename: Rename = model_name) -> Checkpoint:

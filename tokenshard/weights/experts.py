@@ -40,7 +40,7 @@ def members(name: str, shape: tuple[int, ...]) -> list[Member]:
 
 
 def stacked_shapes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """The stacks that can stand for a model's tensors, which are given in the order of experts."""
+    """The shapes of the stacks that can replace these tensors, which are in expert order."""
     stacks: dict[str, tuple[int, ...]] = {}
     for name, shape in shapes.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.down_proj\.weight", name):

@@ -42,7 +42,7 @@ def download(
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # given bytes, it skips a byte order mark
+        content = json.loads(path.read_bytes())  # Given bytes, json skips a byte order mark.
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
@@ -56,7 +56,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """The folder as transformers can read it.
 
-    It fails on a JSON file that starts with a mark, and puts a template's mark into each prompt.
+    transformers fails on a JSON file that starts with a mark, and puts a template's mark into each
+    prompt.
     """
     marked = {}
     for path in folder.iterdir():
@@ -80,7 +81,7 @@ def read_schemes(folder: Path, config: dict[str, Any]) -> Schemes | None:
     """How the model with this config.json is quantised, if it is."""
     if schemes := schemes_of(config, folder / "config.json"):
         return schemes
-    if (path := folder / "hf_quant_config.json").exists():  # where ModelOpt alone used to say it
+    if (path := folder / "hf_quant_config.json").exists():  # Older ModelOpt writes only this file.
         declared = {"quant_method": "modelopt"} | read_json(path)
         return schemes_of({"quantization_config": declared}, path)
     return None

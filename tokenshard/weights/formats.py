@@ -45,7 +45,8 @@ def format_of(
     else:
         candidates = list(schemes.declared)
     if "_zero_point" in tensors and all(scheme.symmetric for scheme in candidates):
-        # Some releases of compressed-tensors write zero points even so, all of them zero.
+        # Some releases of compressed-tensors write zero points for a symmetric scheme, all of them
+        # zero.
         tensors = {key: tensor for key, tensor in tensors.items() if key != "_zero_point"}
 
     fitting = [scheme for scheme in candidates if Quantised.fits(tensors, shape, scheme)]

@@ -28,7 +28,7 @@ class TensorSlice(NamedTuple):
 
 
 class Parameter(Protocol):
-    """Its `parts`, joined along their first axis."""
+    """A weight that consists of its `parts`, joined along their first axis."""
 
     parts: tuple[TensorSlice, ...]
 
@@ -54,7 +54,7 @@ class Vector:
         self.parts, self._shift = tuple(parts), shift
         size, rest = sum(len(part.ranges[0]) for part in parts), map(len, parts[0].ranges[1:])
         self.tensor = torch.zeros(*rest, size, dtype=torch.float32, device=device).movedim(-1, 0)
-        # Taking the shift off again would round, so a shifted value is kept as it came, too.
+        # Subtracting the shift again would round, so `read` uses an unshifted copy.
         self._value = self.tensor.clone() if shift else self.tensor
 
     def fill(self, value: Tensor) -> bool:
@@ -110,7 +110,7 @@ class Matrix:
         self.parts, self._prepare = tuple(parts), prepare
         self._linear: Linear | GroupedLinear | None = None
         self.takes_quantised = takes_quantised
-        self.layout: object = None  # of the last value, as is the size
+        self.layout: object = None  # `layout` and `nbytes` describe the last value filled in.
         self.nbytes = 0
 
     def __call__(self, x: Tensor, *routes: Routes) -> Tensor:
@@ -126,11 +126,8 @@ class Matrix:
         if self._linear is not None and self.layout == layout_of(value):
             self._linear.fill(value)
             return True
-        self._linear, self.layout, self.nbytes = (
-            self._prepare(value),
-            layout_of(value),
-            value.nbytes,
-        )
+        self._linear = self._prepare(value)
+        self.layout, self.nbytes = layout_of(value), value.nbytes
         return False
 
     def read(self) -> Weight:
@@ -139,3 +136,43 @@ class Matrix:
 
     def release(self) -> None:
         self._linear = None
+
+
+class HeadMatrices:
+    """Latent attention's `kv_b_proj`, as the matrices that give each head's key and value.
+
+    The key half is used transposed, so a quantised weight is widened as it loads.
+    """
+
+    def __init__(self, part: TensorSlice, key_dim: int, value_dim: int) -> None:
+        self.parts: tuple[TensorSlice, ...] = (part,)
+        self._dims, self._dtype = [key_dim, value_dim], torch.float32
+        self._halves: list[Tensor] = []
+
+    @property
+    def keys(self) -> Tensor:
+        """[heads, key_dim, latent]: turns a query into one that meets the latents."""
+        return self._halves[0]
+
+    @property
+    def values(self) -> Tensor:
+        """[heads, latent, value_dim]."""
+        return self._halves[1]
+
+    def fill(self, value: Tensor) -> bool:
+        keys, values = value.unflatten(0, (-1, sum(self._dims))).split(self._dims, dim=1)
+        given, in_place = (keys, values.transpose(1, 2)), bool(self._halves)
+        if not in_place:
+            dtype = value.dtype if value.is_cuda else torch.float32  # that of the activations
+            self._halves = [value.new_empty(half.shape, dtype=dtype) for half in given]
+        for target, half in zip(self._halves, given, strict=True):
+            target.copy_(half)
+        self._dtype = value.dtype
+        return in_place
+
+    def read(self) -> Tensor:
+        joined = torch.cat([self.keys, self.values.transpose(1, 2)], dim=1)
+        return joined.flatten(0, 1).to(self._dtype)
+
+    def release(self) -> None:
+        self._halves = []

@@ -175,7 +175,7 @@ class Quantised:
     def _round(
         self, floats: Tensor, weight: QuantisedWeight, zero: Tensor | None
     ) -> QuantisedWeight:
-        """With the codes that compressing these floats would have stored."""
+        """The slice, with the codes that compressing its floats would have stored."""
         scales, groups = weight.float_scales(), torch.arange(weight.columns) // weight.group
         if not (scales.isfinite() & (scales != 0)).all():
             raise ValueError("has a weight_scale that is zero or not finite; calibrate it first")
@@ -212,7 +212,7 @@ def _scale(tensors: Tensors) -> StoredTensor | None:
 
 
 def _global_scales(tensors: Tensors) -> list[StoredTensor]:
-    """ModelOpt multiplies NVFP4's scales by the first. compressed-tensors divides by the second."""
+    """NVFP4's global scales: ModelOpt's multiplier, and compressed-tensors' divisor."""
     return [tensors[suffix] for suffix in ("_scale_2", "_global_scale") if suffix in tensors]
 
 
@@ -237,7 +237,7 @@ def _grid(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Converters differ in which axes of length one they keep."""
+    """Whether two shapes agree but for axes of length one, which converters keep or drop."""
     return [n for n in first if n != 1] == [n for n in second if n != 1]
 
 

@@ -40,7 +40,9 @@ class Schemes(msgspec.Struct, frozen=True):
     targets: dict[str, Scheme | None] = {}  # by layer name, class name or `re:` pattern
     ignore: list[str] = []
     floats: Literal["unrounded", "final"] | None = None
-    """What a float weight that has scales beside it is. None means that there should be none."""
+    """Whether float weights with scales beside them are final, or have yet to be rounded. None
+    means that there should be no such weights.
+    """
     not_applied: list[str] = []
     """The keys that ask for quantised activations or a quantised KV cache."""
 

@@ -5,6 +5,7 @@ Committing writes each parameter into the memory that it already has, so a recor
 stays valid. Only a parameter whose dtype or format changes has to move.
 """
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -20,7 +21,6 @@ from tokenshard.weights import experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.parameters import Matrix, Parameter, TensorSlice
-from tokenshard.weights.staging import GPURoom, on_host
 
 
 class Weights:
@@ -42,8 +42,9 @@ class Weights:
         shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
         self._stacks = experts.stacked_shapes(shapes)
         self._staged: dict[TensorSlice, Weight] = {}
-        self._room: GPURoom | None = None
-        # These are on the host, and None while the device holds the weights.
+        self._room: _GPURoom | None = None
+        # The weights while they are parked on the host. It is None while the device holds them, and
+        # empty if nobody does.
         self._parked: dict[TensorSlice, Weight] | None = {}
 
     @property
@@ -51,7 +52,7 @@ class Weights:
         return self._parked is None
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Read the first weights straight to the device. There are no old ones to keep safe."""
+        """Read the first weights straight to the device, with no staging."""
         self._fill(self._parameters, lambda p: checkpoint.read_stored(p.name, p.shape, p.slices))
         self._parked = None
         checkpoint.check_all_read(self._aliases)
@@ -66,7 +67,7 @@ class Weights:
     def offer_gpu_memory(self, size: int) -> None:
         """Let the open update keep up to this many bytes of what arrives on the GPU there."""
         if self._room is None and self.on_device:  # A sleeping engine leaves its GPU to others.
-            self._room = GPURoom(size)
+            self._room = _GPURoom(size)
 
     def stage_tensor(self, name: str, tensor: Tensor) -> None:
         """Keep a copy of this rank's slices of a whole tensor."""
@@ -97,7 +98,8 @@ class Weights:
         """An update may name only some tensors, if this rank still has the others."""
         if not self._staged:
             raise WeightUpdateError("the update holds no tensors")
-        if self._parked == {}:
+        holds_no_weights = self._parked == {}
+        if holds_no_weights:
             missing = [name for name, parts in self._parts.items() if parts - self._staged.keys()]
             if missing:
                 raise WeightUpdateError(
@@ -126,17 +128,17 @@ class Weights:
 
     def export_staged(self, name: str) -> dict[TensorSlice, Weight]:
         """A tensor's staged slices, which no later update will change."""
-        return {part: on_host(self._staged[part]) for part in self._parts.get(name, ())}
+        return {part: _on_host(self._staged[part]) for part in self._parts.get(name, ())}
 
     def stage_exported(self, part: TensorSlice, value: Weight) -> None:
-        """It takes the place of anything staged for that slice, and was checked before."""
+        """Stage a slice from `export_staged`, with no check. It replaces any staged before."""
         self._staged[part] = value.clone()
 
     def discard_staged(self) -> None:
         self._staged, self._room = {}, None
 
     def move_staged_to_host(self) -> None:
-        self._staged = {part: on_host(value) for part, value in self._staged.items()}
+        self._staged = {part: _on_host(value) for part, value in self._staged.items()}
         self._room = None
 
     def commit(self) -> bool:
@@ -195,7 +197,7 @@ class Weights:
                 else ""
             )
             raise WeightUpdateError(f"{name} was given two different values{tied}")
-        self._staged[part] = self._room.keep(value) if self._room else on_host(value)
+        self._staged[part] = self._room.keep(value) if self._room else _on_host(value)
 
     @torch.inference_mode()
     def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Weight]) -> bool:
@@ -247,3 +249,26 @@ def _export(parameter: Parameter) -> dict[TensorSlice, Weight]:
     ends = itertools.accumulate(len(part.ranges[0]) for part in parameter.parts)
     spans = zip(parameter.parts, itertools.pairwise([0, *ends]), strict=True)
     return {part: whole[start:stop] for part, (start, stop) in spans}
+
+
+class _GPURoom:
+    """The GPU memory that an update may still take."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = size
+
+    def keep(self, value: Weight) -> Weight:
+        """A value on the GPU is copied, and the copy stays there if there is room."""
+        if isinstance(value, Tensor) and value.is_cuda and value.nbytes <= self._bytes:
+            with contextlib.suppress(torch.OutOfMemoryError):  # Another process took the room.
+                kept = value.clone(memory_format=torch.contiguous_format)
+                self._bytes -= kept.nbytes
+                return kept
+        return _on_host(value)
+
+
+def _on_host(value: Weight) -> Weight:
+    if not isinstance(value, Tensor) or not value.is_cuda:
+        return value
+    # Pinned memory crosses the bus several times as fast, both ways.
+    return torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value)

@@ -17,7 +17,7 @@ from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
 
 RowSampler = Callable[..., Iterator[Sampled | Packed]]
-"""It is called as a `BatchSampler` is."""
+"""A `BatchSampler`, or a sampler with the same signature."""
 
 
 def canvas_table(setup: WorkerSetup, device: torch.device) -> Canvases | None:

@@ -37,7 +37,7 @@ def resolve_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -
 
 
 def warn_of_float32(config: EngineConfig, dtype: torch.dtype, device: torch.device) -> None:
-    """Trainers often save float32, and a config that names no dtype counts as that."""
+    """Warn of an unintended float32: trainers often save it, and it is a config's default."""
     if device.type == "cuda" and config.dtype is DType.AUTO and dtype is torch.float32:
         logger.warning(
             "dtype auto is float32 for this checkpoint, which uses no tensor cores and twice the "
@@ -61,7 +61,7 @@ def return_free_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()  # pinned memory; torch 2.11 has no public name for this
-    with contextlib.suppress(AttributeError):  # only glibc has it
+    with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -84,7 +84,7 @@ def unclaimed_bytes(
 
 
 def free_bytes(device: torch.device) -> int:
-    """What more the device could hold now."""
+    """The bytes that the device could still hold."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] - _GPU_MARGIN
     return psutil.virtual_memory().available

@@ -19,7 +19,7 @@ from tokenshard.workers.forward import Forward
 class Drafting(NamedTuple):
     drafter: Drafter | None
     forward: Forward | None = None
-    weights: Weights | None = None  # Weight updates leave these alone.
+    weights: Weights | None = None  # Weight updates leave a drafter's weights alone.
 
 
 def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> Drafting:

@@ -28,7 +28,7 @@ GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, MAX_GRAPH_ROWS, 32))
 
 
 class PaddedRows(NamedTuple):
-    """A replay's rows, padding included. A bucket has them at the same addresses in every step."""
+    """A replay's rows, padding included. For one bucket they have the same addresses each step."""
 
     hidden: Tensor  # [rows, hidden]
     slots: Tensor  # int64 [rows]
@@ -64,7 +64,7 @@ class Forward:
         self.max_rows, self._padding_slot = most, config.max_num_seqs
         self.padded: PaddedRows | None = None  # of the last call, if it was a replay
 
-        # Every recording reads these, from the first row on.
+        # Every recording reads these buffers, from their first row on.
         self._tokens = torch.zeros(most, dtype=torch.int32, device=device)
         self._slots = torch.zeros(most, dtype=torch.int64, device=device)
         self._positions = torch.zeros_like(self._slots)
@@ -88,7 +88,8 @@ class Forward:
         If `readouts` are given, the states of all other rows may be left at zero.
         """
         self._read_rows.clear()
-        if readouts is None or self._all_rows_are_read or batch.max_rows <= self._setup.decode_rows:
+        only_decodes = batch.max_rows <= self._setup.decode_rows
+        if readouts is None or self._all_rows_are_read or only_decodes:
             return self._run(tokens, batch, hidden)
         read = {row for r in readouts for row in range(r.first_row, r.first_row + r.rows)}
         self._read_rows += sorted(read) or [0]  # An empty list would stand for all rows.
@@ -101,7 +102,8 @@ class Forward:
 
     def _run(self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor]) -> Tensor:
         rows, self.padded = len(tokens), None
-        if not self._replays or batch.max_rows > self._sequence_rows or rows > self.max_rows:
+        fits_a_replay = batch.max_rows <= self._sequence_rows and rows <= self.max_rows
+        if not (self._replays and fits_a_replay):
             return self._model(tokens, batch, *hidden)
         bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
         size = rows if self._kernels.REPLAYS_FEWER_ROWS else bucket
@@ -119,7 +121,8 @@ class Forward:
             return
         nothing, padded = self._tokens[:0], self._batch(self.max_rows)
         self._kernels.pad_batch(nothing, self._batch(0), self._tokens, padded, self._padding_slot)
-        buckets = self._buckets[::-1]  # The smaller ones then fit in the largest one's memory.
+        # The largest goes first, so that the others fit in its memory.
+        buckets = self._buckets[::-1]
         replays = self._kernels.record([self._work(bucket) for bucket in buckets], self._device)
         self._replays = dict(zip(buckets, replays, strict=True))
 
@@ -139,5 +142,6 @@ class Forward:
     def _work(self, bucket: int) -> Work:
         model, tokens, batch = self._model, self._tokens[:bucket], self._batch(bucket)
         hidden = [buffer[:bucket] for buffer in self._hidden]
-        # Each run gets a batch of its own, or the recording would miss what the first one shared.
+        # Each run gets a new batch. Otherwise the recording would miss the launches whose results
+        # the warm-up run left in `Batch.shared`.
         return lambda: model(tokens, dataclasses.replace(batch), *hidden)

@@ -31,7 +31,7 @@ _COMPILING_THREADS = 4
 
 
 class CompiledGrammars:
-    """Compiles on threads of its own, so that no step waits for it."""
+    """Compiles grammars on threads of its own, so that no step waits for a compilation."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "tokenshard-grammar")
@@ -98,7 +98,9 @@ class _Output:
                 complete.append(matcher.fill(masks[row]))
             matcher.roll_back(min(matcher.length, certain))
         except GrammarError as error:
-            self.matcher = None  # An error is for good, and a rejected draft may have caused it.
+            # A matcher never recovers from an error, and a rejected draft may have caused this one,
+            # so the next step starts a new matcher.
+            self.matcher = None
             return complete, f"structured_outputs: {error}"
         return complete, None
 
@@ -117,7 +119,7 @@ class Grammars:
             self._outputs.pop(slot, None)
         for join in plan.joins:
             self._outputs.pop(join.slot, None)
-            if grammar := settings.rules[join.slot].settings.grammar:
+            if grammar := settings.requests[join.slot].settings.grammar:
                 output = join.tokens[join.prompt_length :]
                 self._outputs[join.slot] = _Output(
                     self.compiled[grammar], join.prompt_length, output
@@ -149,7 +151,7 @@ class StepGrammars:
         self._lengths: dict[int, int] = {}  # by readout, the output's length at its first row
 
     def masks(self, parts: Sequence[ItemRows]) -> GrammarMasks | None:
-        """For this rank's rows of a tile. Every rank calls this, even one that has no rows."""
+        """The masks of this rank's rows of a tile. Every rank calls this, even without rows."""
         if not self._lengths:
             self._read_inputs()
         if not any(part.item in self._outputs for part in parts):

@@ -28,23 +28,23 @@ from tokenshard.sampling.settings import RequestSampling
 
 class GraphOutputs:
     def __init__(self, sequences: Sequence[RequestSampling]) -> None:
-        self._own = [rules.format(RowKind.SAMPLE) for rules in sequences]
-        self._rules = dict(zip(self._own, sequences, strict=True))
-        by_width = sorted(self._rules, key=lambda row: row.mask_bound)
+        self._own = [request.format(RowKind.SAMPLE) for request in sequences]
+        self._by_format = dict(zip(self._own, sequences, strict=True))
+        by_width = sorted(self._by_format, key=lambda row: row.mask_bound)
         widest = {_scoring(row): row for row in by_width}
         self._covering = {row: widest[_scoring(row)] for row in by_width}
         # In a fixed order, so that the same mix of requests finds its graph again.
         self.formats = tuple(widest[scoring] for scoring in sorted(widest))
-        self.words = sum(row.words for row in self.formats)  # that the graph gives each row
-        self.penalised = any(rules.penalised for rules in sequences)
+        self.words = sum(row.words for row in self.formats)  # of all of one row's records together
+        self.penalised = any(request.penalised for request in sequences)
 
     def rows(self, history: History, max_length: int) -> Rows:
         """Rows that make the sampler launch whatever any of the sequences needs."""
         segments = []
         for row_format in self.formats:
-            rules = copy.copy(self._rules[row_format])
-            rules.penalised = self.penalised
-            segments.append(Segment(rules, RowKind.SAMPLE, 0, len(history.slots)))
+            request = copy.copy(self._by_format[row_format])
+            request.penalised = self.penalised
+            segments.append(Segment(request, RowKind.SAMPLE, 0, len(history.slots)))
         return _OverlaidRows(segments, history, max_length)
 
     @staticmethod
@@ -60,9 +60,10 @@ class GraphOutputs:
     def pick(self, records: Tensor, rows: Sequence[int]) -> Tensor:
         """Each row's own record, given how many `rows` each sequence has.
 
-        It is a copy, because the next step may overwrite `records` before they reach the host.
+        The result is a copy, because the next step may overwrite `records` before they reach the
+        host.
         """
-        if len(self._rules) == 1:
+        if len(self._by_format) == 1:
             return records[: sum(rows) * self.words].clone()
         starts = itertools.accumulate((row.words for row in self.formats), initial=0)
         offsets = dict(zip(self.formats, starts, strict=False))

@@ -28,7 +28,7 @@ Exported = dict[TensorSlice, HostTensor | QuantisedWeight]  # a rank's slices of
 
 
 def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
-    """Return why the call is refused. Raised, it would count as a failure of the rank."""
+    """Make a method return why it refuses. An exception would count as a failure of the rank."""
 
     @functools.wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> str | None:
@@ -49,7 +49,7 @@ def _largest_bytes(contents: TransferContents) -> int:
 
 
 class Maintenance:
-    """The driver runs these on every rank, through `Executor.call`."""
+    """The driver calls these methods on every rank, through `Executor.call`."""
 
     def __init__(
         self,
@@ -91,7 +91,8 @@ class Maintenance:
         arriving = broadcast.receive(
             source.init_info, source.update_info, self._device, self._timeout
         )
-        for name, tensor in arriving:  # to the end whatever happens, or the peers would wait
+        # Receive every tensor even after a refusal, or the peers would wait.
+        for name, tensor in arriving:
             try:
                 self._weights.stage_tensor(name, tensor)
             except WeightUpdateError as error:
@@ -133,7 +134,7 @@ class Maintenance:
         return self._grammars.update(update, wait)
 
     def commit_staged(self) -> bool:
-        """Whether a weight moved. If one did on any rank, all must drop their recordings."""
+        """Apply the update. True if a weight moved, and then all ranks must drop recordings."""
         in_place = self._weights.commit()
         self._return_staging_memory()
         return not in_place
@@ -143,7 +144,7 @@ class Maintenance:
         self._states.resize(0)
         self._weights.park(keep_weights)
         if self._draft_weights:
-            self._draft_weights.park(keep=True)  # No update would bring them back.
+            self._draft_weights.park(keep=True)  # No update carries a drafter's weights.
         devices.return_free_memory(self._device)
 
     def wake_weights(self) -> str | None:
@@ -158,7 +159,7 @@ class Maintenance:
 
     def wake_cache(self, num_blocks: int) -> str | None:
         self.drop_recordings()
-        self._weights.move_staged_to_host()  # An open update may lie in the cache's place.
+        self._weights.move_staged_to_host()  # An open update may be using the cache's memory.
         try:
             self._states.resize(num_blocks)
         except (RuntimeError, MemoryError):
@@ -177,6 +178,6 @@ class Maintenance:
             part.drop_recordings()
 
     def _return_staging_memory(self) -> None:
-        """torch would keep it from other processes, and the next update would find no room."""
+        """Free what torch has cached, which other processes and the next update may need."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

@@ -22,7 +22,8 @@ from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
 
-TILE_ROWS = 256  # of whole logits rows on a rank at once, which bounds the memory of long prompts
+# A rank holds at most this many whole rows of logits, which bounds a long prompt's memory.
+TILE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,14 @@ class _TileRows(NamedTuple):
 
 
 class Readouts:
-    """Who samples which rows of a step, and where their records go. It follows from the plan."""
+    """Which rank samples which rows of a step, and where their records go, as the plan says."""
 
     def __init__(self, plan: StepPlan, settings: SlotSettings, group: Group, sharded: bool) -> None:
         self._readouts, self._settings = plan.readouts, settings
         self._group, self._sharded = group, sharded
         # Unsharded, the driver gives all readouts to rank 0, and every rank acts as a lone rank 0.
         self._samplers = group if sharded else SoloGroup()
-        pairs = [(r, settings.rules[r.slot].format(r.kind)) for r in plan.readouts]
+        pairs = [(r, settings.requests[r.slot].format(r.kind)) for r in plan.readouts]
         kinds = [(readout.kind is RowKind.PROMPT, row) for readout, row in pairs]
         self._owners = OwnerPlan(self._samplers, [r.owner for r in plan.readouts], kinds)
         self.words = [r.rows * row.words for r, row in pairs]
@@ -114,7 +115,7 @@ class Readouts:
     def gather_feedback(
         self, tiles: Sequence[Records], words: int, device: torch.device
     ) -> Tensor | None:
-        """The same for the `words` of each sampled row that only the decoder reads."""
+        """Like `gather`, for the `words` of each sampled row that only the decoder reads."""
         if not words:
             return None
         sizes = [r.rows * words * (r.kind is not RowKind.PROMPT) for r in self._readouts]
@@ -151,8 +152,8 @@ class Readouts:
 
     def _segment(self, part: ItemRows) -> Segment:
         readout = self._readouts[part.item]
-        rules = self._settings.rules[readout.slot]
-        return Segment(rules, readout.kind, readout.index + part.start, part.rows)
+        request = self._settings.requests[readout.slot]
+        return Segment(request, readout.kind, readout.index + part.start, part.rows)
 
 
 def pack(tile: Tile, outputs: Iterable[Sampled | Packed], probed: dict[str, Tensor]) -> Records:
@@ -184,7 +185,7 @@ def record_words(columns: dict[str, Tensor], record: np.dtype) -> list[Tensor]:
 
 
 def _take(values: Tensor, rows: Tensor | slice) -> Tensor:
-    """Even a view takes torch microseconds to make, and a lone rank's decode step needs none."""
+    """`values[rows]`, with no view if that is all rows: torch takes microseconds to make one."""
     if isinstance(rows, slice):
         return values if rows.stop - rows.start == values.shape[0] else values[rows]
     return values.index_select(0, rows)

@@ -8,7 +8,7 @@ from tokenshard.protocol.setup import WorkerSetup
 
 
 def route_buffer(setup: WorkerSetup, rank: int, device: torch.device) -> Tensor | None:
-    """int32 [layers, rows, k], where dense layers stay zero. All ranks agree, so one reports."""
+    """int32 [layers, rows, k], zero for dense layers. Ranks route alike, so only rank 0 has it."""
     config, routing = setup.config, setup.spec.routing
     if rank > 0 or routing is None or not config.enable_return_routed_experts:
         return None

@@ -30,7 +30,8 @@ from tokenshard.workers.graph_outputs import GraphOutputs
 from tokenshard.workers.warmup import widest_recorded_settings
 
 MAX_GRAPHS = 256  # Further kinds of step run eagerly.
-MAX_FORMATS = 3  # So does a step with more, since each may cost a ranking of every row.
+# A step with more formats runs eagerly too, since each may cost a ranking of every row.
+MAX_FORMATS = 3
 
 
 class _Kind(NamedTuple):
@@ -103,19 +104,17 @@ class SamplingGraphs:
     def _outputs_of(self, plan: StepPlan) -> GraphOutputs | None:
         """What the step's graph must work out, if a graph can."""
         sampled = [(r.slot, r.rows) for r in plan.readouts if r.kind is RowKind.SAMPLE]
-        if len(sampled) < len(plan.readouts) or sampled != [(c.slot, c.rows) for c in plan.chunks]:
+        only_samples = len(sampled) == len(plan.readouts)
+        samples_every_row = sampled == [(chunk.slot, chunk.rows) for chunk in plan.chunks]
+        if not (only_samples and samples_every_row):
             return None
-        each = [self._settings.rules[slot] for slot, _ in sampled]
-        if any(rules.constrained for rules in each):
+        each = [self._settings.requests[slot] for slot, _ in sampled]
+        if any(request.constrained for request in each):
             return None
         outputs = GraphOutputs(each)
-        if (
-            len(outputs.formats) > MAX_FORMATS
-            or outputs.words > self._widest.words
-            or any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
-        ):
-            return None
-        return outputs
+        fits = len(outputs.formats) <= MAX_FORMATS and outputs.words <= self._widest.words
+        needs_eager_sampler = any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
+        return outputs if fits and not needs_eager_sampler else None
 
     def _sample(self, padded: PaddedRows, outputs: GraphOutputs) -> Tensor:
         """Each rank takes a run of adjacent rows, so the gather leaves them in batch order."""

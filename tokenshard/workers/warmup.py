@@ -32,7 +32,7 @@ def warmup_plans(setup: WorkerSetup) -> list[StepPlan]:
 
 
 def widest_recorded_settings() -> SequenceSettings:
-    """No sampling graph needs more memory than one for these: a copy of the logits and a bitmap."""
+    """The settings whose sampling graph needs most memory: a copy of the logits, and a bitmap."""
     return _settings(msgspec.structs.replace(_EVERY_KERNEL, top_k=0, logprobs=32))
 
 
@@ -73,7 +73,7 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
         return _plan(joins, chunks, scored + sampled, setup.max_model_len)
 
     if setup.diffusion:
-        sampled.clear()  # Its tokens come from canvases alone.
+        sampled.clear()  # A diffusion model draws its tokens from canvases alone.
         return [plan(RowKind.PROMPT), _heaviest_canvases(setup, params, dense)]
     return [plan(RowKind.PROMPT), plan(RowKind.TRACE)]
 

@@ -105,7 +105,7 @@ class Worker:
             config.step_timeout,
             functools.partial(devices.unclaimed_bytes, config, device, self._foreign_bytes),
         )
-        self._readouts: Readouts | None = None  # of the last step
+        self._readouts: Readouts | None = None  # the last step's, which the next may reuse
         self._launched: deque[_Launched] = deque()
 
     @torch.inference_mode()

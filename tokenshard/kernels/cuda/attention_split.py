@@ -21,7 +21,8 @@ from tokenshard.kernels.interface import Batch, Heads
 from tokenshard.utils import cdiv
 
 SPAN = tl.constexpr(512)
-NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that an empty softmax never computes inf - inf.
+# The peak of an empty softmax is finite, so that no merge computes inf - inf.
+NO_PEAK = tl.constexpr(-1e30)
 PARTIAL_BYTES = 64 << 20
 TILE_SEQUENCES = tl.constexpr(256)
 TILE_HEADS = tl.constexpr(4)

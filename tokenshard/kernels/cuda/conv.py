@@ -33,7 +33,7 @@ def _convolve(
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
         in_batch = tl.load(slots + row - back, row >= back, -1) == slot
-        # How many channels to read from each. Positions before 0 count as zeros.
+        # How many channels to read at this tap. Positions before 0 count as zeros.
         existing = tl.where(position >= back, CHANNELS, 0)
         from_batch, from_ring = tl.where(in_batch, existing, 0), tl.where(in_batch, 0, existing)
         fresh = tl.load(x + (row - back) * CHANNELS + channel, channel < from_batch, 0.0)
@@ -72,6 +72,7 @@ def causal_conv(x: Tensor, weight: Tensor, batch: Batch, state: ConvState) -> Te
     where = batch.slots, batch.positions, state.entries
     sizes = {"CHANNELS": channels, "RING": state.inputs.shape[1]}
     runtime.launch(_convolve, grid, x, weight, state.inputs, out, *where, TAPS=len(weight), **sizes)
-    # As a second kernel, this cannot replace an input that some row has yet to read.
+    # Inputs are saved by a second kernel, so that none replaces an input that some row has yet to
+    # read.
     runtime.launch(_keep_inputs, grid, x, state.inputs, *where, rows, **sizes)
     return out

@@ -90,7 +90,7 @@ def _pick_tokens(
 
 
 def fused_sampler(tables: SamplerTables, undrawable_ids: Tensor) -> None:
-    """A GPU splits each row over many programs, and a graph spares it the separate launches."""
+    """There is none: a GPU splits each row over many programs, and a graph hides the launches."""
 
 
 def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:

@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# A batch takes the first that holds an average expert's choices, or else the last. Gate and up are
-# two sums, so their widest tile has half the columns.
+# A batch takes the first tiling that holds an average expert's choices, or else the last. Gate and
+# up are two sums, so their widest tile has half the columns.
 GATE_UP_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
 DOWN_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 3))
 # A shard of odd width is stored element by element, and the addresses need more registers.

@@ -56,7 +56,8 @@ def _gated_delta(
         return
     start = tl.load(positions + first_row).to(tl.int32)
     own = tl.load(entries + tl.load(slots + first_row)).to(tl.int64) * heads + head
-    # The bounds matter only for rows whose results are dropped, and keep those harmless.
+    # The bounds change `taken` only for rows whose results are dropped, and keep such rows inside
+    # the state.
     taken = tl.minimum(tl.maximum(tl.load(lengths + own), tl.maximum(start - rollback, 0)), start)
     final = tl.maximum(taken, start + count - rollback)
 

@@ -22,7 +22,7 @@ from tokenshard.utils import cdiv
 
 STRIPES, NO_CANDIDATE = tl.constexpr(states.STRIPES), tl.constexpr(latent.NO_CANDIDATE)
 TILE_KEYS, SCAN = tl.constexpr(64), tl.constexpr(512)
-DIGIT_BITS = tl.constexpr(4)  # that one pass over a row's candidates adds to the cut
+DIGIT_BITS = tl.constexpr(4)  # One pass over a row's candidates finds this many bits of the cut.
 DIGITS = tl.constexpr(2**DIGIT_BITS.value)
 CANDIDATE_BYTES = 256 << 20  # Rows are scored in groups whose candidates fit in this.
 ENOUGH_PROGRAMS = 1024  # With fewer rows than this, several programs share one.
@@ -30,7 +30,7 @@ ENOUGH_PROGRAMS = 1024  # With fewer rows than this, several programs share one.
 
 @triton.jit
 def _stripe_length(position: tl.tensor) -> tl.tensor:
-    """The room that each stripe has among a row's candidates. Some end in one padding."""
+    """The room that each stripe has among a row's candidates, which may leave one place spare."""
     return position // STRIPES + 1
 
 

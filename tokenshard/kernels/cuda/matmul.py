@@ -154,7 +154,8 @@ def _add_segments(
     if GATED:
         gate = _sum_segments(partials, bias, column, inside, 2 * width, SEGMENTS)
         up = _sum_segments(partials, bias, width + column, inside, 2 * width, SEGMENTS)
-        # They are rounded as if they had been stored, which a product that is not split does.
+        # Gate and up are rounded as if they had been stored, as they are when the product is not
+        # split.
         total = gated(gate.to(out.dtype.element_ty), up.to(out.dtype.element_ty))
     else:
         total = _sum_segments(partials, bias, column, inside, width, SEGMENTS)
@@ -162,7 +163,7 @@ def _add_segments(
 
 
 def _store_unit(width: int) -> int:
-    """A kernel that gets its width as a count of these stores vectors, in one binary for all."""
+    """The unit of the output's width. Counting in it lets one binary store vectors at any width."""
     return 1 if width % STORE_WIDTH else STORE_WIDTH
 
 

@@ -255,7 +255,7 @@ def _find_cuts(
 
 
 def select(scores: MaskedScores, filters: Filters, always_sum: bool = False) -> Selection:
-    """Summing a row's mass reads all of it again, so that is left out unless a filter needs it."""
+    """Find each row's cut. Summing a row's mass costs a second read, so it is done on demand."""
     rows, vocab = scores.values.shape
     blocks = cdiv(vocab, BLOCK.value)
     peaks = scores.values.new_empty(rows)

@@ -1,4 +1,4 @@
-"""The small integer work around a step, a launch for each part. See `Kernels`."""
+"""The integer operations that feed a step and take in its tokens. See `Kernels`."""
 
 import torch
 import triton

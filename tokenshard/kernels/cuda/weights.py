@@ -49,7 +49,8 @@ def _decode(
 ) -> tl.tensor:
     """The float32 values of uint8 codes. No instruction here needs a GPU that knows FP8."""
     if SHIFT is None:
-        # A code in the low bits of 2**23 is that sum. Converting an integer is far slower.
+        # Putting a code in the low bits of the float 2**23 adds it to that float. Converting an
+        # integer is far slower.
         biased = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
         values = biased - (2.0**23 + 2 ** (BITS - 1))
     else:
