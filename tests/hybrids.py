@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -110,3 +111,12 @@ def mtp_logits(folder, tokens):
         attention_mask=torch.full((1, 1, rows, rows), -torch.inf).triu(1),
     )
     return model.lm_head(norms["post"](x))[0]
+
+
+def assert_close_to_oracle(model, result):
+    choice = result.outputs[0]
+    with torch.no_grad():
+        tokens = torch.tensor([result.prompt_token_ids + choice.token_ids])
+        expected = oracle(model)(tokens).logits[0, :-1].log_softmax(-1)
+    logits = torch.from_numpy(np.concatenate([result.prompt_logits, choice.sample_logits]))
+    np.testing.assert_allclose(logits.log_softmax(-1), expected, atol=2e-4, rtol=0)

@@ -3,10 +3,12 @@
 import copy
 
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import EOS, VOCAB, edit_weights, tiny_tokenizer
+from tests.mixtures import PARAMS as LONGER
 from tests.mixtures import oracle
 
 HIDDEN, TOP_K = 72, 24
@@ -46,6 +48,9 @@ _OWN = {
 }
 TWO_LAYERS = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 _MTP_NORMS = "enorm", "hnorm", "shared_head.norm"
+PROMPT = [(7 * i * i + 3 * i) % 277 + 2 for i in range(6 * TOP_K)]
+PARAMS = replace(LONGER, max_tokens=4)
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
 
 def tiny_latent(folder, family="glm_moe_dsa", *, seed=0, **changes):
@@ -102,3 +107,7 @@ def mtp_logits(folder, tokens):
     x = torch.cat([enorm(embedded), hnorm(hidden)], dim=-1) @ read("eh_proj.weight").T
     text.layers, text.norm = torch.nn.ModuleList([filled(text.layers[-1])]), norm
     return model(inputs_embeds=x, use_cache=False).logits[0]
+
+
+def split(ranks, context):
+    return {"tensor_parallel_size": ranks, "decode_context_parallel_size": context}

@@ -1,9 +1,11 @@
 """Tiny mixtures of experts, and transformers as their oracle."""
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import tiny_checkpoint
+from tokenshard import SamplingParams
 
 EXPERTS, TOP_K = 7, 3
 QWEN3_MOE = {
@@ -25,6 +27,9 @@ GRANITE_MOE = {
     "tie_word_embeddings": True,
 }
 CONFIGS = {"qwen3_moe": QWEN3_MOE, "granitemoe": GRANITE_MOE}
+PARAMS = SamplingParams(
+    seed=5, max_tokens=12, ignore_eos=True, return_prompt_logits=True, return_sample_logits=True
+)
 
 
 def tiny_mixture(folder, family="qwen3_moe", **changes):
@@ -61,3 +66,10 @@ def reference_run(model, tokens):
     for hook in hooks:
         hook.remove()
     return logits, routes
+
+
+def assert_close_to_transformers(model, result):
+    choice = result.outputs[0]
+    expected, _ = reference_run(oracle(model), result.prompt_token_ids + choice.token_ids[:-1])
+    ours = torch.from_numpy(np.concatenate([result.prompt_logits, choice.sample_logits]))
+    np.testing.assert_allclose(ours.log_softmax(1), expected.log_softmax(1), atol=2e-4, rtol=0)

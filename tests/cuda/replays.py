@@ -51,3 +51,7 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             step()
         return self._output[:rows]
+
+
+def padded(replay):
+    return lambda rows: replay(len(replay.output))[:rows]

@@ -7,10 +7,9 @@ import torch
 from msgspec.structs import replace
 
 from tests.cuda.fake_gpu import Blank, fake_worker
-from tests.cuda.test_fake_step import record
-from tests.hybrids import tiny_hybrid
-from tests.workers.test_hybrids import assert_close_to_oracle
-from tests.workers.test_models import EVERYTHING
+from tests.cuda.plans import record
+from tests.hybrids import assert_close_to_oracle, tiny_hybrid
+from tests.workers.oracle import EVERYTHING
 from tokenshard import Driver, EngineConfig
 from tokenshard.kernels import cuda
 from tokenshard.workers import drafting, worker

@@ -7,11 +7,11 @@ import torch
 from msgspec.structs import replace
 
 from tests.cuda.fake_gpu import Blank, fake_worker
+from tests.cuda.plans import record
 from tests.cuda.replays import Tape
-from tests.cuda.test_fake_step import record
 from tests.latents import TWO_LAYERS, tiny_latent
+from tests.mixtures import PARAMS, assert_close_to_transformers
 from tests.ranks import run
-from tests.workers.test_experts import PARAMS, assert_close_to_transformers
 from tokenshard.kernels import cuda
 from tokenshard.workers import drafting, worker
 

@@ -4,8 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.compare import assert_same
-from tests.cuda.replays import run_again
-from tests.gpu.test_recordings import padded
+from tests.cuda.replays import padded, run_again
 from tests.ranks import PLAINEST, run
 from tokenshard import SamplingParams
 from tokenshard.kernels import cpu

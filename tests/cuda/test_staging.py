@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.cuda.fake_gpu import DEVICE, fake_worker
-from tests.cuda.test_start_up import setup_of
+from tests.cuda.plans import setup_of
 from tokenshard.collectives import broadcast
 from tokenshard.protocol.weight_transfer import TransferContents, TransferInit, WeightBroadcast
 from tokenshard.weights import store

@@ -10,20 +10,14 @@ from benchmarks import gpu_counts
 from benchmarks.gpu_models import MODELS
 from tests.compare import assert_same
 from tests.cuda.fake_gpu import DEVICE, MEMORY, FakeGPU, fake_worker
+from tests.cuda.plans import setup_of
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams
-from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels.cuda import recording
 from tokenshard.protocol.plan import RowKind
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.workers import worker
 from tokenshard.workers.warmup import heaviest_plans
-
-SMALL = {"enforce_eager": True, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_logprobs": 1}
-
-
-def setup_of(checkpoint, **settings):
-    return prepare({"model": checkpoint, **SMALL, **settings}).setup
 
 
 def test_a_trainers_memory_is_not_charged_to_the_engine(checkpoint):

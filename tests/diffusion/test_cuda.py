@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tests.cuda.fake_gpu import MEMORY, fake_worker
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.gpu import workload
-from tests.kernels.test_compile import SHARED_MEMORY, compile_for
+from tests.kernels.binaries import SHARED_MEMORY, compile_for
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams, decode, encode
 from tokenshard.api.config import DType

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.collectives.test_torch_group import run_ranks
+from tests.collectives.processes import run_ranks
 from tests.gpu import workload
 from tests.gpu.engines import SMALL, alone, assert_same_as_alone
 from tests.gpu.processes import process_driver

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from tests.cuda.replays import run_again
+from tests.cuda.replays import padded, run_again
 from tests.gpu.engines import assert_same_as_alone, inline_driver
 from tokenshard.kernels import kernels_for
 
@@ -41,10 +41,6 @@ def held(request, device, monkeypatch):
 
     monkeypatch.setattr(kernels, "record", record_and_watch)
     return replays
-
-
-def padded(replay):
-    return lambda rows: replay(len(replay.output))[:rows]
 
 
 @pytest.mark.parametrize(

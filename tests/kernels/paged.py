@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from tests.kernels import reference
 from tokenshard.kernels.interface import Batch, Canvases, KVCache
 from tokenshard.utils import cdiv
 
@@ -96,3 +97,13 @@ class PagedLayer:
         steps = steps or [[len(sequence) for sequence in self.sequences]]
         outputs = [self.step(counts)[1] for counts in steps]
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+
+
+def sequences(heads, lengths, dtype=torch.float32):
+    width = (heads.queries + 2 * heads.kv) * heads.dim
+    return [torch.randn(length, width).to(dtype) for length in lengths]
+
+
+def expected(layer, qkv):
+    queries, keys, values = reference.rope(qkv, layer.rotary, layer.norm, layer.heads)
+    return queries.flatten(1), reference.attention(queries, keys, values, layer.heads, layer.window)

@@ -48,6 +48,7 @@ class RecurrentRank:
         cache = KVCache(keys, values, new(257, step.length // 16 + 1, dtype=torch.int32), 16)
         qkv = new(len(batch.slots), (heads.queries + 2 * heads.kv) * HEAD_DIM, dtype=dtype)
         norm, rotary = HeadNorm(new(HEAD_DIM), new(HEAD_DIM), 1e-6), new(step.length, ROTARY_DIM)
+        cuda.rope_and_cache(qkv, None, norm, heads, batch, cache)
         queries = cuda.rope_and_cache(qkv, rotary, norm, heads, batch, cache)
         cuda.sigmoid_mul(
             queries, cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)

@@ -61,3 +61,8 @@ def ascending(rows, vocab):
 
 
 SHAPES = [peaked, nearly_flat, tied, mostly_banned, ascending]
+
+
+def rank(kernels, scores, ids, k, kept=None, temperatures=None):
+    temperature = torch.tensor(temperatures or [1.0] * len(scores), dtype=torch.float64)
+    return kernels.rank(scores, kept, temperature, torch.as_tensor(ids, dtype=torch.int32), k)

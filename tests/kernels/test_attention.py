@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
-from tests.kernels.paged import NO_BLOCK, PagedLayer
+from tests.kernels.paged import NO_BLOCK, PagedLayer, expected, sequences
 from tests.kernels.sweeps import sweep
 from tokenshard.kernels import kernels_for
 from tokenshard.kernels.interface import HeadNorm, Heads
@@ -13,18 +13,8 @@ from tokenshard.kernels.interface import HeadNorm, Heads
 SMALL = Heads(queries=2, kv=1, dim=24, group=2, offset=0)
 
 
-def sequences(heads, lengths, dtype=torch.float32):
-    width = (heads.queries + 2 * heads.kv) * heads.dim
-    return [torch.randn(length, width).to(dtype) for length in lengths]
-
-
 def head_norm(dim):
     return HeadNorm(torch.rand(dim) + 0.5, torch.rand(dim) + 0.5, eps=0.01)
-
-
-def expected(layer, qkv):
-    queries, keys, values = reference.rope(qkv, layer.rotary, layer.norm, layer.heads)
-    return queries.flatten(1), reference.attention(queries, keys, values, layer.heads, layer.window)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tests.kernels.checks import assert_near, assert_same_bits
-from tests.kernels.paged import NO_BLOCK, PagedLayer
-from tests.kernels.test_attention import expected, sequences
+from tests.kernels.paged import NO_BLOCK, PagedLayer, expected, sequences
 from tokenshard.kernels.cuda import attention_split
 from tokenshard.kernels.interface import Batch, Heads
 

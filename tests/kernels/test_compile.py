@@ -8,18 +8,12 @@ dense product and two products of experts, outside their hot loops. The other ke
 3.6 with a NumPy older than 2.4, which its interpreter needs.
 """
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.kernels.binaries import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
 from tests.kernels.launches import MODELS
-
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most one program may have
-TENSOR_OP = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 QUICK = (90, "Llama-3-8B", "bfloat16", 8)
 SAMPLE = [QUICK, (80, "Llama-3-8B", "float16", 1), (100, "Qwen3-32B", "bfloat16", 2)]
@@ -41,25 +35,6 @@ def target(request):
 @pytest.fixture(scope="module")
 def binaries(target):
     return compile_for(target)
-
-
-def compile_for(target):
-    report = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_report", *map(str, target)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert report.returncode == 0, report.stderr
-    assert report.stdout
-    return [json.loads(line) for line in report.stdout.splitlines()]
-
-
-def of_kernel(binaries, kernel):
-    found = [binary for binary in binaries if binary["kernel"] == kernel]
-    assert found
-    return found
 
 
 def test_kernels_fit_in_shared_memory(binaries, target):

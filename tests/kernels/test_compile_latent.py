@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.test_compile import SHARED_MEMORY, compile_for, of_kernel
+from tests.kernels.binaries import SHARED_MEMORY, compile_for, of_kernel
 
 USUAL = (90, "GLM-5", "bfloat16", 8)
 OTHERS = [(100, "GLM-5", "bfloat16", 16), (80, "DeepSeek-V3", "bfloat16", 1)]

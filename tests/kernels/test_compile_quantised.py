@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for
+from tests.kernels.binaries import SHARED_MEMORY, TENSOR_OP, compile_for
 
 USUAL = (90, "GLM-5-nvfp4-modelopt-mlp", "bfloat16", 8)
 SAMPLE = [

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.kernels.binaries import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
 from tests.kernels.recurrent_launches import HYBRIDS
-from tests.kernels.test_compile import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
 
 USUAL = (90, "Qwen3.5-0.8B", "bfloat16", 2)
 SWEEP = [(arch, model, "bfloat16", 1, 8) for arch in TENSOR_OP for model in HYBRIDS]

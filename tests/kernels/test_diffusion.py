@@ -4,9 +4,8 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits, strided
-from tests.kernels.paged import NO_BLOCK, PagedLayer
+from tests.kernels.paged import NO_BLOCK, PagedLayer, sequences
 from tests.kernels.sweeps import sweep
-from tests.kernels.test_attention import sequences
 from tokenshard.kernels.interface import Activation, Batch, Canvases, HeadNorm, Heads
 from tokenshard.kernels.sampling import Filters
 

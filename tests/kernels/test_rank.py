@@ -6,13 +6,8 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_same_bits, assert_same_rows, strided
-from tests.kernels.sampling import SHAPES, draw, padded, peaked, tied
+from tests.kernels.sampling import SHAPES, draw, padded, peaked, rank, tied
 from tests.kernels.sweeps import sweep
-
-
-def rank(kernels, scores, ids, k, kept=None, temperatures=None):
-    temperature = torch.tensor(temperatures or [1.0] * len(scores), dtype=torch.float64)
-    return kernels.rank(scores, kept, temperature, torch.as_tensor(ids, dtype=torch.int32), k)
 
 
 def check(kernels, scores, ids, k, id_lists=None, temperatures=None):

@@ -4,8 +4,7 @@ import pytest
 import torch
 import triton.language as tl
 
-from tests.kernels.sampling import draw, peaked
-from tests.kernels.test_rank import rank
+from tests.kernels.sampling import draw, peaked, rank
 from tokenshard.kernels import cuda
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")

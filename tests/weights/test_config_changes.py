@@ -13,6 +13,7 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "rope_theta": 1e4}
 MISTRAL = LLAMA | {"model_type": "mistral", "sliding_window": None}
 MIXTURE = {"model_type": "qwen3_moe", "num_hidden_layers": 2}
 TEXT = {"model_type": "qwen3_5_text", "num_hidden_layers": 4}
+LATENT = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
 WRAPPER = {"model_type": "qwen3_5", "text_config": TEXT}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
 
@@ -37,6 +38,9 @@ def check(folder, served, given, overrides=None):
         (MISTRAL, {"sliding_window": 32}, "sliding_window"),
         (MIXTURE, {"num_experts_per_tok": 2}, "num_experts_per_tok"),
         (MIXTURE, {"norm_topk_prob": True}, "norm_topk_prob"),
+        (LATENT, {"n_shared_experts": 2}, "n_shared_experts"),
+        (LATENT, {"routed_scaling_factor": 1.5}, "routed_scaling_factor"),
+        (TEXT, {"linear_conv_kernel_dim": 3}, "the linear_. sizes"),
         (WRAPPER, TEXT | {"rms_norm_eps": 0.1, "text_config": None}, "rms_norm_eps"),
     ],
 )

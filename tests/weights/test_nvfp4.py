@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from examples.quantisation import NVFP4, quantise
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.nvfp4 import CONFIGS, nvfp4_copy
-from tests.weights.test_quantised import DOWN, read, set_quantisation
+from tests.weights.folders import DOWN, read, set_quantisation
 from tokenshard import ConfigError
 from tokenshard.weights.schemes import Scheme, schemes_of
 

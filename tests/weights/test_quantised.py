@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from examples.quantisation import quantise, save
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.ranks import run, threaded_driver
+from tests.weights.folders import DOWN, read, set_quantisation
 from tokenshard import ConfigError, Driver, EngineConfig
-from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.stored import StoredTensor
 
 INT4, INT8 = ({"type": "int", "num_bits": bits} for bits in (4, 8))
@@ -30,7 +30,6 @@ SCHEMES = {
     "int4-group": (INT4 | GROUPS, "pack-quantized"),
     "int4-channel": (INT4 | {"strategy": "channel"} | ASYMMETRIC, "pack-quantized"),
 }
-DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
 @pytest.fixture(scope="module")
@@ -42,17 +41,6 @@ def decompressed(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model(torch.tensor([[0]]))  # the library decompresses on first use
     return model
-
-
-def read(folder, name=DOWN, shape=(72, 120), part=(slice(None), slice(None))):
-    with open_checkpoint(str(folder), None) as checkpoint:
-        return checkpoint.read(name, shape, part)
-
-
-def set_quantisation(folder, edit):
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = edit(config.get("quantization_config"))
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def assert_runs_as_the_library_does(folder, oracle):

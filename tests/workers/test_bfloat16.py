@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.test_models import EVERYTHING, PROMPT
+from tests.workers.oracle import EVERYTHING, PROMPT
 from tokenshard import Driver, EngineConfig
 from tokenshard.workers import devices
 

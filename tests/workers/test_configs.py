@@ -9,7 +9,7 @@ import pytest
 
 from tests.checkpoints import tiny_checkpoint
 from tests.ranks import run
-from tests.workers.test_models import EVERYTHING, PROMPT, assert_close_to_transformers
+from tests.workers.oracle import EVERYTHING, PROMPT, assert_close_to_transformers
 from tokenshard import ConfigError
 from tokenshard.driver.startup.model_files import ModelFiles
 

@@ -14,7 +14,15 @@ from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeSpars
 from tests.capture.commands import TEXT, capture, kld
 from tests.checkpoints import edit_weights, tiny_tokenizer
 from tests.compare import assert_same
-from tests.mixtures import EXPERTS, TOP_K, oracle, reference_run, tiny_mixture
+from tests.mixtures import (
+    EXPERTS,
+    PARAMS,
+    TOP_K,
+    assert_close_to_transformers,
+    oracle,
+    reference_run,
+    tiny_mixture,
+)
 from tests.ranks import PLAINEST, Ranks, run, threaded_driver
 from tokenshard import ConfigError, SamplingParams, WeightUpdateError
 from tokenshard.api.config import Numerics
@@ -29,9 +37,6 @@ from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.store import Weights
 
 PROMPT = [(7 * i * i + 3) % 280 for i in range(35)] * 2
-PARAMS = SamplingParams(
-    seed=5, max_tokens=12, ignore_eos=True, return_prompt_logits=True, return_sample_logits=True
-)
 MODELS = {
     "qwen3": ("qwen3_moe", {}),
     "qwen3-unnormalised-windowed": (
@@ -57,13 +62,6 @@ def family(request):
 @pytest.fixture(scope="module")
 def model(family, tmp_path_factory):
     return tiny_mixture(tmp_path_factory.mktemp(family), family)
-
-
-def assert_close_to_transformers(model, result):
-    choice = result.outputs[0]
-    expected, _ = reference_run(oracle(model), result.prompt_token_ids + choice.token_ids[:-1])
-    ours = torch.from_numpy(np.concatenate([result.prompt_logits, choice.sample_logits]))
-    np.testing.assert_allclose(ours.log_softmax(1), expected.log_softmax(1), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

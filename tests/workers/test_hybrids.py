@@ -1,15 +1,13 @@
 """Qwen3.5: against transformers, and its recurrent state under every feature."""
 
-import numpy as np
 import pytest
-import torch
 from msgspec.structs import replace
 
 from tests.capture.commands import TEXT, capture, kld
 from tests.compare import assert_same
-from tests.hybrids import oracle, tiny_hybrid
+from tests.hybrids import assert_close_to_oracle, oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.test_models import EVERYTHING, PROMPT
+from tests.workers.oracle import EVERYTHING, PROMPT
 from tokenshard import EngineConfig, InvalidRequestError, SamplingParams
 from tokenshard.api.errors import WorkerError
 from tokenshard.protocol.states import Paged, PerSequence, pool_sizes
@@ -20,15 +18,6 @@ PARAMS = SamplingParams(seed=3, max_tokens=9, ignore_eos=True, logprobs=2)
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny_hybrid(tmp_path_factory.mktemp("hybrid"))
-
-
-def assert_close_to_oracle(model, result):
-    choice = result.outputs[0]
-    with torch.no_grad():
-        tokens = torch.tensor([result.prompt_token_ids + choice.token_ids])
-        expected = oracle(model)(tokens).logits[0, :-1].log_softmax(-1)
-    logits = torch.from_numpy(np.concatenate([result.prompt_logits, choice.sample_logits]))
-    np.testing.assert_allclose(logits.log_softmax(-1), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])

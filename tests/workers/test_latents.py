@@ -7,19 +7,14 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from tests.compare import assert_same
-from tests.latents import TOP_K, mtp_logits, tiny_latent
-from tests.mixtures import oracle, reference_run
+from tests.latents import MTP, PARAMS, PROMPT, mtp_logits, split, tiny_latent
+from tests.mixtures import assert_close_to_transformers, oracle, reference_run
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.test_experts import PARAMS as LONGER
-from tests.workers.test_experts import assert_close_to_transformers
 from tokenshard import ConfigError
 from tokenshard.layers.embedding import LMHead
 from tokenshard.layers.state import StatePool
 from tokenshard.training import follow_routes
 
-PROMPT = [(7 * i * i + 3 * i) % 277 + 2 for i in range(6 * TOP_K)]
-PARAMS = replace(LONGER, max_tokens=4)
-MTP = {"method": "mtp", "num_speculative_tokens": 3}
 ROUTES = {"enable_return_routed_experts": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8, "mscale": 1.0, "mscale_all_dim": 0.7}
 VARIANTS = {
@@ -30,10 +25,6 @@ VARIANTS = {
     },
     "moonlight": {"family": "deepseek_v3", "q_lora_rank": None, "norm_topk_prob": False},
 }
-
-
-def split(ranks, context):
-    return {"tensor_parallel_size": ranks, "decode_context_parallel_size": context}
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.compare import assert_same
 from tests.hybrids import mtp_logits, oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.test_models import PROMPT
+from tests.workers.oracle import PROMPT
 from tokenshard import ConfigError, SamplingParams
 from tokenshard.decoding.model_drafters import MTPDrafter
 from tokenshard.layers.embedding import LMHead

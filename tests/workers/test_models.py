@@ -3,15 +3,14 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
-from tokenshard import ConfigError, Driver, EngineConfig, SamplingParams
+from tests.workers.oracle import EVERYTHING, PROMPT, assert_close_to_transformers
+from tokenshard import ConfigError, Driver, EngineConfig
 from tokenshard.kernels import cuda
 from tokenshard.weights.checkpoint import Checkpoint
 
@@ -40,33 +39,6 @@ MODELS = {
     ),
     "qwen3": ("qwen3", {"head_dim": 24}),
 }
-PROMPT = [(7 * i * i + 3) % 280 for i in range(70)]
-EVERYTHING = SamplingParams(
-    seed=5,
-    max_tokens=12,
-    ignore_eos=True,
-    top_p=0.9,
-    logprobs=5,
-    prompt_logprobs=1,
-    return_sampling_mask=True,
-    return_prompt_logits=True,
-    return_sample_logits=True,
-)
-
-
-def assert_close_to_transformers(model, result):
-    choice = result.outputs[0]
-    tokens = torch.tensor(result.prompt_token_ids + choice.token_ids)
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.no_grad():
-        logits = oracle(tokens[None]).logits[0, :-1]
-    expected = logits.log_softmax(-1)
-    ours = np.concatenate([result.prompt_logprobs.logprobs, choice.logprobs.logprobs])
-    np.testing.assert_allclose(ours, expected.gather(1, tokens[1:, None])[:, 0], atol=1e-3, rtol=0)
-    best = expected[-len(choice.token_ids) :].topk(5)
-    np.testing.assert_allclose(choice.logprobs.top_logprobs, best.values, atol=1e-3, rtol=0)
-    dense = np.concatenate([result.prompt_logits, choice.sample_logits])
-    np.testing.assert_allclose(dense, logits, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

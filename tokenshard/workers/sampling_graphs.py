@@ -113,8 +113,8 @@ class SamplingGraphs:
             return None
         outputs = GraphOutputs(each)
         fits = len(outputs.formats) <= MAX_FORMATS and outputs.words <= self._widest.words
-        needs_eager_sampler = any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
-        return outputs if fits and not needs_eager_sampler else None
+        needs_eager = any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
+        return outputs if fits and not needs_eager else None
 
     def _sample(self, padded: PaddedRows, outputs: GraphOutputs) -> Tensor:
         """Each rank takes a run of adjacent rows, so the gather leaves them in batch order."""
