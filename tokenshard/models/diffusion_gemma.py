@@ -21,10 +21,7 @@ from tokenshard.layers.experts import MixtureOfExperts, Router
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.layers.rotary import Rope, plain_rope
-from tokenshard.layers.transformer import (
-    EMBEDDING,
-    Stream,
-)
+from tokenshard.layers.transformer import EMBEDDING, Stream
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec

@@ -25,13 +25,7 @@ from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope
-from tokenshard.layers.transformer import (
-    EMBEDDING,
-    HEAD,
-    MTPLayer,
-    Stream,
-    Transformer,
-)
+from tokenshard.layers.transformer import EMBEDDING, HEAD, MTPLayer, Stream, Transformer
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec

@@ -8,9 +8,7 @@ import msgspec
 from tokenshard.kernels.interface import Activation, Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router
-from tokenshard.layers.transformer import (
-    Transformer,
-)
+from tokenshard.layers.transformer import Transformer
 from tokenshard.models import config as configs
 from tokenshard.models import llama
 from tokenshard.models.family import Family

@@ -12,12 +12,7 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Llama3Scaling, Rope, plain_rope
-from tokenshard.layers.transformer import (
-    EMBEDDING,
-    HEAD,
-    PreNormBlock,
-    Transformer,
-)
+from tokenshard.layers.transformer import EMBEDDING, HEAD, PreNormBlock, Transformer
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
