@@ -128,6 +128,17 @@ def test_a_bad_line_costs_only_itself(tokenshard, tmp_path):
     assert f"14 done, {len(bad)} failed" in err
 
 
+def test_an_option_that_passes_without_effect_gets_a_notice(tokenshard):
+    flags = "--no-spaces-between-special-tokens", "--override-generation-config.top_k=1"
+    status, _, err = tokenshard("--prompt=a", *flags)
+    assert status == 0
+    assert "special-tokens has no effect" in err and "give the others as sampling flags" in err
+    assert (
+        "warning"
+        not in tokenshard("--prompt=a", "--override-generation-config.max_new_tokens=1").err
+    )
+
+
 def test_a_profile_does_not_overwrite_the_output(tokenshard):
     status, _, err = tokenshard("--prompt=a", "--output=o", "--profile=./o")
     assert status == 2

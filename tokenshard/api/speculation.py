@@ -28,13 +28,13 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None, num_speculative_tokens: int) -> Self:
-        """From the engine's two settings. Raises ConfigError if they are wrong or disagree."""
+        """Merges the engine's two settings. Raises ConfigError if they are wrong or disagree."""
         values = without_nulls(given or {})
         if values.get("model") in ("ngram", "[ngram]"):
             values.setdefault("method", values.pop("model").strip("[]"))
         if "model" in values:
             values.setdefault("method", Method.DRAFT_MODEL)
-        if str(values.get("method")).endswith("_mtp"):  # vLLM has had a name for each family's
+        if str(values.get("method")).endswith("_mtp"):  # vLLM has names such as deepseek_mtp.
             values["method"] = Method.MTP
         good, bad = check_fields(
             cls, {"num_speculative_tokens": num_speculative_tokens} | values, "key"

@@ -25,15 +25,15 @@ OTHER_NAMES = {
 }
 # A data set's column is refused if it seems to be a typo, so "context" must not pass for "content".
 _TYPO_SIMILARITY = 0.86
-_EXACT_INTEGERS = 2**53  # From here on, a float may be another integer that has been rounded.
+_EXACT_INTEGERS = 2**53  # A float of this size may be another integer that has been rounded.
 
 # The caller's own labels, and hints about billing and caching. None of them changes a result.
 _LABELS = {
     *("user", "metadata", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
-# Options that we lack, or that only some routes have. Each is listed with the values that ask for
-# nothing, besides null and empty ones.
+# Options that we lack, or that only some routes have. Such an option passes if its value is null,
+# empty, or one of the values listed here, which ask for nothing.
 LACKING: dict[str, tuple[Any, ...]] = {
     "tools": (),
     "tool_choice": ("none", "auto"),
@@ -162,7 +162,7 @@ def whole_numbers(value: Any) -> Any:
 
 
 def _is_swap(name: str, other: str) -> bool:
-    """Whether two neighbouring letters have changed places, which in a short name is a lot."""
+    """Whether two neighbouring letters have changed places, which makes short names dissimilar."""
     return len(name) == len(other) and any(
         name[:i] + name[i + 1] + name[i] + name[i + 2 :] == other for i in range(len(name) - 1)
     )

@@ -98,8 +98,7 @@ def run(options: Namespace) -> int:
     _check_usage(prompts, source, output, resume, defaults)
     if output and output.resolve() == Path(str(settings.get("profile", ""))).resolve():
         raise ConfigError("--profile would overwrite --output")
-    if "spaces_between_special_tokens" in defaults:
-        logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
+    _warn_of_unused(settings, defaults)
     if (total := _count(prompts, source)) == 0:
         logger.warning("%s holds no requests", source)
 
@@ -175,6 +174,17 @@ def _check_usage(
             raise ConfigError("--resume needs an --output file")
     elif source and source != STANDARD and output.exists() and output.samefile(source):
         raise ConfigError("--output would overwrite --input")
+
+
+def _warn_of_unused(settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+    if "spaces_between_special_tokens" in defaults:
+        logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
+    overrides = settings.get("override_generation_config")
+    if isinstance(overrides, dict) and overrides.keys() - {"max_new_tokens"}:
+        logger.warning(
+            "only the max_new_tokens of --override-generation-config applies here; "
+            "give the others as sampling flags"
+        )
 
 
 def _entries(

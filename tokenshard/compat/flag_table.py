@@ -60,7 +60,7 @@ def _api_key(value: Any) -> dict[str, Any]:
 
 
 def _hf_token(value: Any) -> dict[str, Any]:
-    """The hub's client reads this variable. As a setting, the token would show in /info."""
+    """Sets HF_TOKEN, which the hub's client reads. As a setting, the token would show in /info."""
     if isinstance(value, str):
         os.environ["HF_TOKEN"] = value
     return {}

@@ -33,10 +33,11 @@ def translate(
     taken: Collection[str],
     spell: Callable[[str], str] = str,
 ) -> Translation:
-    """Of two options that give one setting, the later wins. A name with dots sets a key in a table.
+    """Our settings for `options`, with a notice or a problem for each option that gives none.
 
-    `taken` are the settings that the caller uses. Others pass with a notice, so that one file can
-    serve several commands. `spell` writes a name as the user would.
+    Of two options that give one setting, the later wins. A name with dots sets a key in a table.
+    `taken` are the settings that the caller uses. Other settings pass with a notice, so that one
+    file can serve several commands. `spell` writes a name as the user would.
     """
     result, options = Translation(), nested(options)
     found: dict[str, Any] = {}

@@ -44,7 +44,7 @@ def _updated(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     merged = config | overrides
     if _ROPE_KEYS.isdisjoint(overrides):
         return merged
-    # Newer configs keep theta among the scaling's keys, where new scaling must not wipe it out.
+    # Newer configs keep rope_theta among the scaling's keys. New scaling must not remove it.
     old = config.get("rope_scaling") or config.get("rope_parameters") or {}
     new = overrides.get("rope_parameters", overrides.get("rope_scaling", old)) or {}
     if not isinstance(new, dict):
@@ -57,7 +57,7 @@ def _updated(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
 
 
 def generation_config(config: EngineConfig, own: dict[str, Any]) -> dict[str, Any]:
-    """What stands for generation_config.json, given the checkpoint's `own`."""
+    """The generation config to use. `own` is the checkpoint's generation_config.json."""
     chosen = own if config.generation_config == "auto" else {}
     if config.generation_config not in ("auto", "vllm"):
         chosen = read_json(Path(config.generation_config).expanduser() / "generation_config.json")

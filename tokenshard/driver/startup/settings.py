@@ -47,7 +47,7 @@ class ServedModel:
 
 
 def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
-    """Raises one ConfigError that lists all that is wrong."""
+    """Finds the model and checks the settings. Raises one ConfigError with every problem."""
     values = msgspec.structs.asdict(settings) if isinstance(settings, EngineConfig) else settings
     if not isinstance(values, Mapping):
         raise ConfigError(f"expected an EngineConfig, got a {type(settings).__name__}")
@@ -63,7 +63,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
 
     if "model" not in good:
         raise ConfigError.listing(problems or ["no model is given"])
-    # Bad settings stand at their defaults meanwhile, so that the others still get checked.
+    # A bad setting takes its default here, so that the other settings still get checked.
     config = EngineConfig(**good)
     if config.executor is ExecutorKind.INLINE and config.tensor_parallel_size > 1:
         problems.append(
