@@ -49,7 +49,7 @@ def trace(config: Config, ranks: int, rows: int, *params: dict[str, Any]) -> Tra
     scheduler = Scheduler(model.setup, BLOCKS, EngineStats(kv_blocks=BLOCKS))
     admission = Admission(model, scheduler.states.max_tokens)
     for row, own in zip(range(rows), itertools.cycle(params)):
-        scheduler.add(admission.admit([row], SamplingParams(**own), str(row)))
+        scheduler.add(admission.admit([row], SamplingParams(**own)).for_core(row, 1))
     with fake_worker(model.setup, only_largest_graph=True) as (gpu, worker):
         worker.allocate_cache(BLOCKS)
         for _ in range(4):

@@ -58,7 +58,7 @@ class Rank:
         admission = Admission(model, BLOCKS * 16)
         for seed, prompt in enumerate(HISTORIES.tolist()):
             own = SamplingParams(**params, seed=seed, max_tokens=None, return_sampling_mask=True)
-            self._scheduler.add(admission.admit(prompt, own, str(seed)))
+            self._scheduler.add(admission.admit(prompt, own).for_core(seed, 1))
         self._group = group
         self._worker = Worker(msgspec.structs.replace(model.setup, undrawable_ids=[]), group, CPU)
         self._worker.allocate_cache(BLOCKS)

@@ -11,10 +11,13 @@ import torch
 
 from tokenshard import ConfigError, Driver, EngineConfig, decode, encode
 from tokenshard.api.errors import WorkerError
-from tokenshard.driver.replicas.scheduler_loop import SchedulerLoop
+from tokenshard.driver.replicas.core_client import RemoteCore
+from tokenshard.driver.replicas.host import LoneHost, ReplicaHost
 from tokenshard.executors.base import Executor
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
+from tokenshard.scheduler.core import EngineCore
+from tokenshard.scheduler.process import CoreLoop
 from tokenshard.workers.worker import Worker
 
 PLAINEST = {"async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
@@ -77,6 +80,7 @@ class Ranks:
 class ThreadExecutor(Executor):
     def __init__(self, setup, on_launch):
         self._setup, self._on_launch = decode(encode(setup), WorkerSetup), on_launch
+        self.messages = []  # that a core of several has been sent, as (method's name, arguments)
         self.restart()
 
     def restart(self, setup=None):
@@ -121,37 +125,61 @@ class ThreadExecutor(Executor):
         self._workers = []
 
 
-class ThreadScheduler:
-    """A replica's scheduler loop on a thread, with its own copy of the model's description."""
+class ThreadCoreProcess:
+    """A replica's core on a thread. Messages are pickled, as they are between processes."""
 
     def __init__(self):
-        self.loop = None
+        self._loop = None
 
-    def start(self, model, executor, num_blocks):
-        self.loop = SchedulerLoop(pickle.loads(pickle.dumps(model)), executor, num_blocks)
-        self.send, self.report = self.loop.send, self.loop.report
+    def start(self, setup, executor, num_blocks):
+        self._executor = executor
+        self._loop = CoreLoop(EngineCore(setup, executor, num_blocks))
+
+    def send(self, messages):
+        self._loop.send(pickle.loads(pickle.dumps(messages)))
+        self._executor.messages += [(method.__name__, args) for method, args in messages]
+
+    def next_outputs(self):
+        return self._loop.next_outputs()
 
     def close(self):
-        if self.loop:
-            self.loop.close()
+        if self._loop:
+            self._loop.close()
 
 
-class ThreadHost:
-    def __init__(self, on_launch):
-        self.start_executor = lambda setup: ThreadExecutor(setup, on_launch)
-        self.open_scheduler = lambda replica: ThreadScheduler()
-        self.lend = self.share = lambda value: value
-        self.interrupt = self.close = lambda: None
+class ThreadHost(ReplicaHost):
+    def __init__(self, config, on_launch):
+        self._config, self._on_launch = config, on_launch
+
+    def start_executor(self, setup):
+        return ThreadExecutor(setup, self._on_launch)
+
+    def open_core(self, replica, wake):
+        return RemoteCore(ThreadCoreProcess(), self._config.step_timeout, wake)
 
 
 @contextlib.contextmanager
 def ranks_on_threads(on_launch=lambda plan: None):
-    with mock.patch.multiple(
-        "tokenshard.driver.engine",
-        start_executor=lambda setup, placement: ThreadExecutor(setup, on_launch),
-        reserve_replicas=lambda config, placement: ThreadHost(on_launch),
-    ):
+    def open_host(config, placement):
+        host = ThreadHost(config, on_launch)
+        if config.data_parallel_size > 1:
+            return host
+        lone = LoneHost(placement)
+        lone.start_executor = host.start_executor
+        return lone
+
+    with mock.patch("tokenshard.driver.engine.open_host", open_host):
         yield
+
+
+def workers_of(driver, replica=0):
+    """A replica's `WorkerGroup`. Tests that must reach below the driver do so through here."""
+    engine = driver.engine if isinstance(driver, Driver) else driver
+    return engine.pool.replicas[replica].workers
+
+
+def executor_of(driver, replica=0):
+    return workers_of(driver, replica).executor
 
 
 def threaded_driver(model, on_launch=lambda plan: None, **settings):

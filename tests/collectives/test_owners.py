@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ranks import Ranks, threaded_driver
+from tests.ranks import Ranks, executor_of, threaded_driver
 from tokenshard import SamplingParams
 from tokenshard.collectives.columns import exchange_rows, gather_columns, span, split
 from tokenshard.collectives.owners import OwnerPlan
@@ -49,7 +49,7 @@ def test_a_step_exchanges_once_and_gathers_once_whatever_the_outputs(checkpoint)
     )
     plans = []
     with threaded_driver(checkpoint, plans.append, tensor_parallel_size=3) as driver:
-        calls = driver.engine.executor._ranks.groups[0].calls
+        calls = executor_of(driver)._ranks.groups[0].calls
         calls.clear()
         driver.generate([list(range(40)), [1, 2]], params)
     forward = 1 + 2 * 4  # the embedding, then four a layer

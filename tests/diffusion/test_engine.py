@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-import tokenshard.driver
+import tokenshard
 from tests.checkpoints import edit_weights
 from tests.compare import assert_same
 from tests.diffusion.gemma import CANVAS, CONVERGING, random_gemma, tiny_gemma
@@ -245,7 +245,9 @@ def test_the_setting_overrides_the_checkpoint_key_by_key(gemma, tmp_path):
 
 
 def test_the_driver_never_asks_whether_a_model_is_a_diffusion_model():
-    files = Path(tokenshard.driver.__file__).parent.rglob("*.py")
+    root = Path(tokenshard.__file__).parent
+    packages = "driver", "scheduler", "executors", "text"
+    files = [file for package in packages for file in (root / package).rglob("*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     conditions = [node.test for node in nodes if hasattr(node, "test")]
     conditions += [node for node in nodes if isinstance(node, ast.Compare | ast.BoolOp)]

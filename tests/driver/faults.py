@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import Future
 
+from tests.ranks import executor_of, threaded_driver
 from tokenshard.api.errors import WorkerError
 from tokenshard.driver.control.pause import PauseCause, PauseMode
 
@@ -38,20 +39,37 @@ def freeze(driver):
     controls._update_modes()
 
 
-def workers_of(driver, replica):
-    return driver.engine._replicas.replicas[replica].workers
+def freeze_after(steps, model, prompt, params, **settings):
+    """A driver that is paused, and a request that it has run for exactly `steps` steps."""
+    plans, frozen = [], threading.Event()
+
+    def on_launch(plan):
+        plans.append(plan)
+        if len(plans) == steps:
+            freeze(driver)
+            frozen.set()
+
+    driver = threaded_driver(model, on_launch, **settings)
+    handle = driver.submit(prompt, params)
+    frozen.wait()
+    return driver, handle
+
+
+def settle(driver):
+    """Wait until every replica has reported all that it has done."""
+    driver.pause("keep", clear_cache=False)
+    driver.resume()
 
 
 class Killer:
     """Makes a driver's executor behave as Ray's does once a rank is dead, until it restarts."""
 
-    def __init__(self, driver, replica=None):
+    def __init__(self, driver, replica=0):
         self.dead, self._countdown = False, None
         self.fatal_methods = []  # of Maintenance, in order: the rank dies just after running each
         self.may_restart = threading.Event()
         self.may_restart.set()
-        engine = driver.engine
-        executor = engine.executor if replica is None else workers_of(driver, replica).executor
+        executor = executor_of(driver, replica)
         for name in "allocate_cache", "launch", "collect", "check_health", "call":
             setattr(executor, name, self._mortal(getattr(executor, name)))
         restart = executor.restart

@@ -8,8 +8,8 @@ import torch
 from msgspec.structs import replace
 
 from tests.driver.faults import PATIENCE, Killer, eventually, in_background
-from tests.driver.test_weight_updates import NORM, PARAMS, PROMPT, assert_serves
 from tests.ranks import threaded_driver
+from tests.updates import NORM, PARAMS, PROMPT, assert_serves
 from tokenshard import ConfigError, Driver, EngineError, InvalidRequestError, WeightUpdateError
 from tokenshard.driver.control import inbox
 from tokenshard.training import WeightSender

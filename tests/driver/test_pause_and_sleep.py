@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
-from tests.driver.faults import Killer, eventually
-from tests.driver.test_weight_updates import PARAMS, PROMPT, assert_serves, freeze_after, tensors_of
+from tests.driver.faults import Killer, eventually, freeze_after
 from tests.forks import in_new_process
 from tests.ranks import run, threaded_driver
+from tests.updates import PARAMS, PROMPT, assert_serves, tensors_of
 from tokenshard import Driver, EngineConfig, EngineError, InvalidRequestError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.weights.parameters import Matrix

@@ -23,10 +23,8 @@ def test_the_profile_has_each_stage_of_each_step_on_each_rank(checkpoint, tmp_pa
         for n in ("prepare", "forward", "logits", "sample", "gather", "commit")
     ]
     assert stages["rank 0"] == stages["rank 1"] == on_a_rank
-    assert [name for name, _ in stages["driver"]] == ["plan", "launch"] * 2 + [
-        "wait",
-        "deliver",
-    ] * 2
+    starts, ends = ["plan", "launch"], ["wait", "deliver", "report", "publish"]
+    assert [name for name, _ in stages["driver"]] == starts * 2 + ends * 2
 
 
 def test_a_profile_that_cannot_be_written_is_refused(checkpoint, tmp_path):

@@ -15,16 +15,18 @@ from msgspec.structs import replace
 
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
-from tests.driver.faults import PATIENCE, Killer, in_background
-from tests.driver.test_weight_updates import NORM, V_PROJ, tensors_of
+from tests.driver.faults import PATIENCE, Killer, in_background, settle
 from tests.ranks import PLAINEST, threaded_driver
+from tests.updates import NORM, V_PROJ, tensors_of
 from tokenshard import EngineError, InvalidRequestError, SamplingParams, WeightUpdateError
 from tokenshard.api.params import RequestOutputKind
-from tokenshard.scheduler import backlog
 from tokenshard.training import WeightSender
 
 MODES = "abort", "wait", "keep", "keep"
-KINDS = RequestOutputKind.CUMULATIVE, RequestOutputKind.FINAL_ONLY  # The second uses the backlog.
+KINDS = (
+    RequestOutputKind.CUMULATIVE,
+    RequestOutputKind.FINAL_ONLY,
+)  # The second comes in bulk.
 PART = NORM, V_PROJ  # what a partial update replaces
 PREFIX = list(range(20, 60))  # prompts share its start, so that a stale prefix cache would show
 
@@ -45,7 +47,8 @@ def solo(tmp_path_factory):
 class Scenario:
     def __init__(self, driver, solo, levels):
         self.driver, self.solo, self.levels = driver, solo, levels
-        self.killer, self.deaths = Killer(driver), 0
+        self.killers = [Killer(driver, each) for each in range(driver.config.data_parallel_size)]
+        self.deaths = 0
         self.requests = []
         self.weights = {"default": (0, 0)}  # by version, those that were committed
         self._versions, self._updating = itertools.count(), threading.Lock()
@@ -82,7 +85,7 @@ class Scenario:
             before, version = self.driver.weight_version, f"v{next(self._versions)}"
             source = {"folder": folder, "part": [(n, tensors[n]) for n in PART]}.get(kind, tensors)
             if kind == "broadcast":
-                sender = WeightSender(self.driver.config.tensor_parallel_size, timeout=30)
+                sender = WeightSender(len(self.driver.workers), timeout=30)
                 source = sender.send(tensors)
             try:
                 self.driver.update_weights(source, version)
@@ -96,7 +99,7 @@ class Scenario:
             self.driver.pause(rng.choice(MODES), rng.random() < 0.5)
 
     def sleep(self, rng):
-        with self.refusable("was cancelled|frozen|failed twice"):
+        with self.refusable("was cancelled|frozen"):
             self.driver.sleep(rng.choice(self.levels), rng.choice(MODES))
 
     def resume(self, rng):
@@ -114,7 +117,7 @@ class Scenario:
 
     def kill(self, rng):
         self.deaths += 1
-        self.killer.kill(after=rng.choice([0, 1, 2, 3, 5, 8]))
+        rng.choice(self.killers).kill(after=rng.choice([0, 1, 2, 3, 5, 8]))
 
     @contextlib.contextmanager
     def refusable(self, causes):
@@ -153,13 +156,13 @@ class Scenario:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))]
 )
-def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed, monkeypatch):
-    monkeypatch.setattr(backlog, "_MIN_SEQUENCES", 1)
+def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed):
     rng = random.Random(seed)
     settings = {
         "tensor_parallel_size": 1 + seed % 2,
+        "data_parallel_size": 1 + seed // 2 % 2,
         "async_scheduling": rng.random() < 0.8,
         "num_speculative_tokens": rng.choice([0, 2]),
         "max_num_batched_tokens": rng.choice([16, 64]),
@@ -173,7 +176,8 @@ def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed, monkeyp
         for player in players:
             player.result(PATIENCE)
 
-        scenario.killer.disarm()
+        for killer in scenario.killers:
+            killer.disarm()
         driver.wake_up()
         if 2 in scenario.levels:
             scenario.weights[driver.update_weights(solo[1, 1].config.model, "last")] = 1, 1
@@ -181,6 +185,7 @@ def test_every_call_returns_and_every_request_keeps_its_bits(solo, seed, monkeyp
         scenario.submit(rng)
         results = [(*request, handle.result(PATIENCE)) for *request, handle in scenario.requests]
         driver.check_health()
+        settle(driver)
         stats = driver.stats()
 
     assert (stats.running, stats.waiting, stats.kv_blocks_in_use) == (0, 0, 0)

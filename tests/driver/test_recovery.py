@@ -9,7 +9,7 @@ from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import EngineError, SamplingParams
 from tokenshard.api.errors import WorkerError
-from tokenshard.driver.control import restarts
+from tokenshard.driver.replicas import replica
 
 PARAMS = SamplingParams(
     seed=4, n=2, ignore_eos=True, logprobs=2, prompt_logprobs=1, return_sampling_mask=True
@@ -90,7 +90,7 @@ def test_a_request_that_kills_the_workers_every_few_tokens_is_caught(checkpoint)
 
 @pytest.mark.parametrize(("limit", "value"), [("STEPS", 5), ("SECONDS", 0)])
 def test_old_failures_do_not_count_against_max_restarts(checkpoint, monkeypatch, limit, value):
-    monkeypatch.setattr(restarts, f"FORGIVE_AFTER_{limit}", value)
+    monkeypatch.setattr(replica, f"FORGIVE_AFTER_{limit}", value)
     with threaded_driver(checkpoint, failing_at(2, 12, 22), max_restarts=1) as failing:
         [result] = failing.generate([5], replace(PARAMS, n=1, max_tokens=30))
         assert (result.outputs[0].finish_reason, failing.stats().restarts) == ("length", 3)

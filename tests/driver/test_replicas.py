@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from tests.capture.commands import TEXT, capture, contents, kld, tokenshard
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.compare import assert_same
-from tests.driver.faults import PATIENCE, Killer, eventually, in_background, workers_of
-from tests.driver.test_weight_updates import NORM, SOURCES, tensors_of, unversioned
-from tests.ranks import ranks_on_threads, run, threaded_driver
+from tests.composition import EXTENSIONS, MODELS, random_request
+from tests.driver.faults import PATIENCE, Killer, eventually, in_background, settle
+from tests.ranks import executor_of, ranks_on_threads, run, threaded_driver, workers_of
 from tests.server.harness import GENERATE, body_for, serving
-from tests.test_composition import EXTENSIONS, MODELS, random_request
+from tests.updates import NORM, SOURCES, tensors_of, unversioned
 from tokenshard import (
     LLM,
     ConfigError,
@@ -29,8 +29,6 @@ from tokenshard import (
     WeightUpdateError,
 )
 from tokenshard.api.errors import WorkerError
-from tokenshard.driver.replicas.link import SchedulerLink
-from tokenshard.driver.replicas.remote import RemoteReplica
 from tokenshard.driver.replicas.router import Router
 from tokenshard.protocol.setup import WorkerInfo
 from tokenshard.training import WeightSender
@@ -61,12 +59,17 @@ def pool(checkpoint):
 
 
 def by_replica(driver, name):
-    driver.resume()  # A control call waits until the replicas' statistics are up to date.
+    settle(driver)
     return [getattr(status.stats, name) for status in driver.engine.replicas()]
 
 
 def problems(driver):
     return [status.problem for status in driver.engine.replicas()]
+
+
+def sent(driver, replica, name):
+    """The arguments of each message of this name that a replica's core has been sent."""
+    return [args for method, args in executor_of(driver, replica).messages if method == name]
 
 
 def assert_all_serve(driver, expected):
@@ -77,22 +80,22 @@ def assert_all_serve(driver, expected):
     assert by_replica(driver, "generated_tokens") == [count + 6 for count in before]
 
 
-class Pace:
+class Gate:
     """Lets a replica run so many steps, and then holds its next launch."""
 
     def __init__(self, driver, replica, steps):
         self.reached, self.go_on, self._left = threading.Event(), threading.Event(), steps
-        executor = workers_of(driver, replica).executor
+        executor = executor_of(driver, replica)
         launch = executor.launch
 
-        def paced(plan):
+        def gated(plan):
             self._left -= 1
             if self._left < 0:
                 self.reached.set()
                 assert self.go_on.wait(PATIENCE)
             launch(plan)
 
-        executor.launch = paced
+        executor.launch = gated
 
 
 # Routing
@@ -138,7 +141,7 @@ def test_salts_and_a_disabled_cache_leave_only_the_load(driver):
 def test_full_replicas_leave_the_rest_in_the_drivers_queue(checkpoint, driver):
     prompts = [[token] for token in range(10, 22)]
     with threaded_driver(checkpoint, data_parallel_size=2, max_num_seqs=1) as pool:
-        stuck = Pace(pool, 0, steps=0)
+        stuck = Gate(pool, 0, steps=0)
         handles = [pool.submit(prompt, PARAMS) for prompt in prompts]
         eventually(lambda: sum(handle.done() for handle in handles) == 10)
         stuck.go_on.set()
@@ -174,17 +177,17 @@ def test_a_dead_replicas_requests_go_on_elsewhere_with_every_output(
         ThreadPoolExecutor(len(requests)) as readers,
         threaded_driver(model, data_parallel_size=2, **settings) as pool,
     ):
-        killer, pace = Killer(pool, 0), Pace(pool, 0, steps)
+        killer, gate = Killer(pool, 0), Gate(pool, 0, steps)
         killer.may_restart.clear()
         pool.pause("keep")
         streams = [readers.submit(list, pool.submit(*request)) for request in requests]
         pool.resume()
-        assert pace.reached.wait(PATIENCE)
+        assert gate.reached.wait(PATIENCE)
         if victim == "rank":
             killer.kill()
         else:  # It ends without a last report, so the driver knows of fewer tokens than it did.
-            monkeypatch.setattr(workers_of(pool, 0).executor, "collect", None)
-        pace.go_on.set()
+            monkeypatch.setattr(executor_of(pool, 0), "collect", None)
+        gate.go_on.set()
 
         for stream, alone, (_, params) in zip(streams, expected, requests, strict=True):
             items = stream.result(PATIENCE)
@@ -244,18 +247,17 @@ def test_with_no_restarts_such_a_request_still_takes_two_at_most(checkpoint, sol
         assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
 
 
-def test_a_request_that_keeps_killing_schedulers_fails(pool, checkpoint, solo, monkeypatch):
-    take_report = SchedulerLink.take_report
+@pytest.mark.parametrize("fatal_token", [0, 50])
+def test_a_request_that_keeps_killing_schedulers_fails_alone_too(checkpoint, solo, fatal_token):
+    def fail(plan):
+        if plan.max_length > 100 + fatal_token:
+            raise MemoryError("poisoned")
 
-    def dying(link):
-        (replica,) = (r for r in pool.engine._replicas.replicas if r._link is link)
-        if any(request.prompt == [66] for request in replica.requests.values()):
-            raise WorkerError("its scheduler died")
-        return take_report(link)
-
-    monkeypatch.setattr(SchedulerLink, "take_report", dying)
-    assert "3 replicas lost their scheduler" in pool.generate([[66]], PARAMS)[0].outputs[0].error
-    assert_all_serve(pool, solo[checkpoint])
+    with threaded_driver(checkpoint, fail, data_parallel_size=3) as pool:
+        [poison] = pool.generate([[66] * 100], LONG)[0].outputs
+        assert "runs alone: its scheduler raised MemoryError: poisoned" in poison.error
+        assert sorted(by_replica(pool, "restarts")) == [0, 1, 2]
+        assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
 
 
 def test_with_every_replica_down_health_fails_and_requests_wait(pool, checkpoint, solo):
@@ -331,7 +333,7 @@ def test_an_update_in_which_a_replica_dies_leaves_all_on_the_old_weights(
 def test_an_update_that_one_replica_refuses_leaves_all_on_the_old_weights(
     pool, checkpoint, newer, solo, monkeypatch
 ):
-    weights = workers_of(pool, 1).executor._workers[0]._weights
+    weights = executor_of(pool, 1)._workers[0]._weights
 
     def unreadable(checkpoint):
         raise ConfigError("this node cannot read the folder")
@@ -345,7 +347,7 @@ def test_an_update_that_one_replica_refuses_leaves_all_on_the_old_weights(
 
 def test_a_broadcast_does_not_wait_for_a_dead_replica(pool, checkpoint, newer, solo):
     sender, updates = WeightSender(2, timeout=2), pool.engine.updates
-    executor = workers_of(pool, 0).executor
+    executor = executor_of(pool, 0)
     call = executor.call
 
     def die_first(method, *args):
@@ -410,16 +412,82 @@ def test_sleep_and_waking_wait_for_a_rebuild_while_the_others_generate(
     assert_all_serve(pool, solo[checkpoint])
 
 
+@pytest.mark.parametrize("last_call", [Maintenance.discard_staged, Maintenance.stage_checkpoint])
+def test_a_death_that_an_update_brings_to_light_stops_no_other_replica(
+    pool, checkpoint, newer, solo, last_call
+):
+    killer = Killer(pool, 0)
+    killer.may_restart.clear()
+    killer.fatal_methods.append(last_call)
+    update = in_background(pool.update_weights, newer)
+    eventually(lambda: problems(pool)[0])
+    results = in_background(pool.generate, PROMPTS, PARAMS).result(PATIENCE)
+    assert_same(unversioned(results), solo[checkpoint])
+    if last_call is Maintenance.stage_checkpoint:  # The refusal does not wait for the rebuild.
+        assert "replica 0: rank 1 died" in str(update.exception(PATIENCE))
+        update = in_background(pool.update_weights, newer)
+    killer.may_restart.set()
+    assert update.result(PATIENCE) == "1"
+    assert_all_serve(pool, solo[newer])
+
+
+@pytest.mark.parametrize("hang", ["a step", "stage_checkpoint", "commit_staged"])
+def test_a_replica_that_hangs_stops_no_other_and_shows_as_held_up(
+    pool, checkpoint, newer, solo, hang, monkeypatch
+):
+    monkeypatch.setattr("tokenshard.driver.replicas.pool.PASS_OVER_AFTER", 2)
+    gate, executor = Gate(pool, 0, steps=0), executor_of(pool, 0)
+    call = executor.call
+
+    def hanging(method, *args):
+        if method.__name__ == hang:
+            gate.reached.set()
+            assert gate.go_on.wait(PATIENCE)
+        return call(method, *args)
+
+    executor.call = hanging
+    stuck = [pool.submit([5], PARAMS)] if hang == "a step" else []
+    eventually(lambda: not stuck or gate.reached.is_set())
+    update = in_background(pool.update_weights, newer)
+    assert gate.reached.wait(PATIENCE)
+    task = "a step" if stuck else "a weight update"
+    eventually(lambda: f"replica 0 has been held up by {task}" in str(problems(pool)[0]))
+    pool.check_health()
+
+    results = in_background(pool.generate, PROMPTS, PARAMS).result(PATIENCE)
+    is_committed = hang == "commit_staged"
+    versions = {result.outputs[0].weight_versions[0].version for result in results}
+    assert versions == {"1" if is_committed else "default"}
+    assert_same(unversioned(results), solo[newer if is_committed else checkpoint])
+    assert not update.done()
+    gate.go_on.set()
+    assert update.result(PATIENCE) == "1"
+    assert all(handle.result(PATIENCE).outputs[0].finish_reason == "length" for handle in stuck)
+    assert_all_serve(pool, solo[newer])
+
+
+def test_a_replica_that_dies_on_its_way_to_sleep_is_rebuilt_asleep_before_sleep_returns(pool):
+    gate, killer = Gate(pool, 0, steps=0), Killer(pool, 0)
+    pool.submit([5], PARAMS)
+    assert gate.reached.wait(PATIENCE)
+    asleep = in_background(pool.sleep)
+    eventually(lambda: sent(pool, 0, "drain"))
+    killer.kill(after=1)
+    gate.go_on.set()
+    asleep.result(PATIENCE)
+    assert (problems(pool), pool.stats().restarts) == ([None, None], 1)
+    assert not executor_of(pool, 0)._workers[0]._weights.on_device
+
+
 def hold_after(driver, steps, action):
     """Run a control call that finds both replicas at so many steps."""
-    paces = [Pace(driver, replica, steps) for replica in range(2)]
+    gates = [Gate(driver, replica, steps) for replica in range(2)]
     handles = [driver.submit(prompt, LONG) for prompt in PROMPTS]
-    assert all(pace.reached.wait(PATIENCE) for pace in paces)
+    assert all(gate.reached.wait(PATIENCE) for gate in gates)
     call = in_background(action)
-    replicas = driver.engine._replicas.replicas
-    eventually(lambda: all(r._is_held and not r._link._unsent for r in replicas))
-    for pace in paces:
-        pace.go_on.set()
+    eventually(lambda: all(sent(driver, replica, "drain") for replica in range(2)))
+    for gate in gates:
+        gate.go_on.set()
     call.result(PATIENCE)
     return handles
 
@@ -453,35 +521,34 @@ def test_a_pause_that_aborts_keeps_every_token_of_every_replica(pool):
 
 
 def test_an_abort_keeps_the_tokens_that_were_not_reported_yet(pool, monkeypatch):
-    monkeypatch.setattr("tokenshard.driver.replicas.pool._ABORT_WAIT", PATIENCE)
-    pace, handle = Pace(pool, 0, 9), pool.submit(PROMPTS[0], LONG)
-    assert pace.reached.wait(PATIENCE)
+    monkeypatch.setattr("tokenshard.driver.replicas.pool.ABORT_WAIT", PATIENCE)
+    gate, handle = Gate(pool, 0, 9), pool.submit(PROMPTS[0], LONG)
+    assert gate.reached.wait(PATIENCE)
     handle.abort()
-    replicas = pool.engine._replicas
-    eventually(lambda: replicas._aborted and not replicas.replicas[0]._link._unsent)
-    pace.go_on.set()
+    eventually(lambda: sent(pool, 0, "finish"))
+    gate.go_on.set()
     [choice] = handle.result(PATIENCE).outputs
     assert choice.finish_reason == "abort"
     assert len(choice.sampling_mask) == by_replica(pool, "generated_tokens")[0] >= 9
 
 
 def test_abort_does_not_wait_for_replicas_that_hang(pool, monkeypatch):
-    monkeypatch.setattr("tokenshard.driver.replicas.pool._ABORT_WAIT", 0)
-    paces = [Pace(pool, replica, 3) for replica in range(2)]
+    monkeypatch.setattr("tokenshard.driver.replicas.pool.ABORT_WAIT", 0)
+    gates = [Gate(pool, replica, 3) for replica in range(2)]
     handles = [pool.submit(prompt, LONG, f"id {prompt[0]}") for prompt in PROMPTS]
-    assert all(pace.reached.wait(PATIENCE) for pace in paces)
+    assert all(gate.reached.wait(PATIENCE) for gate in gates)
     assert pool.abort() == 2
     assert [handle.result(PATIENCE).outputs[0].finish_reason for handle in handles] == ["abort"] * 2
-    again = pool.submit(PROMPTS[0], PARAMS, "id 20")  # News of the first must not reach this one.
-    for pace in paces:
-        pace.go_on.set()
+    again = pool.submit(PROMPTS[0], PARAMS, "id 20")  # Tokens of the first must not reach this one.
+    for gate in gates:
+        gate.go_on.set()
     assert_same(again.result(PATIENCE), pool.generate(PROMPTS[:1], PARAMS)[0])
     assert by_replica(pool, "running") == [0, 0]
 
 
 @pytest.mark.parametrize("level", [1, 2])
 def test_all_replicas_sleep_and_wake(pool, checkpoint, solo, level):
-    workers = [workers_of(pool, replica).executor._workers[0] for replica in range(2)]
+    workers = [executor_of(pool, replica)._workers[0] for replica in range(2)]
     pool.sleep(level)
     assert not any(worker._weights.on_device or worker._states.num_blocks for worker in workers)
     Killer(pool, 1).kill()
@@ -491,7 +558,7 @@ def test_all_replicas_sleep_and_wake(pool, checkpoint, solo, level):
 
 
 def test_if_one_replica_cannot_wake_all_stay_asleep(pool, checkpoint, solo, monkeypatch):
-    first, second = (workers_of(pool, replica).executor._workers[0] for replica in range(2))
+    first, second = (executor_of(pool, replica)._workers[0] for replica in range(2))
 
     def full():
         raise torch.OutOfMemoryError
@@ -508,18 +575,33 @@ def test_if_one_replica_cannot_wake_all_stay_asleep(pool, checkpoint, solo, monk
 
 def test_a_long_output_arrives_in_parts_with_the_same_bits(pool, driver):
     params, sizes = replace(LONG, n=2, max_tokens=200), []
-    request = pool.engine.admission.admit(PROMPTS[0], params)
-    request.watcher = lambda request: sizes.append(request.progress.tokens)
-    pace = Pace(pool, 0, 190)
-    [handle] = pool.engine.submit([request])
+    request = pool.engine.admission.admit(PROMPTS[0], params, streamed=False)
+    gate = Gate(pool, 0, 190)
+    [handle] = pool.engine.submit(
+        [request], {request: lambda: sizes.append(request.progress.tokens)}
+    )
     eventually(lambda: request.progress.tokens >= 128)
-    pace.go_on.set()
+    gate.go_on.set()
     assert_same(handle.result(PATIENCE), driver.generate(PROMPTS[:1], params)[0])
-    assert len(sizes) <= 5
+    assert len(sizes) <= 2 * 5
+
+
+def test_a_request_counts_as_load_only_by_its_unfinished_choices(checkpoint, driver):
+    [result] = driver.generate(PROMPTS[:1], many := replace(LONG, n=5))
+    first, *others = (choice.token_ids for choice in result.outputs)
+    stops = [next(token for token in tokens if token not in first) for tokens in others]
+    many = replace(many, stop_token_ids=stops)  # Only the first choice runs to its end.
+    with threaded_driver(checkpoint, data_parallel_size=2, max_num_seqs=2) as pool:
+        gates = [Gate(pool, replica, 50) for replica in range(2)]
+        handles = [pool.submit(PROMPTS[0], many) for _ in range(3)]
+        eventually(lambda: sum(len(sent(pool, replica, "add")) for replica in range(2)) == 3)
+        for gate in gates:
+            gate.go_on.set()
+        assert_same([h.result(PATIENCE) for h in handles], driver.generate(PROMPTS[:1] * 3, many))
 
 
 def test_a_stream_gets_each_token_at_once(pool):
-    executor, steps = workers_of(pool, 0).executor, threading.Semaphore(0)
+    executor, steps = executor_of(pool, 0), threading.Semaphore(0)
     collect = executor.collect
     executor.collect = lambda: steps.acquire(timeout=PATIENCE) and collect()
     stream = iter(pool.submit(PROMPTS[0], replace(PARAMS, output_kind=1)))
@@ -571,21 +653,17 @@ def test_the_server_shows_every_replica(pool):
         killer.may_restart.set()
 
 
-def test_the_server_has_only_its_streams_reported_at_every_step(pool, monkeypatch):
-    streamed, add = [], RemoteReplica.add
-    monkeypatch.setattr(
-        RemoteReplica, "add", lambda self, r: streamed.append(r.is_streamed) or add(self, r)
-    )
+def test_the_server_has_only_its_streams_reported_at_every_step(pool):
     with serving(pool.engine) as client:
         for stream in False, True:
             body = {"token_ids": PROMPTS[0], "stream": stream, "sampling_params": {"max_tokens": 3}}
             client.post(GENERATE, json=body).raise_for_status()
-    assert streamed == [False, True]
+    assert [request.report_every for (request,) in sent(pool, 0, "add")] == [64, 1]
 
 
 def test_replicas_close_when_no_thread_can_start_as_at_exit(checkpoint, monkeypatch):
     pool = threaded_driver(checkpoint, data_parallel_size=2)
-    executors = [workers_of(pool, replica).executor for replica in range(2)]
+    executors = [executor_of(pool, replica) for replica in range(2)]
     monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
     pool.close()
     assert [executor._workers for executor in executors] == [[], []]

@@ -9,9 +9,9 @@ import pytest
 
 from tests.capture.commands import tokenshard
 from tests.compare import assert_same
-from tests.driver.test_weight_updates import freeze_after
+from tests.driver.faults import freeze_after
 from tests.mixtures import TOP_K, oracle, reference_run, tiny_mixture
-from tests.ranks import PLAINEST, run, threaded_driver
+from tests.ranks import PLAINEST, executor_of, run, threaded_driver
 from tests.server.harness import load_npy
 from tokenshard import (
     ConfigError,
@@ -84,7 +84,7 @@ def test_a_cached_prompt_has_its_routes_even_if_nobody_asked_for_them_before(win
 
 def test_a_prompt_whose_routes_were_evicted_is_computed_again(model, plain):
     with threaded_driver(model, **KEEP) as driver:
-        driver.engine._scheduler._routes._capacity = 2
+        driver.engine.pool.replicas[0]._core._core._scheduler._routes._capacity = 2
         results = [driver.generate([PROMPT], PARAMS)[0] for _ in range(2)]
     assert results[1].num_cached_tokens == 0
     assert_same(results[1], plain.generate([PROMPT], PARAMS)[0])
@@ -152,7 +152,7 @@ def test_routes_count_towards_max_output_bytes(model):
 
 def test_an_engine_that_does_not_keep_routes_sends_none_and_refuses_to(model):
     with threaded_driver(model) as driver:
-        executor, results = driver.engine.executor, []
+        executor, results = executor_of(driver), []
         collect = executor.collect
         executor.collect = lambda: results.extend(step := collect()) or step
         assert driver.generate([PROMPT], PARAMS)[0].outputs[0].routed_experts is None

@@ -18,7 +18,7 @@ from tokenshard import (
     encode,
 )
 from tokenshard.driver.requests import reader
-from tokenshard.driver.requests.row_log import RowLog
+from tokenshard.driver.requests.logs import RowLog
 from tokenshard.text.tokenizer import Detokenizer
 
 PARAMS = SamplingParams(

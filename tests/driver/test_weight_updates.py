@@ -1,65 +1,34 @@
 import itertools
 import os
 import shutil
-import threading
 
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load_file
 
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
-from tests.driver.faults import Killer, eventually, freeze
+from tests.driver.faults import Killer, eventually, freeze, freeze_after
 from tests.ranks import run, threaded_driver
-from tokenshard import ConfigError, EngineError, SamplingParams, WeightUpdateError
+from tests.updates import (
+    NORM,
+    PARAMS,
+    PROMPT,
+    SOURCES,
+    V_PROJ,
+    assert_serves,
+    tensors_of,
+)
+from tokenshard import ConfigError, EngineError, WeightUpdateError
 from tokenshard.api.errors import WorkerError
 from tokenshard.collectives import broadcast
 from tokenshard.training import WeightSender
 from tokenshard.workers.maintenance import Maintenance
 
-PROMPT = list(range(20, 84))
-PARAMS = SamplingParams(
-    seed=1, max_tokens=6, ignore_eos=True, logprobs=2, return_sampling_mask=True
-)
-V_PROJ = "model.layers.0.self_attn.v_proj.weight"
-NORM = "model.norm.weight"
-
 
 @pytest.fixture(scope="module")
 def newer(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("newer"), seed=1, dtype=torch.bfloat16)
-
-
-def tensors_of(folder):
-    return load_file(f"{folder}/model.safetensors")
-
-
-def unversioned(results):
-    for result in results:
-        for choice in result.outputs:
-            choice.weight_versions = None
-    return results
-
-
-def assert_serves(driver, folder):
-    assert_same(
-        unversioned(driver.generate([PROMPT], PARAMS)), unversioned(run(folder, [PROMPT], PARAMS))
-    )
-
-
-def through_one_buffer(folder):
-    buffer = torch.empty(100_000)
-    for name, tensor in tensors_of(folder).items():
-        yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
-
-
-SOURCES = {
-    "folder": lambda folder, ranks: folder,
-    "dict": lambda folder, ranks: tensors_of(folder),
-    "numpy": lambda folder, ranks: [(n, t.float().numpy()) for n, t in tensors_of(folder).items()],
-    "generator": lambda folder, ranks: through_one_buffer(folder),
-}
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -199,22 +168,6 @@ def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatc
         assert_serves(driver, newer)
 
 
-def freeze_after(steps, model, prompt, params, **settings):
-    """A driver that is paused, and a request that it has run for exactly `steps` steps."""
-    plans, frozen = [], threading.Event()
-
-    def on_launch(plan):
-        plans.append(plan)
-        if len(plans) == steps:
-            freeze(driver)
-            frozen.set()
-
-    driver = threaded_driver(model, on_launch, **settings)
-    handle = driver.submit(prompt, params)
-    frozen.wait()
-    return driver, handle
-
-
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_request_in_mid_prefill_starts_over_on_the_new_weights(checkpoint, newer, size):
     params = replace(PARAMS, prompt_logprobs=1)
@@ -304,7 +257,7 @@ def test_rebuilt_ranks_get_partial_updates_over_their_folder(fragile, checkpoint
 
 @pytest.mark.parametrize(
     "method",
-    [Maintenance.stage_tensors, Maintenance.export_staged, Maintenance.commit_staged],
+    [Maintenance.stage_tensors, Maintenance.check_staged, Maintenance.export_staged],
     ids=lambda method: method.__name__,
 )
 def test_a_rank_that_dies_in_an_update_comes_back_with_the_one_before(checkpoint, newer, method):
@@ -317,6 +270,20 @@ def test_a_rank_that_dies_in_an_update_comes_back_with_the_one_before(checkpoint
             driver.update_weights({name: t.float() for name, t in tensors_of(newer).items()})
         assert (driver.weight_version, driver.stats().restarts) == ("before", 2)
         assert_serves(driver, checkpoint)
+
+
+@pytest.mark.parametrize("kind", ["folder", "dict"])
+def test_a_rank_that_dies_in_the_commit_comes_back_with_the_new_weights(
+    checkpoint, newer, kind, tmp_path
+):
+    folder = shutil.copytree(newer, tmp_path / "newer")
+    with threaded_driver(checkpoint, tensor_parallel_size=2) as driver:
+        Killer(driver).fatal_methods.append(Maintenance.commit_staged)
+        assert driver.update_weights(SOURCES[kind](folder, 2)) == "1"
+        shutil.rmtree(folder)  # The workers have been rebuilt by the time that the update returns.
+        driver.check_health()
+        assert (driver.weight_version, driver.stats().restarts) == ("1", 1)
+        assert_serves(driver, newer)
 
 
 def test_an_update_does_not_ask_rebuilt_ranks_to_drop_what_they_never_staged(checkpoint, newer):

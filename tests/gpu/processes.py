@@ -99,7 +99,7 @@ def _results(futures):
 
 def process_driver(model, backend, **settings):
     with mock.patch(
-        "tokenshard.driver.engine.start_executor",
+        "tokenshard.driver.replicas.host.start_executor",
         lambda setup, placement: ProcessExecutor(setup, backend),
     ):
         return Driver(EngineConfig(model, **settings))

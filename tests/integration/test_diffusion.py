@@ -8,7 +8,7 @@ import pytest
 
 from tests.compare import assert_same
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
-from tests.ranks import run
+from tests.ranks import executor_of, run
 from tokenshard import Driver, EngineConfig, SamplingParams
 from tokenshard.protocol.plan import RowKind
 
@@ -22,7 +22,7 @@ def test_a_process_that_is_killed_within_a_canvas_changes_no_bit(tmp_path, monke
     gemma, steps = tiny_gemma(tmp_path), itertools.count()
     settings = {"device": "cpu", "diffusion_config": CONVERGING}
     with Driver(EngineConfig(gemma, tensor_parallel_size=2, **settings)) as driver:
-        launch = driver.engine.executor.launch
+        launch = executor_of(driver).launch
 
         def kill_and_launch(plan):
             if next(steps) == 3:
@@ -30,7 +30,7 @@ def test_a_process_that_is_killed_within_a_canvas_changes_no_bit(tmp_path, monke
                 os.kill(driver.workers[1].pid, signal.SIGKILL)
             launch(plan)
 
-        monkeypatch.setattr(driver.engine.executor, "launch", kill_and_launch)
+        monkeypatch.setattr(executor_of(driver), "launch", kill_and_launch)
         results = driver.generate(PROMPTS, PARAMS)
         assert driver.stats().restarts == 1
     assert_same(results, run(gemma, PROMPTS, PARAMS, diffusion_config=CONVERGING))

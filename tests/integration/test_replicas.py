@@ -50,7 +50,7 @@ def assert_all_serve(driver, folder):
 
 
 def scheduler_pid(driver, replica):
-    actor = driver.engine._replicas.replicas[replica]._link._process._actor
+    actor = driver.engine.pool.replicas[replica]._core._process._actor
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
@@ -63,11 +63,11 @@ def test_a_replica_killed_in_mid_stream_changes_no_reply(pool, checkpoint, victi
     with Driver(config(checkpoint, "cpu", executor="inline")) as single:
         alone = single.generate(PROMPTS, STREAMED)
     doomed = pool.workers[0].pid if victim == "rank" else scheduler_pid(pool, 0)
-    restarts, replica = pool.stats().restarts, pool.engine._replicas.replicas[0]
+    restarts, replica = pool.stats().restarts, pool.engine.pool.replicas[0]
     apply = replica.apply
 
-    def apply_and_kill(report, version):
-        changed = apply(report, version)
+    def apply_and_kill(outputs):
+        changed = apply(outputs)
         if any(request.progress.tokens and not request.finished for request in changed):
             replica.apply = apply
             os.kill(doomed, signal.SIGKILL)

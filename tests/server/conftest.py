@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.ranks import executor_of
 from tests.server.harness import Gate, eventually, serving, start_engine
 
 
@@ -25,7 +26,7 @@ def background():
 
 @pytest.fixture
 def gate(engine, monkeypatch, background):  # after `background`, so that it opens before the join
-    gate = Gate(engine.executor, monkeypatch)
+    gate = Gate(executor_of(engine), monkeypatch)
     yield gate
     gate.open()
     eventually(lambda: not (stats := engine.stats()).running and not stats.waiting)

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.ranks import executor_of
 from tests.server.harness import (
     COMPLETIONS,
     GENERATE,
@@ -65,7 +66,7 @@ def test_what_a_client_writes_never_becomes_a_label(client):
 def fragile(checkpoint, monkeypatch):
     """An engine, a way to fail its next step, and an event that lets it finish rebuilding."""
     with start_engine(checkpoint, max_restarts=1) as engine:
-        executor, failing, rebuilt = engine.executor, [], threading.Event()
+        executor, failing, rebuilt = executor_of(engine), [], threading.Event()
         collect, restart = executor.collect, executor.restart
 
         def failing_collect():

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from tests.checkpoints import edit_weights
 from tests.compare import assert_same
 from tests.driver.faults import Killer
-from tests.driver.test_weight_updates import unversioned
 from tests.mixtures import tiny_mixture
 from tests.nvfp4 import NVFP4_MIXTURE, nvfp4_copy, tiny_nvfp4
-from tests.ranks import threaded_driver
+from tests.ranks import executor_of, threaded_driver
+from tests.updates import unversioned
 from tokenshard import SamplingParams, WeightUpdateError
 from tokenshard.kernels.quantised import QuantisedWeight
 from tokenshard.weights.parameters import Matrix
@@ -57,7 +57,7 @@ def answer(driver):
 
 def quantised_products(driver):
     """The prepared products of the last rank that hold codes."""
-    parameters = driver.engine.executor._workers[-1]._weights._parameters
+    parameters = executor_of(driver)._workers[-1]._weights._parameters
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
     return [m._linear for m in matrices if isinstance(m.read(), QuantisedWeight)]
 
@@ -103,7 +103,7 @@ def test_sleep_and_recovery_bring_the_stored_form_back(old):
 
 def test_a_folder_of_the_same_format_is_written_in_place_and_backed_up_small(old, new):
     with engine(old.quantised, 2) as driver:
-        before, executor = quantised_products(driver), driver.engine.executor
+        before, executor = quantised_products(driver), executor_of(driver)
         back_up = executor.back_up  # Ray pickles a backup.
         executor.back_up = lambda names: pickle.loads(pickle.dumps(back_up(names)))
         updates, norm = driver.engine.updates, "model.norm.weight"

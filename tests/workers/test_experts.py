@@ -23,7 +23,7 @@ from tests.mixtures import (
     reference_run,
     tiny_mixture,
 )
-from tests.ranks import PLAINEST, Ranks, run, threaded_driver
+from tests.ranks import PLAINEST, Ranks, executor_of, run, threaded_driver
 from tokenshard import ConfigError, SamplingParams, WeightUpdateError
 from tokenshard.api.config import Numerics
 from tokenshard.capture.logits import Replay
@@ -161,7 +161,7 @@ def test_every_form_serves_in_an_update_which_keeps_the_recording(family, model,
         (model, model),
     ]
     with threaded_driver(model, tensor_parallel_size=2) as driver:
-        forward = driver.engine.executor._workers[1]._forward
+        forward = executor_of(driver)._workers[1]._forward
         recordings = forward._replays
         for folder, source in sources:
             driver.update_weights(source, version="default")

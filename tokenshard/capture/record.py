@@ -21,7 +21,7 @@ from tokenshard.capture.probes import HiddenStates
 from tokenshard.capture.windows import Window
 from tokenshard.capture.writer import Writer
 from tokenshard.driver.engine import Engine
-from tokenshard.driver.requests.row_log import Columns
+from tokenshard.driver.requests.logs import Columns
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.models import model_names
 from tokenshard.protocol.setup import WorkerSetup

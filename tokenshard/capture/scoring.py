@@ -13,8 +13,8 @@ from tokenshard.api.outputs import FinishReason
 from tokenshard.capture.windows import Window
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.choice import Choice
+from tokenshard.driver.requests.logs import Columns
 from tokenshard.driver.requests.request import Request
-from tokenshard.driver.requests.row_log import Columns
 from tokenshard.driver.startup import settings as engine_settings
 from tokenshard.driver.submission import Job, submit_ahead
 from tokenshard.protocol.probes import ProbeSpec

@@ -9,26 +9,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.api.errors import ConfigError, EngineError, WorkerError
+from tokenshard.api.errors import ConfigError, EngineError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats, ReplicaStatus, total
 from tokenshard.driver.admission import Admission
 from tokenshard.driver.control import arguments
-from tokenshard.driver.control.inbox import HEALTH_INTERVAL, POLL_INTERVAL, Inbox, Watchdog
+from tokenshard.driver.control.inbox import POLL_INTERVAL, Inbox, Watchdog
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.updates import Updates
-from tokenshard.driver.control.worker_group import WorkerGroup
 from tokenshard.driver.openmp import disband_team
 from tokenshard.driver.profile import Profile
-from tokenshard.driver.replicas.host import reserve_replicas
+from tokenshard.driver.replicas.host import open_host
 from tokenshard.driver.replicas.pool import ReplicaPool
-from tokenshard.driver.replicas.single import SingleReplica
+from tokenshard.driver.replicas.replica import EngineHooks
 from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.requests.open_requests import Watcher
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.startup.settings import ServedModel, prepare
-from tokenshard.executors import start_executor
 from tokenshard.executors.placement import Placement
 from tokenshard.protocol.setup import WorkerInfo
+from tokenshard.scheduler.core import HEALTH_INTERVAL
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Engine:
     """Internal. `Driver`, the command line and the server all run their requests on this.
 
     They check requests with `admission`, pause and sleep with `controls`, and replace weights with
-    `updates`. The scheduler and the workers belong to the engine's thread.
+    `updates`. The `pool` of replicas belongs to the engine's thread.
     """
 
     def __init__(
@@ -53,35 +53,27 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="tokenshard-engine", daemon=True)
         self._watchdog = Watchdog(config)
         self._inbox = inbox = Inbox(self._thread, self._watchdog)
+        hooks = EngineHooks(
+            wake=inbox.wake,
+            on_job=self._watchdog.start_slow_task,
+            vocabulary=lambda: self.admission.grammars.vocabulary,
+        )
         with contextlib.ExitStack() as stack:
-            self._replicas = replicas = self._start_replicas(placement, stack)
-            self.admission = Admission(self.model, replicas.max_tokens)
+            profile = None
+            if config.profile:
+                profile = stack.enter_context(contextlib.closing(Profile(config.profile, config)))
+            pool = ReplicaPool(self.model.setup, open_host(config, placement), hooks, profile)
+            self.pool = stack.enter_context(contextlib.closing(pool))
+            self.admission = Admission(self.model, pool.max_tokens)
             self._teardown = stack.pop_all()
 
-        self._requests, self._scheduler = replicas.requests, replicas.scheduler
-        self._group = replicas.workers
-        self.controls = Controls(config, inbox, self._requests, self._scheduler, self._group)
-        self.updates = Updates(self.model.setup, inbox, self._requests, self._group, self.controls)
+        self._requests = pool.requests
+        self.controls = Controls(config, inbox, pool)
+        self.updates = Updates(self.model.setup, inbox, pool.workers, self.controls)
         self._is_inline = self.workers[0].pid == os.getpid()
         self._yield_cores()
         self._thread.start()
         atexit.register(self.close)  # after Ray's own exit hook, so that it runs before it
-
-    def _start_replicas(
-        self, placement: Placement | None, stack: contextlib.ExitStack
-    ) -> SingleReplica | ReplicaPool:
-        config, setup, profile = self.config, self.model.setup, None
-        if config.profile:
-            profile = stack.enter_context(contextlib.closing(Profile(config.profile, config)))
-        if config.data_parallel_size > 1:
-            host = reserve_replicas(config, placement)
-            pool = ReplicaPool(self.model, host, self._inbox.wake, profile)
-            return stack.enter_context(contextlib.closing(pool))
-        workers = WorkerGroup(setup, lambda own: start_executor(own, placement))
-        self.executor = stack.enter_context(contextlib.closing(workers.executor))
-        return SingleReplica(
-            setup, workers, lambda: self.admission.grammars.vocabulary, self._watchdog, profile
-        )
 
     # The engine's thread
 
@@ -89,33 +81,22 @@ class Engine:
         reason, message = FinishReason.ABORT, None
         try:
             while not self._ended:
-                try:
-                    self._serve_inbox()
-                    self._watchdog.start_step()
-                    if not self._replicas.step(self.controls.is_frozen):
-                        self._idle()
-                except WorkerError as error:
-                    self._replicas.recover(error, is_closing=lambda: bool(self._ended))
+                self._watchdog.start_step()
+                has_ended_a_call = self._inbox.serve()
+                if problem := self._missing_weights():
+                    self.pool.end(self._requests.find(), FinishReason.ERROR, problem)
+                if not self.pool.step(self.controls.is_frozen) and not has_ended_a_call:
+                    self._idle()
+            self.pool.abort_all_and_wait()
         except Exception as error:
             reason, message = FinishReason.ERROR, f"the engine has failed: {error}"
             logger.error(message, exc_info=not isinstance(error, EngineError | ConfigError))
         finally:
             self._ended = message or self._ended or "the engine has failed"
             self._inbox.close(self._ended)
-            self._requests.end(self._requests.find(), reason, message)
+            self._requests.end_all(reason, message)
             self._watchdog.start_slow_task("ending the workers")
             self._teardown.close()
-
-    def _serve_inbox(self) -> None:
-        """Take in new requests and aborts, and run the control calls that are due."""
-        self._inbox.run_posted()
-        while call := self._inbox.next_call():
-            self._watchdog.start_step()
-            self._replicas.drain()
-            self._watchdog.start_slow_task(call.name)
-            call.run()
-        if problem := self._missing_weights():
-            self._requests.end(self._requests.find(), FinishReason.ERROR, problem)
 
     def _idle(self) -> None:
         self._watchdog.stop()
@@ -127,31 +108,37 @@ class Engine:
 
     @property
     def weight_version(self) -> str:
-        return self._group.version
+        return self.pool.workers.version
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self._group.infos
+        return self.pool.workers.infos
 
-    def submit(self, requests: list[Request]) -> list[RequestHandle]:
+    def submit(
+        self, requests: list[Request], watchers: Mapping[Request, Watcher] | None = None
+    ) -> list[RequestHandle]:
         """Queue admitted requests, all or none. Those with the same prompt share its prefill."""
         self._yield_cores()
-        self._requests.add(requests, self._check_accepting)
-        self._inbox.post(lambda: self._requests.schedule(requests))
+        self._requests.add(requests, watchers or {}, self._check_accepting)
+        self._inbox.post(lambda: self.pool.add(requests))
         return [RequestHandle(request, self.abort) for request in requests]
 
     def abort(self, request_ids: object = None) -> int:
         """Takes what `Driver.abort` does. The requests end before the next step."""
         ids = None if request_ids is None else arguments.request_ids(request_ids)
         requests = self._requests.find(ids)
-        self._inbox.post(lambda: self._replicas.abort(requests))
+        self._inbox.post(lambda: self.pool.abort(requests))
         return len(requests)
+
+    def fail(self, request: Request, error: str) -> None:
+        """End a request with this error, before the next step."""
+        self._inbox.post(lambda: self.pool.end([request], FinishReason.ERROR, error))
 
     def stats(self) -> EngineStats:
         return total(status.stats for status in self.replicas())
 
     def replicas(self) -> list[ReplicaStatus]:
-        return self._replicas.statuses()
+        return self.pool.statuses()
 
     def check_alive(self) -> None:
         if self._ended:
@@ -159,18 +146,19 @@ class Engine:
 
     def check_health(self) -> None:
         self.check_alive()
-        if problem := self._replicas.problem or self._missing_weights() or self._watchdog.delay():
+        if problem := self.pool.problem or self._missing_weights() or self._watchdog.delay():
             raise EngineError(problem)
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._ended = self._ended or "the driver is closed"
+        self.pool.is_closing = True
         self._inbox.wake()
         while self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(POLL_INTERVAL)
             if self._thread.is_alive() and (problem := self._watchdog.hang()):
                 logger.error("closing without the workers: %s", problem)
-                self._requests.end(self._requests.find(), FinishReason.ERROR, problem)
+                self._requests.end_all(FinishReason.ERROR, problem)
                 return
 
     def _check_accepting(self) -> None:
@@ -179,11 +167,11 @@ class Engine:
 
     def _missing_weights(self) -> str | None:
         """A paused or sleeping engine lacks nothing yet: an update may come before it goes on."""
-        if self._group.has_weights or self.controls.is_paused or self.controls.is_sleeping:
+        if self.pool.workers.has_weights or self.controls.is_paused or self.controls.is_sleeping:
             return None
         return (
             f"the engine needs its weights again: the workers no longer hold version "
-            f"{self._group.version!r}, and no unchanged folder does; update the weights"
+            f"{self.pool.workers.version!r}, and no unchanged folder does; update the weights"
         )
 
     def _yield_cores(self) -> None:

@@ -7,18 +7,9 @@ import msgspec
 
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
-from tokenshard.protocol.timing import Timing
+from tokenshard.protocol.timing import Stages
 
 _START = b'[\n{"ph":"M"'
-
-
-class Stages(msgspec.Struct, gc=False):
-    """One process's part in one step."""
-
-    timings: list[Timing]
-    rank: int | None  # None for the scheduler
-    sequences: int
-    tokens: int
 
 
 class Profile:
@@ -32,18 +23,25 @@ class Profile:
         except OSError as error:
             raise ConfigError(f"cannot write the profile {path!r}: {error.strerror}") from error
         self._separator = b"["
-        names = ["driver" if config.data_parallel_size == 1 else "scheduler"]
-        names += [f"rank {rank}" for rank in range(config.tensor_parallel_size)]
+        ranks = [f"rank {rank}" for rank in range(config.tensor_parallel_size)]
+        is_alone = config.data_parallel_size == 1  # Then the core runs on the driver's thread.
+        names = ["driver", *ranks] if is_alone else ["scheduler", *ranks, "driver"]
+        self._driver_track = names.index("driver")
         for replica in range(config.data_parallel_size):
             for track, name in enumerate(names):
                 self._write(replica, track, ph="M", name="thread_name", args={"name": name})
 
-    def add(self, stages: Stages, replica: int = 0) -> None:
-        track = 0 if stages.rank is None else stages.rank + 1
-        size = {"sequences": stages.sequences, "tokens": stages.tokens}
-        for name, start, end in stages.timings:
-            span = {"ts": start * 1e6, "dur": (end - start) * 1e6}
-            self._write(replica, track, ph="X", name=name, **span, args=size)
+    def add(self, replica: int, of_replica: list[Stages], of_driver: Stages) -> None:
+        """The stages that a core has reported, and the driver's own work on that report."""
+        tracks = [0 if stages.rank is None else stages.rank + 1 for stages in of_replica]
+        for track, stages in [
+            *zip(tracks, of_replica, strict=True),
+            (self._driver_track, of_driver),
+        ]:
+            size = {"sequences": stages.sequences, "tokens": stages.tokens}
+            for name, start, end in stages.timings:
+                span = {"ts": start * 1e6, "dur": (end - start) * 1e6}
+                self._write(replica, track, ph="X", name=name, **span, args=size)
 
     def close(self) -> None:
         with self._file:

@@ -9,7 +9,7 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,15 @@ class Source(enum.Enum):
     RAW = enum.auto()
     PROCESSED = enum.auto()  # over the kept set, at the row's temperature
     UNFILTERED = enum.auto()  # a greedy row's processed scores: all tokens, at temperature 1
+
+
+class RecordLayout(NamedTuple):
+    """Where the parts of a gathered record lie, in words. A mask is always the last part."""
+
+    words: int
+    mask_start: int  # This equals `words` if the record has no mask.
+    mask_size_at: int
+    direct_bytes: int  # the size of the row's direct record
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,16 +99,33 @@ class RowFormat:
         """The size of a gathered record."""
         return self.gathered.itemsize // WORD_BYTES
 
+    @functools.cached_property
+    def unmasked(self) -> np.dtype:
+        """A gathered record without its padded mask, as `Rows` keeps it."""
+        names = [name for name in self.gathered.names or () if name not in _PADDED_MASKS]
+        return np.dtype([(name, self.gathered[name]) for name in names])
+
+    @functools.cached_property
+    def layout(self) -> RecordLayout:
+        fields = self.unmasked.fields
+        size_at = fields["mask_size"][1] if fields and self.mask_bound else 0
+        mask_start = self.unmasked.itemsize // WORD_BYTES
+        return RecordLayout(self.words, mask_start, size_at // WORD_BYTES, self.direct.itemsize)
+
+    @property
+    def mask_width(self) -> int:
+        """The most words that a mask takes, which is never more than a bit per token id."""
+        return min(self.mask_bound, self.bitmap_words)
+
     @property
     def score_bytes(self) -> int:
-        """A row's size without its mask, which is never more than a bit per token id."""
-        masks = self.bitmap_words if self.mask_as_bitmap else self.mask_bound
-        return self.gathered.itemsize + self.direct.itemsize - masks * WORD_BYTES
+        """A row's size without its mask."""
+        return self.unmasked.itemsize + self.direct.itemsize
 
     def _record(self, delivery: Delivery) -> np.dtype:
         fields: list[tuple[str, Any, tuple[Any, ...]]] = [
             (out.name, out.dtype, (out.width(self),) if out.width else ())
-            for out in OUTPUTS
+            for out in sorted(OUTPUTS, key=lambda out: out.name in _PADDED_MASKS)
             if out.delivery is delivery and out.wanted(self)
         ]
         if delivery is Delivery.DIRECT:
@@ -147,6 +173,7 @@ OUTPUTS = (
         field="sample_logits",
     ),
 )
+_PADDED_MASKS = "mask_ids", "mask_words"
 ARRAY_FIELDS = {output.field: output.name for output in OUTPUTS if output.field}
 
 _shared = functools.lru_cache(maxsize=4096)(RowFormat)

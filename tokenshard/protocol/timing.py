@@ -2,7 +2,18 @@
 
 import time
 
+import msgspec
+
 Timing = tuple[str, float, float]  # name, start and end, in seconds since the epoch
+
+
+class Stages(msgspec.Struct, gc=False):
+    """One process's part in one step."""
+
+    timings: list[Timing]
+    rank: int | None  # None for the core
+    sequences: int
+    tokens: int
 
 
 class Stopwatch:

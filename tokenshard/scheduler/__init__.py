@@ -1,1 +1,1 @@
-"""Which sequences run in each step, and where their state lives."""
+"""`EngineCore`: which sequences run in each step, where their state lives, and what they gained."""

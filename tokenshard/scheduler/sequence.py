@@ -1,56 +1,100 @@
-"""A choice as the scheduler sees it."""
+"""Requests and their choices, as the scheduler sees them."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from tokenshard.driver.requests.choice import Choice
-from tokenshard.driver.requests.request import Request
-from tokenshard.driver.requests.routed_experts import ComputedRoutes
+from tokenshard.api.outputs import FinishReason
+from tokenshard.protocol.core import CoreChoice, CoreRequest, Rows
+from tokenshard.protocol.records import first_prompt_row, output_format, prompt_format
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.scheduler.cache.block_pool import chain_hash, root_hash
+from tokenshard.scheduler.cache.routed_experts import ComputedRoutes
+
+
+class SequenceGroup:
+    """A request, with one sequence for each of its choices that has not finished."""
+
+    def __init__(self, request: CoreRequest, setup: WorkerSetup) -> None:
+        self.request, self.params = request, request.settings.params
+        self.output_format = output_format(request.settings, setup)
+        self.prompt_format = None
+        if not request.has_prompt_outputs:
+            self.prompt_format = prompt_format(self.params, setup.spec.vocab_size)
+        # The prompt's records gather here, and go with the first report of any choice.
+        self.prompt_rows: Rows | None = None if request.has_prompt_outputs else Rows()
+        self.scored_rows = 0
+        self.num_cached_tokens: int | None = None
+
+        # A request that must run its prompt itself shares that prefill with its own choices only.
+        needs_own_prefill = self.prompt_format or self.params.skip_reading_prefix_cache
+        salt = root_hash(request.cache_salt)
+        self.fork_key = request.id if needs_own_prefill else chain_hash(salt, request.prompt)
+        overrun = setup.decode_shape.overrun
+        self.sequences = {each.index: Sequence(self, each, overrun) for each in request.choices}
+        self.slots: set[int] = set()  # of its running sequences
+
+    @property
+    def next_prompt_row(self) -> int | None:
+        """The first position whose logits the prompt's outputs still need."""
+        if self.prompt_format is None:
+            return None
+        position = first_prompt_row(self.params) + self.scored_rows
+        return position if position < len(self.request.prompt) - 1 else None
+
+    def forget_prompt_rows(self) -> None:
+        """Start scoring the prompt again, unless the driver already has its rows."""
+        if self.prompt_rows is not None:
+            self.prompt_rows, self.scored_rows = Rows(), 0
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: Choice, overrun: int) -> None:
-        self.request, self.choice = request, choice
+    """One choice of a request."""
+
+    def __init__(self, group: SequenceGroup, choice: CoreChoice, overrun: int) -> None:
+        request = group.request
+        self.group, self.prompt, self.stop_ids = group, request.prompt, request.stop_ids
+        self.index, self.seed, self.tokens = choice.index, choice.seed, choice.tokens
+        self.max_tokens = request.max_tokens
+        self.max_planned = len(self.prompt) + self.max_tokens - 1 + overrun  # The last is not run.
+        self.trace = (group.params.trace_decode_token_ids or [])[: self.max_tokens]
         self.running: RunningSequence | None = None
-        self.max_length = len(request.prompt) + choice.max_tokens
-        self.max_planned = self.max_length - 1 + overrun  # The last token is never run.
-        self.trace = (request.params.trace_decode_token_ids or [])[: choice.max_tokens]
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+
+        # The `OutputBuffer` keeps these. `rows` has the records of the tokens after `reported`.
+        self.rows = Rows()
+        self.reported = len(self.tokens)
+        self.due_at = self.reported + 1  # It is reported again once it has this many tokens.
 
     @property
     def length(self) -> int:
         """The length of the prompt and the confirmed output."""
-        return len(self.request.prompt) + len(self.choice.tokens)
+        return len(self.prompt) + len(self.tokens)
 
     def known_tokens(self) -> list[int]:
-        return self.request.prompt + (self.trace or self.choice.tokens)
+        return self.prompt + (self.trace or self.tokens)
 
     @property
     def next_prompt_row(self) -> int | None:
         """The first choice, which runs before the others, scores the prompt for them all."""
-        return self.request.next_prompt_row if self.choice.index == 0 else None
+        return self.group.next_prompt_row if self.index == 0 else None
 
     def fork_key(self) -> Hashable | None:
         """Sequences with the same key can all be forked from one prefill of their prompt."""
-        request = self.request
-        if self.trace or self.choice.tokens:
-            return None
-        if request.prompt_log or request.params.skip_reading_prefix_cache:
-            return request  # It needs a prefill of its own, which only its choices share.
-        return request.prompt_digest
+        return None if self.trace or self.tokens else self.group.fork_key
 
     def hash_blocks(self, blocks: int, block_size: int) -> None:
         """Extend `block_hashes` to this many blocks, which confirmed tokens must fill."""
-        prompt, hashes = self.request.prompt, self.block_hashes
+        prompt, hashes = self.prompt, self.block_hashes
         if blocks <= len(hashes):
             return
         start, end = len(hashes) * block_size, blocks * block_size
-        output = self.choice.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
+        output = self.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
         tokens = prompt[start:end] + output
-        parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
+        parent = hashes[-1] if hashes else root_hash(self.group.request.cache_salt)
         for at in range(0, len(tokens), block_size):
             hashes.append(parent := chain_hash(parent, tokens[at : at + block_size]))
 
@@ -61,34 +105,30 @@ class RunningSequence:
 
     sequence: Sequence
     slot: int
-    record_words: int  # the size of the gathered record of one of its tokens
     known: int  # tokens that the workers were given; they draw the rest
     cached: int  # leading tokens that it did not have to compute
     planned: int  # tokens computed after the steps in flight, if all their drafts are kept
     scored_from: int | None  # the first position that yields a prompt row
     traced_from: int | None  # the first position that yields a trace row
-    # Most decode steps change no state's accounts. These two say when the next one will.
-    reserved: int = 0  # tokens that it can decode to with the state that it has
-    confirm_at: int = 0  # tokens
+    # Most decode steps need nothing of the `StateManager`. These two say when the next one will.
+    reserved: int = 0  # It can decode to this length with the state that it has.
+    confirm_at: int = 0  # At this length, `StateManager.confirm` must be called again.
     routes: ComputedRoutes | None = None  # if the engine keeps them
 
     @property
     def first_dense_position(self) -> int | None:
-        """From where the rows that are yet to run may return their logits, if any do."""
-        request = self.sequence.request
-        if (
-            request.params.return_prompt_logits
-            and self.planned < len(request.prompt) - 1
-            and self.scored_from is not None
-        ):
+        """The position from which rows that are yet to run return their logits, if any do."""
+        params = self.sequence.group.params
+        is_in_prompt = self.planned < len(self.sequence.prompt) - 1
+        if params.return_prompt_logits and is_in_prompt and self.scored_from is not None:
             return self.scored_from
-        if request.params.return_sample_logits:
+        if params.return_sample_logits:
             return self.known - 1 if self.traced_from is None else self.traced_from
         return None
 
     @property
     def is_current(self) -> bool:
-        """If not, the results of steps that were planned for it are dropped."""
+        """Whether it still holds its slot. If not, its steps in flight give it nothing."""
         return self.sequence.running is self
 
 

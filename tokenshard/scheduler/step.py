@@ -1,10 +1,9 @@
-"""One step on the driver's side: the plan that it sends, and whom each part of it is for."""
+"""One step on the scheduler's side: the plan that it sends, and whom each part of it is for."""
 
 import functools
 import itertools
 from collections.abc import Hashable
 
-from tokenshard.driver.requests.request import Request
 from tokenshard.protocol.plan import Chunk, Readout, RowKind, StepPlan
 from tokenshard.scheduler.sequence import RunningSequence
 from tokenshard.utils import cdiv
@@ -24,18 +23,12 @@ class Step:
             max_length=0,
         )
         self.rows = self.sequences = 0
-        self.dense_rows = 0  # that return their logits
-        # Each of the step's sequences, and the most tokens that it has computed afterwards. Those
-        # whose records go into the backlog are taken out, since nothing is left to do for them.
+        self.dense_rows = 0  # the rows that return their logits
+        # Each of the step's sequences, and the most tokens that it has computed afterwards.
         self.scheduled: dict[RunningSequence, int] = {}
         self.readers: list[RunningSequence] = []  # one for each of the plan's readouts
-        self.record_words: list[int] = []  # the size of each readout's gathered records
         self.prefilled: set[Hashable] = set()  # fork keys of the prompts that the step completes
         self._loads, self._kind = [0] * samplers, kind
-
-    @property
-    def requests(self) -> list[Request]:
-        return list({running.sequence.request: None for running in self.scheduled})
 
     def add(self, running: RunningSequence, rows: int) -> None:
         """Put a sequence's next rows into the forward pass. A forked one has none of its own."""
@@ -69,7 +62,6 @@ class Step:
         plan.chunks += chunks
         plan.readouts += readouts
         self.readers += sequences
-        self.record_words += [rows * running.record_words for running in sequences]
 
     def sample(self, running: RunningSequence, first: int, rows: int) -> None:
         """Take tokens from these rows of the forward pass, if there are any."""
@@ -87,21 +79,18 @@ class Step:
     ) -> None:
         owner = self._loads.index(min(self._loads))
         self._loads[owner] += rows
-        sequence = running.sequence
-        log = sequence.request.prompt_log if kind is RowKind.PROMPT else sequence.choice.log
-        assert log is not None
-        if log.format.logits:
+        params = running.sequence.group.params
+        if params.return_prompt_logits if kind is RowKind.PROMPT else params.return_sample_logits:
             self.dense_rows += rows
         self.plan.readouts.append(Readout(running.slot, kind, first, rows, owner, index))
         self.readers.append(running)
-        self.record_words.append(rows * log.words)
 
 
 @functools.lru_cache(maxsize=8)
 def _decode_rows(
     kind: RowKind, slots: tuple[int, ...], rows: int, first_row: int, owners: tuple[int, ...]
 ) -> tuple[list[Chunk], list[Readout]]:
-    """These stay the same from step to step, until a sequence joins or leaves."""
+    """The chunks and readouts stay the same from step to step, until a sequence joins or leaves."""
     places = zip(slots, itertools.count(first_row, rows), itertools.cycle(owners))
     readouts = [Readout(slot, kind, first, rows, owner, 0) for slot, first, owner in places]
     return [Chunk(slot, rows) for slot in slots], readouts

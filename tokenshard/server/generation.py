@@ -19,6 +19,7 @@ from tokenshard.api.outputs import CompletionOutput, RequestOutput
 from tokenshard.api.params import RequestOutputKind, SamplingParams
 from tokenshard.api.validation import checked
 from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.requests.open_requests import Watcher
 from tokenshard.driver.requests.reader import empty_output
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats.piecewise import Piece, json_pieces
@@ -144,23 +145,21 @@ def _start(
     more = sum(request.params.n for request in requests) - call.quota.sequences
     call.server.pending.grow(call.quota, more, size)
     call.quota.names, call.quota.request_ids = names, [request.id for request in requests]
-    for request in requests:
-        request.watcher = _watcher(call, request)
-    return call.engine.submit(requests)
+    return call.engine.submit(requests, {each: _watcher(call, each) for each in requests})
 
 
-def _watcher(call: Call, request: Request) -> Callable[[Request], None]:
+def _watcher(call: Call, request: Request) -> Watcher:
     """Runs on the engine's thread. Masks beyond those reserved count as pending when they come."""
-    record_metrics = call.server.metrics.watcher(call.arrived)
+    record_metrics = call.server.metrics.watcher(request, call.arrived)
     pending, quota, counted = call.server.pending, call.quota, request.output_bytes.masks
 
-    def watch(request: Request) -> None:
+    def watch() -> None:
         nonlocal counted
-        record_metrics(request)
-        if (more := request.progress.mask_bytes - counted) > 0:
+        record_metrics()
+        if (more := request.progress.growing_bytes - counted) > 0:
             counted += more
             if not pending.add_masks(quota, more):
-                request.progress.overflow = "the server is full: masks exceed max_pending_bytes"
+                call.engine.fail(request, "the server is full: masks exceed max_pending_bytes")
 
     return watch
 

@@ -1,17 +1,26 @@
 """Prometheus metrics. Those that vLLM has keep its names, so that its dashboards work."""
 
+import bisect
+import itertools
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.engine import Engine
+from tokenshard.driver.requests.open_requests import Watcher
 from tokenshard.driver.requests.request import Request
 from tokenshard.server.pending import Pending
 
@@ -36,6 +45,25 @@ _GAUGES = {
 }
 
 
+class _Latencies:
+    """A histogram that takes many equal observations at once, which Prometheus's own does not."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = f"vllm:{name}_seconds", text
+        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float, count: int = 1) -> None:
+        self._counts[bisect.bisect_left(_SECONDS, seconds)] += count
+        self._sum += seconds * count
+
+    def family(self, labels: dict[str, str]) -> Metric:
+        bounds = map(floatToGoString, [*_SECONDS, "inf"])
+        buckets = list(zip(bounds, itertools.accumulate(self._counts), strict=True))
+        family = HistogramMetricFamily(self._name, self._text, labels=list(labels))
+        family.add_metric(list(labels.values()), buckets, self._sum)
+        return family
+
+
 class Metrics(Collector):
     def __init__(self, engine: Engine, pending: Pending) -> None:
         self._engine, self._pending = engine, pending
@@ -44,9 +72,9 @@ class Metrics(Collector):
         self.registry.register(self)
         prometheus.ProcessCollector(registry=self.registry)
 
-        self._first_token = self._histogram("time_to_first_token", "From arrival to a token.")
-        self._next_token = self._histogram("inter_token_latency", "Between a request's steps.")
-        self._last_token = self._histogram("e2e_request_latency", "From arrival to the end.")
+        self._first_token = _Latencies("time_to_first_token", "From arrival to a token.")
+        self._next_token = _Latencies("inter_token_latency", "Between a request's steps.")
+        self._last_token = _Latencies("e2e_request_latency", "From arrival to the end.")
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Tokens of prompts that ran.")
         self._ended = self._counter("vllm:request_success", "Choices ended.", "finished_reason")
         self._responses = self._counter("tokenshard:http_responses", "Replies.", "route", "status")
@@ -67,6 +95,8 @@ class Metrics(Collector):
             info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=list(labels))
             families.setdefault(info.name, info).add_metric(list(labels.values()), 1)
         yield from families.values()
+        for latencies in self._first_token, self._next_token, self._last_token:
+            yield latencies.family(self._labels)
 
     def _values(self, replica: ReplicaStatus) -> list[tuple[Any, list[tuple[str, str, float]]]]:
         stats, pending = replica.stats, self._pending
@@ -98,20 +128,22 @@ class Metrics(Collector):
             "gpu_memory_utilization": config.gpu_memory_utilization,
         }
 
-    def watcher(self, arrived: float) -> Callable[[Request], None]:
+    def watcher(self, request: Request, arrived: float) -> Watcher:
         """Follows one request from the engine's thread, so a slow reader does not skew times."""
-        tokens, latest = 0, arrived
+        tokens, step, latest = 0, 0, arrived
 
-        def watch(request: Request) -> None:
-            nonlocal tokens, latest
+        def watch() -> None:
+            nonlocal tokens, step, latest
             now, count = time.monotonic(), request.progress.tokens
             if count > tokens:
                 if tokens:
-                    self._next_token.observe((now - latest) / request.steps_in_news)
+                    # A request that nobody streams gets the tokens of many steps at once.
+                    steps = max(1, min(request.last_step - step, count - tokens))
+                    self._next_token.observe((now - latest) / steps, steps)
                 else:
                     self._first_token.observe(now - latest)
                     self._prompt_tokens.labels(**self._labels).inc(len(request.prompt))
-                tokens, latest = count, now
+                tokens, step, latest = count, request.last_step, now
             if request.finished:
                 self._last_token.observe(now - arrived)
                 for choice in request.choices:
@@ -136,8 +168,3 @@ class Metrics(Collector):
 
     def _counter(self, name: str, text: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(name, text, [*self._labels, *labels], registry=self.registry)
-
-    def _histogram(self, name: str, text: str) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            f"vllm:{name}_seconds", text, self._labels, registry=self.registry, buckets=_SECONDS
-        ).labels(**self._labels)

@@ -1,1 +1,1 @@
-"""What happens between steps: rebuilding workers, pause and sleep, and weight updates."""
+"""What other threads ask of the engine between steps: pause, sleep and weight updates."""

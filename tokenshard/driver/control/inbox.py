@@ -5,15 +5,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.api.errors import EngineError, WorkerError
+from tokenshard.api.errors import EngineError
+from tokenshard.driver.replicas.worker_groups import Operation
 
 T = TypeVar("T")
 
 POLL_INTERVAL = 0.25  # seconds between a waiting caller's looks at the watchdog
-HEALTH_INTERVAL = 1.0  # seconds between checks of idle workers
 # An executor's own deadline should pass first, because it can name the rank and replace it.
 GRACE = 15.0
 
@@ -60,25 +61,21 @@ def _overrun(task: _Task | None, seconds: float) -> str | None:
     return f"the engine has been held up by {task.name} for {elapsed:.0f} s"
 
 
-class ControlCall:
-    """An action that needs the workers to itself, and a caller who waits for its outcome."""
+@dataclass(eq=False)
+class _ControlCall:
+    """An operation for the engine's thread, and a caller who waits for its outcome."""
 
-    def __init__(self, name: str, action: Callable[[], Any], is_due: Callable[[], bool]) -> None:
-        self.name, self.is_due, self._action = name, is_due, action
-        self.outcome: Future[Any] = Future()
+    name: str
+    operation: Operation[Any]
+    is_due: Callable[[], object]
+    uses_workers: bool
+    outcome: Future[Any] = field(default_factory=Future)
 
-    def run(self) -> None:
-        """If a rank fails, the call stays open, and gets one more try on the rebuilt workers."""
-        second_try = self.outcome.running()
-        if not second_try and not self.outcome.set_running_or_notify_cancel():
-            return
+    def advance(self) -> None:
         try:
-            self.outcome.set_result(self._action())
-        except WorkerError as error:
-            if second_try:
-                message = f"the workers failed twice during {self.name}: {error}"
-                self.outcome.set_exception(EngineError(message))
-            raise
+            next(self.operation)
+        except StopIteration as end:
+            self.outcome.set_result(end.value)
         except Exception as error:
             self.outcome.set_exception(error)
 
@@ -87,7 +84,7 @@ class Inbox:
     def __init__(self, engine_thread: threading.Thread, watchdog: Watchdog) -> None:
         self._engine_thread, self._watchdog = engine_thread, watchdog
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._calls: list[ControlCall] = []
+        self._calls: list[_ControlCall] = []
         self._closed: str | None = None
 
     # Called from any thread
@@ -101,15 +98,20 @@ class Inbox:
         self._posted.put(lambda: None)
 
     def call(
-        self, name: str, action: Callable[[], T], is_due: Callable[[], bool] = lambda: True
+        self,
+        name: str,
+        operation: Operation[T],
+        is_due: Callable[[], object] = lambda: True,
+        uses_workers: bool = False,
     ) -> T:
-        """Run `action` with no step in flight, and return its result.
+        """Have the engine's loop run `operation` to its end, and return its result.
 
-        Generation and other calls go on until `is_due()`, which is asked between steps.
+        It begins once `is_due()`, which is asked between steps. Generation and other calls go on
+        whenever it waits, except that calls which use the workers run one at a time.
         """
         if threading.current_thread() is self._engine_thread:
             raise EngineError(f"{name} cannot be called from the engine's own thread")
-        call = ControlCall(name, action, is_due)
+        call = _ControlCall(name, operation, is_due, uses_workers)
         self.post(lambda: self._calls.append(call))
         try:
             while not wait([call.outcome], POLL_INTERVAL).done:
@@ -118,14 +120,20 @@ class Inbox:
                     undone = call.outcome.cancel() or self._closed
                     raise EngineError(problem if undone else f"{problem}; it may yet take effect")
         finally:
-            call.outcome.cancel()  # a caller that was interrupted no longer wants it
+            call.outcome.cancel()  # A caller that was interrupted no longer wants it to begin.
         return call.outcome.result()
 
     # The engine's thread
 
-    def run_posted(self) -> None:
-        for _ in range(self._posted.qsize()):  # no more, so that a flood cannot starve the steps
+    def serve(self) -> bool:
+        """Run what was posted, and advance the control calls. Returns whether one has ended."""
+        for _ in range(self._posted.qsize()):  # No more, so that a flood cannot starve the steps.
             self._posted.get()()
+        for call in self._calls:
+            if call.outcome.running() or self._begin(call):
+                call.advance()
+        count, self._calls = len(self._calls), [c for c in self._calls if not c.outcome.done()]
+        return len(self._calls) < count
 
     def wait_for_post(self, timeout: float) -> None:
         try:
@@ -134,11 +142,11 @@ class Inbox:
             return
         action()
 
-    def next_call(self) -> ControlCall | None:
-        """The oldest open call that is due, or that a rank's failure has cut short."""
-        self._calls = [call for call in self._calls if not call.outcome.done()]
-        return next((call for call in self._calls if call.outcome.running() or call.is_due()), None)
-
     def close(self, reason: str) -> None:
         """Calls that are open, and all later ones, raise EngineError with this reason."""
         self._closed = reason
+
+    def _begin(self, call: _ControlCall) -> bool:
+        if call.uses_workers and any(c.uses_workers and c.outcome.running() for c in self._calls):
+            return False
+        return bool(call.is_due()) and call.outcome.set_running_or_notify_cancel()

@@ -1,6 +1,6 @@
 """Pausing, sleeping and resetting the cache.
 
-Any thread may call these. Each takes effect in one action on the engine's thread, so calls that
+Any thread may call these. Each takes effect at one moment on the engine's thread, so calls that
 race end as if one had come after the other.
 """
 
@@ -9,19 +9,16 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TypeVar
 
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import EngineError, InvalidRequestError
-from tokenshard.api.outputs import FinishReason
 from tokenshard.driver.control.arguments import listed, one_of
 from tokenshard.driver.control.inbox import Inbox
-from tokenshard.driver.control.interfaces import Scheduling, Workers
-from tokenshard.driver.control.open_requests import OpenRequests
+from tokenshard.driver.replicas.pool import ReplicaPool
+from tokenshard.driver.replicas.worker_groups import Operation, ended
 from tokenshard.protocol.weight_transfer import Memory
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class PauseMode(StrEnum):
@@ -36,7 +33,7 @@ class PauseCause(StrEnum):
 
 
 @dataclass(eq=False)
-class _Drain:
+class _Wait:
     """A call in mode "wait" that has not taken effect yet, because requests are still open."""
 
     cause: PauseCause
@@ -44,18 +41,11 @@ class _Drain:
 
 
 class Controls:
-    def __init__(
-        self,
-        config: EngineConfig,
-        inbox: Inbox,
-        requests: OpenRequests,
-        scheduler: Scheduling,
-        workers: Workers,
-    ) -> None:
-        self._config, self._inbox, self._requests = config, inbox, requests
-        self._scheduler, self._workers = scheduler, workers
+    def __init__(self, config: EngineConfig, inbox: Inbox, pool: ReplicaPool) -> None:
+        self._config, self._inbox, self._pool = config, inbox, pool
+        self._requests, self._workers = pool.requests, pool.workers
         self._in_effect: dict[PauseCause, PauseMode] = {}
-        self._drains: list[_Drain] = []
+        self._waits: list[_Wait] = []
         # Both of the above in one. It is replaced and never changed, so any thread may read it.
         self._modes: dict[PauseCause, PauseMode] = {}
 
@@ -70,7 +60,8 @@ class Controls:
     @property
     def is_frozen(self) -> bool:
         """Whether open requests must take no step."""
-        return PauseMode.KEEP in self._modes.values() or not self._workers.ready
+        workers_are_ready = self._workers.has_weights and not self._workers.is_asleep
+        return PauseMode.KEEP in self._modes.values() or not workers_are_ready
 
     def refusal(self) -> str | None:
         """Why new requests are refused, if they are."""
@@ -79,134 +70,134 @@ class Controls:
 
     def pause(self, mode: str, clear_cache: bool) -> None:
         clear_cache = clear_cache is not None and one_of((False, True), clear_cache, "clear_cache")
-
-        def clear() -> None:
-            if clear_cache:
-                self._scheduler.forget_cache()
-
-        self._stop("pause", PauseCause.PAUSE, one_of(PauseMode, mode, "mode"), then=clear)
+        chosen = one_of(PauseMode, mode, "mode")
+        self._stop("pause", PauseCause.PAUSE, chosen, self._drain("pause", clear_cache))
         logger.info("paused in mode %s", mode)
 
     def resume(self) -> None:
-        self._inbox.call("resume", lambda: self._lift(PauseCause.PAUSE, "resume"))
+        self._inbox.call("resume", _at_once(lambda: self._lift(PauseCause.PAUSE, "resume")))
         logger.info("resumed")
 
     def sleep(self, level: int, mode: str) -> None:
-        level = one_of((0, 1, 2), level, "level")
-
-        def release() -> None:
-            if level:
-                self._scheduler.forget_cache()
-                self._workers.sleep(keep_weights=level == 1)
-
-        chosen = one_of(PauseMode, mode, "mode")
-        if level and self._workers.is_rebuilding:
-            self._inbox.call("sleep", lambda: None, self._no_rebuild_is_under_way)
-        self._stop("sleep", PauseCause.SLEEP, chosen, then=release)
+        level, chosen = one_of((0, 1, 2), level, "level"), one_of(PauseMode, mode, "mode")
+        then = self._workers.sleep(keep_weights=level == 1) if level else self._drain("sleep")
+        self._stop("sleep", PauseCause.SLEEP, chosen, then, uses_workers=level > 0)
         logger.info("asleep at level %d", level)
 
     def wake_up(self, tags: Iterable[str] | None) -> None:
         named = [] if tags is None else listed(tags)
         memories = {one_of(Memory, tag, "tags") for tag in named or Memory}
 
-        def wake() -> None:
-            self._workers.wake(memories)
-            if not self._workers.asleep:
+        def wake() -> Operation[None]:
+            yield from self._workers.wake(memories)
+            if not self._workers.is_asleep:
                 self._lift(PauseCause.SLEEP, "wake_up")
 
-        self._inbox.call("wake_up", wake, self._no_rebuild_is_under_way)
+        self._inbox.call(
+            "wake_up", wake(), lambda: not self._workers.is_rebuilding, uses_workers=True
+        )
         logger.info("woke up: %s", ", ".join(sorted(memories)))
 
     def reset_prefix_cache(self, running_too: bool) -> bool:
         """Returns False, with nothing done, if sequences are running and `running_too` is off."""
+        name = "reset_prefix_cache"
 
-        def reset() -> bool:
-            if self._scheduler.running and not running_too:
-                return False
-            self._scheduler.forget_cache()
+        def reset() -> Operation[bool]:
+            if not running_too:
+                yield from self._drain(name)  # The replicas' counts may be a step behind.
+                if any(status.stats.running for status in self._pool.statuses()):
+                    return False
+            yield from self._drain(name, forget_cache=True)
             return True
 
-        return self.once_streams_have_advanced("reset_prefix_cache", reset)
+        return self._inbox.call(name, reset(), self.streams_have_advanced())
 
-    def once_streams_have_advanced(self, name: str, action: Callable[[], T]) -> T:
-        """Run an action that discards the KV cache, once the streams have recovered from the last.
+    def streams_have_advanced(self) -> Callable[[], bool]:
+        """The condition for discarding the KV cache: that the streams have recovered from the last.
 
-        Each such action makes them compute their KV again. Without this wait, frequent updates
-        would leave them no time to gain a token.
+        Each time, they must compute their KV again. Without this wait, frequent updates would
+        leave them no time to gain a token.
         """
         deadline = time.monotonic() + self._config.step_timeout
+        return lambda: (
+            self.is_frozen or not self._pool.is_recomputing or time.monotonic() > deadline
+        )
 
-        def is_due() -> bool:
-            return (
-                self.is_frozen or not self._scheduler.recomputing() or time.monotonic() > deadline
-            )
-
-        return self._inbox.call(name, action, is_due)
-
-    def _no_rebuild_is_under_way(self) -> bool:
-        """A call that waits for this, before it runs, lets the other replicas and calls go on."""
-        return not self._workers.is_rebuilding
+    def _drain(self, name: str, forget_cache: bool = False) -> Operation[None]:
+        yield from ended(self._workers.drain(name, forget_cache))
 
     def _stop(
-        self, name: str, cause: PauseCause, mode: PauseMode, then: Callable[[], None]
+        self,
+        name: str,
+        cause: PauseCause,
+        mode: PauseMode,
+        then: Operation[None],
+        uses_workers: bool = False,
     ) -> None:
-        """Stop generating, and run `then` before any other call or step can come between."""
+        """Stop generating, and begin `then` before any other call or step can come between."""
+        wait = _Wait(cause)
 
-        def stop() -> None:
-            self._in_effect[cause] = mode
-            if mode is PauseMode.KEEP:
-                self._cancel_drains(self._drains, f'{name}(mode="keep")')
-            self._update_modes()
-            if mode is PauseMode.ABORT:
-                self._requests.end(self._requests.find(), FinishReason.ABORT)
-            then()
+        def can_begin() -> bool:
+            return not (uses_workers and self._workers.is_rebuilding)
 
-        if mode is PauseMode.WAIT:
-            self._after_draining(name, cause, stop)
-        else:
-            self._inbox.call(name, stop)
-
-    def _after_draining(self, name: str, cause: PauseCause, action: Callable[[], None]) -> None:
-        """Refuse new requests, and run `action` once the open ones have ended."""
-        drain = _Drain(cause)
-
-        def begin() -> None:
-            before = self._modes
-            self._drains.append(drain)
-            self._update_modes()
+        def begin_waiting() -> None:
+            self._waits.append(wait)
+            self._update_modes()  # New requests are refused before the open ones are counted.
             if self.is_frozen and self._requests:
-                self._drains.remove(drain)
-                self._modes = before
+                self._cancel_waits([wait], name)
                 raise InvalidRequestError("cannot wait for requests that are frozen", "mode")
 
         def is_over() -> bool:
-            return bool(drain.cancelled_by) or self.is_frozen or not self._requests
-
-        def finish() -> None:
-            if drain.cancelled_by:
-                raise EngineError(f"{name} was cancelled by {drain.cancelled_by} while it waited")
             if self._requests:
-                self._cancel_drains([drain], name)
-                raise EngineError(f"{name} gave up, because the requests it waited for are frozen")
-            self._drains = [other for other in self._drains if other is not drain]
-            action()
+                return bool(wait.cancelled_by) or self.is_frozen
+            return bool(wait.cancelled_by) or can_begin()
 
+        def stop() -> Operation[None]:
+            if mode is PauseMode.WAIT:
+                self._end_wait(name, wait)
+            self._in_effect[cause] = mode
+            if mode is PauseMode.KEEP:
+                self._cancel_waits(self._waits, f'{name}(mode="keep")')
+            self._update_modes()
+            if mode is PauseMode.ABORT:
+                self._workers.drain(name)  # The steps in flight still give their tokens.
+                self._pool.abort(self._requests.find())
+            yield from then
+
+        if mode is not PauseMode.WAIT:
+            self._inbox.call(name, stop(), can_begin, uses_workers)
+            return
         try:
-            self._inbox.call(name, begin)
-            self._inbox.call(name, finish, is_over)
+            self._inbox.call(name, _at_once(begin_waiting), can_begin)
+            self._inbox.call(name, stop(), is_over, uses_workers)
         except BaseException:
-            self._inbox.post(lambda: self._cancel_drains([drain], "its caller"))
+            self._inbox.post(lambda: self._cancel_waits([wait], "its caller"))
             raise
+
+    def _end_wait(self, name: str, wait: _Wait) -> None:
+        """Raises EngineError unless the wait is over because the requests have ended."""
+        if wait.cancelled_by:
+            raise EngineError(f"{name} was cancelled by {wait.cancelled_by} while it waited")
+        if self._requests:
+            self._cancel_waits([wait], name)
+            raise EngineError(f"{name} gave up, because the requests it waited for are frozen")
+        self._waits.remove(wait)
 
     def _lift(self, cause: PauseCause, name: str) -> None:
         self._in_effect.pop(cause, None)
-        self._cancel_drains([drain for drain in self._drains if drain.cause is cause], name)
+        self._cancel_waits([wait for wait in self._waits if wait.cause is cause], name)
 
-    def _cancel_drains(self, drains: list[_Drain], name: str) -> None:
-        for drain in drains:
-            drain.cancelled_by = name
-        self._drains = [drain for drain in self._drains if not drain.cancelled_by]
+    def _cancel_waits(self, waits: list[_Wait], name: str) -> None:
+        for wait in waits:
+            wait.cancelled_by = name
+        self._waits = [wait for wait in self._waits if not wait.cancelled_by]
         self._update_modes()
 
     def _update_modes(self) -> None:
-        self._modes = self._in_effect | {drain.cause: PauseMode.WAIT for drain in self._drains}
+        self._modes = self._in_effect | {wait.cause: PauseMode.WAIT for wait in self._waits}
+
+
+def _at_once(action: Callable[[], None]) -> Operation[None]:
+    """An operation that never waits."""
+    action()
+    yield from ()

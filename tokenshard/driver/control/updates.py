@@ -12,11 +12,10 @@ from typing import Any
 
 from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError
 from tokenshard.driver.control.inbox import Inbox
-from tokenshard.driver.control.interfaces import Workers
-from tokenshard.driver.control.open_requests import OpenRequests
 from tokenshard.driver.control.pause import Controls
-from tokenshard.driver.control.saved_weights import CheckpointFiles
 from tokenshard.driver.control.tensors import buckets
+from tokenshard.driver.replicas.saved_weights import CheckpointFiles
+from tokenshard.driver.replicas.worker_groups import UPDATE, Operation, WorkerGroups, ended
 from tokenshard.driver.startup.config_changes import check_same_model
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.weight_transfer import WeightBroadcast
@@ -29,12 +28,10 @@ logger = logging.getLogger(__name__)
 
 WeightSource = str | os.PathLike[str] | WeightBroadcast | Mapping[str, Any] | Iterable[Any]
 
-_NAME = "a weight update"
-
 
 @dataclass
 class _Update:
-    reloads: int  # of the workers, when it began
+    reloads: list[int]  # of each replica's workers, when the update began
     sources: int = 0
     files: CheckpointFiles | None = None  # if one folder is its only source
     began: float = field(default_factory=time.monotonic)
@@ -47,16 +44,10 @@ class Updates:
     """
 
     def __init__(
-        self,
-        setup: WorkerSetup,
-        inbox: Inbox,
-        requests: OpenRequests,
-        workers: Workers,
-        controls: Controls,
+        self, setup: WorkerSetup, inbox: Inbox, workers: WorkerGroups, controls: Controls
     ) -> None:
         self._setup, self._config = setup, setup.config
-        self._inbox, self._requests = inbox, requests
-        self._workers, self._controls = workers, controls
+        self._inbox, self._workers, self._controls = inbox, workers, controls
         self._lock = threading.RLock()
         self._open: _Update | None = None
         self._commits = 0
@@ -72,8 +63,7 @@ class Updates:
         """Drops an update that was left open, as by a trainer that died."""
         with self._exclusively():
             self._open = None
-            # The other replicas go on generating while one that is being rebuilt is awaited.
-            self._open = _Update(self._discard(lambda: not self._workers.is_rebuilding))
+            self._open = _Update(self._inbox.call(UPDATE, self._discard(), uses_workers=True))
 
     def stage(self, source: WeightSource) -> None:
         with self._open_update() as update:
@@ -83,23 +73,21 @@ class Updates:
                 files = self._stage_folder(update, os.path.expanduser(os.fsdecode(source)))
                 update.files = files if update.sources == 1 else None
             elif isinstance(source, WeightBroadcast):
-                self._stage(update, self._workers.stage_broadcast, source)
+                self._run(update, self._workers.stage_broadcast(source))
             else:
                 for bucket in buckets(source, self._config.startup_timeout):
-                    self._stage(update, self._workers.stage, Maintenance.stage_tensors, bucket)
+                    self._run(update, self._workers.stage(Maintenance.stage_tensors, bucket))
 
     def finish(self, version: str | None) -> str:
         with self._open_update() as update:
             _check_version(version)
             name = str(self._commits + 1) if version is None else version
 
-            def commit() -> None:
-                self._check_still_staged(update)
-                self._workers.commit(name, update.files)
+            def commit() -> Operation[None]:
+                yield from self._workers.commit(name, update.files)
                 self._commits += 1
-                self._requests.recompute()
 
-            self._controls.once_streams_have_advanced(_NAME, commit)
+            self._run(update, commit(), self._controls.streams_have_advanced())
             self._open = None
             logger.info(
                 "updated the weights to version %r in %.1f s", name, time.monotonic() - update.began
@@ -109,11 +97,11 @@ class Updates:
     def rename(self, version: str) -> None:
         _check_version(version)
 
-        def rename() -> None:
-            self._requests.catch_up()  # The tokens so far were made under the old name.
-            self._workers.version = version
+        def rename() -> Operation[None]:
+            self._workers.version = version  # Each replica takes it up when it next resumes.
+            yield from ended(self._workers.drain(UPDATE))
 
-        self._inbox.call(_NAME, rename)
+        self._inbox.call(UPDATE, rename())
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:
@@ -137,7 +125,7 @@ class Updates:
                 self._open = None
                 logger.warning("a weight update failed: %s", str(error) or type(error).__name__)
                 with contextlib.suppress(EngineError):
-                    self._discard()
+                    self._inbox.call(UPDATE, self._discard(), uses_workers=True)
                 raise
 
     def _stage_folder(self, update: _Update, name: str) -> CheckpointFiles:
@@ -146,7 +134,7 @@ class Updates:
         files = CheckpointFiles.of(folder := os.path.realpath(name))
         try:
             check_same_model(Path(folder), self._setup)
-            self._stage(update, self._workers.stage, Maintenance.stage_checkpoint, folder, None)
+            self._run(update, self._workers.stage(Maintenance.stage_checkpoint, folder, None))
             if not files.unchanged:
                 raise WeightUpdateError(f"{folder} changed while it was being read")
             with open_checkpoint(folder, None) as checkpoint:
@@ -155,35 +143,29 @@ class Updates:
             raise WeightUpdateError(str(error)) from error
         return files
 
-    def _stage(self, update: _Update, method: Callable[..., None], *args: object) -> None:
-        def stage() -> None:
-            self._check_still_staged(update)
-            method(*args)
+    def _run(
+        self, update: _Update, part: Operation[None], is_due: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Run a part of an update on every rank, once none is being rebuilt."""
 
-        self._inbox.call(_NAME, stage)
+        def is_lost() -> bool:
+            return update.reloads != self._workers.reloads
 
-    def _check_still_staged(self, update: _Update) -> None:
-        """The inbox retries a call after a rank's failure, but new ranks hold nothing staged."""
-        if update is not self._open:
-            raise WeightUpdateError("another update began during this one; send it again")
-        if update.reloads != self._workers.reloads:
-            raise WeightUpdateError(
-                f"the workers were reloaded during the update ({self._workers.reload_cause}); "
-                "send it again"
-            )
+        def checked() -> Operation[None]:
+            if update is not self._open:
+                raise WeightUpdateError("another update began during this one; send it again")
+            self._workers.check_not_reloaded(since=update.reloads)
+            yield from part
 
-    def _discard(self, is_due: Callable[[], bool] = lambda: True) -> int:
-        """Drop what is staged. Returns how often the workers have been reloaded."""
-        is_first_try = True
+        def can_begin() -> bool:
+            return is_lost() or (not self._workers.is_rebuilding and is_due())
 
-        def discard() -> int:
-            nonlocal is_first_try
-            if is_first_try:  # A second try comes on rebuilt workers, which hold nothing staged.
-                is_first_try = False
-                self._workers.discard_staged()
-            return self._workers.reloads
+        self._inbox.call(UPDATE, checked(), can_begin, uses_workers=True)
 
-        return self._inbox.call(_NAME, discard, is_due)
+    def _discard(self) -> Operation[list[int]]:
+        """Drop what is staged. Returns how often each replica's workers have been reloaded."""
+        yield from self._workers.discard_staged()
+        return self._workers.reloads
 
 
 def _check_version(version: Any) -> None:

@@ -1,28 +1,18 @@
-"""What a pool needs from the place where its replicas run."""
+"""Where a pool's replicas run: a lone one on the engine's thread, and several on Ray."""
 
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.driver.replicas.scheduler_loop import Command
-from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.driver.replicas.core_client import CoreClient, LocalCore
+from tokenshard.executors import start_executor
 from tokenshard.executors.base import Executor
 from tokenshard.executors.placement import Placement
 from tokenshard.protocol.setup import WorkerSetup
 
-
-class SchedulerProcess(Protocol):
-    """A `SchedulerLoop`, wherever it runs."""
-
-    def start(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
-        """Wait until the loop runs, or raise WorkerError."""
-
-    def send(self, commands: list[Command]) -> None: ...
-
-    def report(self) -> Future[bytes]:
-        """If the process is lost, the future fails with WorkerError."""
-
-    def close(self) -> None: ...
+T = TypeVar("T")
 
 
 class ReplicaHost(Protocol):
@@ -31,22 +21,60 @@ class ReplicaHost(Protocol):
     def start_executor(self, setup: WorkerSetup) -> Executor:
         """The workers of replica `setup.replica`."""
 
-    def open_scheduler(self, replica: int) -> SchedulerProcess:
-        """A process near the replica's workers. This does not wait for it."""
+    def open_core(self, replica: int, wake: Callable[[], None]) -> CoreClient:
+        """A core that is yet to be started. Its process starts up while the workers load."""
 
-    def lend(self, executor: Executor) -> Executor:
-        """What a scheduler process runs steps with, until the executor next restarts."""
+    def run(self, work: Callable[[], T]) -> Future[T]:
+        """Do work that waits for one replica's workers, without holding up another replica."""
+        return run_on_thread(work)
 
     def share(self, call: tuple[Any, ...]) -> tuple[Any, ...]:
         """Arguments for `Executor.call` that do the same as these, and are stored only once."""
+        return call
 
     def interrupt(self) -> None:
         """Make the starts that are under way fail soon, where that is possible."""
+        return
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the room, if any is held."""
+        return
 
 
-def reserve_replicas(config: EngineConfig, placement: Placement | None) -> ReplicaHost:
-    from tokenshard.executors.ray.replicas import RayHost  # One replica may not need Ray.
+class LoneHost(ReplicaHost):
+    """An only replica uses no other thread: an inline rank's OpenMP team belongs to its thread."""
+
+    def __init__(self, placement: Placement | None) -> None:
+        self._placement = placement
+
+    def start_executor(self, setup: WorkerSetup) -> Executor:
+        return start_executor(setup, self._placement)
+
+    def open_core(self, replica: int, wake: Callable[[], None]) -> CoreClient:
+        return LocalCore()
+
+    def run(self, work: Callable[[], T]) -> Future[T]:
+        _settle(outcome := Future[T](), work)
+        return outcome
+
+
+def open_host(config: EngineConfig, placement: Placement | None) -> ReplicaHost:
+    if config.data_parallel_size == 1:
+        return LoneHost(placement)
+    from tokenshard.driver.replicas.ray_host import RayHost  # One replica may not need Ray.
 
     return RayHost(config, placement or Placement())
+
+
+def run_on_thread(work: Callable[[], T]) -> Future[T]:
+    # Python would wait for any thread but a daemon before it lets the engine close at exit.
+    outcome = Future[T]()
+    threading.Thread(None, _settle, "tokenshard-job", [outcome, work], daemon=True).start()
+    return outcome
+
+
+def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)

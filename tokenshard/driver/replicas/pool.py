@@ -1,98 +1,115 @@
-"""Several replicas behind one engine. This takes the scheduler's place on the engine's thread.
+"""Routes requests to replicas, applies their outputs, and moves requests when a replica fails.
 
-It places requests and takes in the replicas' reports, and has no part in their steps.
+Only the engine's thread calls this, and so only that thread writes to a request.
 """
 
 import contextlib
-import dataclasses
+import functools
 import logging
 import time
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection
-from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Iterable
+from concurrent.futures import FIRST_EXCEPTION, wait
 
 import msgspec
 
 from tokenshard.api.errors import EngineError, WorkerError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import ReplicaStatus
-from tokenshard.driver.control.inbox import POLL_INTERVAL
-from tokenshard.driver.control.open_requests import OpenRequests
-from tokenshard.driver.control.worker_group import check_platforms
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.host import ReplicaHost
-from tokenshard.driver.replicas.remote import RemoteReplica, State
+from tokenshard.driver.replicas.replica import EngineHooks, Replica, ReplicaState
 from tokenshard.driver.replicas.router import Router
+from tokenshard.driver.replicas.suspects import Suspects
+from tokenshard.driver.replicas.worker_group import check_platforms
 from tokenshard.driver.replicas.worker_groups import WorkerGroups
+from tokenshard.driver.requests.open_requests import OpenRequests
 from tokenshard.driver.requests.request import Request
-from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.core import Crash
+from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.protocol.timing import Stages, Stopwatch
 from tokenshard.scheduler.cache.manager import StateManager
 
 logger = logging.getLogger(__name__)
 
-_ABORT_WAIT = 2.0  # seconds, so that a replica which hangs cannot hold up an abort
-_MAX_LOST_SCHEDULERS = 3  # with one request, which is then taken for the cause
+# Both in seconds. A replica that hangs is only rebuilt at `step_timeout`, which is far longer.
+ABORT_WAIT = 2.0  # for the tokens that a core still holds of an aborted request
+PASS_OVER_AFTER = 5.0  # of silence, after which new requests go to the other replicas
 
 
 class ReplicaPool:
     def __init__(
-        self,
-        model: ServedModel,
-        host: ReplicaHost,
-        wake: Callable[[], None],
-        profile: Profile | None,
+        self, setup: WorkerSetup, host: ReplicaHost, hooks: EngineHooks, profile: Profile | None
     ) -> None:
-        """Takes over `host`. `wake` may be called on any thread, when there is work for `step`."""
-        self._host, self._profile = host, profile
-        self.replicas = _start_replicas(model, host, wake)
+        """Takes over `host`."""
+        self._config, self._host, self._profile = setup.config, host, profile
+        self.replicas = _start_replicas(setup, host, hooks)
         num_blocks = [replica.workers.num_blocks for replica in self.replicas]
         # Any request must fit any replica, since it may have to move.
-        self.max_tokens = StateManager(model.setup, min(num_blocks)).max_tokens
-        self.workers = WorkerGroups(self.replicas, host, self._fail, self._await_rebuilds)
-        self.scheduler, self.requests = self, OpenRequests(self)
-        self._router = Router(model.setup.config, num_blocks)
-        self._unplaced: OrderedDict[Request, None] = OrderedDict()
-        self._unplaced_sequences = 0
-        self._placed: dict[Request, RemoteReplica] = {}
-        self._aborted: dict[Request, float] = {}  # with how long their last tokens are awaited
-        self._crashed: weakref.WeakSet[Request] = weakref.WeakSet()  # in a step that failed
-        self._lost_schedulers: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
-
-    # What the engine's loop calls
+        self.max_tokens = StateManager(setup, min(num_blocks)).max_tokens
+        self._router, self._suspects = Router(setup.config, num_blocks), Suspects()
+        self.workers = WorkerGroups(self.replicas, host, self._router, hooks.wake)
+        self.requests = OpenRequests()
+        self.is_closing = False  # Any thread may set this, and then no rebuild is begun.
+        self._waiting: OrderedDict[Request, None] = OrderedDict()  # for a replica
+        self._waiting_sequences = 0
+        self._placed: dict[Request, Replica] = {}
+        self._aborted: dict[Request, float] = {}  # with the time until which their tokens may come
 
     def step(self, frozen: bool) -> bool:
-        """Returns False, since the engine's thread is woken whenever there is more to do."""
-        self._take_reports()
-        self._end_rebuilds()
+        """One round of the engine's loop. Returns False if the loop may sleep until it is woken.
+
+        Raises EngineError once every replica has been given up.
+        """
         self._end_overdue_aborts()
-        if not frozen:
-            self._place()
-        for replica in self._up():
-            replica.set_held(frozen or not replica.workers.ready)
-            replica.flush()
-        return False
+        if self._suspects.isolated:
+            self._try_suspects()
+        if self._waiting and not frozen:
+            self._route()
+        is_busy = False
+        for replica in self.replicas:
+            is_busy |= self._receive(replica, frozen)
+            is_busy |= self._run_jobs(replica)
+        if all(replica.state is ReplicaState.GIVEN_UP for replica in self.replicas):
+            raise EngineError(self.problem)
+        return is_busy
 
-    def drain(self) -> None:
-        """Wait until no replica has a step in flight, and every request has all its tokens."""
-        for replica in self._up():
-            replica.set_held(True)
-        while reports := [replica.flush() for replica in self._up() if not replica.is_up_to_date]:
-            wait(reports, POLL_INTERVAL, FIRST_COMPLETED)
-            self._take_reports()
-
-    def abort(self, requests: list[Request]) -> None:
-        """A replica ends those of which it may hold more tokens than it has reported."""
+    def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            replica = self._placed.get(request)
-            if replica and replica.state is State.UP and not request.is_streamed:
-                replica.abort(request)
-                self._aborted.setdefault(request, time.monotonic() + _ABORT_WAIT)
-            else:
-                self.requests.end([request], FinishReason.ABORT)
+            if not request.finished:
+                self._waiting[request] = None
+                self._waiting_sequences += request.progress.unfinished
 
-    def recover(self, error: WorkerError, is_closing: Callable[[], bool]) -> None:
-        """The replica at fault is being rebuilt already, while the others go on."""
+    def abort(self, requests: Iterable[Request]) -> None:
+        """A request that is on a replica ends once its core has reported its last tokens."""
+        for request in requests:
+            if replica := self._placed.get(request):
+                replica.abort(request)
+                self._aborted.setdefault(request, time.monotonic() + ABORT_WAIT)
+            else:
+                self.end([request], FinishReason.ABORT)
+
+    def end(
+        self, requests: Iterable[Request], reason: FinishReason, error: str | None = None
+    ) -> None:
+        """End requests at once, with the tokens that they have."""
+        for request in requests:
+            self._withdraw(request)
+            request.end(reason, error)
+            self._publish(request)
+
+    def abort_all_and_wait(self) -> None:
+        self.abort(self.requests.find())
+        while self._aborted:
+            for replica in {self._placed[request] for request in self._aborted}:
+                if not self._receive(replica, frozen=False):
+                    time.sleep(0.001)
+            self._end_overdue_aborts()
+
+    @property
+    def is_recomputing(self) -> bool:
+        """Whether some sequence has gained no token since the cache was last forgotten."""
+        return any(replica.is_serving and replica.is_recomputing for replica in self.replicas)
 
     def close(self) -> None:
         """This may run as the interpreter exits, when no thread can be started any more."""
@@ -100,159 +117,174 @@ class ReplicaPool:
             for replica in self.replicas:
                 stack.callback(replica.close)
 
-    # What requests and control calls need of a scheduler
-
-    def add(self, request: Request) -> None:
-        self._unplaced[request] = None
-        self._unplaced_sequences += request.params.n
-
-    def remove(self, request: Request) -> None:
-        if replica := self._placed.pop(request, None):
-            replica.remove(request)
-        elif request in self._unplaced:
-            del self._unplaced[request]
-            self._unplaced_sequences -= request.params.n
-
-    def catch_up(self, request: Request) -> None:
-        """`drain` and `abort` have fetched all the tokens that there are."""
-
-    def forget_cache(self) -> None:
-        for replica in self._up():  # The others will have no cache.
-            replica.recompute()
-            self._router.forget(replica.index)
-
-    @property
-    def running(self) -> int:
-        return sum(replica.status().stats.running for replica in self.replicas)
-
-    def recomputing(self) -> bool:
-        return any(replica.is_recomputing for replica in self._up() if replica.is_serving)
-
     # Called from any thread
 
     def statuses(self) -> list[ReplicaStatus]:
         """The sequences that wait for a replica count in equal shares."""
-        statuses = [replica.status() for replica in self.replicas]
-        share, rest = divmod(self._unplaced_sequences, len(statuses))
+        available = self._available()
+        statuses = [
+            ReplicaStatus(replica=r.index, problem=self._problem(r, available), stats=r.stats())
+            for r in self.replicas
+        ]
+        share, rest = divmod(self._waiting_sequences, len(statuses))
         for status in statuses:
             status.stats.waiting += share + (status.replica < rest)
+        for request, replica in list(self._suspects.isolated.items()):
+            if request not in self._placed:
+                statuses[replica].stats.waiting += request.progress.unfinished
         return statuses
 
     @property
     def problem(self) -> str | None:
         """Why no replica can run a step, if none can."""
-        problems = [status.problem for status in self.statuses()]
+        available = self._available()
+        problems = [self._problem(replica, available) for replica in self.replicas]
         return "; ".join(filter(None, problems)) if all(problems) else None
 
-    def _up(self) -> list[RemoteReplica]:
-        return [replica for replica in self.replicas if replica.state is State.UP]
+    def _problem(self, replica: Replica, available: list[Replica]) -> str | None:
+        if problem := replica.problem:
+            return problem
+        task, seconds = replica.delay()
+        is_passed_over = replica.is_serving and replica not in available
+        if is_passed_over or seconds > self._config.step_timeout:
+            return f"replica {replica.index} has been held up by {task} for {seconds:.0f} s"
+        if self.workers.has_weights and not replica.workers.has_weights:
+            return f"replica {replica.index} has lost its weights; update all of them"
+        return None
 
-    def _place(self) -> None:
-        loads = {replica.index: replica.load for replica in self.replicas if replica.is_serving}
-        while self._unplaced:
-            request = next(iter(self._unplaced))
+    def _available(self) -> list[Replica]:
+        """The replicas that take new requests. If all are slow, none is passed over."""
+        serving = [replica for replica in self.replicas if replica.is_serving]
+        return [replica for replica in serving if replica.delay()[1] < PASS_OVER_AFTER] or serving
+
+    # Routing and outputs
+
+    def _route(self) -> None:
+        reserved = set(self._suspects.isolated.values())
+        loads = {r.index: r.load for r in self._available() if r.index not in reserved}
+        while self._waiting:
+            request = next(iter(self._waiting))
             if (index := self._router.choose(request, loads)) is None:
                 return
-            self.remove(request)
-            replica = self._placed[request] = self.replicas[index]
-            replica.add(request)
-            loads[index] = replica.load
+            self._withdraw(request)
+            self._place(request, self.replicas[index], request.report_every)
+            loads[index] = self.replicas[index].load
+
+    def _place(self, request: Request, replica: Replica, report_every: int) -> None:
+        self._placed[request] = replica
+        replica.add(request, report_every)
+
+    def _withdraw(self, request: Request) -> None:
+        """Take a request off its replica, or out of the queue."""
+        self._aborted.pop(request, None)
+        if replica := self._placed.pop(request, None):
+            replica.remove(request)
+        elif request in self._waiting:
+            del self._waiting[request]
+            self._waiting_sequences -= request.progress.unfinished
+
+    def _requeue(self, request: Request) -> None:
+        """Results are a pure function of the request, so any replica may go on with it."""
+        self._withdraw(request)
+        self.add([request])
+        self._waiting.move_to_end(request, last=False)
+
+    def _receive(self, replica: Replica, frozen: bool) -> bool:
+        if (outputs := replica.receive(frozen, self.workers.version)) is None:
+            return False
+        watch = Stopwatch()
+        for request in replica.apply(outputs):
+            self._publish(request)
+        if self._profile:
+            if outputs.choices:
+                watch.record("publish")
+            own = Stages(watch.timings, None, len(outputs.choices), 0)
+            self._profile.add(replica.index, outputs.stages, own)
+        if outputs.crash:
+            self._fail(replica, outputs.crash)
+        return True
+
+    def _publish(self, request: Request) -> None:
+        if request.finished:
+            self._withdraw(request)
+            self._suspects.forget(request)
+        self.requests.publish(request)
 
     def _end_overdue_aborts(self) -> None:
-        for request, deadline in list(self._aborted.items()):
-            if request not in self._placed or time.monotonic() > deadline:
-                del self._aborted[request]
-                self.requests.end([request], FinishReason.ABORT)
+        now = time.monotonic()
+        self.end([r for r, until in self._aborted.items() if now > until], FinishReason.ABORT)
 
-    def _take_reports(self) -> None:
-        for replica in self._up():
+    # Failure
+
+    def _run_jobs(self, replica: Replica) -> bool:
+        has_failed = False
+        while not self.is_closing:
             try:
-                report = replica.take_report()
+                return replica.run_jobs() or has_failed
             except WorkerError as error:
-                self._blame_for_lost_scheduler(replica, error)
-                self._fail(replica, error)
-                continue
-            if report is None:
-                continue
-            self.requests.publish(replica.apply(report, self.workers.version))
-            if self._profile:
-                for stages in report.stages:
-                    self._profile.add(stages, replica.index)
-            if failure := report.failure:
-                present = {r for ticket in failure.tickets if (r := replica.requests.get(ticket))}
-                # A request that has been in two failed steps may be their cause. It stays, so that
-                # it brings down no other replica, and this one's scheduler will try it alone.
-                staying = {request for request in present if request in self._crashed}
-                self._crashed |= present
-                self._fail(replica, failure.error, staying)
+                self._fail(replica, Crash(error, request_ids=[]))
+                has_failed = True
+        return False
 
-    def _blame_for_lost_scheduler(self, replica: RemoteReplica, error: WorkerError) -> None:
-        for request in list(replica.requests.values()):
-            count = self._lost_schedulers[request] = self._lost_schedulers.get(request, 0) + 1
-            if count >= _MAX_LOST_SCHEDULERS:
-                cause = (
-                    f"{count} replicas lost their scheduler while they ran this request: {error}"
-                )
-                self.requests.end([request], FinishReason.ERROR, cause)
-
-    def _fail(
-        self, replica: RemoteReplica, error: WorkerError, staying: Collection[Request] = ()
-    ) -> None:
-        self._move_requests(replica, staying)
+    def _fail(self, replica: Replica, crash: Crash) -> None:
+        """Have the replica rebuilt, and find its requests another place meanwhile."""
+        replica.fail(crash.error, self.workers.spare_for(replica))
         self._router.forget(replica.index)
-        self.workers.note_reload(f"{replica.workers.name}: {error}")
-        replica.begin_rebuild(error, self.workers.spare_for(replica))
-
-    def _move_requests(self, replica: RemoteReplica, staying: Collection[Request] = ()) -> None:
-        """They go to the head of the queue. Results are a pure function of the request."""
+        self.end([r for r in replica.requests.values() if r in self._aborted], FinishReason.ABORT)
+        lost_core = crash.request_ids is None
+        ids = list(replica.requests) if crash.request_ids is None else crash.request_ids
+        present = [request for each in ids if (request := replica.requests.get(each))]
+        if culprit := self._suspects.note_crash(replica.index, present, lost_core):
+            cause = f"this request brings the workers down even when it runs alone: {crash.error}"
+            self.end([culprit], FinishReason.ERROR, cause)
         for request in reversed(list(replica.requests.values())):
-            if request not in staying:
-                self.remove(request)
-                self.add(request)
-                self._unplaced.move_to_end(request, last=False)
+            if request in self._suspects.isolated:
+                self._withdraw(request)
+            else:
+                self._requeue(request)
 
-    def _end_rebuilds(self) -> None:
-        """Raises EngineError once every replica has been given up."""
+    def _try_suspects(self) -> None:
+        """Each replica runs its isolated requests alone and in turn, until they are cleared."""
         for replica in self.replicas:
-            if replica.rebuilding and replica.rebuilding.done():
-                replica.end_rebuild()
-                if replica.state is State.GIVEN_UP:
-                    # Those that stayed are suspects, and might use up every replica in turn.
+            while replica.state is not ReplicaState.REBUILDING and (
+                suspect := self._suspects.next_on(replica.index)
+            ):
+                if replica.state is ReplicaState.GIVEN_UP:
+                    # Moved elsewhere, the request might use up every replica in turn.
                     cause = f"this request was in two steps that failed, and {replica.problem}"
-                    self.requests.end(list(replica.requests.values()), FinishReason.ERROR, cause)
-                elif not replica.is_serving:
-                    self._move_requests(replica)
-        if all(replica.state is State.GIVEN_UP for replica in self.replicas):
-            raise EngineError(self.problem)
+                    self.end([suspect], FinishReason.ERROR, cause)
+                elif suspect in self._aborted:
+                    break
+                elif self._suspects.is_cleared(suspect) or not replica.is_serving:
+                    del self._suspects.isolated[suspect]
+                    self._requeue(suspect)
+                    # The next suspect must not be blamed for a step of this one's.
+                    replica.queue("trying a request alone")
+                else:
+                    if suspect not in self._placed:
+                        # Its tokens are never held back, because its probation is counted in them.
+                        self._place(suspect, replica, report_every=1)
+                    break
 
-    def _await_rebuilds(self) -> None:
-        wait([replica.rebuilding for replica in self.replicas if replica.rebuilding])
-        self._end_rebuilds()
 
-
-def _start_replicas(
-    model: ServedModel, host: ReplicaHost, wake: Callable[[], None]
-) -> list[RemoteReplica]:
+def _start_replicas(setup: WorkerSetup, host: ReplicaHost, hooks: EngineHooks) -> list[Replica]:
     """All of them side by side, or none."""
-    config, started = model.setup.config, time.monotonic()
-    tokenizer = model.tokenizer and model.tokenizer.without_chat()
-    starts = []
-    with ThreadPoolExecutor(config.data_parallel_size, "tokenshard-start") as threads:
-        try:
-            for index in range(config.data_parallel_size):
-                setup = msgspec.structs.replace(model.setup, replica=index)
-                own = dataclasses.replace(model, setup=setup, tokenizer=tokenizer)
-                starts.append(threads.submit(RemoteReplica, own, host, wake))
-            for start in wait(starts, return_when=FIRST_EXCEPTION).done:
-                start.result()
-            replicas = [start.result() for start in starts]
-            check_platforms(config, [info for r in replicas for info in r.workers.infos])
-        except BaseException:
-            with contextlib.closing(host):
-                host.interrupt()
-                for start in starts:
-                    if start.exception() is None:
-                        start.result().close()
-            raise
-    logger.info("%d replicas are ready after %.1f s", len(replicas), time.monotonic() - started)
+    started, count, starts = time.monotonic(), setup.config.data_parallel_size, []
+    try:
+        for index in range(count):
+            own = msgspec.structs.replace(setup, replica=index)
+            starts.append(host.run(functools.partial(Replica, own, host, hooks)))
+        for start in wait(starts, return_when=FIRST_EXCEPTION).done:
+            start.result()
+        replicas = [start.result() for start in starts]
+        check_platforms(setup.config, [info for r in replicas for info in r.workers.infos])
+    except BaseException:
+        with contextlib.closing(host):
+            host.interrupt()
+            for start in starts:
+                if start.exception() is None:
+                    start.result().close()
+        raise
+    ready = "the engine is" if count == 1 else f"{count} replicas are"
+    logger.info("%s ready after %.1f s", ready, time.monotonic() - started)
     return replicas

@@ -1,6 +1,6 @@
 """Chooses a request's replica, by load and by the prompts that each has been sent.
 
-What a replica has been sent stands in for what it has cached, so the driver needs no news of the
+What a replica has been sent stands in for what it has cached, so the cores need not report their
 caches. A wrong guess costs a prefill, and never changes a result.
 """
 
@@ -31,6 +31,8 @@ class Router:
 
     def choose(self, request: Request, loads: Mapping[int, int]) -> int | None:
         """One of the replicas in `loads`, which counts their sequences. None if all are full."""
+        if len(self._sent) == 1:  # With no choice to make, there is no reason to hold any back.
+            return next(iter(loads), None)
         idlest = min(loads, key=lambda r: (loads[r], self._requests[r]), default=None)
         if idlest is None or loads[idlest] >= _BATCHES_AHEAD * self._config.max_num_seqs:
             return None

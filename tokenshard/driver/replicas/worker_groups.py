@@ -1,164 +1,219 @@
 """The workers of all replicas as one group, for weight updates and sleep.
 
-Each method runs on the engine's thread while every scheduler is held, and calls the replicas side
-by side. A replica that fails in it is rebuilt, and the others are left as they are.
+Each operation gives every replica a job, and is a generator that the engine's loop advances until
+the jobs have ended. So a replica stops only for its own job, and never waits for one that hangs.
+The caller starts one operation at a time, and only while no replica is being rebuilt.
 """
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import functools
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import TypeVar
 
 from tokenshard.api.errors import EngineError, WeightUpdateError, WorkerError
 from tokenshard.collectives import broadcast
-from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
-from tokenshard.driver.control.worker_group import WorkerGroup, check_room
-from tokenshard.driver.replicas.host import ReplicaHost
-from tokenshard.driver.replicas.remote import RemoteReplica, State
+from tokenshard.driver.replicas.host import ReplicaHost, run_on_thread
+from tokenshard.driver.replicas.replica import Replica, ReplicaState
+from tokenshard.driver.replicas.router import Router
+from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
+from tokenshard.driver.replicas.worker_group import WorkerGroup
 from tokenshard.protocol.setup import WorkerInfo
 from tokenshard.protocol.weight_transfer import Memory, WeightBroadcast
+from tokenshard.workers.maintenance import Maintenance
 
-Errors = dict[RemoteReplica, BaseException]
+T = TypeVar("T")
+Operation = Generator[None, None, T]  # It yields whenever it has to wait.
+Jobs = dict[Replica, Future[None]]
+
+UPDATE = "a weight update"
+
+
+def until(condition: Callable[[], object]) -> Operation[None]:
+    while not condition():
+        yield
+
+
+def ended(jobs: Jobs) -> Operation[None]:
+    """Wait for the jobs. A replica that fails in its job is rebuilt, so that is no error here."""
+    yield from until(lambda: all(job.done() for job in jobs.values()))
 
 
 class WorkerGroups:
     def __init__(
-        self,
-        replicas: list[RemoteReplica],
-        host: ReplicaHost,
-        fail: Callable[[RemoteReplica, WorkerError], None],
-        await_rebuilds: Callable[[], None],
+        self, replicas: list[Replica], host: ReplicaHost, router: Router, wake: Callable[[], None]
     ) -> None:
-        self._replicas, self._host = replicas, host
-        self._fail, self._await_rebuilds = fail, await_rebuilds
+        self._replicas, self._host, self._router, self._wake = replicas, host, router, wake
         self.version = "default"
-        self.asleep: set[Memory] = set()
-        self.reloads = 0  # each time, some ranks lose what was staged
-        self.reload_cause = ""
 
     @property
     def has_weights(self) -> bool:
         return any(group.has_weights for group in self._groups())
 
     @property
-    def ready(self) -> bool:
-        return self.has_weights and not self.asleep
+    def is_asleep(self) -> bool:
+        return any(group.asleep for group in self._groups())
 
     @property
     def is_rebuilding(self) -> bool:
-        return any(replica.state is State.REBUILDING for replica in self._replicas)
+        return any(replica.state is ReplicaState.REBUILDING for replica in self._replicas)
 
     @property
     def infos(self) -> list[WorkerInfo]:
         return [info for group in self._groups() for info in group.infos]
 
-    def note_reload(self, cause: str) -> None:
-        self.reloads, self.reload_cause = self.reloads + 1, cause
+    @property
+    def reloads(self) -> list[int]:
+        """How often each replica's ranks have lost what was staged."""
+        return [replica.workers.reloads for replica in self._replicas]
 
-    def spare_for(self, replica: RemoteReplica) -> SavedWeights | None:
+    def check_not_reloaded(self, since: list[int]) -> None:
+        for replica, reloads in zip(self._replicas, since, strict=True):
+            if replica.workers.reloads != reloads:
+                raise WeightUpdateError(
+                    f"the workers were reloaded during the update ({replica.workers.reload_cause}"
+                    "); send it again"
+                )
+
+    def spare_for(self, replica: Replica) -> SavedWeights | None:
         """The saved weights of a replica on another node."""
-        others = (r.workers for r in self._up() if r.is_serving and _node(r) != _node(replica))
-        return next((group.saved for group in others), None)
+        others = (r for r in self._replicas if r.is_serving and _node(r) != _node(replica))
+        return next((other.workers.saved for other in others), None)
 
-    def stage(self, method: Callable[..., str | None], *args: object) -> None:
-        self._await_rebuilds()
+    def drain(self, name: str, forget_cache: bool = False) -> Jobs:
+        """Once these jobs have ended, every request has all the tokens that were made before."""
+        return self._queue(name, None, forget_cache)
+
+    # Weight updates
+
+    def stage(self, method: Callable[..., str | None], *args: object) -> Operation[None]:
         call = self._host.share((method, *args))
-        self._raise(self._on_each(self._up(), lambda replica: replica.workers.stage(*call)))
+        yield from self._in_update(self._queue(UPDATE, lambda group: group.stage(*call)))
 
-    def stage_broadcast(self, source: WeightBroadcast) -> None:
-        self._await_rebuilds()
-        replicas, init = self._up(), source.init_info
-        ranks = len(replicas[0].workers.infos)
-        check_room(init, ranks * len(replicas))
-        if len(replicas) < len(self._replicas) == (init.world_size - 1) / ranks:
-            broadcast.call_off(init, source.update_info)
+    def stage_broadcast(self, source: WeightBroadcast) -> Operation[None]:
+        init, groups = source.init_info, self._groups()
+        ranks, receivers = sum(len(group.infos) for group in groups), init.world_size - 1
+        call_off = functools.partial(broadcast.call_off, init, source.update_info)
+        if ranks > receivers:
+            message = f"{ranks} ranks do not fit among the {receivers} receivers of this broadcast"
+            raise WeightUpdateError(message)
+        is_for_every_replica = receivers == len(self._replicas) * len(groups[0].infos)
+        if is_for_every_replica and ranks < receivers:
+            yield from self._off_thread(call_off)
             raise WeightUpdateError(
-                f"the sender waits for {init.world_size - 1} receivers, but a replica has been "
-                f"given up; make a new one for the {ranks * len(replicas)} ranks that are left"
+                f"the sender waits for {receivers} receivers, but a replica has been given up; "
+                f"make a new one for the {ranks} ranks that are left"
             )
+        reloads = self.reloads
+        jobs = self._queue(UPDATE, lambda group: group.stage(Maintenance.stage_broadcast, source))
+        yield from until(lambda: _errors(jobs) or all(job.done() for job in jobs.values()))
+        if not all(job.done() for job in jobs.values()):
+            # The other replicas would wait for the failed one's ranks until they time out.
+            yield from self._off_thread(call_off)
+        yield from self._in_update(jobs, reloads)
 
-        def receive(replica: RemoteReplica) -> None:
-            try:
-                replica.workers.stage_broadcast(source)
-            except (WorkerError, WeightUpdateError):
-                # The other replicas would wait for this one's ranks until they time out.
-                broadcast.call_off(init, source.update_info)
-                raise
+    def discard_staged(self) -> Operation[None]:
+        """This may run during a rebuild, since new ranks hold nothing staged."""
+        yield from _unless_refused(self._queue(UPDATE, WorkerGroup.discard_staged))
 
-        self._raise(self._on_each(replicas, receive))
-
-    def discard_staged(self) -> None:
-        """A replica that fails holds nothing staged once it is rebuilt, so that is no error."""
-        self._survive(self._on_each(self._up(), lambda replica: replica.workers.discard_staged()))
-
-    def commit(self, version: str, files: CheckpointFiles | None) -> None:
+    def commit(self, version: str, files: CheckpointFiles | None) -> Operation[None]:
         """Two phases. A failure in the first changes nothing, and the second cannot be undone."""
-        self._await_rebuilds()
-        replicas = self._up()
         # Every replica holds the same slices, so one backup serves all those on a node.
-        keepers = {_node(replica): replica for replica in reversed(replicas)}
-        saved: dict[str, SavedWeights] = {}
+        keepers = {_node(replica): replica.workers for replica in reversed(self._up())}
+        saved: dict[WorkerGroup, SavedWeights] = {}
 
-        def prepare(replica: RemoteReplica) -> None:
-            replica.workers.check_staged()
-            if keepers[_node(replica)] is replica:
-                saved[_node(replica)] = replica.workers.save_staged(files)
+        def prepare(group: WorkerGroup) -> None:
+            group.check_staged()
+            if group in keepers.values():
+                saved[group] = group.save_staged(files)
 
-        self._raise(self._on_each(replicas, prepare))
+        yield from self._in_update(self._queue(UPDATE, prepare))
         self.version = version
-        for replica in replicas:  # One that fails from here on is rebuilt with the new weights.
-            replica.workers.note_committed(version, saved[_node(replica)])
-        self._survive(self._on_each(replicas, lambda replica: replica.workers.serve_staged()))
+        for replica in self._up():  # A replica that fails from here on gets the new weights.
+            replica.workers.note_committed(saved[keepers[_node(replica)]])
+        jobs = self._queue(UPDATE, WorkerGroup.serve_staged, forget_cache=True)
+        yield from _unless_refused(jobs)
+        # The caller may delete the folder next, so some replica must hold the weights by then.
+        yield from until(self._up)
 
-    def sleep(self, keep_weights: bool) -> None:
-        self._await_rebuilds()
-        self.asleep = set(Memory)
-        self._survive(self._on_each(self._up(), lambda r: r.workers.sleep(keep_weights)))
+    # Sleep
 
-    def wake(self, memories: set[Memory]) -> None:
+    def sleep(self, keep_weights: bool) -> Operation[None]:
+        for group in self._groups():
+            group.note_asleep(keep_weights)
+        jobs = self._queue("sleep", lambda group: group.sleep(keep_weights), forget_cache=True)
+        yield from _unless_refused(jobs)
+        # The peers of a rank that has died hold their memory until they are replaced.
+        yield from until(lambda: not self.is_rebuilding)
+
+    def wake(self, memories: set[Memory]) -> Operation[None]:
         """If any rank lacks the memory, all go back to sleep, and this raises EngineError."""
-        self._await_rebuilds()
-        replicas, before = self._up(), [group.reloads for group in self._groups()]
-        errors = self._on_each(replicas, lambda replica: replica.workers.wake(memories))
-        if before != [group.reloads for group in self._groups()]:
-            self.note_reload("they woke from sleep level 2")
-        if any(not isinstance(error, WorkerError) for error in errors.values()):
-            awake = [replica for replica in replicas if replica not in errors]
-            self.asleep = set(Memory)
-            errors |= self._on_each(awake, lambda r: r.workers.sleep(keep_weights=True))
-        self._raise(errors)
-        self.asleep = set().union(*(group.asleep for group in self._groups()))
+        for _ in range(2):  # A replica that fails is rebuilt asleep, and gets one more try.
+            jobs = self._queue("wake_up", lambda group: group.wake(memories))
+            yield from ended(jobs)
+            if not (errors := _errors(jobs)):
+                return
+            yield from until(lambda: not self.is_rebuilding)
+            if refusal := _refusal(errors):
+                break
+        else:
+            replica, error = next(iter(errors.items()))
+            cause = f"{replica.workers.prefix}{error}"
+            refusal = EngineError(f"the workers failed twice during wake_up: {cause}")
+        yield from self.sleep(keep_weights=True)
+        raise refusal
 
     def _groups(self) -> list[WorkerGroup]:
-        return [r.workers for r in self._replicas if r.state is not State.GIVEN_UP]
+        return [r.workers for r in self._replicas if r.state is not ReplicaState.GIVEN_UP]
 
-    def _up(self) -> list[RemoteReplica]:
-        return [replica for replica in self._replicas if replica.state is State.UP]
+    def _up(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.state is ReplicaState.UP]
 
-    def _on_each(
-        self, replicas: Iterable[RemoteReplica], action: Callable[[RemoteReplica], None]
-    ) -> Errors:
-        """What each raised, the first to fail first."""
-        with ThreadPoolExecutor(len(self._replicas), "tokenshard-control") as threads:
-            calls = {threads.submit(action, replica): replica for replica in replicas}
-            return {calls[c]: error for c in as_completed(calls) if (error := c.exception())}
+    def _queue(
+        self, name: str, work: Callable[[WorkerGroup], None] | None, forget_cache: bool = False
+    ) -> Jobs:
+        jobs = {}
+        for replica in self._up():
+            own = work and functools.partial(work, replica.workers)
+            jobs[replica] = replica.queue(name, own, forget_cache)
+            if forget_cache:
+                self._router.forget(replica.index)
+        return jobs
 
-    def _survive(self, errors: Errors) -> None:
-        """Rebuild the replicas that have failed, and raise any other error."""
-        for replica, error in errors.items():
-            if isinstance(error, WorkerError):
-                self._fail(replica, error)
-        for replica, error in errors.items():
-            if not isinstance(error, WorkerError):
-                if isinstance(error, WeightUpdateError | EngineError):
-                    raise type(error)(f"{replica.workers.name}: {error}") from error
-                raise error
+    def _in_update(self, jobs: Jobs, reloads: list[int] | None = None) -> Operation[None]:
+        """A replica's failure is raised before a refusal, which the failure may have caused."""
+        reloads = reloads or self.reloads
+        yield from ended(jobs)
+        self.check_not_reloaded(since=reloads)
+        yield from _unless_refused(jobs)
 
-    def _raise(self, errors: Errors) -> None:
-        """A replica's failure is raised before a refusal, which it may have caused."""
-        failures: Errors = {r: e for r, e in errors.items() if isinstance(e, WorkerError)}
-        self._survive(failures or errors)
-        for replica, error in failures.items():
-            raise WorkerError(f"{replica.workers.name}: {error}") from error
+    def _off_thread(self, work: Callable[[], None]) -> Operation[None]:
+        """Do work that may block, such as a call to the trainer, off the engine's thread."""
+        outcome = run_on_thread(work)
+        outcome.add_done_callback(lambda _: self._wake())
+        yield from until(outcome.done)
+        outcome.result()
 
 
-def _node(replica: RemoteReplica) -> str:
+def _unless_refused(jobs: Jobs) -> Operation[None]:
+    """Wait for the jobs, and raise any error that no rebuild will mend."""
+    yield from ended(jobs)
+    if refusal := _refusal(_errors(jobs)):
+        raise refusal
+
+
+def _errors(jobs: Jobs) -> dict[Replica, BaseException]:
+    return {r: error for r, job in jobs.items() if job.done() and (error := job.exception())}
+
+
+def _refusal(errors: dict[Replica, BaseException]) -> BaseException | None:
+    for replica, error in errors.items():
+        if isinstance(error, WorkerError):
+            continue
+        if isinstance(error, WeightUpdateError | EngineError):
+            return type(error)(f"{replica.workers.prefix}{error}")
+        return error
+    return None
+
+
+def _node(replica: Replica) -> str:
     return replica.workers.infos[0].node

@@ -1,20 +1,24 @@
 """One choice of a request: its tokens so far, and when it stops."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+import numpy as np
 
 from tokenshard.api.outputs import FinishReason, WeightVersion
 from tokenshard.api.params import SamplingParams
+from tokenshard.driver.requests.logs import RouteLog, RowLog, first_rows, mask_bytes
 from tokenshard.driver.requests.progress import Progress
-from tokenshard.driver.requests.routed_experts import RouteLog
-from tokenshard.driver.requests.row_log import RowLog
 from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.core import ChoiceOutput
 from tokenshard.protocol.records import RowFormat
 from tokenshard.text.stop_strings import StopFinder, StopStrings
 from tokenshard.text.tokenizer import Detokenizer
 
 
-class ChoiceRules:
-    """What is the same for all of a request's choices, worked out once."""
+class ChoiceSettings:
+    """When a request's choices stop, and the form of their outputs. All its choices share this."""
 
     def __init__(
         self,
@@ -25,7 +29,7 @@ class ChoiceRules:
         shown_tokens: Collection[int],
     ) -> None:
         assert params.max_tokens is not None
-        self.params, self.row_format, self.prompt_length = params, row_format, len(prompt)
+        self.params, self.row_format = params, row_format
         self.routing = model.setup.spec.routing if params.return_routed_experts else None
         # A request that only scores its prompt may fill the context, and then gets no token.
         self.max_tokens = min(params.max_tokens, model.setup.max_model_len - len(prompt))
@@ -35,7 +39,7 @@ class ChoiceRules:
 
         self.stop_ids: dict[int, int | None] = {}  # to the stop reason, which for EOS is None
         self.stop_strings = None
-        if not params.trace_decode_token_ids:  # a trace runs to its end
+        if not params.trace_decode_token_ids:  # A trace runs to its end.
             self.stop_ids |= {token: token for token in params.stop_token_ids or ()}
             self.stop_ids |= dict.fromkeys(() if params.ignore_eos else model.eos_token_ids)
             self.stop_strings = (
@@ -43,7 +47,7 @@ class ChoiceRules:
             )
 
     def detokenizer(self) -> Detokenizer | None:
-        """One that goes on from the prompt, if the request wants text."""
+        """A new detokenizer that goes on from the prompt, if the request wants text."""
         if self._tokenizer is None:
             return None
         return Detokenizer(
@@ -54,58 +58,51 @@ class ChoiceRules:
 class Choice:
     """Changed under the request's lock. Its tokens and rows are only ever appended."""
 
-    def __init__(
-        self, index: int, params: SamplingParams, rules: ChoiceRules, progress: Progress
-    ) -> None:
-        assert params.seed is not None
-        self.index, self.max_tokens = index, rules.max_tokens
-        self._rules, self._progress = rules, progress
-        self.seed = (params.seed + index + 2**63) % 2**64 - 2**63
+    def __init__(self, index: int, settings: ChoiceSettings, progress: Progress) -> None:
+        assert settings.params.seed is not None
+        self.index, self._settings, self._progress = index, settings, progress
+        self.seed = (settings.params.seed + index + 2**63) % 2**64 - 2**63
 
         self.tokens: list[int] = []
         self._versions: list[tuple[str, int]] = []  # each with its first token
-        has_masks = rules.row_format.mask_bound
-        self.log = RowLog(rules.row_format, progress.count_masks if has_masks else None)
-        self.routes: RouteLog | None = None
-        if rules.routing:
-            start = params.routed_experts_prompt_start or 0
-            self.routes = RouteLog(rules.routing, start, rules.prompt_length, progress.count_routes)
+        self.log = RowLog(settings.row_format)
+        self.routes = RouteLog(settings.routing) if settings.routing else None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
         self._stop_finder = None
-        if rules.stop_strings and (detokenizer := rules.detokenizer()):
-            self._stop_finder = StopFinder(rules.stop_strings, detokenizer)
+        if settings.stop_strings and (detokenizer := settings.detokenizer()):
+            self._stop_finder = StopFinder(settings.stop_strings, detokenizer)
 
-    def extend(self, tokens: Sequence[int], version: str) -> int:
-        """Take tokens until one ends the choice, and return how many were taken."""
-        if self._progress.overflow:
-            self.finish(FinishReason.ERROR, self._progress.overflow)
-        if self.finish_reason or not tokens:
-            return 0
-        if not self._versions or self._versions[-1][0] != version:
-            self._versions.append((version, len(self.tokens)))
-        before, stop_ids = len(self.tokens), self._rules.stop_ids
-        for token in tokens:
-            self.tokens.append(token)
-            if token in stop_ids:
-                self._stop(stop_ids[token])
-            elif self._stop_finder and (stop := self._stop_finder.add(token)):
-                self._stop(stop)
-            elif len(self.tokens) == self.max_tokens:
-                self.finish(FinishReason.LENGTH)
-            if self.finish_reason:
-                break
-        taken = len(self.tokens) - before
-        self._progress.tokens += taken
-        self._progress.note_change(self.index)
-        return taken
+    def append(self, output: ChoiceOutput, version: str) -> None:
+        """Take a core's output, up to a stop string or the first token that outgrows the limit.
 
-    def append(self, tokens: list[int]) -> None:
-        """Take tokens that do not end the choice, and come from the same weights as the last."""
-        self.tokens += tokens
-        self._progress.tokens += len(tokens)
-        self._progress.note_change(self.index)
+        The core knows of neither, so the output may run on past them.
+        """
+        progress = self._progress
+        if progress.growing_bytes + _growth(output) > progress.max_growing_bytes:
+            output = self._cut(output, self._tokens_until_overflow(output))
+        if self._stop_finder:
+            output = self._until_stop_string(output, self._stop_finder)
+
+        if output.tokens:
+            if not self._versions or self._versions[-1][0] != version:
+                self._versions.append((version, len(self.tokens)))
+            self.tokens += output.tokens
+            self.log.append(output.rows)
+            progress.tokens += len(output.tokens)
+            progress.note_change(self.index)
+        if self.routes:
+            self.routes.append(output.prompt_routes, output.routes)
+            progress.route_bytes += len(output.prompt_routes) + len(output.routes)
+        progress.growing_bytes += _growth(output)
+
+        if self.stop_reason is not None:
+            self.finish(FinishReason.STOP)
+        elif output.finish_reason:
+            if output.finish_reason is FinishReason.STOP:
+                self.stop_reason = self._settings.stop_ids[self.tokens[-1]]
+            self.finish(output.finish_reason, output.error)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         if self.finish_reason is None:
@@ -123,15 +120,48 @@ class Choice:
     @property
     def tokens_in_text(self) -> int:
         """A stop token is left out of the text, unless the request wants it there."""
-        at_stop_id = self.finish_reason is FinishReason.STOP and not isinstance(
-            self.stop_reason, str
-        )
-        return len(self.tokens) - (at_stop_id and not self._rules.params.include_stop_str_in_output)
+        at_stop_string = isinstance(self.stop_reason, str)
+        at_stop_id = self.finish_reason is FinishReason.STOP and not at_stop_string
+        is_hidden = at_stop_id and not self._settings.params.include_stop_str_in_output
+        return len(self.tokens) - is_hidden
 
     def weight_versions(self) -> list[WeightVersion]:
         ends = [start for _, start in self._versions[1:]] + [len(self.tokens)]
         return [WeightVersion(*span, end) for span, end in zip(self._versions, ends, strict=False)]
 
-    def _stop(self, reason: int | str | None) -> None:
-        self.stop_reason = reason
-        self.finish(FinishReason.STOP)
+    def _until_stop_string(self, output: ChoiceOutput, finder: StopFinder) -> ChoiceOutput:
+        """If the output completes a stop string, cut it there and set `stop_reason`."""
+        ends_in_stop_id = output.finish_reason is FinishReason.STOP
+        for count, token in enumerate(output.tokens[: len(output.tokens) - ends_in_stop_id], 1):
+            if stop := finder.add(token):
+                self.stop_reason = stop
+                return self._cut(output, count)
+        return output
+
+    def _tokens_until_overflow(self, output: ChoiceOutput) -> int:
+        """How many of the output's tokens it takes to outgrow the limit."""
+        room = self._progress.max_growing_bytes - self._progress.growing_bytes
+        masks = mask_bytes(output.rows, self.log.format).cumsum()
+        routes = self._route_bytes(np.arange(1, len(masks) + 1)) + len(output.prompt_routes)
+        return 1 + int(np.count_nonzero(masks + routes <= room))
+
+    def _cut(self, output: ChoiceOutput, count: int) -> ChoiceOutput:
+        """The output's first `count` tokens, with their records and their routes."""
+        if count >= len(output.tokens):
+            return output
+        return msgspec.structs.replace(
+            output,
+            tokens=output.tokens[:count],
+            rows=first_rows(output.rows, self.log.format, count),
+            routes=output.routes[: self._route_bytes(count)],
+            finish_reason=None,
+        )
+
+    def _route_bytes(self, count: Any) -> Any:
+        """The routes that come with the next `count` tokens. The first token of all has none."""
+        routing = self._settings.routing
+        return (count - (not self.tokens)) * (routing.row_bytes if routing else 0)
+
+
+def _growth(output: ChoiceOutput) -> int:
+    return len(output.rows.masks) + len(output.prompt_routes) + len(output.routes)

@@ -67,7 +67,7 @@ class RequestHandle:
 
     def _pending(self, reader: Reader) -> Future[None] | None:
         if self._request.is_streamed and not self._request.finished:
-            return self._request.news(reader.changes)
+            return self._request.next_change(reader.changes)
         # The last item waits until the engine has let go of the request, and its id is free again.
         return None if self.done() else self._request.ending()
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 class Progress:
     """Written under the request's lock."""
 
-    def __init__(self, choices: int, max_mask_bytes: int) -> None:
+    def __init__(self, choices: int, max_growing_bytes: int) -> None:
         self.unfinished = choices
         self.tokens = 0
-        self.mask_bytes, self._max_mask_bytes = 0, max_mask_bytes
-        self.overflow: str | None = None  # why there is no room for the request's next outputs
+        # Masks and routes grow with an output that may stop early, so they are counted as they
+        # arrive, against the room that `max_output_bytes` leaves beside the scores.
+        self.growing_bytes, self.max_growing_bytes = 0, max_growing_bytes
+        self.route_bytes = 0  # the part of `growing_bytes` that is routes
         self.changes = 0
         self._last_change: dict[int, int] = {}  # by choice, with the most recent last
 
@@ -25,20 +27,11 @@ class Progress:
                 return
             yield choice
 
-    def count_masks(self, size: int) -> None:
-        self.mask_bytes += size
-        if self.mask_bytes > self._max_mask_bytes:
-            self._note_overflow("sampling masks", "narrow them with top_k")
-
-    def count_routes(self, size: int) -> None:
-        """Routes share the masks' room, since they too grow with an output that may stop early."""
-        self.mask_bytes += size
-        if self.mask_bytes > self._max_mask_bytes:
-            self._note_overflow("routed experts", "raise routed_experts_prompt_start")
-
-    def _note_overflow(self, what: str, remedy: str) -> None:
-        if not self.overflow:
-            self.overflow = (
-                f"the {what} have outgrown the {self._max_mask_bytes:,} bytes that "
-                f"max_output_bytes leaves for them; {remedy} or ask for fewer tokens"
-            )
+    def describe_overflow(self) -> str:
+        what, remedy = "sampling masks", "narrow them with top_k"
+        if 2 * self.route_bytes > self.growing_bytes:
+            what, remedy = "routed experts", "raise routed_experts_prompt_start"
+        return (
+            f"the {what} have outgrown the {self.max_growing_bytes:,} bytes that "
+            f"max_output_bytes leaves for them; {remedy} or ask for fewer tokens"
+        )

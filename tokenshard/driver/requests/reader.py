@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tokenshard.api.outputs import CompletionOutput, RequestOutput
-from tokenshard.driver.requests import row_log
+from tokenshard.driver.requests import logs
 from tokenshard.driver.requests.choice import Choice
+from tokenshard.driver.requests.logs import Columns, Mark
 from tokenshard.driver.requests.request import Request
-from tokenshard.driver.requests.row_log import Columns
 from tokenshard.protocol.records import ARRAY_FIELDS, first_prompt_row
 
 
 class _Position(NamedTuple):
     """How far a choice had come at one moment."""
 
-    tokens: int = 0
+    mark: Mark = Mark()  # A choice has one row for each token.
     tokens_in_text: int = 0
     text_limit: int | None = None
     finished: bool = False
@@ -27,7 +27,7 @@ class _Position(NamedTuple):
     @classmethod
     def of(cls, choice: Choice) -> Self:
         finished = choice.finish_reason is not None
-        return cls(len(choice.tokens), choice.tokens_in_text, choice.text_limit, finished)
+        return cls(choice.log.end, choice.tokens_in_text, choice.text_limit, finished)
 
 
 class _GrowingArray:
@@ -52,7 +52,7 @@ class _GrowingArray:
 class _ChoiceReader:
     def __init__(self, request: Request, choice: Choice, cumulative: bool) -> None:
         self._choice, self._cumulative = choice, cumulative
-        self._detokenizer = request.rules.detokenizer()
+        self._detokenizer = request.choice_settings.detokenizer()
         self._position = _Position()
         self._shown = 0  # characters
         self._held = ""  # text that may begin a stop string
@@ -60,15 +60,15 @@ class _ChoiceReader:
         self._arrays: dict[str, _GrowingArray] = {}
 
     def read(self, end: _Position) -> CompletionOutput:
-        choice, start = self._choice, self._position.tokens
-        text, columns = self._read_text(end), _columns(choice, start, end.tokens, end.finished)
+        choice, start = self._choice, self._position.mark.rows
+        text, columns = self._read_text(end), _columns(choice, self._position, end)
         self._position = end
         if self._cumulative:
             self._text += text
             self._arrays = self._arrays or {name: _GrowingArray(columns[name]) for name in columns}
             start, text = 0, self._text
             columns = {name: self._arrays[name].extend(rows) for name, rows in columns.items()}
-        return _output(choice, choice.tokens[start : end.tokens], text, columns, end.finished)
+        return _output(choice, choice.tokens[start : end.mark.rows], text, columns, end.finished)
 
     def _read_text(self, end: _Position) -> str:
         if self._detokenizer is None:
@@ -97,32 +97,24 @@ class Reader:
         """About how many rows the next read will copy, and their bytes."""
         request = self._request
         whole = self._prompt_outputs is None or (self._cumulative and request.finished)
-        logs = [
-            (request.progress.tokens - (0 if whole else self._tokens), request.rules.row_format)
-        ]
+        tokens = request.progress.tokens - (0 if whole else self._tokens)
+        parts = [(tokens, request.choice_settings.row_format)]
         if request.prompt_log and whole:
-            logs.append((request.prompt_log.rows, request.prompt_log.format))
-        size = sum(rows * (row.gathered.itemsize + row.direct.itemsize) for rows, row in logs)
-        if routing := request.rules.routing:
+            parts.append((request.prompt_log.end.rows, request.prompt_log.format))
+        size = sum(rows * (row.gathered.itemsize + row.direct.itemsize) for rows, row in parts)
+        if routing := request.choice_settings.routing:
             prompts = request.params.n * len(request.prompt) if whole else 0
-            size += (prompts + logs[0][0]) * routing.row_bytes
-        return sum(rows for rows, _ in logs), size
+            size += (prompts + tokens) * routing.row_bytes
+        return sum(rows for rows, _ in parts), size
 
     def read(self) -> RequestOutput:
-        request, progress, first = (
-            self._request,
-            self._request.progress,
-            self._prompt_outputs is None,
-        )
+        request, progress = self._request, self._request.progress
+        shows_all = self._cumulative and self._prompt_outputs is None
         with request.lock:
-            everyone = first and self._cumulative
-            news = range(len(request.choices)) if everyone else progress.changed_since(self.changes)
-            positions = {index: _Position.of(request.choices[index]) for index in sorted(news)}
-            self.changes, self._tokens, finished = (
-                progress.changes,
-                progress.tokens,
-                request.finished,
-            )
+            shown = range(request.params.n) if shows_all else progress.changed_since(self.changes)
+            positions = {index: _Position.of(request.choices[index]) for index in sorted(shown)}
+            self.changes, self._tokens = progress.changes, progress.tokens
+            finished = request.finished
         if finished and self._cumulative:
             return Reader(request).read()  # the last item is the result, with arrays of its own
         outputs = [self._choice(index).read(end) for index, end in positions.items()]
@@ -132,7 +124,7 @@ class Reader:
                 self._outputs[output.index] = output
             outputs = list(self._outputs)
 
-        # A prompt's rows come before any token, so with the first news they are all there.
+        # A prompt's rows come before any token, so at the first change they are all there.
         prompt_outputs = self._prompt_outputs
         if prompt_outputs is None:
             prompt_outputs = _prompt_outputs(request)
@@ -154,14 +146,15 @@ class Reader:
 
 def empty_output(choice: Choice) -> CompletionOutput:
     """A choice as it is before its first token."""
-    return _output(choice, [], "", _columns(choice, 0, 0, finished=False), finished=False)
+    return _output(choice, [], "", _columns(choice, _Position(), _Position()), finished=False)
 
 
-def _columns(choice: Choice, start: int, end: int, finished: bool) -> Columns:
-    columns = choice.log.columns(start, end)
+def _columns(choice: Choice, start: _Position, end: _Position) -> Columns:
+    columns = choice.log.columns(start.mark, end.mark)
     if choice.routes is None:
         return columns
-    return {**columns, "routed_experts": choice.routes.read(start, end, finished)}
+    routes = choice.routes.read(start.mark.rows, end.mark.rows, end.finished)
+    return {**columns, "routed_experts": routes}
 
 
 def _output(
@@ -173,8 +166,8 @@ def _output(
         seed=choice.seed,
         token_ids=tokens,
         text=text,
-        logprobs=row_log.scores(columns),
-        sampling_mask=row_log.sampling_mask(columns, choice.log.format),
+        logprobs=logs.scores(columns),
+        sampling_mask=logs.sampling_mask(columns, choice.log.format),
         routed_experts=columns.get("routed_experts"),
         **arrays,
     )
@@ -191,7 +184,7 @@ def _prompt_outputs(request: Request) -> dict[str, Any]:
     return {
         "prompt": request.text,
         "prompt_token_ids": list(request.prompt),
-        "prompt_logprobs": row_log.scores(columns, start),
+        "prompt_logprobs": logs.scores(columns, start),
         "prompt_token_id_logprobs": None if given is None else given[start:],
         "prompt_logits": columns.get("logits"),
     }

@@ -4,19 +4,23 @@ Nothing is queued for a reader: one that falls behind gets a larger delta, and c
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason
-from tokenshard.driver.requests.choice import Choice, ChoiceRules
+from tokenshard.driver.requests.choice import Choice, ChoiceSettings
+from tokenshard.driver.requests.logs import RowLog
 from tokenshard.driver.requests.progress import Progress
-from tokenshard.driver.requests.row_log import RowLog
 from tokenshard.driver.requests.sizes import output_bytes
 from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.protocol.core import ChoiceOutput, CoreChoice, CoreRequest, PromptOutput
 from tokenshard.protocol.plan import SequenceSettings
-from tokenshard.protocol.records import RowFormat, first_prompt_row, output_format, prompt_format
-from tokenshard.scheduler.cache.block_pool import chain_hash, root_hash
+from tokenshard.protocol.records import output_format, prompt_format
+
+# A request that nobody streams is reported after this many tokens a choice, or fewer if that many
+# records could exceed the bytes below. If a core's process dies, they are generated again.
+_REPORT_TOKENS, _REPORT_BYTES = 64, 2**18
 
 
 class Request:
@@ -34,32 +38,28 @@ class Request:
     ) -> None:
         """Raises InvalidRequestError if the outputs would take more than `max_output_bytes`."""
         self.id, self.text, self.prompt, self.cache_salt = request_id, text, prompt, cache_salt
-        self.settings, self.shown_tokens = settings, shown_tokens
+        self.settings, self.is_streamed = settings, streamed
         self.params = params = settings.params
         config, vocab = model.setup.config, model.setup.spec.vocab_size
         output_rows = output_format(settings, model.setup)
         prompt_rows = prompt_format(params, vocab)
         size = output_bytes(params, len(prompt), output_rows, prompt_rows, model.setup.spec.routing)
         self.output_bytes = size
-        self.may_overflow = size.worst_case > config.max_output_bytes
+        self._may_overflow = size.worst_case > config.max_output_bytes
         if size.total > config.max_output_bytes:
             raise InvalidRequestError(
                 f"this request's outputs could take {size.total:,} bytes, but "
                 f"max_output_bytes is {config.max_output_bytes:,}"
             )
 
-        self.prompt_digest = chain_hash(root_hash(cache_salt), prompt)
-        self.rules = ChoiceRules(prompt, params, output_rows, model, shown_tokens)
+        self.choice_settings = ChoiceSettings(prompt, params, output_rows, model, shown_tokens)
         self.progress = Progress(params.n, config.max_output_bytes - size.scores)
-        self.choices = [Choice(i, params, self.rules, self.progress) for i in range(params.n)]
-        self.prompt_log = self._new_prompt_log(prompt_rows) if prompt_rows else None
-        self.num_cached_tokens: int | None = None
+        self.choices = [Choice(i, self.choice_settings, self.progress) for i in range(params.n)]
+        self.prompt_log = RowLog(prompt_rows) if prompt_rows else None
+        self.num_cached_tokens: int | None = None  # This comes with the prompt's rows.
+        self.last_step = 0  # the step count of its replica at its latest outputs
         self.lock = threading.Lock()  # held to change the choices, or to note how far they are
         self.done = False  # finished, and the engine has let go of it
-        # If not, nobody reads its outputs before it ends, so the engine may deliver them late.
-        self.is_streamed = streamed
-        self.watcher: Callable[[Request], None] | None = None  # the engine calls it with any news
-        self.steps_in_news = 1  # A replica may report several steps at once.
         # These are made only when someone waits. A future is a dozen objects, which the garbage
         # collector would walk again and again in a long queue.
         self._change: Future[None] | None = None
@@ -70,12 +70,45 @@ class Request:
         return not self.progress.unfinished
 
     @property
-    def next_prompt_row(self) -> int | None:
-        """The first position whose logits the prompt outputs still need."""
-        if self.prompt_log is None:
-            return None
-        position = first_prompt_row(self.params) + self.prompt_log.rows
-        return position if position < len(self.prompt) - 1 else None
+    def report_every(self) -> int:
+        """The most tokens of a choice that a core may hold back."""
+        if self.is_streamed or self.choice_settings.stop_strings:
+            return 1
+        if self._may_overflow and self.params.n > 1:  # No choice may take the others' room.
+            return 1
+        row = self.choice_settings.row_format
+        fitting = _REPORT_BYTES // (row.gathered.itemsize + row.direct.itemsize)
+        return max(1, min(fitting, _REPORT_TOKENS))
+
+    def for_core(self, core_id: int, report_every: int) -> CoreRequest:
+        """The message with which any core can go on from where the request stands."""
+        unfinished = (choice for choice in self.choices if not choice.finish_reason)
+        return CoreRequest(
+            id=core_id,
+            prompt=self.prompt,
+            cache_salt=self.cache_salt,
+            settings=self.settings,
+            choices=[CoreChoice(each.index, each.seed, list(each.tokens)) for each in unfinished],
+            max_tokens=self.choice_settings.max_tokens,
+            stop_ids=frozenset(self.choice_settings.stop_ids),
+            has_prompt_outputs=self.num_cached_tokens is not None,
+            report_every=report_every,
+        )
+
+    def set_prompt_outputs(self, output: PromptOutput) -> None:
+        """No reader looks at these before a choice has changed, so they need no lock."""
+        self.num_cached_tokens = output.num_cached_tokens
+        if self.prompt_log:
+            self.prompt_log.append(output.rows)
+
+    def append(self, output: ChoiceOutput, version: str) -> None:
+        choice, progress = self.choices[output.index], self.progress
+        if choice.finish_reason:  # The core had not yet heard that it has ended.
+            return
+        with self.lock:
+            choice.append(output, version)
+        if progress.growing_bytes > progress.max_growing_bytes:
+            self.end(FinishReason.ERROR, progress.describe_overflow())
 
     def end(self, reason: FinishReason, error: str | None = None) -> None:
         """End every choice that is still going."""
@@ -83,17 +116,9 @@ class Request:
             for choice in self.choices:
                 choice.finish(reason, error)
 
-    def forget_prompt_rows(self) -> None:
-        """The weights have changed. A prompt that is only partly scored starts over."""
-        with self.lock:
-            if self.prompt_log and not self.progress.changes:
-                self.prompt_log = self._new_prompt_log(self.prompt_log.format)
-
     def publish(self) -> None:
-        """Wake whoever waits for news or for the end."""
-        if self.watcher and not self.done:
-            self.watcher(self)
-        # This needs no lock: a reader that asks after this check sees the news, and does not wait.
+        """Wake whoever waits for a change or for the end."""
+        # This needs no lock: a reader that asks after this check sees the change, and goes on.
         if change := self._change:
             with self.lock:
                 self._change = None
@@ -114,22 +139,13 @@ class Request:
                     self._ending.set_result(None)
             return self._ending
 
-    def news(self, changes_seen: int) -> Future[None] | None:
+    def next_change(self, changes_seen: int) -> Future[None] | None:
         """Something to wait on until there is a change after those seen, or None if there is."""
         with self.lock:
             if self.progress.changes > changes_seen:
                 return None
             self._change = self._change or _signal()
             return self._change
-
-    def _new_prompt_log(self, row_format: RowFormat) -> RowLog:
-        return RowLog(row_format, None if self.rules.max_tokens else self._finish_if_scored)
-
-    def _finish_if_scored(self, _mask_bytes: int) -> None:
-        """A request with no room for a token ends with its prompt's last row."""
-        if self.next_prompt_row is None:
-            for choice in self.choices:
-                choice.finish(FinishReason.LENGTH)
 
 
 def _signal() -> Future[None]:

@@ -45,7 +45,7 @@ def _scores_and_masks(
     if prompt:
         scores += (prompt_length - 1 - first_prompt_row(params)) * prompt.score_bytes
 
-    width = min(output.mask_bound, output.bitmap_words)
+    width = output.mask_width
     worst_case = scores + params.n * params.max_tokens * width * WORD_BYTES
     if params.trace_sampling_mask:
         words = sum(

@@ -1,4 +1,4 @@
-"""What the accounts of one kind of state provide to `StateManager`."""
+"""What the bookkeeping of one kind of state provides to `StateManager`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -43,6 +43,6 @@ class State(Protocol):
     def fork(self, plan: StepPlan, parent: int, slot: int, tokens: int) -> None: ...
 
     def confirm(self, slot: int, tokens: int, hashes: Sequence[bytes]) -> int:
-        """Returns the tokens at which it next has something to do."""
+        """Returns the sequence length at which `confirm` must be called again."""
 
     def release(self, slot: int) -> None: ...

@@ -79,7 +79,7 @@ class StateManager:
     def confirm(self, slot: int, tokens: int, hashes: Sequence[bytes]) -> int:
         """The slot's first `tokens` are computed for good. Cache the blocks that have `hashes`.
 
-        Returns the tokens before which another call would do nothing.
+        Returns the sequence length at which `confirm` must be called again.
         """
         return min([state.confirm(slot, tokens, hashes) for state in self._states])
 

@@ -1,16 +1,50 @@
-"""The routes of cached blocks, so that a prompt from the prefix cache can still report them.
+"""The experts that running sequences and cached blocks were routed to.
 
-They are kept on the driver, apart from the KV cache: a sliding window lets go of blocks whose
-routes are still wanted.
+A route is one position's [layers, k] expert ids. Those of cached blocks are kept so that a prompt
+from the prefix cache can still report them. They are kept apart from the KV cache, because a
+sliding window lets go of blocks whose routes are still wanted.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from tokenshard.driver.requests.routed_experts import ComputedRoutes
 from tokenshard.protocol.setup import WorkerSetup
-from tokenshard.scheduler.step import Step
 from tokenshard.utils import cdiv
+
+
+class ComputedRoutes:
+    """The routes behind a running sequence's present state, from position 0 on."""
+
+    def __init__(self, row_bytes: int, cached: bytes, offered: int) -> None:
+        self._row_bytes, self._rows = row_bytes, bytearray(cached)
+        self.offered = offered  # The prefix cache has been given this many leading blocks.
+        self._parent: ComputedRoutes | None = None  # It holds the positions before `_first`.
+        self._first = 0
+        self._prompts: dict[tuple[int, int], bytes] = {}
+
+    def fork(self, length: int) -> "ComputedRoutes":
+        """Routes that go on from the first `length` of these, which may be yet to arrive."""
+        child = ComputedRoutes(self._row_bytes, b"", self.offered)
+        child._parent, child._first = self, length
+        return child
+
+    def append(self, rows: memoryview, confirmed: int) -> None:
+        """Drop the rows from position `confirmed` on, which rejected drafts left, and add these."""
+        del self._rows[(confirmed - self._first) * self._row_bytes :]
+        self._rows += rows
+
+    def read(self, start: int, end: int) -> bytes:
+        inherited = self._parent.read(start, min(end, self._first)) if self._parent else b""
+        low, high = (max(0, at - self._first) * self._row_bytes for at in (start, end))
+        return inherited + self._rows[low:high]
+
+    def read_prompt(self, start: int, end: int) -> bytes:
+        """Like `read`, but all the forks of a prompt get the same copy."""
+        if self._parent:
+            return self._parent.read_prompt(start, end)
+        if (start, end) not in self._prompts:
+            self._prompts[start, end] = self.read(start, end)
+        return self._prompts[start, end]
 
 
 class RouteCache:
@@ -51,18 +85,3 @@ class RouteCache:
 
     def clear(self) -> None:
         self._blocks.clear()
-
-
-def deliver_routes(step: Step, routes: memoryview) -> None:
-    """Hand each sequence its rows of the forward pass. Call this before its tokens are taken.
-
-    One that has left gets them too, since its forks may still be running.
-    """
-    by_slot = {running.slot: running for running in step.scheduled}
-    row_bytes, end = len(routes) // step.rows, 0
-    for chunk in step.plan.chunks:
-        running, start, end = by_slot[chunk.slot], end, end + chunk.rows * row_bytes
-        assert running.routes is not None
-        # Rows for tokens that the workers were given are never in doubt.
-        confirmed = max(running.known, running.sequence.length - 1)
-        running.routes.append(routes[start:end], confirmed)

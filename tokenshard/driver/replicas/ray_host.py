@@ -1,4 +1,4 @@
-"""Replicas on Ray. Each has a placement group, or its share of the caller's, and a scheduler actor.
+"""Replicas on Ray. Each has a placement group, or its share of the caller's, and a core's actor.
 
 A group for each keeps a replica's ranks together, and a lost node out of the others' way.
 """
@@ -18,8 +18,8 @@ from ray.util.placement_group import placement_group_table
 
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, EngineError, WorkerError
-from tokenshard.driver.replicas.scheduler_loop import Command, SchedulerLoop
-from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.driver.replicas.core_client import RemoteCore
+from tokenshard.driver.replicas.host import ReplicaHost
 from tokenshard.executors.base import Executor
 from tokenshard.executors.placement import Placement
 from tokenshard.executors.ray.blame import cause_of_loss
@@ -27,12 +27,14 @@ from tokenshard.executors.ray.connection import connect
 from tokenshard.executors.ray.executor import RayExecutor
 from tokenshard.executors.ray.reservation import Reservation, reserve
 from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.scheduler.core import EngineCore
+from tokenshard.scheduler.process import CoreLoop, Message
 from tokenshard.workers.maintenance import Maintenance
 
-REPORT_THREAD = "report"
+OUTPUTS_THREAD = "outputs"
 
 
-class RayHost:
+class RayHost(ReplicaHost):
     def __init__(self, config: EngineConfig, placement: Placement) -> None:
         self._config, self._placement = config, placement
         self._reservations: list[Reservation] = []
@@ -59,12 +61,9 @@ class RayHost:
         others = [nodes for replica, nodes in enumerate(self._nodes) if replica != setup.replica]
         return RayExecutor(setup, own, neighbours=sum(others, collections.Counter()))
 
-    def open_scheduler(self, replica: int) -> "RayScheduler":
-        return RayScheduler(self._reservations[replica], self._config)
-
-    def lend(self, executor: Executor) -> Executor:
-        assert isinstance(executor, RayExecutor)
-        return executor.for_an_actor()
+    def open_core(self, replica: int, wake: Callable[[], None]) -> RemoteCore:
+        process = RayCoreProcess(self._reservations[replica], self._config)
+        return RemoteCore(process, self._config.step_timeout, wake)
 
     def share(self, call: tuple[Any, ...]) -> tuple[Any, ...]:
         method, *args = call
@@ -77,43 +76,45 @@ class RayHost:
         self._teardown.close()
 
 
-class RayScheduler:
+class RayCoreProcess:
     """It shares rank 0's bundle, so that a step's plan and results need not leave the node."""
 
     def __init__(self, reservation: Reservation, config: EngineConfig) -> None:
         self._cluster, self._timeout = reservation.cluster, config.startup_timeout
-        threads: dict[str, Any] = {"concurrency_groups": {REPORT_THREAD: 1}}
+        threads: dict[str, Any] = {"concurrency_groups": {OUTPUTS_THREAD: 1}}
         actor_class: Any = ray.remote(**threads)(SchedulerActor)
         options = reservation.actor_options(rank=0) | {"num_cpus": 0, "num_gpus": 0}
         self._actor = actor_class.options(enable_task_events=False, **options).remote()
 
-    def start(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
+    def start(self, setup: WorkerSetup, executor: Executor, num_blocks: int) -> None:
         self._check_connection()
+        assert isinstance(executor, RayExecutor)
         try:
-            ray.get(self._actor.start.remote(model, executor, num_blocks), timeout=self._timeout)
+            started = self._actor.start.remote(setup, executor.for_an_actor(), num_blocks)
+            ray.get(started, timeout=self._timeout)
         except GetTimeoutError:
             message = f"its scheduler missed startup_timeout ({self._timeout:g} s)"
             raise WorkerError(message) from None
         except RayError as error:
             raise _loss(error) from None
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, messages: list[Message]) -> None:
         self._check_connection()
-        self._actor.send.remote(commands)
+        self._actor.send.remote(messages)
 
-    def report(self) -> Future[bytes]:
+    def next_outputs(self) -> Future[bytes]:
         self._check_connection()
-        report: Future[bytes] = Future()
+        outputs: Future[bytes] = Future()
 
         def pass_on(reply: Future[bytes | BaseException]) -> None:
             outcome = _loss(error) if (error := reply.exception()) else reply.result()
             if isinstance(outcome, BaseException):
-                report.set_exception(outcome)
+                outputs.set_exception(outcome)
             else:
-                report.set_result(outcome)
+                outputs.set_result(outcome)
 
-        self._actor.report.remote().future().add_done_callback(pass_on)
-        return report
+        self._actor.next_outputs.remote().future().add_done_callback(pass_on)
+        return outputs
 
     def close(self) -> None:
         if self._cluster.is_connected:
@@ -130,17 +131,17 @@ class SchedulerActor:
         os.dup2(2, 1)
         sys.stdout = sys.stderr
 
-    def start(self, model: ServedModel, executor: Executor, num_blocks: int) -> None:
-        self._loop = SchedulerLoop(model, executor, num_blocks)
+    def start(self, setup: WorkerSetup, executor: Executor, num_blocks: int) -> None:
+        self._loop = CoreLoop(EngineCore(setup, executor, num_blocks))
 
-    def send(self, commands: list[Command]) -> None:
-        self._loop.send(commands)
+    def send(self, messages: list[Message]) -> None:
+        self._loop.send(messages)
 
-    @ray.method(concurrency_group=REPORT_THREAD)
-    def report(self) -> bytes | BaseException:
+    @ray.method(concurrency_group=OUTPUTS_THREAD)
+    def next_outputs(self) -> bytes | BaseException:
         """An error is returned, since Ray would wrap one that is raised."""
-        report = self._loop.report()
-        return report.exception() or report.result()
+        outputs = self._loop.next_outputs()
+        return outputs.exception() or outputs.result()
 
 
 def _call_with_stored(

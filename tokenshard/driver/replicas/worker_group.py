@@ -1,6 +1,6 @@
 """The workers and what they hold: which weights, how much KV cache, and whether they sleep.
 
-Only the engine's thread changes it, and only with no step in flight.
+The methods that call the workers run as a replica's jobs, so no step is in flight meanwhile.
 """
 
 import logging
@@ -11,10 +11,10 @@ import msgspec
 
 from tokenshard.api.config import DType, EngineConfig, Numerics
 from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
-from tokenshard.driver.control.saved_weights import CheckpointFiles, SavedWeights
+from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.executors.base import Executor
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
-from tokenshard.protocol.weight_transfer import Memory, TransferInit, WeightBroadcast
+from tokenshard.protocol.weight_transfer import Memory
 from tokenshard.utils import cdiv
 from tokenshard.workers.maintenance import Maintenance
 
@@ -22,21 +22,18 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerGroup:
-    is_rebuilding = False  # as far as a control call can see, since it waits for the same thread
-
     def __init__(self, setup: WorkerSetup, start: Callable[[WorkerSetup], Executor]) -> None:
         assert setup.checkpoint is not None
         self._setup = setup
         self.saved = SavedWeights(CheckpointFiles.of(setup.checkpoint, setup.revision))
-        self.version = "default"
-        self.asleep: set[Memory] = set()
+        self.asleep: frozenset[Memory] = frozenset()
         self.has_weights = True  # on the device or, while asleep, on the host
-        self.reloads = 0  # each time, the ranks lose what was staged
+        self.reloads = 0  # Each time, the ranks lose what was staged.
         self.reload_cause = ""
         self._original: list[WorkerInfo] = []  # Rebuilt ranks must give the same bits as these.
         is_alone = setup.config.data_parallel_size == 1
         self.name = "the workers" if is_alone else f"replica {setup.replica}"
-        prefix = "" if is_alone else f"{self.name}: "
+        self.prefix = prefix = "" if is_alone else f"{self.name}: "
         started, ranks = time.monotonic(), setup.config.tensor_parallel_size
         logger.info("%sloading %s at tensor_parallel_size %d", prefix, setup.config.model, ranks)
         self.executor = start(setup)
@@ -54,8 +51,6 @@ class WorkerGroup:
             )
             self._prepare(self.num_blocks)
             self._original = self.executor.workers
-            if is_alone:
-                logger.info("the engine is ready after %.1f s", time.monotonic() - started)
         except BaseException:
             self.executor.close()
             raise
@@ -68,12 +63,14 @@ class WorkerGroup:
     def infos(self) -> list[WorkerInfo]:
         return self.executor.workers
 
-    def rebuild(self, cause: str, spare: SavedWeights | None = None) -> None:
+    def note_reload(self, cause: str) -> None:
+        self.reloads, self.reload_cause = self.reloads + 1, self.prefix + cause
+
+    def rebuild(self, spare: SavedWeights | None) -> None:
         """Fresh workers, as asleep as the old ones, with the last committed weights if possible.
 
         `spare` is another copy of those weights, for when the group's own has been lost.
         """
-        self.reloads, self.reload_cause = self.reloads + 1, cause
         if not (self.ready and self._restart_from_files()):
             self._restart_empty(spare)
         logger.info("rebuilt %s%s", self.name, "" if self.has_weights else ", without weights")
@@ -83,19 +80,8 @@ class WorkerGroup:
         if refusal := _first(self.executor.call(method, *args)):
             raise WeightUpdateError(refusal)
 
-    def stage_broadcast(self, source: WeightBroadcast) -> None:
-        check_room(source.init_info, len(self.infos))
-        self.stage(Maintenance.stage_broadcast, source)
-
     def discard_staged(self) -> None:
         self.executor.call(Maintenance.discard_staged)
-
-    def commit(self, version: str, files: CheckpointFiles | None) -> None:
-        """Serve what is staged. If a rank fails, all are rebuilt with the weights that they had."""
-        self.check_staged()
-        saved = self.save_staged(files)
-        self.serve_staged()
-        self.note_committed(version, saved)
 
     def check_staged(self) -> None:
         self.stage(Maintenance.check_staged)
@@ -109,14 +95,19 @@ class WorkerGroup:
         if refusal := self._take_back({Memory.WEIGHTS} - self.asleep):
             raise WorkerError(refusal)
 
-    def note_committed(self, version: str, saved: SavedWeights) -> None:
-        self.version, self.saved, self.has_weights = version, saved, True
+    def note_committed(self, saved: SavedWeights) -> None:
+        """From now on, a rebuild gives the ranks the new weights."""
+        self.saved, self.has_weights = saved, True
 
-    def sleep(self, keep_weights: bool) -> None:
-        self.asleep = set(Memory)  # first, so that a rank which fails now is rebuilt asleep
+    def note_asleep(self, keep_weights: bool) -> None:
+        """From now on, a rebuild leaves the ranks asleep."""
+        self.asleep = frozenset(Memory)
         self.has_weights &= keep_weights
         if not keep_weights and self.saved.backups:  # level 2 frees the host's memory too
             self.saved = SavedWeights()
+
+    def sleep(self, keep_weights: bool) -> None:
+        self.note_asleep(keep_weights)
         self.executor.call(Maintenance.sleep, keep_weights)
 
     def wake(self, memories: set[Memory]) -> None:
@@ -125,7 +116,7 @@ class WorkerGroup:
         # Dropped weights are reloaded only once everything wakes, because a trainer usually sends
         # new ones before that.
         if waking and waking == self.asleep and not self.has_weights and self.saved.usable_files():
-            self.reloads, self.reload_cause = self.reloads + 1, "they woke from sleep level 2"
+            self.note_reload("they woke from sleep level 2")
             self.has_weights = self._reload()
             waking = set(Memory)
         if refusal := self._take_back(waking):
@@ -216,13 +207,6 @@ def check_platforms(config: EngineConfig, workers: list[WorkerInfo]) -> None:
         needs = "exact numerics need" if exact else "unsharded sampling needs"
         mixed = ", ".join(sorted(platforms))
         raise ConfigError(f"{needs} one kind of device, but the ranks have {mixed}")
-
-
-def check_room(init: TransferInit, ranks: int) -> None:
-    if ranks > (receivers := init.world_size - 1):
-        raise WeightUpdateError(
-            f"{ranks} ranks do not fit among the {receivers} receivers of this broadcast"
-        )
 
 
 def _first(refusals: list[str | None]) -> str | None:

@@ -1,0 +1,200 @@
+"""Takes each step's records, and holds them until they are due for the driver.
+
+Handing a token to its request and waking the reader takes several microseconds of Python, which at
+hundreds of sequences is longer than a GPU's step. But most outputs are not read before they end.
+So a sequence is reported at its first token, after every `report_every` tokens, when it ends or
+loses its slot, and when the core is drained.
+"""
+
+from typing import NamedTuple
+
+from tokenshard.api.outputs import FinishReason
+from tokenshard.api.stats import EngineStats
+from tokenshard.protocol.core import ChoiceOutput, PromptOutput, Rows
+from tokenshard.protocol.plan import RowKind, StepResult
+from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.scheduler.sequence import RunningSequence, Sequence
+from tokenshard.scheduler.step import Step
+
+_FAILURES: dict[int, str] = {
+    Status.NOT_FINITE: "the scores hold NaN or infinity",
+    Status.EMPTY: "the constraints leave no token to draw",
+    Status.OUTSIDE_MASK: "the traced token is outside the sampling mask",
+}
+_NO_TOKEN = Status.REJECTED, Status.UNUSED, Status.UNSETTLED  # These are no failure.
+
+
+class Outcome(NamedTuple):
+    """What the scheduler must act on after a step."""
+
+    finished: list[Sequence]
+    unkept_rows: list[tuple[RunningSequence, int]]  # Rows were planned to give tokens, and did not.
+    not_finite: set[RunningSequence]
+
+
+class OutputBuffer:
+    def __init__(self, stats: EngineStats) -> None:
+        self._stats = stats
+        # A sequence that is due goes on gathering records until they are taken. So a driver that
+        # falls behind gets larger outputs, and not more of them.
+        self._due: dict[Sequence, None] = {}
+        self._prompts: list[PromptOutput] = []
+        self._choices: list[ChoiceOutput] = []
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due or self._choices)
+
+    def take(self) -> tuple[list[PromptOutput], list[ChoiceOutput]]:
+        """Give up everything that is due."""
+        for sequence in list(self._due):
+            self.report(sequence)
+        taken = self._prompts, self._choices
+        self._prompts, self._choices = [], []
+        return taken
+
+    def add(self, step: Step, results: list[StepResult]) -> Outcome:
+        """Give each of the step's records to its sequence, up to one that ends the sequence."""
+        outcome = Outcome([], [], set())
+        if results[0].routes is not None:
+            _keep_routes(step, results[0].routes)
+        words, direct_ends = results[0].gathered.cast("i"), [0] * len(results)
+        prompt_kind, end, generated = RowKind.PROMPT, 0, 0
+        # This loop runs for every token that the engine makes, so it calls as little as it can.
+        for number, readout in enumerate(step.plan.readouts):
+            running = step.readers[number]
+            sequence, is_prompt = running.sequence, readout.kind is prompt_kind
+            row_format = sequence.group.prompt_format if is_prompt else sequence.group.output_format
+            assert row_format is not None
+            stride, mask_start, mask_size_at, direct_bytes = row_format.layout
+            start, end = end, end + readout.rows * stride
+            if direct_bytes:
+                direct = results[readout.owner].direct[direct_ends[readout.owner] :]
+                direct_ends[readout.owner] += readout.rows * direct_bytes
+            if sequence.running is not running or sequence.finish_reason:
+                continue
+
+            at, tokens = start, sequence.tokens
+            rows = sequence.group.prompt_rows if is_prompt else sequence.rows
+            assert rows is not None
+            while at < end and not words[at + STATUS_WORD]:
+                mask = at + mask_start
+                rows.gathered += words[at:mask]
+                if mask_start < stride:
+                    mask_end = mask + words[at + mask_size_at]
+                    rows.masks += words[mask : mask_end if mask_end < at + stride else at + stride]
+                token, at = words[at + TOKEN_WORD], at + stride
+                if is_prompt:
+                    sequence.group.scored_rows += 1
+                    continue
+                tokens.append(token)
+                generated += 1
+                if token in sequence.stop_ids or len(tokens) == sequence.max_tokens:
+                    is_stop = token in sequence.stop_ids
+                    sequence.finish_reason = FinishReason.STOP if is_stop else FinishReason.LENGTH
+                    outcome.finished.append(sequence)
+                    break
+            if direct_bytes:
+                rows.direct += direct[: (at - start) // stride * direct_bytes]
+            if len(tokens) >= sequence.due_at:
+                self._due[sequence] = None
+
+            if at < end or readout.rows > 1:
+                statuses = words[start + STATUS_WORD : end : stride].tolist()
+                self._note_statuses(step, number, statuses, results, outcome)
+            if is_prompt and not sequence.max_tokens and sequence.next_prompt_row is None:
+                _finish_all(sequence, FinishReason.LENGTH, None, outcome)
+        self._stats.generated_tokens += generated
+        return outcome
+
+    def report(self, sequence: Sequence) -> None:
+        """Make all that a sequence has gained due. This must precede the loss of its slot."""
+        group, tokens, start = sequence.group, sequence.tokens, sequence.reported
+        self._due.pop(sequence, None)
+        if len(tokens) == start and not sequence.finish_reason:
+            return
+        request, running = group.request, sequence.running
+        if group.prompt_rows is not None:
+            cached = group.num_cached_tokens or 0
+            self._prompts.append(PromptOutput(request.id, cached, group.prompt_rows))
+            group.prompt_rows = None
+        ending = sequence.finish_reason, sequence.error
+        output = ChoiceOutput(request.id, sequence.index, tokens[start:], sequence.rows, *ending)
+        if group.params.return_routed_experts:
+            _attach_routes(sequence, output)
+        self._choices.append(output)
+        sequence.rows, sequence.reported = Rows(), len(tokens)
+        # The slot staggers the reports, or sequences that began together would be due together.
+        every, slot = request.report_every, running.slot if running else 0
+        sequence.due_at = len(tokens) + every - (len(tokens) + slot) % every
+
+    def _note_statuses(
+        self,
+        step: Step,
+        number: int,
+        statuses: list[int],
+        results: list[StepResult],
+        outcome: Outcome,
+    ) -> None:
+        """Count the drafts of readout `number`, and act on its first row that is not OK."""
+        readout, running = step.plan.readouts[number], step.readers[number]
+        sequence = running.sequence
+        good = next((row for row, status in enumerate(statuses) if status), readout.rows)
+        if readout.kind is RowKind.SAMPLE and readout.rows > 1:
+            self._stats.draft_tokens += readout.rows - 1 - statuses.count(Status.UNUSED)
+            self._stats.accepted_draft_tokens += max(0, good - 1)
+        if good == readout.rows:
+            return
+        outcome.unkept_rows.append((running, readout.rows - good))
+        if statuses[good] == Status.NOT_FINITE:
+            outcome.not_finite.add(running)
+        if statuses[good] in _NO_TOKEN or sequence.finish_reason:
+            return
+        faults = {(i, row): message for result in results for i, row, message in result.faults}
+        cause = _FAILURES.get(statuses[good]) or faults[number, good]
+        if readout.kind is RowKind.PROMPT:
+            error = f"{cause} (at prompt token {(sequence.next_prompt_row or 0) + 1})"
+            _finish_all(sequence, FinishReason.ERROR, error, outcome)
+        else:
+            sequence.finish_reason = FinishReason.ERROR
+            sequence.error = f"{cause} (at output token {len(sequence.tokens)})"
+            outcome.finished.append(sequence)
+
+
+def _finish_all(
+    scorer: Sequence, reason: FinishReason, error: str | None, outcome: Outcome
+) -> None:
+    """End every choice of a request, because of what became of the prompt that `scorer` ran."""
+    for sequence in reversed(scorer.group.sequences.values()):  # The scorer must leave last.
+        if not sequence.finish_reason:
+            sequence.finish_reason, sequence.error = reason, error
+            outcome.finished.append(sequence)
+
+
+def _keep_routes(step: Step, routes: memoryview) -> None:
+    """Hand each sequence its rows of the forward pass. Call this before its tokens are taken.
+
+    A sequence that has left gets its rows too, since its forks may still be running.
+    """
+    by_slot = {running.slot: running for running in step.scheduled}
+    row_bytes, end = len(routes) // step.rows, 0
+    for chunk in step.plan.chunks:
+        running, start, end = by_slot[chunk.slot], end, end + chunk.rows * row_bytes
+        assert running.routes is not None
+        # Rows for tokens that the workers were given are never in doubt.
+        confirmed = max(running.known, running.sequence.length - 1)
+        running.routes.append(routes[start:end], confirmed)
+
+
+def _attach_routes(sequence: Sequence, output: ChoiceOutput) -> None:
+    """Routes come with tokens, or with the prompt's last score if there is no room for a token."""
+    is_scored = not sequence.max_tokens and sequence.finish_reason is FinishReason.LENGTH
+    if not (output.tokens or is_scored):
+        return
+    running = (sequence.group.sequences[0] if is_scored else sequence).running
+    assert running is not None and running.routes is not None
+    prompt, end = len(sequence.prompt), sequence.length - 1  # The last token has not run.
+    if not sequence.reported:
+        start = sequence.group.params.routed_experts_prompt_start or 0
+        output.prompt_routes = running.routes.read_prompt(start, min(prompt, end))
+    output.routes = running.routes.read(prompt + max(0, sequence.reported - 1), end)
