@@ -36,6 +36,7 @@ PARTS = {
     "sharding": sampler.two_ranks,
     "idle": overheads.idle,
     "driver": overheads.driver_time,
+    "server": overheads.server_cpu,
     "queue": overheads.queue,
     "start-up": overheads.start_up,
     "scaling": scaling.scaling,

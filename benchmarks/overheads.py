@@ -1,19 +1,32 @@
-"""What the engine spends outside the model: outputs, idle workers, the driver, queue, start-up."""
+"""What is spent outside the model: outputs, idle workers, driver, server, queue, start-up."""
 
+import contextlib
+import functools
+import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import torch
 
 from benchmarks import traces
+from benchmarks.engines import Process
 from benchmarks.figures import OURS, Figure, Options, alternate, seconds
 from benchmarks.workloads import FILTERS, LOGPROBS, ROLLOUTS, tokenshard_seconds
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig, Placement, SamplingParams
+from tokenshard.server.config import ServerConfig
+from tokenshard.server.server import SWITCH_INTERVAL, Server
 
-RUNNING = 256
+RUNNING, TOKENS = 256, 128
+MSGPACK, JSON = "application/msgpack; version=2", "application/json"
+
+Prompts = list[list[int]]
 
 
 def outputs(options: Options) -> Iterator[Figure]:
@@ -48,29 +61,111 @@ def idle(options: Options) -> Iterator[Figure]:
 def driver_time(options: Options) -> Iterator[Figure]:
     """A tiny model on a one-thread Ray worker, so that the driver has a core, as beside a GPU."""
     stages: list[traces.Stage] = []
+    periods = []
     with (
         tempfile.TemporaryDirectory() as folder,
         traces.profiled(
             tiny_checkpoint(folder), stages, Placement(cpus_per_worker=1), max_num_seqs=RUNNING
         ) as driver,
+        _served(driver) as post,
     ):
-        for repeat in range(options.repeats):
-            driver.generate(_short_prompts(RUNNING, repeat), _params(128))
-        middle = time.time()
-        for repeat in range(options.repeats):
-            # A handle may be streamed at any time, so each of its records is delivered at once.
-            handles = [driver.submit(p, _params(128)) for p in _short_prompts(RUNNING, repeat)]
-            for handle in handles:
-                handle.result()
-    name = f"Driver time per step of {RUNNING} requests with masks and logprobs"
-    yield _time_per_step(name, traces.within(stages, 0, middle), options.repeats, at_most=1.5)
-    streams = traces.within(stages, middle, time.time())
-    yield _time_per_step(f"{name}, as streams", streams, options.repeats, at_most=None)
+        fronts = [
+            ("from generate", 1.5, lambda prompts: driver.generate(prompts, _params(TOKENS))),
+            ("over HTTP", 1.5, post),
+            ("as streams", 3, functools.partial(_submit_each, driver)),
+            ("as streams over HTTP", 3, functools.partial(post, stream=True)),
+        ]
+        batches = itertools.count()
+        for _, _, run in fronts:
+            start = time.time()
+            for _ in range(options.repeats):
+                _start_together(driver, run, _short_prompts(RUNNING, next(batches)))
+            periods.append((start, time.time()))
+    for (front, target, _), period in zip(fronts, periods, strict=True):
+        name = f"Driver time per step of {RUNNING} requests with masks and logprobs, {front}"
+        yield _time_per_step(name, traces.within(stages, *period), options.repeats, target)
 
 
-def _time_per_step(
-    name: str, stages: list[traces.Stage], repeats: int, at_most: float | None
-) -> Figure:
+def server_cpu(options: Options) -> Iterator[Figure]:
+    """The process runs the tiny model too, on one thread, since idle threads spin and would count."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _one_thread(),
+        Driver(
+            EngineConfig(
+                tiny_checkpoint(folder), device="cpu", executor="inline", max_num_seqs=RUNNING
+            )
+        ) as driver,
+        _served(driver) as post,
+    ):
+        batches = itertools.count()
+
+        def cpu_seconds(run: Callable[[Prompts], object], _repeat: int) -> float:
+            prompts, start = _short_prompts(RUNNING, next(batches)), time.process_time()
+            run(prompts)
+            return time.process_time() - start
+
+        generate = functools.partial(driver.generate, sampling_params=_params(TOKENS))
+        for encoding, accept, target in ("MessagePack", MSGPACK, 1.25), ("JSON", JSON, None):
+            contenders = {
+                "over HTTP": functools.partial(cpu_seconds, functools.partial(post, accept=accept)),
+                "Driver.generate": functools.partial(cpu_seconds, generate),
+            }
+            name = (
+                f"CPU time for {RUNNING} unstreamed rollouts with masks and logprobs, as {encoding}"
+            )
+            yield Figure(name, "s", alternate(contenders, options.repeats), at_most=target)
+
+
+@contextlib.contextmanager
+def _served(driver: Driver) -> Iterator[Callable[..., None]]:
+    """Serves the driver as `tokenshard serve` would. Gives a call that runs a batch of rollouts."""
+    with contextlib.closing(Server(ServerConfig(port=0))) as server:
+        server.serve(driver.engine)
+        command = [sys.executable, "-m", "benchmarks.http_client", server.url]
+        with contextlib.closing(Process("The HTTP client", command)) as client:
+
+            def post(prompts: Prompts, accept: str = MSGPACK, stream: bool = False) -> None:
+                common = {"sampling_params": msgspec.to_builtins(_params(TOKENS)), "stream": stream}
+                bodies = [{"token_ids": prompt} | common for prompt in prompts]
+                usual = sys.getswitchinterval()
+                sys.setswitchinterval(SWITCH_INTERVAL)
+                try:
+                    client.call("generate", bodies=bodies, accept=accept)
+                finally:
+                    sys.setswitchinterval(usual)
+
+            yield post
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def _submit_each(driver: Driver, prompts: Prompts) -> None:
+    """A handle may be streamed at any time, so each of its records is delivered at once."""
+    for handle in [driver.submit(prompt, _params(TOKENS)) for prompt in prompts]:
+        handle.result()
+
+
+def _start_together(driver: Driver, run: Callable[[Prompts], object], prompts: Prompts) -> None:
+    """Holds the engine until all the requests have come, so that every step has all of them."""
+    driver.pause("keep", clear_cache=False)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run, prompts)
+        while driver.stats().waiting < len(prompts) and not running.done():
+            time.sleep(0.01)
+        driver.resume()
+        running.result()
+
+
+def _time_per_step(name: str, stages: list[traces.Stage], repeats: int, at_most: float) -> Figure:
     by_name: dict[str, list[float]] = {"plan": [], "launch": [], "deliver": []}
     for stage in stages:
         if stage.name in by_name and stage.sequences == stage.tokens == RUNNING:
@@ -106,7 +201,7 @@ def start_up(options: Options) -> Iterator[Figure]:
     yield Figure(name, "s", alternate(run, options.repeats), at_most=10)
 
 
-def _short_prompts(count: int, repeat: int) -> list[list[int]]:
+def _short_prompts(count: int, repeat: int) -> Prompts:
     return [[2 + repeat % 200, 2 + i % 200, 2 + i // 200, 7, 8, 9] for i in range(count)]
 
 
