@@ -20,8 +20,8 @@ from benchmarks.figures import OURS, Figure, Options, alternate, seconds
 from benchmarks.workloads import FILTERS, LOGPROBS, ROLLOUTS, tokenshard_seconds
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig, Placement, SamplingParams
-from tokenshard.server.config import ServerConfig
-from tokenshard.server.server import SWITCH_INTERVAL, Server
+from tokenshard.server.config import SWITCH_INTERVAL, ServerConfig
+from tokenshard.server.server import Server
 
 RUNNING, TOKENS = 256, 128
 MSGPACK, JSON = "application/msgpack; version=2", "application/json"
@@ -87,7 +87,7 @@ def driver_time(options: Options) -> Iterator[Figure]:
 
 
 def server_cpu(options: Options) -> Iterator[Figure]:
-    """The process runs the tiny model too, on one thread, since idle threads spin and would count."""
+    """The process runs the tiny model too, on one thread, since more would spin when idle."""
     with (
         tempfile.TemporaryDirectory() as folder,
         _one_thread(),

@@ -104,7 +104,10 @@ class SamplingMask(_Result, kw_only=True, dict=True):
         return words if size <= self.width else _ids_in_bitmap(words)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self.__getitem__, range(len(self)))
+        start = 0
+        for size, end in zip(self.sizes.tolist(), self._ends.tolist(), strict=True):
+            words, start = self.words[start:end], end
+            yield words if size <= self.width else _ids_in_bitmap(words)
 
     def tolist(self) -> list[list[int]]:
         return [ids.tolist() for ids in self]

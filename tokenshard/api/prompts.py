@@ -14,7 +14,10 @@ _CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_templat
 
 
 class Prompt(msgspec.Struct, frozen=True, kw_only=True):
-    """Exactly one of `prompt`, `token_ids` and `messages`, and how to read it."""
+    """Exactly one of `prompt`, `token_ids` and `messages`, and how to read it.
+
+    Only the fronts build one, from fields whose types they have checked.
+    """
 
     prompt: str | None = None
     token_ids: list[int] | None = None
@@ -25,6 +28,9 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+
+
+_DEFAULTS = Prompt()
 
 
 class TokensPrompt(TypedDict):
@@ -40,8 +46,8 @@ def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {alias.get(name, name): value for name, value in fields.items()}
 
 
-PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-"""Text, token ids, chat messages, or a mapping with the fields of `Prompt`."""
+PromptLike = Prompt | str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""Text, token ids, chat messages, a mapping with the fields of `Prompt`, or a `Prompt`."""
 
 
 class TokenLimit(NamedTuple):
@@ -71,7 +77,15 @@ def parse_prompt(prompt: PromptLike, limit: TokenLimit | None = None) -> Prompt:
     with reading("prompt"):
         if limit is not None and _count(prompt) > 2 * limit.tokens:
             raise limit.refusal()
-        return _parse(plain(prompt))
+        parsed = prompt if isinstance(prompt, Prompt) else _typed(plain(prompt))
+    if [parsed.prompt, parsed.token_ids, parsed.messages].count(None) != 2:
+        raise InvalidRequestError("give exactly one of prompt, token_ids and messages", "prompt")
+    if parsed.messages is None:
+        for option in _CHAT_OPTIONS:
+            given = getattr(parsed, option)
+            if given != getattr(_DEFAULTS, option) and not is_empty(given):
+                raise InvalidRequestError(f"{option} applies to messages only", option)
+    return parsed
 
 
 def as_document(fields: Any) -> Any:
@@ -87,13 +101,15 @@ def as_document(fields: Any) -> Any:
 
 def _count(prompt: Any) -> int:
     """The prompt's ids or messages, counted without reading any. Each takes a token or more."""
+    if isinstance(prompt, Prompt):
+        return len(prompt.token_ids or prompt.messages or ())
     if isinstance(prompt, Mapping):
         return max(_count(prompt.get(name)) for name in _SEQUENCES)
     countable = isinstance(prompt, Sized) and not isinstance(prompt, str)
     return len(prompt) if countable and getattr(prompt, "ndim", None) != 0 else 0
 
 
-def _parse(value: Any) -> Prompt:
+def _typed(value: Any) -> Prompt:
     if isinstance(value, str):
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, Mapping):
@@ -103,11 +119,4 @@ def _parse(value: Any) -> Prompt:
         fields = {"messages": value}
     else:
         fields = {"token_ids": list(value) if isinstance(value, range) else value}
-    parsed = checked(Prompt, fields, "field")
-    if [parsed.prompt, parsed.token_ids, parsed.messages].count(None) != 2:
-        raise InvalidRequestError("give exactly one of prompt, token_ids and messages", "prompt")
-    for option in _CHAT_OPTIONS:
-        given = getattr(parsed, option)
-        if parsed.messages is None and given != getattr(Prompt(), option) and not is_empty(given):
-            raise InvalidRequestError(f"{option} applies to messages only", option)
-    return parsed
+    return checked(Prompt, fields, "field")

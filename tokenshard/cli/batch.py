@@ -88,6 +88,4 @@ def _admit(engine: "Engine", entry: Entry, flags: Mapping[str, Any]) -> "Request
         message = f"the model is {engine.model.name!r}, not {line.model!r}"
         raise InvalidRequestError(message, "model")
     params = {**flags, **(line.sampling_params or {})}
-    return engine.admission.admit(
-        line.as_prompt(), params, defaults=Defaults.GENERATE, streamed=False
-    )
+    return engine.admission.admit(line, params, defaults=Defaults.GENERATE, streamed=False)

@@ -13,7 +13,7 @@ from tokenshard.api.errors import EngineError
 from tokenshard.cli.flags import flags_of
 from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import printable, stderr
-from tokenshard.server.config import ServerConfig
+from tokenshard.server.config import SWITCH_INTERVAL, ServerConfig
 from tokenshard.server.throughput import ThroughputLog
 
 if TYPE_CHECKING:
@@ -56,8 +56,7 @@ def _server_config(given: dict[str, Any]) -> ServerConfig:
 
 
 def _set_up_process() -> None:
-    # The engine's thread lets go of the GIL at every kernel, and must not wait 5 ms to get it back.
-    sys.setswitchinterval(1e-4)
+    sys.setswitchinterval(SWITCH_INTERVAL)
     with contextlib.suppress(ValueError, OSError):  # Each client takes a file descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -54,6 +54,19 @@ def array(items: Iterable[Any]) -> Deferred:
     return Deferred(pieces())
 
 
+def array_of_blocks(blocks: Iterable[list[Any]]) -> Deferred:
+    """The items of all blocks. Each block is encoded in one call, so it may defer nothing."""
+
+    def pieces() -> Iterator[bytes]:
+        yield b"["
+        for index, block in enumerate(filter(None, blocks)):
+            yield b"," if index else b""
+            yield msgspec.json.encode(block)[1:-1]
+        yield b"]"
+
+    return Deferred(pieces())
+
+
 def npy(values: np.ndarray | None) -> Deferred | None:
     """Defers `values` as a string that holds a .npy file in base64."""
 

@@ -5,21 +5,21 @@ The large values are deferred, so only a few tokens' outputs are Python objects 
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
+from tokenshard.api.outputs import CompletionOutput, RequestOutput, SamplingMask, Scores
 from tokenshard.api.params import SamplingParams
-from tokenshard.formats.piecewise import array, npy
+from tokenshard.formats.piecewise import array, array_of_blocks, npy
 from tokenshard.formats.replies import GenerateReply
 from tokenshard.protocol.records import ARRAY_FIELDS
 
 FORMAT_VERSION = 1  # JSON spells masks as lists, so MessagePack's version 2 changed nothing here.
 MINUS_INFINITY = -9999.0  # JSON has no spelling for minus infinity.
-_SCORES_AT_ONCE = 1024
+_SCORES_AT_ONCE, _IDS_AT_ONCE = 1024, 8192
 
 
 def document(
@@ -56,7 +56,7 @@ def sampling_fields(choice: CompletionOutput) -> dict[str, Any]:
     """The outputs that vLLM's OpenAI routes lack. A 1-D array becomes a list, any other .npy."""
     mask = choice.sampling_mask
     fields: dict[str, Any] = {
-        "sampling_mask": None if mask is None else array(ids.tolist() for ids in mask)
+        "sampling_mask": None if mask is None else array_of_blocks(_mask_blocks(mask))
     }
     for name in (*ARRAY_FIELDS, "routed_experts"):
         values = getattr(choice, name)
@@ -66,12 +66,7 @@ def sampling_fields(choice: CompletionOutput) -> dict[str, Any]:
 
 def entries(scores: Scores) -> Iterator[dict[str, Any]]:
     """Yields each token's id, score and rank, with its alternatives under `top_logprobs`."""
-    step = max(1, _SCORES_AT_ONCE // (1 + scores.top_token_ids.shape[1]))
-    for start in range(0, len(scores), step):
-        some = rows_of(scores, start, start + step)
-        tops = map(_listed, some.top_token_ids, some.top_logprobs, some.top_ranks)
-        own = _listed(some.token_ids, some.logprobs, some.ranks)
-        yield from (entry | {"top_logprobs": top} for entry, top in zip(own, tops, strict=True))
+    return chain.from_iterable(_entry_blocks(scores))
 
 
 def rows_of(scores: Scores, start: int, end: int) -> Scores:
@@ -99,8 +94,10 @@ def _choice(choice: CompletionOutput, names_tokens: bool) -> dict[str, Any]:
     fields = msgspec.structs.asdict(choice) | sampling_fields(choice)
     del fields["error"]
     if choice.logprobs is not None:
-        rows = entries(choice.logprobs)
-        fields["logprobs"] = {"content": array(map(_named, rows) if names_tokens else rows)}
+        blocks = _entry_blocks(choice.logprobs)
+        if names_tokens:
+            blocks = ([*map(_named, block)] for block in blocks)
+        fields["logprobs"] = {"content": array_of_blocks(blocks)}
     return fields
 
 
@@ -110,9 +107,31 @@ def _named(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
+def _entry_blocks(scores: Scores) -> Iterator[list[dict[str, Any]]]:
+    width = scores.top_token_ids.shape[1]
+    step = max(1, _SCORES_AT_ONCE // (1 + width))
+    for start in range(0, len(scores), step):
+        some = rows_of(scores, start, start + step)
+        block = _listed(some.token_ids, some.logprobs, some.ranks)
+        listed = some.top_token_ids >= 0  # A row with fewer alternatives is padded with -1.
+        tops = iter(
+            _listed(some.top_token_ids[listed], some.top_logprobs[listed], some.top_ranks[listed])
+        )
+        for entry, count in zip(block, listed.sum(axis=1).tolist(), strict=True):
+            entry["top_logprobs"] = list(islice(tops, count))
+        yield block
+
+
+def _mask_blocks(mask: SamplingMask) -> Iterator[list[list[int]]]:
+    step = max(1, _IDS_AT_ONCE // int(mask.sizes.max(initial=1)))
+    rows = iter(mask)
+    while block := [ids.tolist() for ids in islice(rows, step)]:
+        yield block
+
+
 def _listed(ids: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> list[dict[str, Any]]:
     rows = zip(ids.tolist(), floats(values), ranks.tolist(), strict=True)
-    return [{"token_id": i, "logprob": value, "rank": rank} for i, value, rank in rows if i >= 0]
+    return [{"token_id": i, "logprob": value, "rank": rank} for i, value, rank in rows]
 
 
 def _by_token_id(entry: dict[str, Any]) -> dict[str, Any]:

@@ -42,9 +42,6 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
             raise InvalidRequestError(message, "output_mode")
         return request
 
-    def as_prompt(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Prompt.__struct_fields__}
-
 
 def has_input(row: Mapping[str, Any]) -> bool:
     return not row.keys().isdisjoint(("prompt", "token_ids", "messages"))

@@ -26,6 +26,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_NESTING = 32
+_TINY_BODY = 4 * 1024  # Reading so few bytes takes less time than handing them to a thread.
 _LARGE_BODY = 256 * 1024
 
 
@@ -70,8 +71,14 @@ class Call:
         self._threads = server.large_bodies if len(body) > _LARGE_BODY else server.small_bodies
 
     async def run_in_thread(self, work: Callable[..., T], *args: Any) -> T:
-        """Do work that grows with the body, off the event loop."""
+        """Do work that may take long whatever the body's size, such as admission."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+
+    async def read_body(self, work: Callable[..., T], *args: Any) -> T:
+        """Do work that the body's size bounds. Only a tiny body is read on the event loop."""
+        if len(self.body) <= _TINY_BODY:
+            return work(*args)
+        return await self.run_in_thread(work, *args)
 
     def expect_grammar(self) -> None:
         """Do the rest of this call's work where it cannot hold up calls without a grammar."""
@@ -79,7 +86,7 @@ class Call:
 
     async def parse(self, read: Callable[[dict[str, Any]], T]) -> T:
         """What `read` makes of the JSON body. No body counts as an empty object."""
-        return await self.run_in_thread(lambda: read(_shallow(parse_json(self.body or b"{}"))))
+        return await self.read_body(lambda: read(_shallow(parse_json(self.body or b"{}"))))
 
     async def fields(self, struct: type[S]) -> S:
         """The body as `struct`, whose fields all have defaults. Any other is refused by name."""

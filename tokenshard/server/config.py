@@ -6,6 +6,10 @@ import msgspec
 
 from tokenshard.api.fields import Heading, doc
 
+# For `sys.setswitchinterval` in a process that serves. The engine's thread lets go of the GIL at
+# every kernel, and must not wait Python's usual 5 ms to get it back.
+SWITCH_INTERVAL = 1e-4
+
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, doc("The address to listen on.", Heading.SERVER)] = "127.0.0.1"

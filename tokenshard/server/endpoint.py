@@ -44,7 +44,8 @@ class _Endpoint:
                 answer.cancel()
                 if quota.request_ids:
                     server.engine.abort(quota.request_ids)
-            await asyncio.wait([answer])
+            if not answer.done():
+                await asyncio.wait([answer])
             if not answer.cancelled():
                 answer.result()
 
@@ -76,13 +77,16 @@ class _Endpoint:
             async with contextlib.aclosing(reply.messages) as messages:
                 async for pieces in messages:
                     await sender.write(chunks(pieces))
+            await sender.end()
+            return
+        rest = chunks(reply.pieces)
+        if len(first := next(rest)) < CHUNK_BYTES:  # Only the last chunk is so short.
+            await sender.start(reply.media_type, (b"content-length", b"%d" % len(first)))
+            await sender.end(first)
         else:
-            rest = chunks(reply.pieces)
-            size = len(first := next(rest))
-            length = [(b"content-length", b"%d" % size)] if size < CHUNK_BYTES else []
-            await sender.start(reply.media_type, *length)
+            await sender.start(reply.media_type)
             await sender.write(chain([first], rest))
-        await sender.end()
+            await sender.end()
 
 
 class _Sender:
@@ -96,10 +100,10 @@ class _Sender:
     async def write(self, body: Iterable[bytes]) -> None:
         for chunk in body:
             await self._put({"type": "http.response.body", "body": chunk, "more_body": True})
-            await asyncio.sleep(0)  # sending does not yield while the client keeps up
+            await asyncio.sleep(0)  # While the client keeps up, sending lets no other call run.
 
-    async def end(self) -> None:
-        await self._put({"type": "http.response.body"})
+    async def end(self, last: bytes = b"") -> None:
+        await self._put({"type": "http.response.body", "body": last})
 
     async def _put(self, message: Message) -> None:
         try:

@@ -110,6 +110,7 @@ async def respond(
             wire.stream_media_type,
         )
     parts = [p for number, handle in enumerate(handles) for p in results.add(number, await handle)]
+    call.quota.request_ids = ()  # They have all ended, so there is nothing left to abort.
     return Reply(wire.whole(reply_format.document(parts, results.usage)), wire.media_type)
 
 

@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# For `sys.setswitchinterval` in a process that serves. The engine's thread lets go of the GIL at
-# every kernel, and must not wait Python's usual 5 ms to get it back.
-SWITCH_INTERVAL = 1e-4
 _BACKLOG = 2048
 _KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep theirs, so that they close first
 _LAST_WORDS = 2.0  # seconds for aborted requests' replies to go out

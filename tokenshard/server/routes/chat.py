@@ -59,7 +59,9 @@ class _Turn:
             name: getattr(body, name) for name in Prompt.__struct_fields__ if hasattr(body, name)
         }
         fields["chat_template_kwargs"] = _template_kwargs(body, tokenizer.chat_template(body.tools))
-        prompt = admission.render(fields, will_truncate="truncate_prompt_tokens" in params)
+        prompt = admission.render(
+            Prompt(**fields), will_truncate="truncate_prompt_tokens" in params
+        )
         allows_auto = self._engine.config.enable_auto_tool_choice
         self._form = chosen_form(prompt.reply_form, self.tool_choice, allows_auto)
 
@@ -140,7 +142,7 @@ async def _prepare(
 ) -> tuple[dict[str, Any], _Turn]:
     if body.messages is None:
         raise InvalidRequestError("messages is missing", "messages")
-    params, turn = _params(body, given), await call.run_in_thread(_Turn, call, body)
+    params, turn = _params(body, given), await call.read_body(_Turn, call, body)
     if params.get("structured_outputs") or turn.tool_choice.enforced:
         call.expect_grammar()
     return params, turn

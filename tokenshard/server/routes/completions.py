@@ -59,9 +59,7 @@ async def completions(call: Call) -> Reply | Stream:
     def edit(choice: CompletionOutput) -> CompletionOutput:
         return choice if body.max_tokens else _without_tokens(choice)
 
-    prompts = await call.run_in_thread(
-        _prompts, body.prompt, params, call.server.config.max_body_bytes
-    )
+    prompts = await call.read_body(_prompts, body.prompt, params, call.server.config.max_body_bytes)
     return await respond(call, prompts, admit, ReplyFormat(names, document, stream, Wire(), edit))
 
 

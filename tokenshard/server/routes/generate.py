@@ -57,7 +57,7 @@ async def generate(call: Call) -> Reply | Stream:
     reply_format = ReplyFormat(
         names=[request_id],
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
-        stream=await call.run_in_thread(StreamOptions.parse, body.stream, body.stream_options),
+        stream=await call.read_body(StreamOptions.parse, body.stream, body.stream_options),
         wire=_MessagePack(request_id) if raw else Wire(),
         # Without them, nothing in this route's reply depends on other requests.
         reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
@@ -68,7 +68,7 @@ async def generate(call: Call) -> Reply | Stream:
         defaults=Defaults.GENERATE,
         streamed=body.stream,
     )
-    return await respond(call, [body.as_prompt()], admit, reply_format)
+    return await respond(call, [body], admit, reply_format)
 
 
 def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:

@@ -34,10 +34,9 @@ async def tokenize(call: Call) -> Reply:
     tokenizer = _tokenizer(call, body.model)
     if body.token_ids is not None or (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give exactly one of prompt and messages", "prompt")
-    fields = {name: getattr(body, name) for name in Prompt.__struct_fields__}
     limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
     render = call.engine.admission.renderer.render
-    prompt = await call.run_in_thread(render, fields, TokenLimit(limit, "this route's limit of"))
+    prompt = await call.run_in_thread(render, body, TokenLimit(limit, "this route's limit of"))
     ids = prompt.token_ids
     if len(ids) > limit:
         message = f"the prompt has {len(ids)} tokens, more than this route's limit of {limit}"
@@ -67,7 +66,7 @@ async def detokenize(call: Call) -> Reply:
                 raise InvalidRequestError(message, "tokens")
         return tokenizer.decode(body.tokens)
 
-    return Reply.json({"prompt": await call.run_in_thread(decode)})
+    return Reply.json({"prompt": await call.read_body(decode)})
 
 
 def _read(body: type[S], fields: dict[str, Any]) -> S:
