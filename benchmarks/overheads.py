@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,7 +62,7 @@ def idle(options: Options) -> Iterator[Figure]:
 def driver_time(options: Options) -> Iterator[Figure]:
     """A tiny model on a one-thread Ray worker, so that the driver has a core, as beside a GPU."""
     stages: list[traces.Stage] = []
-    periods = []
+    periods = defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as folder,
         traces.profiled(
@@ -76,14 +77,19 @@ def driver_time(options: Options) -> Iterator[Figure]:
             ("as streams over HTTP", 3, functools.partial(post, stream=True)),
         ]
         batches = itertools.count()
-        for _, _, run in fronts:
-            start = time.time()
+        for front, _, run in fronts:
             for _ in range(options.repeats):
+                start = time.time()
                 _start_together(driver, run, _short_prompts(RUNNING, next(batches)))
-            periods.append((start, time.time()))
-    for (front, target, _), period in zip(fronts, periods, strict=True):
+                periods[front].append((start, time.time()))
+    for front, target, _ in fronts:
         name = f"Driver time per step of {RUNNING} requests with masks and logprobs, {front}"
-        yield _time_per_step(name, traces.within(stages, *period), options.repeats, target)
+        runs = [_ms_per_step(traces.within(stages, *period)) for period in periods[front]]
+        note = ", ".join(
+            f"{stage} {statistics.mean(r[stage] for r in runs):.2f}" for stage in runs[0]
+        )
+        totals = [sum(run.values()) for run in runs]
+        yield Figure(name, "ms", {OURS: totals}, at_most=target, notes=[note])
 
 
 def server_cpu(options: Options) -> Iterator[Figure]:
@@ -165,16 +171,14 @@ def _start_together(driver: Driver, run: Callable[[Prompts], object], prompts: P
         running.result()
 
 
-def _time_per_step(name: str, stages: list[traces.Stage], repeats: int, at_most: float) -> Figure:
-    by_name: dict[str, list[float]] = {"plan": [], "launch": [], "deliver": []}
-    for stage in stages:
-        if stage.name in by_name and stage.sequences == stage.tokens == RUNNING:
-            by_name[stage.name].append(1e3 * stage.seconds)
-    steps = [sum(parts) for parts in zip(*by_name.values(), strict=True)]
-    size = len(steps) // repeats
-    means = [statistics.mean(steps[i * size :][:size]) for i in range(repeats)]
-    note = ", ".join(f"{stage} {statistics.mean(ms):.2f}" for stage, ms in by_name.items())
-    return Figure(name, "ms", {OURS: means}, at_most=at_most, notes=[note])
+def _ms_per_step(stages: list[traces.Stage]) -> dict[str, float]:
+    """The driver's time in each stage, without its waits and the steps that prefill."""
+    own = [s for s in stages if s.on_driver and s.name != "wait" and s.tokens <= s.sequences]
+    steps = sum(stage.name == "launch" for stage in own)
+    times: dict[str, float] = defaultdict(float)
+    for stage in own:
+        times[stage.name] += 1e3 * stage.seconds / steps
+    return times
 
 
 def queue(options: Options) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""How `make bench` compares engines, with made-up times in place of real ones."""
+"""How `make bench` measures and compares engines. No test judges a real time."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import chart, engines, peers, throughput
+from benchmarks import chart, engines, overheads, peers, throughput, traces
 from benchmarks.figures import Options
 from benchmarks.machine import Machine
 from benchmarks.workloads import LONG, ROLLOUTS, STREAM
@@ -88,6 +88,42 @@ def test_llama_cpp_is_charged_one_prefill_for_a_prompts_samples(tmp_path, monkey
     settings = {"precision": "f16", "flash attention": "on"}
     assert engine.seconds(settings, ROLLOUTS, "") == 8 * 128 + 32 * 63
     assert engine.seconds(settings, LONG, "") == 4 * 2048 + 4 * 31
+
+
+@pytest.fixture
+def few_rollouts(monkeypatch):
+    monkeypatch.setattr(overheads, "RUNNING", 6)
+    monkeypatch.setattr(overheads, "TOKENS", 5)
+
+
+def test_driver_time_is_taken_for_each_front_over_steps_of_all_requests(few_rollouts, monkeypatch):
+    profiled, seen = traces.profiled, []
+
+    def inline(model, stages, placement, **settings):
+        seen.append(stages)
+        return profiled(model, stages, executor="inline", **settings)
+
+    monkeypatch.setattr(traces, "profiled", inline)
+    figures = list(overheads.driver_time(OPTIONS))
+    assert [(figure.name.split(", ")[-1], figure.at_most) for figure in figures] == [
+        ("from generate", 1.5),
+        ("over HTTP", 1.5),
+        ("as streams", 3),
+        ("as streams over HTTP", 3),
+    ]
+    for figure in figures:
+        assert len(figure.samples["Tokenshard"]) == OPTIONS.repeats
+        assert "plan" in figure.notes[0] and "wait" not in figure.notes[0]
+    sizes = [stage.sequences for stage in seen[0] if stage.name == "launch"]
+    assert sizes == [6] * (5 * len(figures) * OPTIONS.repeats)
+
+
+def test_the_servers_cpu_time_is_set_beside_that_of_generate(few_rollouts):
+    msgpack, as_json = overheads.server_cpu(OPTIONS)
+    assert (msgpack.at_most, as_json.at_most) == (1.25, None)
+    for figure in msgpack, as_json:
+        counts = {label: len(times) for label, times in figure.samples.items()}
+        assert [*counts.items()] == [("over HTTP", 2), ("Driver.generate", 2)]
 
 
 def test_an_engine_is_suspended_between_its_turns_and_its_failure_is_shown():

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import math
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tests.compare import assert_same
 from tests.ranks import threaded_driver
 from tokenshard import ConfigError, Driver, EngineConfig, InvalidRequestError, SamplingParams
 from tokenshard.api.prompts import Prompt
+from tokenshard.driver.admission import Admission
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.startup.settings import prepare
 
 FLOATS = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty".split()  # noqa: SIM905
@@ -242,3 +245,26 @@ def test_settings_may_hold_paths_and_must_be_settings(checkpoint):
     assert prepare(EngineConfig(Path(checkpoint))).name == checkpoint
     with pytest.raises(ConfigError, match="expected an EngineConfig, got a str"):
         Driver(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "top_k", "lengths"),
+    [
+        (Defaults.DRIVER, 0, [16, 16]),
+        (Defaults.GENERATE, 0, [511, 9]),
+        (Defaults.COMPLETIONS, 3, [16, 16]),
+        (Defaults.CHAT, 3, [511, 9]),
+        (Defaults.LLM, 3, [16, 9]),
+    ],
+)
+def test_each_front_takes_its_own_defaults_from_the_checkpoint(
+    checkpoint, defaults, top_k, lengths
+):
+    model = prepare({"model": checkpoint})
+    for length, max_new_tokens in zip(lengths, [None, 9], strict=True):
+        generation = {"top_k": 3, "max_new_tokens": max_new_tokens}
+        admit = Admission(dataclasses.replace(model, generation_config=generation), 512).admit
+        params = admit([5], None, defaults=defaults).params
+        assert (params.top_k, params.max_tokens) == (top_k, length)
+        params = admit([5], {"top_k": 7, "max_tokens": 20}, defaults=defaults).params
+        assert (params.top_k, params.max_tokens) == (7, 20)

@@ -55,8 +55,7 @@ def render(checkpoint):
     tokenizer = Tokenizer(Path(checkpoint))
 
     def render(template, prompt):
-        tokenizer._wrapper.chat_template = template
-        return Renderer(tokenizer).render(prompt).text
+        return Renderer(tokenizer.with_chat_template(template, {})).render(prompt).text
 
     return render
 
@@ -165,3 +164,22 @@ def test_a_remark_that_the_template_has_no_place_for_passes_with_one_warning(ren
 def test_a_finished_chat_read_as_a_document_opens_no_turn(render, chat, opens_turn):
     template = ANY_ROLE + "{% if add_generation_prompt %}[assistant:{% endif %}"
     assert render(template, as_document(chat)).endswith(":") == opens_turn
+
+
+THINKS = ANY_ROLE + "{% if add_generation_prompt %}{{ opening }}{% endif %}{# <think> #}"
+
+
+@pytest.mark.parametrize(
+    ("opening", "may_reason", "is_open"),
+    [("", True, False), ("<think>\n", True, True), ("<think></think>", False, False)],
+)
+def test_a_rendered_chat_has_its_ids_and_its_replys_form(checkpoint, opening, may_reason, is_open):
+    tokenizer = Tokenizer(Path(checkpoint)).with_chat_template(THINKS, {"opening": opening})
+    renderer, tools = Renderer(tokenizer), [{"type": "function", "function": {"name": "add"}}]
+    prompt = renderer.render({"messages": [says("user")], "tools": tools, "cache_salt": "s"})
+    form = prompt.reply_form
+    assert tokenizer.decode(prompt.token_ids) == prompt.text and prompt.cache_salt == "s"
+    assert (form.reasoning is not None, form.starts_in_reasoning) == (may_reason, is_open)
+    assert form.calls.opener == "<tool_call>" and [*form.tools] == ["add"]
+    as_text = renderer.render(prompt.text)
+    assert as_text.token_ids == prompt.token_ids and not as_text.reply_form.markers

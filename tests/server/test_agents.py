@@ -1,7 +1,6 @@
 """Tools, reasoning and response formats on the chat route. Traces stand in for a model's wishes."""
 
 import contextlib
-import copy
 import importlib.metadata
 import json
 import re
@@ -305,10 +304,7 @@ def test_the_settings_name_a_parser_or_turn_automatic_calls_off(checkpoint):
 
 
 def with_template(engine, template):
-    tokenizer = copy.copy(engine.model.tokenizer)
-    tokenizer._wrapper = copy.copy(tokenizer._wrapper)
-    tokenizer._wrapper.chat_template = template
-    return tokenizer
+    return engine.model.tokenizer.with_chat_template(template, {})
 
 
 def test_calls_are_written_as_the_published_template_of_glm_writes_them(engine):

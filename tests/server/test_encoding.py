@@ -13,6 +13,7 @@ from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.formats.piecewise import (
     CHUNK_BYTES,
     array,
+    array_of_blocks,
     chunks,
     json_pieces,
     msgpack_pieces,
@@ -30,6 +31,12 @@ def test_a_document_is_made_only_as_far_as_it_is_read():
     assert len(first) < 2 * CHUNK_BYTES and rows.__length_hint__() > 90_000
     expected = {"text": "\0", "rows": [{"row": [row]} for row in range(100_000)]}
     assert json.loads(first + b"".join(body)) == expected
+
+
+@pytest.mark.parametrize("blocks", [[], [[]], [[], [1, [2]], [], [{"a": None}]]])
+def test_blocks_join_into_one_array(blocks):
+    text = b"".join(json_pieces(array_of_blocks(iter(blocks))))
+    assert json.loads(text) == [item for block in blocks for item in block]
 
 
 @pytest.mark.parametrize("shape", [(0, 283), (1, 1), (1, 2), (3, 1), (200, 283)])
