@@ -46,8 +46,8 @@ def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {alias.get(name, name): value for name, value in fields.items()}
 
 
-PromptLike = Prompt | str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-"""Text, token ids, chat messages, a mapping with the fields of `Prompt`, or a `Prompt`."""
+PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""Text, token ids, chat messages, or a mapping with the fields of `Prompt`."""
 
 
 class TokenLimit(NamedTuple):
@@ -73,7 +73,7 @@ def is_single(prompts: Any) -> bool:
     return isinstance(first, int) or (isinstance(first, Mapping) and "role" in first)
 
 
-def parse_prompt(prompt: PromptLike, limit: TokenLimit | None = None) -> Prompt:
+def parse_prompt(prompt: PromptLike | Prompt, limit: TokenLimit | None = None) -> Prompt:
     with reading("prompt"):
         if limit is not None and _count(prompt) > 2 * limit.tokens:
             raise limit.refusal()

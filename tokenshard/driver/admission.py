@@ -10,7 +10,7 @@ import msgspec
 from tokenshard.api import codec
 from tokenshard.api.errors import InvalidRequestError, reading
 from tokenshard.api.params import RequestOutputKind, SamplingParams
-from tokenshard.api.prompts import PromptLike, TokenLimit, is_single
+from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, is_single
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
 from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.request_checks import check_drawable, check_params, check_prompt
@@ -49,7 +49,7 @@ class Admission:
 
     def admit(
         self,
-        prompt: PromptLike | RenderedPrompt,
+        prompt: PromptLike | Prompt | RenderedPrompt,
         params: ParamsLike | None,
         request_id: str | None = None,
         *,
@@ -117,7 +117,7 @@ class Admission:
                 raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
         return requests
 
-    def render(self, prompt: PromptLike, will_truncate: bool) -> RenderedPrompt:
+    def render(self, prompt: PromptLike | Prompt, will_truncate: bool) -> RenderedPrompt:
         """The first step of `admit`, for a caller whose parameters depend on the reply's form."""
         limit = TokenLimit(self._max_length, "max_model_len")
         if will_truncate:

@@ -35,7 +35,7 @@ class Renderer:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 
-    def render(self, given: PromptLike, limit: TokenLimit | None = None) -> RenderedPrompt:
+    def render(self, given: PromptLike | Prompt, limit: TokenLimit | None = None) -> RenderedPrompt:
         """Refuses a prompt that is far over `limit`. The caller checks the exact length."""
         prompt = parse_prompt(given, limit)
         if prompt.token_ids is not None:
