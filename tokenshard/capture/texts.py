@@ -15,7 +15,7 @@ from tokenshard.utils import without_nulls
 
 BLOCK = 2**16  # This many characters are tokenised at once.
 _OVERLAP = 2**12
-# A completion is the rest of its row's text. It is kept, and so refused, rather than left out.
+# A completion is the rest of its row's text. The column is refused, and not dropped silently.
 _FIELDS = (*Prompt.__struct_fields__, "completion")
 
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 Chat = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-ProgressBar = bool | Callable[..., Any]  # on, off, or what to call in place of tqdm
+ProgressBar = bool | Callable[..., Any]  # A callable is used in place of tqdm.
 
 
 class LLM:
@@ -142,7 +142,7 @@ class LLM:
 
         @functools.cache
         def decode(token: int) -> str | None:
-            spelling = tokenizer.spelling(token) if tokenizer else None
-            return spelling.data.decode(errors="replace") if spelling else None
+            decoded = tokenizer.decode_token(token) if tokenizer else None
+            return decoded.data.decode(errors="replace") if decoded else None
 
         return as_in_vllm(result, request_id, params, decode)

@@ -34,7 +34,8 @@ class Driver:
         """Raises ConfigError, with every bad setting in it, if the engine cannot start."""
         self.engine = Engine(config, placement)
         self.config = self.engine.config
-        weakref.finalize(self, self.engine.close)  # the engine's own thread would keep it alive
+        # The engine's own thread would keep the engine alive after the driver is gone.
+        weakref.finalize(self, self.engine.close)
 
     def generate(
         self,
@@ -48,7 +49,7 @@ class Driver:
         handles = self.engine.submit(self.engine.admission.admit_all(prompts, sampling_params))
         try:
             return [handle.result() for handle in handles]
-        except BaseException:  # interrupted: nobody will read the rest
+        except BaseException:  # After an interruption, nobody will read the rest.
             self.abort(handles)
             raise
 

@@ -18,9 +18,9 @@ _REFILL_AT = 0.75
 
 @dataclass(frozen=True)
 class Job(Generic[T]):
-    item: T  # The caller's own, and handed back with the request's handle.
-    request: "Request | None"  # None only keeps the item's place in the order.
-    share: float  # The part of the window that it fills. A job above 1 runs alone.
+    item: T  # The caller's own value, which is handed back with the request's handle.
+    request: "Request | None"  # A job without one only keeps its item's place in the order.
+    share: float  # The part of the window that the job fills. A job above 1 runs alone.
 
 
 def submit_ahead(
@@ -38,7 +38,7 @@ def submit_ahead(
                 filled += upcoming.share
                 upcoming = next(jobs, None)
             window += _submit(engine, group)
-            del group  # It would keep the results of its jobs alive until the next refill.
+            del group  # The list would keep the results of its jobs alive until the next refill.
         job, handle = window.popleft()
         filled = filled - job.share if window else 0.0
         yield job.item, handle

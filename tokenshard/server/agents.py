@@ -19,8 +19,8 @@ from tokenshard.text.tools.parser import ReplyForm, ReplyParser
 
 @dataclass(frozen=True)
 class ToolChoice:
-    tools: Tools  # all that the reply's calls are read for; none if it may not call
-    enforced: Tools  # what a grammar holds the calls to; none if they are free
+    tools: Tools  # The tools whose calls the parser reads. Empty if the reply may call none.
+    enforced: Tools  # The schemas that a grammar holds calls to. Empty if calls are free.
     must_call: bool
     parallel: bool
     is_named: bool = False

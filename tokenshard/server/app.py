@@ -4,6 +4,8 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenshard.api.errors import ConfigError
@@ -15,19 +17,32 @@ from tokenshard.server.access_log import logged
 from tokenshard.server.calls import ServerState
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.routes import (
-    absent,
     admin,
     chat,
     completions,
     discovery,
     generate,
-    rl,
     status,
     tokens,
 )
 from tokenshard.server.security import check_key, guarded
 
 _SETTINGS_OF_THE_HOST = "host", "port", "drain_timeout", "log_stats_interval"
+# The status is 400, because trainers retry a 404.
+_NO_LORA = 400, "LoRA adapters are not supported, so send the merged weights"
+# Trainers ask for these paths, so the refusal says what to do.
+_ADVICE = {
+    **dict.fromkeys(
+        [route.path for route in admin.ROUTES],
+        (404, "start the server with --enable-admin-routes"),
+    ),
+    **dict.fromkeys(
+        ["/load_lora_adapter", "/v1/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], _NO_LORA
+    ),
+    "/collective_rpc": (404, "no route runs a method by its name, so use WeightSender or a folder"),
+    "/init_broadcaster": (404, "set prime-rl's weight_broadcast.type to filesystem"),
+    "/skyrl/v1/generate": (404, "/inference/v1/generate returns the routed experts"),
+}
 
 
 def create_app(driver: Driver, **settings: Any) -> ASGIApp:
@@ -56,11 +71,11 @@ def create_app(driver: Driver, **settings: Any) -> ASGIApp:
 def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -> ASGIApp:
     modules = [generate, completions, chat, tokens, status, discovery]
     if config.enable_admin_routes:
-        modules += [admin, rl]
+        modules.append(admin)
     routes = [route for module in modules for route in module.ROUTES]
-    handlers: dict[Any, Any] = errors.HANDLERS | {HTTPException: absent.answer}
+    handlers: dict[Any, Any] = errors.HANDLERS | {HTTPException: _no_such_route}
     app = Starlette(routes=routes, exception_handlers=handlers)
-    app.router.redirect_slashes = False  # a redirect would repeat the client's Host header
+    app.router.redirect_slashes = False  # A redirect would repeat the client's Host header.
     app.state.server = server = ServerState(engine, config)
     counted = server.metrics.counting(
         guarded(app, config.api_key), {route.path for route in routes}
@@ -68,11 +83,21 @@ def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -
     return logged(counted, every_request=config.access_log) if log_requests else counted
 
 
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    status, path = error.status_code, request.scope["path"]
+    message = f"there is no route {request.method} {path!r}"
+    if status == 404 and path in _ADVICE:
+        status, advice = _ADVICE[path]
+        message = f"there is no route {path}; {advice}"
+    return errors.HttpError(status, message).response(error.headers)
+
+
 class _Embedded:
-    """Meets what other servers do and ours does not: lifespan events, websockets and prefixes."""
+    """Handles lifespan events, websockets and path prefixes, which only other servers send."""
 
     def __init__(self, driver: Driver, app: ASGIApp) -> None:
-        self._driver = driver  # a driver that nothing refers to closes itself
+        self._driver = driver  # A driver that nothing refers to would close itself.
         self._app, self._no_routes = app, Starlette()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

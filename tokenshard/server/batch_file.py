@@ -33,7 +33,7 @@ class _Line(msgspec.Struct, frozen=True):
 
 
 class Answer(NamedTuple):
-    line: bytes  # of the output file
+    line: bytes  # The line to write to the output file.
     problem: str | None
 
 

@@ -54,7 +54,8 @@ class ServerState:
         self.started = int(time.time())
         self.pending = Pending(config)
         self.metrics = Metrics(engine, self.pending)
-        self.transfer: TransferInit | None = None  # where the trainer's WeightSender waits
+        # The address at which the trainer's WeightSender waits.
+        self.transfer: TransferInit | None = None
         self.token_names = TokenNames(engine.model.tokenizer, config.return_tokens_as_token_ids)
         # Tokenising megabytes takes seconds and much memory, so large bodies queue on their own.
         self.small_bodies = ThreadPoolExecutor(4, "tokenshard-admit")

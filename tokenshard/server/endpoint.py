@@ -50,7 +50,7 @@ class _Endpoint:
                 answer.result()
 
     async def _read(self, request: Request, server: ServerState, quota: Quota) -> bytes:
-        limit, patience = server.config.max_body_bytes, server.config.client_timeout
+        limit, timeout = server.config.max_body_bytes, server.config.client_timeout
         too_large = f"the body is larger than max_body_bytes ({limit:,})"
         if int(request.headers.get("content-length", 0)) > limit:
             raise HttpError(413, too_large)
@@ -58,7 +58,7 @@ class _Endpoint:
             server.pending.grow(quota, sequences=1)
         body = bytearray()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 async for piece in request.stream():
                     body += piece
                     if len(body) > limit:
@@ -66,7 +66,7 @@ class _Endpoint:
                     if self._queued:
                         server.pending.grow(quota, size=len(piece))
         except TimeoutError:
-            raise HttpError(408, f"the body took over client_timeout ({patience:g} s)") from None
+            raise HttpError(408, f"the body took over client_timeout ({timeout:g} s)") from None
         return bytes(body)
 
     async def _answer(self, call: Call, send: Send) -> None:
@@ -90,8 +90,8 @@ class _Endpoint:
 
 
 class _Sender:
-    def __init__(self, send: Send, patience: float) -> None:
-        self._send, self._patience = send, patience
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send, self._timeout = send, timeout
 
     async def start(self, media_type: str, *headers: tuple[bytes, bytes]) -> None:
         listed = [(b"content-type", media_type.encode()), *headers]
@@ -107,8 +107,8 @@ class _Sender:
 
     async def _put(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self._send(message)
         except TimeoutError:
-            logger.warning("dropped a client that read nothing for %g s", self._patience)
+            logger.warning("dropped a client that read nothing for %g s", self._timeout)
             raise ClientDisconnect from None

@@ -11,7 +11,7 @@ from tokenshard.api.errors import EngineError, InvalidRequestError, TokenshardEr
 from tokenshard.formats.replies import Failure
 
 FAILURE = "tokenshard.failure"  # The key of the ASGI scope where the access log finds the cause.
-_LONGEST_TEXT = 2000  # a message may quote a body, which may have megabytes
+_LONGEST_TEXT = 2000  # Messages are cut to this length, since one may quote megabytes of a body.
 _TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
@@ -71,7 +71,7 @@ async def _answer(_: Request, error: Exception) -> Response:
 
 HANDLERS = {
     **dict.fromkeys([HttpError, TokenshardError], _answer),
-    Exception: _answer,  # Starlette raises these again afterwards, so that they are logged
+    Exception: _answer,  # Starlette raises such an error again afterwards, so it is logged.
 }
 
 

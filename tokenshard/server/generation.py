@@ -37,30 +37,30 @@ _LONGEST_ID = 512  # The id is limited because every message of a stream repeats
 class ChoicePart:
     """One choice, or its next tokens."""
 
-    index: int  # among the choices of all the call's prompts
+    index: int  # The choice's index among those of all the call's prompts.
     choice: CompletionOutput
-    prompt: RequestOutput  # the output that has the prompt's fields
+    prompt: RequestOutput  # The request's first output, which has the prompt's fields.
     params: SamplingParams
-    opens_choice: bool  # it is its choice's first part
-    opens_prompt: bool  # it is the first part of any of its prompt's choices
+    opens_choice: bool  # True for a choice's first part.
+    opens_prompt: bool  # True for the first part of all that belong to one prompt.
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # OpenAI's padding of events, which clients never read
+    include_obfuscation: bool = False  # OpenAI pads events for this, but no client reads that.
 
     @classmethod
     def parse(cls, stream: bool, options: Mapping[str, Any] | None) -> Self | None:
-        """None if the reply is not streamed."""
+        """Returns None if the reply is not streamed."""
         options = without_nulls(options or {})
         if not stream and any(options.values()):
             raise InvalidRequestError("stream_options needs stream", "stream_options")
         return checked(cls, options, "stream option") if stream else None
 
 
-class Wire:
-    """How documents travel: as JSON, and in a stream as server-sent events."""
+class ReplyEncoding:
+    """Encodes a reply as JSON, and a stream's messages as server-sent events."""
 
     media_type, stream_media_type = "application/json", "text/event-stream"
     end: Sequence[Piece] = (b"data: [DONE]\n\n",)
@@ -81,13 +81,14 @@ class Wire:
 class ReplyFormat:
     """How a route answers."""
 
-    names: Sequence[str]  # the ids by which the call can be aborted
+    names: Sequence[str]  # A client can abort the call by any of these ids.
     document: Callable[[list[ChoicePart], Usage | None], Any]
     stream: StreamOptions | None
-    wire: Wire
+    encoding: ReplyEncoding
     # Gives what to report in place of each choice.
     edit: Callable[[CompletionOutput], CompletionOutput] = lambda choice: choice
-    announces_choices: bool = False  # a stream begins with an empty part for each, in order
+    # If true, a stream begins with an empty part for each choice, in order.
+    announces_choices: bool = False
     reports_cached_tokens: bool = True
 
 
@@ -103,15 +104,15 @@ async def respond(
 ) -> Reply | Stream:
     requests, size = await call.run_in_thread(_admit_all, call, prompts, admit)
     handles = _start(call, requests, size, reply_format.names)
-    results, wire = _Results(call, requests, reply_format), reply_format.wire
+    results, encoding = _Results(call, requests, reply_format), reply_format.encoding
     if reply_format.stream:
         return Stream(
             _messages(call, handles, results, reply_format, reply_format.stream),
-            wire.stream_media_type,
+            encoding.stream_media_type,
         )
     parts = [p for number, handle in enumerate(handles) for p in results.add(number, await handle)]
     call.quota.request_ids = ()  # They have all ended, so there is nothing left to abort.
-    return Reply(wire.whole(reply_format.document(parts, results.usage)), wire.media_type)
+    return Reply(encoding.whole(reply_format.document(parts, results.usage)), encoding.media_type)
 
 
 def _admit_all(
@@ -174,10 +175,8 @@ class _Results:
         self._prompt_tokens, self._tokens = sum(len(request.prompt) for request in requests), 0
         self._prompts: dict[int, RequestOutput] = {}
         self._opened: set[int] = set()
-        self._reports_cached_tokens, self._cached = (
-            reply_format.reports_cached_tokens,
-            [0] * len(requests),
-        )
+        self._reports_cached_tokens = reply_format.reports_cached_tokens
+        self._cached = [0] * len(requests)  # Each request's part of `_cached_tokens`.
         self._cached_tokens = 0
 
     @property
@@ -214,19 +213,19 @@ async def _messages(
     reply_format: ReplyFormat,
     options: StreamOptions,
 ) -> AsyncGenerator[Iterable[Piece], None]:
-    wire = reply_format.wire
+    encoding = reply_format.encoding
     try:
         async with contextlib.aclosing(_merged(handles)) as deltas:
             async for number, delta in deltas:
                 for part in results.add(number, delta):
                     usage = results.usage if options.continuous_usage_stats else None
-                    yield wire.message(reply_format.document([part], usage))
+                    yield encoding.message(reply_format.document([part], usage))
         if options.include_usage:
-            yield wire.message(reply_format.document([], results.usage))
+            yield encoding.message(reply_format.document([], results.usage))
     except (HttpError, TokenshardError) as error:
         call.request.scope[FAILURE] = failure = as_http_error(error).failure
-        yield wire.failure(failure)
-    yield wire.end
+        yield encoding.failure(failure)
+    yield encoding.end
 
 
 async def _merged(handles: list[RequestHandle]) -> AsyncGenerator[tuple[int, RequestOutput], None]:

@@ -14,11 +14,11 @@ from tokenshard.server.errors import HttpError
 
 @dataclass(eq=False)
 class Quota:
-    """One call's share."""
+    """One call's share of what is pending."""
 
     sequences: int = 0
     bytes: int = 0
-    # Clients' ids are only names for the engine's, so two clients may choose the same.
+    # A client's own id is only a name for the engine's ids, so two clients may choose the same.
     names: Collection[str] = ()
     request_ids: Collection[str] = ()
 
@@ -30,7 +30,7 @@ class Pending:
         self._config = config
         self.sequences = self.bytes = 0
         self._quotas: set[Quota] = set()
-        self._lock = threading.Lock()  # guards the counts of bytes
+        self._lock = threading.Lock()  # Guards the counts of bytes.
 
     @contextlib.contextmanager
     def quota(self) -> Iterator[Quota]:
@@ -60,7 +60,7 @@ class Pending:
     def add_masks(self, quota: Quota, size: int) -> bool:
         """Count bytes that are already in memory, and tell whether they are within the limit."""
         with self._lock:
-            if quota in self._quotas:  # the client may have gone
+            if quota in self._quotas:  # The client may have gone.
                 self.bytes += size
                 quota.bytes += size
             return self.bytes <= self._config.max_pending_bytes

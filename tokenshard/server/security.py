@@ -33,7 +33,7 @@ def is_authorised(scope: Scope, key: str | None) -> bool:
 
 
 def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
-    """Sits in front of the router, so that no route can be left out."""
+    """Checks the key in front of the router, so that no route can be left unguarded."""
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == _OPEN_PATH or is_authorised(scope, key):

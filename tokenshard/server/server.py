@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 2048
-_KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep theirs, so that they close first
-_LAST_WORDS = 2.0  # seconds for aborted requests' replies to go out
+_KEEP_ALIVE_SECONDS = 75  # Clients and proxies keep idle connections for less, so they close first.
+_CLOSING_SECONDS = 2.0  # At closing, the replies of aborted requests get this long to go out.
 
 
 class Server:
@@ -35,7 +35,8 @@ class Server:
         self.port: int = port
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._app: Future[ASGIApp] = Future()
-        self._app.set_running_or_notify_cancel()  # so that a client who gives up cannot cancel it
+        # A client that gives up must not cancel the future for the others.
+        self._app.set_running_or_notify_cancel()
         options = uvicorn.Config(
             self._dispatch,
             interface="asgi3",
@@ -46,14 +47,15 @@ class Server:
             server_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         self._uvicorn = uvicorn.Server(options)
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="tokenshard-http", daemon=True).start()
 
     def serve(self, engine: "Engine") -> None:
-        from tokenshard.server.app import build_app  # imports torch: not before the port is ours
+        # This import loads torch, so it waits until the port is known to be free.
+        from tokenshard.server.app import build_app
 
         self._app.set_result(build_app(engine, self._config))
 
@@ -69,9 +71,9 @@ class Server:
     def close(self) -> None:
         if not self._app.done():
             self._app.set_result(HttpError(503, "the engine did not start").response())
-        if not self.drain(_LAST_WORDS):
+        if not self.drain(_CLOSING_SECONDS):
             self._uvicorn.force_exit = True
-            self.wait(_LAST_WORDS)
+            self.wait(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         try:

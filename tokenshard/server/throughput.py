@@ -20,7 +20,7 @@ class ThroughputLog:
         self._last, self._last_time = stats(), clock()
 
     def log_if_due(self) -> None:
-        """An engine that has had nothing to do logs nothing."""
+        """Logs a line once per interval, unless the engine has had nothing to do."""
         if not self._interval or (seconds := self._clock() - self._last_time) < self._interval:
             return
         before, now = self._last, self._stats()

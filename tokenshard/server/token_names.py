@@ -1,4 +1,4 @@
-"""Tokens as OpenAI's routes list them: by their text, or by their bytes if that has none."""
+"""Tokens as OpenAI's routes list them: by their text, or by their bytes if they have none."""
 
 import functools
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from tokenshard.text.tokenizer import Tokenizer
 
 
 class NamedToken(NamedTuple):
-    name: str  # its text, or `bytes:\xf0\x9f` for part of a character
+    name: str  # The token's text, or `bytes:\xf0\x9f` for part of a character.
     data: bytes
     is_special: bool
 
@@ -22,12 +22,12 @@ class TokenNames:
         return _by_id(token) if as_id else self.token(token).name
 
     def _look_up(self, token: int) -> NamedToken:
-        if self._tokenizer is None or (spelling := self._tokenizer.spelling(token)) is None:
+        if self._tokenizer is None or (decoded := self._tokenizer.decode_token(token)) is None:
             return NamedToken(_by_id(token), b"", is_special=False)
-        data = spelling.data
-        if spelling.is_partial:
+        data = decoded.data
+        if decoded.is_partial:
             return NamedToken("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data, False)
-        return NamedToken(data.decode(), data, spelling.is_special)
+        return NamedToken(data.decode(), data, decoded.is_special)
 
 
 def _by_id(token: int) -> str:

@@ -33,7 +33,8 @@ _ROLES = "system", "user", "assistant", "tool"
 # What ShareGPT, Gemini and OpenAI's other interfaces call the usual roles.
 _OTHER_NAMES = {"human": "user", "developer": "system", "function": "tool"}
 _OTHER_NAMES |= dict.fromkeys(("gpt", "ai", "model"), "assistant")
-_REASONING = "reasoning_content", "reasoning", "thinking"  # one field, as servers variously name it
+# Different servers give one field these names.
+_REASONING = "reasoning_content", "reasoning", "thinking"
 # A client's own records about a message, which are not meant for the model.
 _LABELS = {
     *("id", "tool_call_id", "type", "status", "timestamp", "created_at", "metadata"),
@@ -78,7 +79,7 @@ def render(
         # DeepSeek's templates, among others, want a call's arguments as text.
         with contextlib.suppress(InvalidRequestError):
             return _render_whole(write, [*map(_with_arguments_as_text, recorded)], words)
-        # Granite 3's has no place for calls, and Llama 3's none for two in a turn.
+        # Granite 3's template has no place for calls, and Llama 3's has none for two in a turn.
         if calls:
             with contextlib.suppress(InvalidRequestError):
                 written = [definitions.with_calls_as_content(message, calls) for message in parsed]
@@ -100,6 +101,8 @@ def _render_whole(
 
 
 class _Marks:
+    """Makes a numbered mark for each piece of a chat, and finds the marks that a text lacks."""
+
     def __init__(self) -> None:
         # Digits survive a change of case and any escaping.
         self._prefix = str(10**15 + secrets.randbelow(10**15))
@@ -136,7 +139,8 @@ def _marked(message: Message, place: str, marks: _Marks, words: frozenset[str]) 
         marked["content"] += marks.new(
             f"the content of {place}, whose role is {reprlib.repr(role)}{hint}"
         )
-    if role not in _ROLES and role not in words:  # fine, if the template writes any role as it is
+    # An unknown role passes if the template writes any role as it is.
+    if role not in _ROLES and role not in words:
         hint = hint or f"; use {', '.join(_ROLES)}"
         marked["role"] += marks.new(f"the role {reprlib.repr(role)} of {place}{hint}")
     for name, value in message.items():
@@ -148,8 +152,10 @@ def _marked(message: Message, place: str, marks: _Marks, words: frozenset[str]) 
         elif _must_show(name, value, role, words):
             field = reprlib.repr(name)
             # In a message that says nothing else, an unknown field may be the content.
-            is_all = not (has_content or "tool_calls" in message or name in ("name", *_REASONING))
-            if is_all or _is_substance(str(name)[:64]):
+            may_be_content = not (
+                has_content or "tool_calls" in message or name in ("name", *_REASONING)
+            )
+            if may_be_content or _is_substance(str(name)[:64]):
                 mark = marks.new(f"the field {field} of {place}; remove it, or put it in content")
             else:
                 mark = marks.new(field, required=False)
@@ -158,11 +164,11 @@ def _marked(message: Message, place: str, marks: _Marks, words: frozenset[str]) 
 
 
 def _must_show(field: str, value: Any, role: str, words: frozenset[str]) -> bool:
-    """Whether this is a further field with words for the model, that the template may not know."""
+    """Whether an extra field has text for the model, which the template might leave out."""
     if field in ("role", "content") or field in _LABELS or isinstance(value, int | float):
         return False
     if field == "name":
-        return role != "tool"  # a tool's name repeats that in the call which it answers
+        return role != "tool"  # A tool's message only repeats the name in the call that it answers.
     if field in _REASONING:
         # A template that knows reasoning drops that of earlier turns, as in the model's training.
         return words.isdisjoint(_REASONING)

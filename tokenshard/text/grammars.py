@@ -105,7 +105,7 @@ def to_lark(given: StructuredOutputsParams) -> str:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         whitespace = given.whitespace_pattern or WHITESPACE
         return f"start: {json_rule(schema, None if given.disable_any_whitespace else whitespace)}"
-    except Exception as error:  # the converter of GBNF raises plain Exception
+    except Exception as error:  # The converter of GBNF raises plain Exception.
         raise _refusal(f"{kinds[0]} cannot be read: {error}") from error
 
 
@@ -117,6 +117,6 @@ def _check_trace(matcher: "Matcher", trace: Sequence[int]) -> None:
 
 
 def _refusal(reason: str) -> InvalidRequestError:
-    if len(reason) > _LONGEST_ERROR:  # llguidance quotes the line at fault, which may be a schema
+    if len(reason) > _LONGEST_ERROR:  # llguidance quotes the bad line, which may be a whole schema.
         reason = f"{reason[: _LONGEST_ERROR // 2]} ... {reason[-_LONGEST_ERROR // 2 :]}"
     return InvalidRequestError(f"{FIELD}: {reason}", FIELD)

@@ -14,15 +14,15 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 
 def read_message(given: Message, place: str) -> Message:
-    """The message with its content as one string, and any tool calls in today's form.
+    """The message with its content as one string, and any tool calls in the form of `tool_calls`.
 
-    Null and empty fields go, because templates test for a key and then use its value.
+    Null and empty fields are dropped, because templates test for a key and then use its value.
     """
     message = {name: value for name, value in given.items() if not is_empty(value)}
     if not isinstance(role := message.get("role"), str):
         raise refusal(f"{place} needs a role and text content")
     content = given.get("content")
-    if role == "assistant":  # only its content is optional, as when it calls a tool
+    if role == "assistant":  # Only an assistant may lack content, as when it calls a tool.
         content = "" if content is None else content
         if legacy_call := message.pop("function_call", None):
             others = _listed(message.get("tool_calls", []), place)
@@ -82,9 +82,8 @@ def _listed(calls: Any, place: str) -> list[Any]:
 def _tool_call(call: Any, place: str) -> dict[str, Any]:
     if isinstance(call, dict):
         call = without_nulls(call)
-        if isinstance(function := function_of(call), dict) and isinstance(
-            function.get("name"), str
-        ):
+        function = function_of(call)
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
             # A call without arguments is recorded with null, an empty text or no such field.
             return with_function(call, arguments=function.get("arguments") or "{}")
     raise refusal(f"{place} needs a function with a name")

@@ -11,12 +11,12 @@ from tokenshard.text.tokenizer import Detokenizer, Tokenizer
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """The longest end of the text that begins a stop string."""
+    """The longest suffix of the text so far that is the beginning of a stop string."""
 
     length: int
-    candidates: range  # the sorted stop strings that begin with it
-    shorter: "_Node | None" = None  # the next longest end that begins one
-    match: str | None = None  # the stop string that ends here and is listed first
+    candidates: range  # The indices of the sorted stop strings that begin with this suffix.
+    shorter: "_Node | None" = None  # The next longest suffix that begins a stop string.
+    match: str | None = None  # Of the stop strings that end here, the one that is listed first.
     following: dict[str, "_Node"] = field(default_factory=dict)
 
 
@@ -67,22 +67,22 @@ class StopStrings:
         stops = params.stop or ()
         self.params, self.in_text = params, _Automaton(stops)
         # A stop string that spells out a special token must be found even where the text leaves
-        # such tokens out. Others must not match inside one, as "end" would in "<|im_end|>".
+        # such tokens out. No other one may match inside such a token, as "end" in "<|im_end|>".
         named = params.skip_special_tokens and list(filter(tokenizer.holds_special_token, stops))
         self.with_special_tokens = _Automaton(named) if named else None
 
 
 class StopFinder:
-    """Follows one choice."""
+    """Looks for a request's stop strings in the text of one choice."""
 
     def __init__(self, stops: StopStrings, detokenizer: Detokenizer) -> None:
         self._stops, self._detokenizer = stops, detokenizer
         self._tokens = self._length = 0
         self._state = stops.in_text.start
         self._special_state = (stops.with_special_tokens or stops.in_text).start
-        # For each place in the text with its special tokens, the place in the text without them.
+        # Maps each position in the text with its special tokens to one in the text without them.
         self._places = array.array("q", [0])
-        self.settled = 0  # characters of the text that no stop string can take away
+        self.settled = 0  # No stop string can take away this many leading characters.
 
     def add(self, token: int) -> str | None:
         """Read a token. If it completes a stop string, `settled` ends the text there."""

@@ -12,25 +12,25 @@ from typing import Any, NamedTuple, Self
 
 from tokenshard.api.errors import ConfigError, InvalidRequestError
 
-_REPLACEMENT = "\ufffd"  # what part of a character decodes to
-_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")  # how SentencePiece spells a byte
+_REPLACEMENT = "\ufffd"  # Part of a character decodes to this.
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece spells a byte this way.
 # Byte-level BPE spells visible bytes as themselves, and the others from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
-_BLOCK = 2**15  # characters whose tokens are counted at a time
-_BATCH = 4096  # tokens that are decoded at a time
-_TOKENS_PER_CUT = 8  # allowed for the word that the end of a block cuts in two
+_BLOCK = 2**15  # `is_far_longer` counts the tokens of this many characters at a time.
+_BATCH = 4096  # `token_bytes` decodes this many tokens at a time.
+_TOKENS_PER_CUT = 8  # Cutting a word at a block's end may add this many tokens.
 
 
 class TokenBytes(NamedTuple):
     """What a token adds to a text."""
 
-    data: bytes  # within a text, and so with any space that leads it
-    is_partial: bool  # `data` is not whole characters
+    data: bytes  # The token's bytes in the middle of a text, with any leading space.
+    is_partial: bool  # True if `data` is not whole characters.
     is_special: bool
-    length_alone: int  # characters that it decodes to at the start of a text
+    length_alone: int  # The token decodes to this many characters at the start of a text.
 
 
 class Tokenizer:
@@ -40,7 +40,7 @@ class Tokenizer:
         try:
             self._wrapper = _load(folder)
             self._backend = self._wrapper.backend_tokenizer
-        except Exception as error:  # tokenizers raises plain Exception
+        except Exception as error:  # The tokenizers library raises plain Exception.
             hint = ""
             if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
                 hint = " (its tokenizer.model is read with the sentencepiece package)"
@@ -53,7 +53,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._special = {i: token.content for i, token in added.items() if token.special}
         self.special_tokens = {text: token for token, text in self._special.items()}
-        self.spelling = functools.cache(self._spell)
+        self.decode_token = functools.cache(self._decode_token)
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -77,12 +77,12 @@ class Tokenizer:
             (encoded,) = self._backend.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
-        except Exception as error:  # such as a word that a vocabulary without <unk> lacks
+        except Exception as error:  # A vocabulary without <unk> may lack a word.
             raise InvalidRequestError(f"the text cannot be tokenised: {error}") from error
         return encoded.ids
 
     def is_far_longer(self, text: str, tokens: int) -> bool:
-        """Whether the text has more than twice so many tokens, at a cost that `tokens` bounds.
+        """Whether the text has over `2 * tokens` tokens. The cost is bounded by `tokens`.
 
         Tokenising takes about 100 bytes a character, so this counts a block at a time and stops
         early. A cut changes the tokens beside it, which is why the count leaves such a margin.
@@ -118,10 +118,10 @@ class Tokenizer:
         return "".join(map(detokenizer.add, ids)) + detokenizer.end()
 
     def text_after(self, previous: int | None, token: int) -> str:
-        """What a token of whole characters adds after another such, or at the start of a text."""
+        """The text that `token` adds after `previous`. Both must be whole characters."""
         if previous is None:
             return self._backend.decode([token], skip_special_tokens=False)
-        before = self.spelling(previous)
+        before = self.decode_token(previous)
         assert before is not None
         both = self._backend.decode([previous, token], skip_special_tokens=False)
         return both[before.length_alone :]
@@ -129,14 +129,13 @@ class Tokenizer:
     def context(self, prompt: Sequence[int], skip_special_tokens: bool) -> int | None:
         """The last token that shows in the prompt's text, which decides how the output begins."""
         for token in reversed(prompt):
-            if (spelling := self.spelling(token)) and not (
-                skip_special_tokens and spelling.is_special
-            ):
+            decoded = self.decode_token(token)
+            if decoded and not (skip_special_tokens and decoded.is_special):
                 return token
         return None
 
     def token_bytes(self, vocab_size: int) -> list[bytes]:
-        """The `data` of every token's spelling, by batch calls that let other threads run."""
+        """The bytes of every token. They are decoded in batches, which let other threads run."""
         spelled = []
         for start in range(0, vocab_size, _BATCH):
             ids = range(start, min(start + _BATCH, vocab_size))
@@ -144,8 +143,8 @@ class Tokenizer:
                 self._backend.decode_batch([[token] * n for token in ids], False) for n in (1, 2)
             )
             for token, alone, doubled in zip(ids, once, twice, strict=True):
-                spelling = self.spelling(token) if _REPLACEMENT in alone else None
-                spelled.append(spelling.data if spelling else doubled[len(alone) :].encode())
+                decoded = self.decode_token(token) if _REPLACEMENT in alone else None
+                spelled.append(decoded.data if decoded else doubled[len(alone) :].encode())
         return spelled
 
     def piece(self, token: int) -> str | None:
@@ -153,7 +152,7 @@ class Tokenizer:
         return self._backend.id_to_token(token)
 
     def special_text(self, token: int) -> str:
-        """Empty for an ordinary token."""
+        """A special token's text, or an empty string for an ordinary token."""
         return self._special.get(token, "")
 
     def holds_special_token(self, text: str) -> bool:
@@ -165,7 +164,7 @@ class Tokenizer:
             raise InvalidRequestError("this checkpoint has no chat template", "messages")
         try:
             return self._wrapper.get_chat_template(tools=tools or None)
-        except ValueError as error:  # it has several, and none is the default
+        except ValueError as error:  # There are several templates, and none is the default.
             raise InvalidRequestError(str(error), "messages") from error
 
     def with_chat_template(self, template: str | None, defaults: Mapping[str, Any]) -> Self:
@@ -176,20 +175,6 @@ class Tokenizer:
         other._template_defaults = {**self._template_defaults, **defaults}
         return other
 
-    def without_chat(self) -> Self:
-        """A copy that another process can unpickle without importing transformers."""
-        other = copy.copy(self)
-        del other._wrapper
-        other._template_defaults = {}
-        return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "spelling"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.spelling = functools.cache(self._spell)
-
     def for_transformers(self) -> Any:
         """A copy of transformers' tokenizer, whose calls may then set padding and truncation."""
         return copy.deepcopy(self._wrapper)
@@ -198,15 +183,15 @@ class Tokenizer:
         options = {**self._template_defaults, **options}
         try:
             return self._wrapper.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # A template may raise anything.
             raise InvalidRequestError(f"the chat template failed: {error}", "messages") from error
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self._special.values())))
 
-    def _spell(self, token: int) -> TokenBytes | None:
-        """None for an id that the model's head has and the tokenizer lacks."""
+    def _decode_token(self, token: int) -> TokenBytes | None:
+        """Returns None for an id that the model's head has and the tokenizer lacks."""
         if (piece := self.piece(token)) is None:
             return None
         alone = self._backend.decode([token], skip_special_tokens=False)
@@ -239,20 +224,20 @@ class Detokenizer:
         """
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._previous, self._shown = context, shown
-        self._incomplete = b""  # the first bytes of a character
+        self._incomplete = b""  # The first bytes of a character whose other bytes are to come.
 
     def add(self, token: int) -> str:
         """The characters that the token completes."""
         tokenizer, previous = self._tokenizer, self._previous
-        spelling = tokenizer.spelling(token)
+        decoded = tokenizer.decode_token(token)
         skips = self._skip_special_tokens and token not in self._shown
-        if spelling is None or (spelling.is_special and skips):
+        if decoded is None or (decoded.is_special and skips):
             return ""
         self._previous = token
-        before = None if previous is None else tokenizer.spelling(previous)
-        if not (spelling.is_partial or (before and before.is_partial)):
+        before = None if previous is None else tokenizer.decode_token(previous)
+        if not (decoded.is_partial or (before and before.is_partial)):
             return tokenizer.text_after(previous, token)
-        data = self._incomplete + spelling.data
+        data = self._incomplete + decoded.data
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._incomplete = data[used:]
         return text
@@ -269,7 +254,7 @@ class Detokenizer:
 
 def _load(folder: Path) -> Any:
     from tokenizers.decoders import ByteLevel
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # this import takes seconds
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # This import takes seconds.
 
     # Where mistral-common is installed, transformers would otherwise pick that package's
     # tokenizer, which has no Rust backend.

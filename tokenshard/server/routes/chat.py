@@ -15,7 +15,7 @@ from tokenshard.formats.replies import Usage
 from tokenshard.server.agents import MessageReader, ToolChoice, chosen_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, ReplyFormat, Wire, client_id, respond
+from tokenshard.server.generation import ChoicePart, ReplyEncoding, ReplyFormat, client_id, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
 from tokenshard.text.tools.definitions import read_tools
@@ -42,7 +42,7 @@ class ChatBody(openai.Body, frozen=True, kw_only=True):
 
 
 class _Turn:
-    """The reply to a chat. How its text is read follows from the prompt, which `admit` renders."""
+    """The reply to a chat. `admit` renders the prompt, which decides how the reply is parsed."""
 
     def __init__(self, call: Call, body: ChatBody) -> None:
         self._engine, self._body = call.engine, body
@@ -110,7 +110,7 @@ async def chat(call: Call) -> Reply | Stream:
 
     # The openai package's stream helper takes choices to begin in the order of their indices, and
     # counts twice any logprobs in a choice's first chunk. So those chunks hold only the role.
-    reply_format = ReplyFormat(names, document, stream, Wire(), announces_choices=True)
+    reply_format = ReplyFormat(names, document, stream, ReplyEncoding(), announces_choices=True)
     return await respond(call, [params], turn.admit, reply_format)
 
 

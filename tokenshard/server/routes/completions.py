@@ -18,13 +18,13 @@ from tokenshard.formats.replies import Usage
 from tokenshard.formats.reply_json import floats
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, ReplyFormat, Wire, respond
+from tokenshard.server.generation import ChoicePart, ReplyEncoding, ReplyFormat, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import NamedToken
 
 
 class CompletionBody(openai.Body, frozen=True, kw_only=True):
-    prompt: str | list[Any] | None = None  # text, ids, or a list of either
+    prompt: str | list[Any] | None = None  # Text, token ids, or a list of either.
     echo: bool = False
     max_tokens: Annotated[int, msgspec.Meta(ge=0)] = 16
 
@@ -60,7 +60,9 @@ async def completions(call: Call) -> Reply | Stream:
         return choice if body.max_tokens else _without_tokens(choice)
 
     prompts = await call.read_body(_prompts, body.prompt, params, call.server.config.max_body_bytes)
-    return await respond(call, prompts, admit, ReplyFormat(names, document, stream, Wire(), edit))
+    return await respond(
+        call, prompts, admit, ReplyFormat(names, document, stream, ReplyEncoding(), edit)
+    )
 
 
 def _prompts(prompt: str | list[Any] | None, params: dict[str, Any], limit: int) -> list[Any]:
@@ -167,7 +169,7 @@ class _Choices:
         return floats(scores.logprobs), map(self._by_name, reply_json.entries(scores))
 
     def _by_name(self, entry: dict[str, Any]) -> dict[str, float]:
-        """Two tokens may have the same text. The better is kept, so that the maximum is right."""
+        """Two tokens may have the same text. The better score is kept, so the maximum is right."""
         named: dict[str, float] = {}
         for item in (*entry["top_logprobs"], entry):
             name = self._name(item["token_id"])

@@ -18,9 +18,9 @@ from tokenshard.server.endpoint import route
 from tokenshard.server.generation import (
     DELTAS,
     ChoicePart,
+    ReplyEncoding,
     ReplyFormat,
     StreamOptions,
-    Wire,
     client_id,
     respond,
 )
@@ -28,7 +28,7 @@ from tokenshard.server.generation import (
 _MSGPACK_TYPES = {"application/msgpack", "application/x-msgpack", "application/vnd.msgpack"}
 
 
-class _MessagePack(Wire):
+class _MessagePack(ReplyEncoding):
     """A stream is framed as a .msgpack file is, and ends with the HTTP body."""
 
     media_type = stream_media_type = "application/msgpack"
@@ -58,8 +58,8 @@ async def generate(call: Call) -> Reply | Stream:
         names=[request_id],
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
         stream=await call.read_body(StreamOptions.parse, body.stream, body.stream_options),
-        wire=_MessagePack(request_id) if raw else Wire(),
-        # Without them, nothing in this route's reply depends on other requests.
+        encoding=_MessagePack(request_id) if raw else ReplyEncoding(),
+        # Without the cached tokens, nothing in this route's reply depends on other requests.
         reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
     )
     admit = functools.partial(
@@ -78,7 +78,7 @@ def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:
     echo = params.pop("return_token_ids", None)
     if not isinstance(echo, bool | None):
         raise InvalidRequestError("return_token_ids must be true or false", "return_token_ids")
-    # It also says in each later turn which experts to leave out, even if none are recorded.
+    # prime-rl also says in each later turn which experts to leave out, even if none are recorded.
     has_routes = call.engine.config.enable_return_routed_experts
     if not has_routes and params.get("return_routed_experts") is None:
         params.pop("routed_experts_prompt_start", None)

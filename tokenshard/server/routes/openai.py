@@ -19,7 +19,7 @@ _LARGEST_BIAS = 100
 
 
 class Body(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields that a route reads itself. All of `SamplingParams` may stand beside them."""
+    """The fields that a route reads itself. Any field of `SamplingParams` may stand beside them."""
 
     model: str | None = None
     request_id: str | None = None
@@ -43,7 +43,7 @@ class Body(msgspec.Struct, frozen=True, kw_only=True):
         own, params = {}, {}
         known = [*field_types(cls), *field_types(SamplingParams)]
         for name, value in without_ignored_fields(fields, known).items():
-            if value is None:  # to OpenAI, null is the same as absent
+            if value is None:  # To OpenAI, a null field is the same as an absent one.
                 continue
             if name in field_types(cls):
                 own[name] = value

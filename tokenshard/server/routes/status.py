@@ -1,4 +1,4 @@
-"""What the server runs, and how it is doing. These answer even when the queue is full."""
+"""What the server runs, and how it is doing. These routes answer even when the queue is full."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ async def health(call: Call) -> Reply:
     except EngineError:
         if is_authorised(call.request.scope, call.server.config.api_key):
             raise
-        raise EngineError("the engine is not ready") from None  # the cause names hosts
+        # The cause names hosts, so only a client with the key may see it.
+        raise EngineError("the engine is not ready") from None
     return Reply(media_type="text/plain")
 
 

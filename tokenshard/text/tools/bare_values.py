@@ -1,4 +1,4 @@
-"""Arguments that a format writes bare if they are strings, and else as JSON.
+"""The arguments of XML calls, where a string is bare (has no quotes) and other values are JSON.
 
 Only the tool's schema then tells the string `12` from the number.
 """
@@ -11,7 +11,8 @@ from typing import Any
 from tokenshard.protocol.grammars import json_rule, literal
 from tokenshard.text.tools.calls import UnfinishedCallError, dumps, loads
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
+# Chat templates write these three values as Python does.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {
     str: {"string"},
     bool: {"boolean"},
@@ -21,7 +22,7 @@ _TYPES = {
     dict: {"object"},
     type(None): {"null"},
 }
-# A string with one of these is forced as JSON, because only then can llguidance check it.
+# A string with one of these keywords is written as JSON, since only then can llguidance check it.
 _NEEDS_JSON = {"pattern", "format", "allOf", "anyOf", "oneOf", "not", "$ref"}
 
 
@@ -66,12 +67,12 @@ def write(value: Any) -> str:
 
 
 class Grammar:
-    """Lark expressions for arguments. `end` follows each value. No bare one holds `closer`."""
+    """Writes Lark for arguments. `end` follows each value, and no bare string holds `closer`."""
 
     def __init__(self, closer: str, end: str, end_is_text: bool = True) -> None:
         """`end` is a Lark expression. If it is a special token, no terminal can include it."""
         self._closer, self._end, self._end_is_text = closer, end, end_is_text
-        self._strings: dict[str, str] = {}  # from a terminal's definition to its name
+        self._strings: dict[str, str] = {}  # Maps a terminal's definition to its name.
 
     def arguments(self, schema: dict[str, Any], head: Callable[[str], str]) -> str:
         """All of a tool's arguments. `head` gives what stands before the value of a parameter."""

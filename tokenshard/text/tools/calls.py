@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from tokenshard.protocol.grammars import json_rule, literal
 
-Tools = Mapping[str, dict[str, Any]]  # the JSON schema of each tool's arguments, by its name
-Spell = Callable[[str], str]  # the Lark expression for a marker, which may be a special token
+Tools = Mapping[str, dict[str, Any]]  # Maps a tool's name to the JSON schema of its arguments.
+# Gives the Lark expression for a marker, which may be a special token.
+Spell = Callable[[str], str]
 
 _SEPARATORS = re.compile(r"[\s;]*")
 
@@ -27,10 +28,12 @@ class CallFormat:
     """How a family of models writes its calls."""
 
     opener: str
-    closer: str | None = None  # None if the calls run to the end of the reply
-    other_openers: tuple[str, ...] = ()  # these are read, and never written
+    closer: str | None = None  # There is none if the calls run to the end of the reply.
+    # The parser accepts these openers, but no grammar writes them.
+    other_openers: tuple[str, ...] = ()
     inner_markers: tuple[str, ...] = ()
-    bare_start: str | None = None  # a reply that begins so may be calls without an opener
+    # A reply that begins with this text may be calls without an opener.
+    bare_start: str | None = None
     writes_opener = True
 
     def read(self, text: str, tools: Tools) -> list[ToolCall]:

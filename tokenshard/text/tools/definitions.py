@@ -1,4 +1,4 @@
-"""A chat's tools, and what a template that has no place for them is given instead."""
+"""Reads a chat's tools, and writes them as content for a template that has no place for them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def read_tools(given: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def schemas_of(tools: Sequence[dict[str, Any]]) -> Tools:
-    """Takes what `read_tools` returns."""
+    """The schema of each tool's arguments, for tools that `read_tools` has returned."""
     functions = (tool["function"] for tool in tools)
     return {
         function["name"]: {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
@@ -59,7 +59,7 @@ def with_tools_described(
 
 
 def with_calls_as_content(message: Message, calls: CallFormat) -> Message:
-    """Takes a message whose arguments are parsed."""
+    """The message with its calls written into its content. Their arguments must be parsed."""
     if "tool_calls" not in message:
         return message
     functions = map(function_of, message["tool_calls"])

@@ -18,7 +18,7 @@ class ReasoningFormat(NamedTuple):
 
 
 _THINK_TAGS = ReasoningFormat("<think>", "</think>")
-_OWN = "auto", "hf"  # both name the checkpoint's own format
+_OWN = "auto", "hf"  # Both names stand for the checkpoint's own format.
 
 CALL_FORMATS: dict[str, CallFormat] = {
     "hermes": Hermes(),
@@ -38,7 +38,8 @@ REASONING_FORMATS: dict[str, ReasoningFormat | None] = {
     "granite": ReasoningFormat("Here is my thought process:", "Here is my response:"),
     "none": None,
 }
-# The first of these that a template holds gives its format. GLM's shares only its tags with Hermes.
+# The first of these signs that a template holds gives its format. GLM's comes before Hermes',
+# because both formats have the tag <tool_call>.
 _SIGNS = {
     "<arg_key>": "glm47",
     "<function=": "qwen3_xml",
@@ -50,7 +51,7 @@ _SIGNS = {
 
 
 def call_format(template: str, parser: str | None) -> CallFormat | None:
-    """None if the template describes tools in a way that no format here reads."""
+    """Returns None if the template describes tools in a way that no format here reads."""
     if parser is None or parser in _OWN:
         fallback = None if knows_tools(template) else "hermes"
         parser = next((name for sign, name in _SIGNS.items() if sign in template), fallback)

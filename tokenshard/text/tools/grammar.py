@@ -36,7 +36,7 @@ def reply_grammar(
         rules.append(calls.grammar(tools, parallel, spell))
         is_free = not must_call and answer is None
         if is_free:
-            # Content must not begin as the parser takes reasoning or a call without an opener to.
+            # Content must not begin like reasoning or a bare call, or the parser would misread it.
             starts = [calls.bare_start]
             starts += [reasoning.opener] if reasoning and not form.starts_in_reasoning else []
             banned = [f" & ~(/\\s*/ {literal(start)} TEXT?)" for start in starts if start]

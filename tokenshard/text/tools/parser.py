@@ -17,7 +17,7 @@ class ReplyForm:
     """What a reply may hold beside content."""
 
     reasoning: ReasoningFormat | None = None
-    starts_in_reasoning: bool = False  # the prompt has opened it
+    starts_in_reasoning: bool = False  # True if the prompt has already opened the reasoning.
     calls: CallFormat | None = None
     tools: Tools = field(default_factory=dict)
 
@@ -42,29 +42,29 @@ class Parsed:
 
 
 class _Part(enum.Enum):
-    START = enum.auto()  # reasoning may still open
+    START = enum.auto()  # Reasoning may still open.
     REASONING = enum.auto()
-    ANSWER_START = enum.auto()  # a call without an opener may still begin
+    ANSWER_START = enum.auto()  # A call without an opener may still begin.
     CONTENT = enum.auto()
     CALL = enum.auto()
 
 
 class ReplyParser:
-    """Follows one choice. A call is held until it is whole, since a malformed one is content."""
+    """Parses one choice. A call is held until it is whole, since a malformed one is content."""
 
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
         self._part = _Part.START if form.reasoning else _Part.ANSWER_START
-        self._unread = ""  # it may be the beginning of a marker
-        self._spaces = ""  # held back, because whitespace beside a marker belongs to that marker
+        self._unread = ""  # This text is held back, since it may be the beginning of a marker.
+        self._spaces = ""  # Whitespace is held back, since it is dropped if a marker follows.
         self._follows_marker = False
-        self._opener = ""  # of the call that is being read
+        self._opener = ""  # The marker that opened the call that is being read.
         self._call: list[str] = []
         if form.starts_in_reasoning:
             self._enter(_Part.REASONING)
 
     def feed(self, text: str) -> Parsed:
-        """What this text settles."""
+        """Reads more text, and returns the parts that no later text can change."""
         self._unread += text
         parsed = Parsed()
         while self._advance(parsed):
@@ -72,7 +72,7 @@ class ReplyParser:
         return parsed
 
     def finish(self, text: str, is_cut_off: bool) -> Parsed:
-        """The same for the last text."""
+        """Reads the last text, and returns all that `feed` has held back too."""
         parsed = self.feed(text)
         rest, self._unread = self._unread, ""
         if self._part is _Part.REASONING:
@@ -92,7 +92,7 @@ class ReplyParser:
         return parsed
 
     def _advance(self, parsed: Parsed) -> bool:
-        """Read up to the next change of part. False if that takes more text."""
+        """Read up to the next change of part. Returns False if that takes more text."""
         reasoning, calls = self._form.reasoning, self._form.calls
         begun = self._unread.lstrip()
         if self._part is _Part.START and reasoning:
@@ -145,7 +145,10 @@ class ReplyParser:
         return True
 
     def _read(self, body: str) -> list[ToolCall]:
-        """No calls if they are malformed. JSON without an opener is a call only of a known tool."""
+        """The calls in `body`, or none if it is malformed.
+
+        JSON without an opener counts as a call only if it names a known tool.
+        """
         assert self._form.calls
         try:
             calls = self._form.calls.read(body, self._form.tools)
@@ -156,7 +159,10 @@ class ReplyParser:
         return calls if self._opener or all(name in self._form.tools for name, _ in calls) else []
 
     def _take(self, markers: Sequence[str]) -> tuple[str, str]:
-        """The text before the first marker and that marker, or all the text that can begin none."""
+        """Takes the text before the first marker, and that marker.
+
+        If there is no marker, it takes all but an end that may be the beginning of one.
+        """
         text = self._unread
         if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
             at, marker = min(found)
@@ -168,6 +174,7 @@ class ReplyParser:
         return text[:settled], ""
 
     def _release(self, text: str) -> str:
+        """The text to show now, without whitespace that follows a marker or may precede one."""
         text = self._spaces + (text.lstrip() if self._follows_marker else text)
         shown = text.rstrip()
         self._spaces, self._follows_marker = text[len(shown) :], self._follows_marker and not shown

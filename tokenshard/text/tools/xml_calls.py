@@ -93,7 +93,7 @@ class Glm(CallFormat):
 
 
 def _name(known: Iterable[str], other: str) -> str:
-    """A pattern's group for a name. One that the request gave may hold any characters."""
+    """A regex group that matches a `known` name, whatever its characters, or else `other`."""
     return f"({'|'.join([*map(re.escape, sorted(known, key=len, reverse=True)), other])})"
 
 
