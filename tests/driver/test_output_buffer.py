@@ -37,8 +37,14 @@ def streamed(driver, batch):
     return [handle.result().outputs for handle in [driver.submit(PROMPT, p) for p in batch]]
 
 
-def test_records_of_any_format_wait_and_arrive_unchanged(checkpoint, reports):
-    with threaded_driver(checkpoint, num_kv_blocks=32) as driver:
+@pytest.fixture(params=[1, 8], ids=["few", "many"])
+def copies(request):
+    """From eight sequences on, the records of a step are kept by slot, all at once."""
+    return request.param
+
+
+def test_records_of_any_format_wait_and_arrive_unchanged(checkpoint, reports, copies):
+    with threaded_driver(checkpoint, num_kv_blocks=32 * copies) as driver:
         [[plain]] = streamed(driver, [PARAMS])
         batch = [
             replace(PARAMS, n=2),
@@ -46,10 +52,11 @@ def test_records_of_any_format_wait_and_arrive_unchanged(checkpoint, reports):
             replace(PARAMS, top_k=5, top_p=0.7, logprobs=3, return_sampling_mask=True),
             replace(PARAMS, top_p=0.05, return_sampling_mask=True, prompt_logprobs=1),
         ]
+        batch = [replace(params, seed=1 + 2 * copy) for copy in range(copies) for params in batch]
         expected = streamed(driver, batch)
         before = driver.stats()
         reports.clear()
-        results = [result.outputs for result in driver.generate([PROMPT] * 4, batch)]
+        results = [result.outputs for result in driver.generate([PROMPT] * len(batch), batch)]
         after = driver.stats()
     assert_same(results, expected)
     tokens = sum(len(choice.token_ids) for outputs in results for choice in outputs)
@@ -57,26 +64,26 @@ def test_records_of_any_format_wait_and_arrive_unchanged(checkpoint, reports):
     assert after.preemptions > before.preemptions
 
 
-def test_an_abort_keeps_and_caches_the_tokens_that_were_waiting(checkpoint):
+def test_an_abort_keeps_and_caches_the_tokens_that_were_waiting(checkpoint, copies):
     steps = itertools.count(1)
     with threaded_driver(
         checkpoint, lambda _: next(steps) == 30 and driver.abort(), async_scheduling=False
     ) as driver:
-        [aborted] = driver.generate(PROMPT, PARAMS)[0].outputs
+        aborted = driver.generate(PROMPT, replace(PARAMS, n=copies))[0].outputs[0]
         [again] = driver.generate(PROMPT + aborted.token_ids, replace(PARAMS, max_tokens=1))
         [whole] = driver.generate(PROMPT, replace(PARAMS, max_tokens=30))[0].outputs
     assert (aborted.token_ids, again.num_cached_tokens) == (whole.token_ids, 48)
 
 
-def test_a_sliding_window_releases_its_blocks_in_time(tmp_path, reports):
+def test_a_sliding_window_releases_its_blocks_in_time(tmp_path, reports, copies):
     model = tiny_checkpoint(tmp_path, "mistral", sliding_window=16)
-    with threaded_driver(model, num_kv_blocks=4) as driver:
-        driver.generate(PROMPT, PARAMS)
+    with threaded_driver(model, num_kv_blocks=4 * copies) as driver:
+        driver.generate(PROMPT, replace(PARAMS, n=copies))
         assert driver.stats().preemptions == 0
-    assert reports == [1, 63, 64, 22]
+    assert (sum(reports), len(reports), max(reports)) == (150 * copies, 4 * copies, 64)
 
 
-def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint):
+def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint, copies):
     steps, renamed = itertools.count(1), []
 
     def rename_after_30_steps(_):
@@ -85,7 +92,7 @@ def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint):
             eventually(lambda: not driver.engine._inbox._posted.empty())
 
     with threaded_driver(checkpoint, rename_after_30_steps, async_scheduling=False) as driver:
-        [choice] = driver.generate(PROMPT, PARAMS)[0].outputs
+        choice = driver.generate(PROMPT, replace(PARAMS, n=copies))[0].outputs[-1]
     spans = [(span.version, span.start, span.end) for span in choice.weight_versions]
     assert spans == [("default", 0, 30), ("next", 30, 150)]
 

@@ -171,7 +171,7 @@ class EngineCore:
 
     def _report_everything(self) -> None:
         for sequence in self._scheduler.running:
-            self._scheduler.outputs.report(sequence)
+            self._scheduler.report(sequence)
 
     def _trace(self, watch: Stopwatch, step: Step, results: Iterable[StepResult] = ()) -> None:
         if self._config.profile:

@@ -6,15 +6,19 @@ So a sequence is reported at its first token, after every `report_every` tokens,
 loses its slot, and when the core is drained.
 """
 
+import itertools
 from typing import NamedTuple
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats
 from tokenshard.protocol.core import ChoiceOutput, PromptOutput, Rows
-from tokenshard.protocol.plan import RowKind, StepResult
+from tokenshard.protocol.plan import Readout, RowKind, StepResult
 from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
+from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.scheduler.sequence import RunningSequence, Sequence
+from tokenshard.scheduler.slot_records import SlotRecords
 from tokenshard.scheduler.step import Step
+from tokenshard.utils import LastResult
 
 _FAILURES: dict[int, str] = {
     Status.NOT_FINITE: "the scores hold NaN or infinity",
@@ -27,14 +31,17 @@ _NO_TOKEN = Status.REJECTED, Status.UNUSED, Status.UNSETTLED  # These are no fai
 class Outcome(NamedTuple):
     """What the scheduler must act on after a step."""
 
+    # The part of `Step.scheduled` whose tokens are up to date. Other records are kept by slot.
+    advanced: dict[RunningSequence, int]
     finished: list[Sequence]
     unkept_rows: list[tuple[RunningSequence, int]]  # Rows were planned to give tokens, and did not.
     not_finite: set[RunningSequence]
 
 
 class OutputBuffer:
-    def __init__(self, stats: EngineStats) -> None:
-        self._stats = stats
+    def __init__(self, setup: WorkerSetup, stats: EngineStats) -> None:
+        self._stats, self._by_slot = stats, SlotRecords(setup)
+        self._starts = LastResult(_record_starts)
         # A sequence that is due goes on gathering records until they are taken. So a driver that
         # falls behind gets larger outputs, and not more of them.
         self._due: dict[Sequence, None] = {}
@@ -47,33 +54,42 @@ class OutputBuffer:
 
     def take(self) -> tuple[list[PromptOutput], list[ChoiceOutput]]:
         """Give up everything that is due."""
-        for sequence in list(self._due):
+        due, self._due = self._due, {}
+        for sequence in due:
             self.report(sequence)
+            if sequence.running and sequence.due_at > sequence.reported + 1:
+                self._by_slot.open(sequence.running)
         taken = self._prompts, self._choices
         self._prompts, self._choices = [], []
         return taken
 
     def add(self, step: Step, results: list[StepResult]) -> Outcome:
         """Give each of the step's records to its sequence, up to one that ends the sequence."""
-        outcome = Outcome([], [], set())
+        outcome = Outcome(dict(step.scheduled), [], [], set())
         if results[0].routes is not None:
             _keep_routes(step, results[0].routes)
-        words, direct_ends = results[0].gathered.cast("i"), [0] * len(results)
-        prompt_kind, end, generated = RowKind.PROMPT, 0, 0
-        # This loop runs for every token that the engine makes, so it calls as little as it can.
-        for number, readout in enumerate(step.plan.readouts):
-            running = step.readers[number]
-            sequence, is_prompt = running.sequence, readout.kind is prompt_kind
+        readouts, words = step.plan.readouts, results[0].gathered.cast("i")
+        starts, direct_ends = self._starts(readouts, step.readers), [0] * len(results)
+        kept = self._by_slot.keep(readouts, starts, words)
+        for running in itertools.compress(step.readers, kept):
+            del outcome.advanced[running]
+        generated = len(step.scheduled) - len(outcome.advanced)
+
+        # This loop runs for every token that is streamed, so it calls as little as it can.
+        for number in itertools.filterfalse(kept.__getitem__, range(len(kept))):
+            readout, running = readouts[number], step.readers[number]
+            sequence, is_prompt = running.sequence, readout.kind is RowKind.PROMPT
             row_format = sequence.group.prompt_format if is_prompt else sequence.group.output_format
             assert row_format is not None
             stride, mask_start, mask_size_at, direct_bytes = row_format.layout
-            start, end = end, end + readout.rows * stride
+            start, end = starts[number], starts[number + 1]
             if direct_bytes:
                 direct = results[readout.owner].direct[direct_ends[readout.owner] :]
                 direct_ends[readout.owner] += readout.rows * direct_bytes
             if sequence.running is not running or sequence.finish_reason:
                 continue
 
+            self._by_slot.close(running)
             at, tokens = start, sequence.tokens
             rows = sequence.group.prompt_rows if is_prompt else sequence.rows
             assert rows is not None
@@ -98,6 +114,8 @@ class OutputBuffer:
                 rows.direct += direct[: (at - start) // stride * direct_bytes]
             if len(tokens) >= sequence.due_at:
                 self._due[sequence] = None
+            elif readout.kind is RowKind.SAMPLE:
+                self._by_slot.open(running)
 
             if at < end or readout.rows > 1:
                 statuses = words[start + STATUS_WORD : end : stride].tolist()
@@ -107,13 +125,19 @@ class OutputBuffer:
         self._stats.generated_tokens += generated
         return outcome
 
+    def catch_up(self, running: RunningSequence) -> bool:
+        """Bring a sequence's tokens up to date. Returns False if they were."""
+        return self._by_slot.close(running)
+
     def report(self, sequence: Sequence) -> None:
         """Make all that a sequence has gained due. This must precede the loss of its slot."""
+        if running := sequence.running:
+            self._by_slot.close(running)
         group, tokens, start = sequence.group, sequence.tokens, sequence.reported
         self._due.pop(sequence, None)
         if len(tokens) == start and not sequence.finish_reason:
             return
-        request, running = group.request, sequence.running
+        request = group.request
         if group.prompt_rows is not None:
             cached = group.num_cached_tokens or 0
             self._prompts.append(PromptOutput(request.id, cached, group.prompt_rows))
@@ -159,6 +183,17 @@ class OutputBuffer:
             sequence.finish_reason = FinishReason.ERROR
             sequence.error = f"{cause} (at output token {len(sequence.tokens)})"
             outcome.finished.append(sequence)
+
+
+def _record_starts(readouts: list[Readout], readers: list[RunningSequence]) -> list[int]:
+    """The word of a step's gathered records at which each readout begins, and then their end."""
+    starts = [0]
+    for readout, running in zip(readouts, readers, strict=True):
+        group = running.sequence.group
+        row_format = group.prompt_format if readout.kind is RowKind.PROMPT else group.output_format
+        assert row_format is not None
+        starts.append(starts[-1] + readout.rows * row_format.words)
+    return starts
 
 
 def _finish_all(

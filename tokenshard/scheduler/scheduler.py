@@ -29,7 +29,7 @@ class Scheduler:
         self.states = StateManager(setup, num_blocks)
         keeps_routes = setup.config.enable_return_routed_experts
         self._routes = RouteCache(setup, num_blocks) if keeps_routes else None
-        self.outputs = OutputBuffer(stats)
+        self.outputs = OutputBuffer(setup, stats)
         self.grammars = GrammarGate(
             self._config.tensor_parallel_size, 2 * self._config.max_num_seqs
         )
@@ -76,18 +76,24 @@ class Scheduler:
 
     def update(self, step: Step, results: list[StepResult]) -> None:
         """Take in a step's results: extend its sequences, cache their blocks, and end some."""
-        finished, unkept_rows, not_finite = self.outputs.add(step, results)
+        advanced, finished, unkept_rows, not_finite = self.outputs.add(step, results)
         for running, rows in unkept_rows:
             running.planned -= rows
         for running in not_finite:
             # Any block that the sequence computed may be where the NaN began.
             first = running.cached // self._config.block_size
             self.states.evict(running.sequence.block_hashes[first:])
-        for running, end in step.scheduled.items():
+        for running, end in advanced.items():
             if end >= running.confirm_at and running.is_current and running not in not_finite:
                 self._confirm_state(running, end)
         for sequence in finished:
             self._retire(sequence)
+
+    def report(self, sequence: Sequence) -> None:
+        """Make all that a sequence has gained due, and cache the blocks that it has filled."""
+        if (running := sequence.running) and self.outputs.catch_up(running):
+            self._confirm_state(running, sequence.length - 1)
+        self.outputs.report(sequence)
 
     def forget_cache(self) -> None:
         """The workers' state no longer counts, so every running sequence will compute it again.
@@ -298,7 +304,7 @@ class Scheduler:
 
     def _leave(self, sequence: Sequence) -> None:
         """Report what the sequence has gained, and free its slot if it has one."""
-        self.outputs.report(sequence)
+        self.report(sequence)
         self.waiting.discard(sequence)
         if running := self.running.pop(sequence, None):
             sequence.running, running.reserved = None, 0

@@ -1,4 +1,4 @@
-"""The accounts of one kind of paged state: each slot's blocks, with or without a sliding window."""
+"""The bookkeeping of one kind of paged state: each slot's blocks, with or without a window."""
 
 import sys
 from collections.abc import Sequence
