@@ -26,7 +26,7 @@ from tokenshard.protocol.diffusion import REFUSED_PARAMS
 from tokenshard.protocol.records import ARRAY_FIELDS
 
 PER_ENGINE, PATIENCE = 20, 400  # requests
-MAX_REFUSED_SHARE = 0.1  # A random request may contradict itself, but few do.
+MAX_REFUSED_SHARE = 0.02  # A random request may contradict itself, but few do.
 # These only repeat kinds of layer that the other models have too.
 SLOW = {"window", "experts", "hybrid"}
 # These follow from settings that a diffusion model refuses. Only extensions cause errors here.

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -90,7 +91,7 @@ def test_a_reader_copies_and_decodes_without_the_requests_lock(driver, monkeypat
     assert locked == [False] * (3 + 2 * 6)
 
 
-def test_a_delta_visits_only_the_choices_that_have_news(stepped, monkeypatch):
+def test_a_delta_visits_only_the_choices_that_have_changed(stepped, monkeypatch):
     driver, allow = stepped
     params = SamplingParams(n=600, max_tokens=1, output_kind=RequestOutputKind.DELTA)
     handle, visits, of = driver.submit("a", params), [], reader._Position.of
@@ -117,6 +118,37 @@ def test_asyncio_streams_and_awaits(driver):
 
     whole, cumulative, deltas, final = asyncio.run(main())
     assert_same([cumulative[-1], RequestOutput.join(deltas), *final], [whole] * 3)
+
+
+def test_a_step_calls_an_event_loop_once_for_all_its_streams(stepped):
+    slow, allow = stepped
+    slow.pause("keep")
+    handles = [slow.submit([5 + i], ENDLESS) for i in range(6)]
+
+    async def first_items():
+        loop = asyncio.get_running_loop()
+        with mock.patch.object(loop, "call_soon_threadsafe", wraps=loop.call_soon_threadsafe) as f:
+            reads = [asyncio.ensure_future(anext(aiter(handle))) for handle in handles]
+            await asyncio.sleep(0)
+            slow.resume()
+            allow()
+            return await asyncio.gather(*reads), f.call_count
+
+    items, calls = asyncio.run(first_items())
+    assert ([len(item.outputs[0].token_ids) for item in items], calls) == ([1] * 6, 1)
+
+
+def test_a_reader_whose_loop_has_closed_or_whose_time_ran_out_harms_nobody(stepped):
+    slow, allow = stepped
+    handle = slow.submit([5], PARAMS)
+    with pytest.raises(TimeoutError, match="has not ended after"):
+        handle.result(0.01)
+    loop = asyncio.new_event_loop()
+    abandoned = asyncio.ensure_future(handle, loop=loop)
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    allow(10)
+    assert handle.result().finished and not abandoned.done()
 
 
 def test_cancelling_an_asyncio_stream_aborts_its_request(stepped):

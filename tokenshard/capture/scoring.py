@@ -119,7 +119,7 @@ def _run(
 
 
 def _finish(window: Window, request: Request) -> tuple[Window, Choice]:
-    request.ending().result()
+    request.wait()
     (choice,) = request.choices
     if choice.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise EngineError(f"window {window.index} failed: {choice.error or 'it was aborted'}")

@@ -22,14 +22,14 @@ class CoreRequest(msgspec.Struct, gc=False, kw_only=True):
     prompt: list[int]
     cache_salt: str | None
     settings: SequenceSettings
-    choices: list[CoreChoice]  # only the unfinished ones
+    choices: list[CoreChoice]  # Those that have finished are left out.
     max_tokens: int  # This is 0 if the prompt fills the context and is only scored.
     stop_ids: frozenset[int]
     has_prompt_outputs: bool  # If the driver has them already, the prompt is not scored again.
     report_every: int  # A choice is reported once it has gained this many tokens, at the latest.
 
 
-class Rows(msgspec.Struct, gc=False):
+class PackedRecords(msgspec.Struct, gc=False):
     """The records of consecutive rows (see `records`), with their masks apart and unpadded."""
 
     gathered: bytearray = msgspec.field(default_factory=bytearray)
@@ -42,7 +42,7 @@ class PromptOutput(msgspec.Struct, gc=False):
 
     request_id: int
     num_cached_tokens: int
-    rows: Rows
+    rows: PackedRecords
 
 
 class ChoiceOutput(msgspec.Struct, gc=False):
@@ -51,7 +51,7 @@ class ChoiceOutput(msgspec.Struct, gc=False):
     request_id: int
     index: int
     tokens: list[int]
-    rows: Rows  # one for each token
+    rows: PackedRecords  # There is one for each token.
     finish_reason: FinishReason | None
     error: str | None
     # The prompt's routed experts come with the first token. Each later token brings the row of the
@@ -72,5 +72,5 @@ class CoreOutputs(msgspec.Struct, gc=False, kw_only=True):
     stats: EngineStats
     drains: int = 0  # The core has carried out this many calls of `drain`.
     is_recomputing: bool = False  # Some sequence has gained no token since the cache was forgotten.
-    stages: list[Stages] = []  # for the profile
+    stages: list[Stages] = []  # These are only kept for a profile.
     crash: Crash | None = None  # After this, the core does nothing more.

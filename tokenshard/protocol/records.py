@@ -101,7 +101,7 @@ class RowFormat:
 
     @functools.cached_property
     def unmasked(self) -> np.dtype:
-        """A gathered record without its padded mask, as `Rows` keeps it."""
+        """A gathered record without its padded mask, as `PackedRecords` keeps it."""
         names = [name for name in self.gathered.names or () if name not in _PADDED_MASKS]
         return np.dtype([(name, self.gathered[name]) for name in names])
 

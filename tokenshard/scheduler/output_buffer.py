@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats
-from tokenshard.protocol.core import ChoiceOutput, PromptOutput, Rows
+from tokenshard.protocol.core import ChoiceOutput, PackedRecords, PromptOutput
 from tokenshard.protocol.plan import Readout, RowKind, StepResult
 from tokenshard.protocol.records import STATUS_WORD, TOKEN_WORD, Status
 from tokenshard.protocol.setup import WorkerSetup
@@ -147,7 +147,7 @@ class OutputBuffer:
         if group.params.return_routed_experts:
             _attach_routes(sequence, output)
         self._choices.append(output)
-        sequence.rows, sequence.reported = Rows(), len(tokens)
+        sequence.rows, sequence.reported = PackedRecords(), len(tokens)
         # The slot staggers the reports, or sequences that began together would be due together.
         every, slot = request.report_every, running.slot if running else 0
         sequence.due_at = len(tokens) + every - (len(tokens) + slot) % every

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from tokenshard.api.outputs import FinishReason
-from tokenshard.protocol.core import CoreChoice, CoreRequest, Rows
+from tokenshard.protocol.core import CoreChoice, CoreRequest, PackedRecords
 from tokenshard.protocol.records import first_prompt_row, output_format, prompt_format
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.scheduler.cache.block_pool import chain_hash, root_hash
@@ -23,7 +23,7 @@ class SequenceGroup:
         if not request.has_prompt_outputs:
             self.prompt_format = prompt_format(self.params, setup.spec.vocab_size)
         # The prompt's records gather here, and go with the first report of any choice.
-        self.prompt_rows: Rows | None = None if request.has_prompt_outputs else Rows()
+        self.prompt_rows = None if request.has_prompt_outputs else PackedRecords()
         self.scored_rows = 0
         self.num_cached_tokens: int | None = None
 
@@ -33,7 +33,7 @@ class SequenceGroup:
         self.fork_key = request.id if needs_own_prefill else chain_hash(salt, request.prompt)
         overrun = setup.decode_shape.overrun
         self.sequences = {each.index: Sequence(self, each, overrun) for each in request.choices}
-        self.slots: set[int] = set()  # of its running sequences
+        self.slots: set[int] = set()  # These are the slots of its running sequences.
 
     @property
     def next_prompt_row(self) -> int | None:
@@ -46,7 +46,7 @@ class SequenceGroup:
     def forget_prompt_rows(self) -> None:
         """Start scoring the prompt again, unless the driver already has its rows."""
         if self.prompt_rows is not None:
-            self.prompt_rows, self.scored_rows = Rows(), 0
+            self.prompt_rows, self.scored_rows = PackedRecords(), 0
 
 
 class Sequence:
@@ -65,7 +65,7 @@ class Sequence:
         self.error: str | None = None
 
         # The `OutputBuffer` keeps these. `rows` has the records of the tokens after `reported`.
-        self.rows = Rows()
+        self.rows = PackedRecords()
         self.reported = len(self.tokens)
         self.due_at = self.reported + 1  # It is reported again once it has this many tokens.
 

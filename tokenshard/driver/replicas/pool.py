@@ -61,7 +61,8 @@ class ReplicaPool:
 
         Raises EngineError once every replica has been given up.
         """
-        self._end_overdue_aborts()
+        if self._aborted:
+            self._end_overdue_aborts()
         if self._suspects.isolated:
             self._try_suspects()
         if self._waiting and not frozen:
@@ -89,14 +90,12 @@ class ReplicaPool:
             else:
                 self.end([request], FinishReason.ABORT)
 
-    def end(
-        self, requests: Iterable[Request], reason: FinishReason, error: str | None = None
-    ) -> None:
+    def end(self, requests: list[Request], reason: FinishReason, error: str | None = None) -> None:
         """End requests at once, with the tokens that they have."""
         for request in requests:
             self._withdraw(request)
             request.end(reason, error)
-            self._publish(request)
+        self._publish(requests)
 
     def abort_all_and_wait(self) -> None:
         self.abort(self.requests.find())
@@ -193,8 +192,7 @@ class ReplicaPool:
         if (outputs := replica.receive(frozen, self.workers.version)) is None:
             return False
         watch = Stopwatch()
-        for request in replica.apply(outputs):
-            self._publish(request)
+        self._publish(replica.apply(outputs))
         if self._profile:
             if outputs.choices:
                 watch.record("publish")
@@ -204,11 +202,12 @@ class ReplicaPool:
             self._fail(replica, outputs.crash)
         return True
 
-    def _publish(self, request: Request) -> None:
-        if request.finished:
-            self._withdraw(request)
-            self._suspects.forget(request)
-        self.requests.publish(request)
+    def _publish(self, changed: list[Request]) -> None:
+        for request in changed:
+            if request.finished:
+                self._withdraw(request)
+                self._suspects.forget(request)
+        self.requests.publish(changed)
 
     def _end_overdue_aborts(self) -> None:
         now = time.monotonic()

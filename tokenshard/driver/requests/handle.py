@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from tokenshard.api.outputs import RequestOutput
@@ -34,8 +33,7 @@ class RequestHandle:
 
     def result(self, timeout: float | None = None) -> RequestOutput:
         """The whole output, once the request has ended. Raises TimeoutError after `timeout` s."""
-        if not self.done():
-            self._request.ending().result(timeout)
+        self._request.wait(timeout=timeout)
         return Reader(self._request).read()
 
     def abort(self) -> None:
@@ -44,14 +42,13 @@ class RequestHandle:
             self._abort(self.request_id)
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
-        yield from asyncio.wrap_future(self._request.ending()).__await__()
+        yield from self._request.wait_async().__await__()
         return (yield from _read_async(Reader(self._request)).__await__())
 
     def __iter__(self) -> Iterator[RequestOutput]:
         reader = Reader(self._request, self._kind is RequestOutputKind.CUMULATIVE)
         while True:
-            while pending := self._pending(reader):
-                pending.result()
+            self._request.wait(self._changes_seen(reader))
             yield (output := reader.read())
             if output.finished:
                 return
@@ -59,17 +56,14 @@ class RequestHandle:
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
         reader = Reader(self._request, self._kind is RequestOutputKind.CUMULATIVE)
         while True:
-            while pending := self._pending(reader):
-                await asyncio.wrap_future(pending)
+            await self._request.wait_async(self._changes_seen(reader))
             yield (output := await _read_async(reader))
             if output.finished:
                 return
 
-    def _pending(self, reader: Reader) -> Future[None] | None:
-        if self._request.is_streamed and not self._request.finished:
-            return self._request.next_change(reader.changes)
-        # The last item waits until the engine has let go of the request, and its id is free again.
-        return None if self.done() else self._request.ending()
+    def _changes_seen(self, reader: Reader) -> int | None:
+        """A request that is not streamed has one item, at its end."""
+        return reader.changes if self._request.is_streamed else None
 
 
 async def _read_async(reader: Reader) -> RequestOutput:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenshard.api.outputs import SamplingMask, Scores
-from tokenshard.protocol.core import Rows
+from tokenshard.protocol.core import PackedRecords
 from tokenshard.protocol.model import Routing
 from tokenshard.protocol.records import WORD_BYTES, RowFormat
 
@@ -31,14 +31,14 @@ _START = Mark()
 
 class RowLog:
     def __init__(self, row_format: RowFormat) -> None:
-        self.format, self._rows = row_format, Rows()
+        self.format, self._rows = row_format, PackedRecords()
 
     @property
     def end(self) -> Mark:
         rows = len(self._rows.gathered) // self.format.unmasked.itemsize
         return Mark(rows, len(self._rows.masks) // WORD_BYTES)
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: PackedRecords) -> None:
         own = self._rows
         if not own.gathered:  # A prompt's logits come all at once, and are too large to copy.
             self._rows = rows
@@ -82,15 +82,15 @@ class RouteLog:
         return np.frombuffer(rows, routing.dtype).reshape(-1, routing.layers, routing.top_k)
 
 
-def mask_bytes(rows: Rows, row_format: RowFormat) -> np.ndarray:
+def mask_bytes(rows: PackedRecords, row_format: RowFormat) -> np.ndarray:
     """The bytes that each row's mask takes."""
     records = np.frombuffer(bytes(rows.gathered), row_format.unmasked)
     sizes = records["mask_size"] if row_format.mask_bound else np.zeros(len(records))
     return np.minimum(sizes, row_format.mask_width).astype(np.int64) * WORD_BYTES
 
 
-def first_rows(rows: Rows, row_format: RowFormat, count: int) -> Rows:
-    return Rows(
+def first_rows(rows: PackedRecords, row_format: RowFormat, count: int) -> PackedRecords:
+    return PackedRecords(
         rows.gathered[: count * row_format.unmasked.itemsize],
         rows.masks[: mask_bytes(rows, row_format)[:count].sum()],
         rows.direct[: count * row_format.direct.itemsize],

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.driver.requests.request import Request
+from tokenshard.driver.requests.waiters import wake
 
 Watcher = Callable[[], None]  # The engine's thread calls it whenever its request has changed.
 
@@ -51,18 +52,23 @@ class OpenRequests:
 
     def end_all(self, reason: FinishReason, error: str | None) -> None:
         """For an engine that has ended or hangs, and whose replicas need not be told."""
-        for request in self.find():
+        for request in (requests := self.find()):
             request.end(reason, error)
-            self.publish(request)
+        self.publish(requests)
 
     # The engine's thread
 
-    def publish(self, request: Request) -> None:
-        """Tell the request's watcher and readers of a change, and let go of it if it has ended."""
-        if watch := self._watchers.get(request):
-            watch()
-        if request.finished and not request.done:
-            with self._lock:
-                del self._by_id[request.id]
-                self._watchers.pop(request, None)
-        request.publish()
+    def publish(self, requests: list[Request]) -> None:
+        """Tell these requests' watchers and readers of a change, and let go of those that ended."""
+        waiters = []
+        for request in requests:
+            if watch := self._watchers.get(request):
+                watch()
+            if request.finished and not request.done:
+                with self._lock:
+                    del self._by_id[request.id]
+                    self._watchers.pop(request, None)
+                request.done = True
+            if request.waiters:
+                waiters += request.due_waiters()
+        wake(waiters)

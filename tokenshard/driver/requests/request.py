@@ -3,9 +3,10 @@
 Nothing is queued for a reader: one that falls behind gets a larger delta, and costs no more memory.
 """
 
+import asyncio
+import contextlib
 import threading
-from collections.abc import Collection
-from concurrent.futures import Future
+from collections.abc import Collection, Iterator
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason
@@ -13,6 +14,7 @@ from tokenshard.driver.requests.choice import Choice, ChoiceSettings
 from tokenshard.driver.requests.logs import RowLog
 from tokenshard.driver.requests.progress import Progress
 from tokenshard.driver.requests.sizes import output_bytes
+from tokenshard.driver.requests.waiters import Waiter
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.core import ChoiceOutput, CoreChoice, CoreRequest, PromptOutput
 from tokenshard.protocol.plan import SequenceSettings
@@ -60,10 +62,8 @@ class Request:
         self.last_step = 0  # the step count of its replica at its latest outputs
         self.lock = threading.Lock()  # held to change the choices, or to note how far they are
         self.done = False  # finished, and the engine has let go of it
-        # These are made only when someone waits. A future is a dozen objects, which the garbage
-        # collector would walk again and again in a long queue.
-        self._change: Future[None] | None = None
-        self._ending: Future[None] | None = None
+        # Each with the count of changes that it has seen, or None if it waits for the end.
+        self.waiters: dict[Waiter, int | None] = {}
 
     @property
     def finished(self) -> bool:
@@ -116,40 +116,34 @@ class Request:
             for choice in self.choices:
                 choice.finish(reason, error)
 
-    def publish(self) -> None:
-        """Wake whoever waits for a change or for the end."""
-        # This needs no lock: a reader that asks after this check sees the change, and goes on.
-        if change := self._change:
-            with self.lock:
-                self._change = None
-            change.set_result(None)
-        if not (self.progress.unfinished or self.done):
-            with self.lock:
-                self.done = True
-                ending = self._ending
-            if ending:
-                ending.set_result(None)
+    def wait(self, changes_seen: int | None = None, timeout: float | None = None) -> None:
+        """Wait for a change after those seen, or with None until the request is `done`."""
+        if self._has_come(changes_seen):
+            return
+        with self._waiting(event := threading.Event(), changes_seen):
+            if not (self._has_come(changes_seen) or event.wait(timeout)):
+                raise TimeoutError(f"request {self.id!r} has not ended after {timeout:g} s")
 
-    def ending(self) -> Future[None]:
-        """Something to wait on until the request is `done`."""
-        with self.lock:
-            if self._ending is None:
-                self._ending = _signal()
-                if self.done:
-                    self._ending.set_result(None)
-            return self._ending
+    async def wait_async(self, changes_seen: int | None = None) -> None:
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        with self._waiting(future, changes_seen):
+            if not self._has_come(changes_seen):
+                await future
 
-    def next_change(self, changes_seen: int) -> Future[None] | None:
-        """Something to wait on until there is a change after those seen, or None if there is."""
-        with self.lock:
-            if self.progress.changes > changes_seen:
-                return None
-            self._change = self._change or _signal()
-            return self._change
+    def due_waiters(self) -> list[Waiter]:
+        """This needs no lock, since a waiter looks for the change itself once it has been added."""
+        return [waiter for waiter, seen in self.waiters.copy().items() if self._has_come(seen)]
 
+    @contextlib.contextmanager
+    def _waiting(self, waiter: Waiter, changes_seen: int | None) -> Iterator[None]:
+        self.waiters[waiter] = changes_seen
+        try:
+            yield
+        finally:
+            del self.waiters[waiter]
 
-def _signal() -> Future[None]:
-    """A future that a waiter who gives up cannot cancel for the others."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+    def _has_come(self, changes_seen: int | None) -> bool:
+        """The last change waits until the engine has let go of the request, and its id is free."""
+        if changes_seen is None or self.finished:
+            return self.done
+        return self.progress.changes > changes_seen

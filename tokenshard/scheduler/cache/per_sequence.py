@@ -1,4 +1,4 @@
-"""The accounts of one kind of recurrent state: an entry for each slot, and cached snapshots.
+"""The bookkeeping of one kind of recurrent state: an entry for each slot, and cached snapshots.
 
 Such a state cannot be cut back to an earlier token, and is far too large to keep for every block.
 So a prefill stops at a block boundary or two that later requests are likely to share, and its state
