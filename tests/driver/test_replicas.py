@@ -679,6 +679,12 @@ def test_llm_takes_the_setting_and_a_profile_has_every_replica(checkpoint, tmp_p
         assert {event["pid"] for event in events if event["name"] == name} == {0, 1}
 
 
+def test_too_many_replicas_are_refused_before_any_starts(checkpoint, monkeypatch):
+    monkeypatch.setattr("tokenshard.driver.engine.open_host", lambda *_: pytest.fail("started"))
+    with pytest.raises(ConfigError, match=r"data_parallel_size=257.*256"):
+        Driver(EngineConfig(checkpoint, data_parallel_size=257))
+
+
 def test_replicas_need_ray_and_one_kind_of_device(checkpoint, monkeypatch):
     with pytest.raises(ConfigError, match="data_parallel_size needs executor ray"):
         Driver(EngineConfig(checkpoint, data_parallel_size=2, executor="inline"))

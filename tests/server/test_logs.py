@@ -5,7 +5,14 @@ import re
 
 import pytest
 
-from tests.server.harness import CHAT, COMPLETIONS, GENERATE, eventually, serving, start_engine
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    eventually,
+    serving,
+    start_engine,
+)
 from tokenshard import EngineStats
 from tokenshard.server.throughput import ThroughputLog
 
@@ -89,6 +96,15 @@ def test_the_access_log_has_every_request_and_replies_report_cached_tokens(engin
         ]
         eventually(lambda: len(re.findall(r"POST \S+ 200 in [\d.]+ s\n", caplog.text)) == 3)
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32, 32]
+
+
+def test_by_default_no_reply_shows_that_a_prompt_was_sent_before(engine):
+    chat = {"messages": [{"role": "user", "content": "a secret question " * 4}], "max_tokens": 1}
+    with serving(engine) as client:
+        for path, body in (CHAT, chat), (COMPLETIONS, {"prompt": [7] * 40, "max_tokens": 1}):
+            first, second = (client.ok(path, body)["usage"] for _ in range(2))
+            last = client.streamed(path, body | {"stream_options": {"include_usage": True}})[-1]
+            assert first == second == last["usage"] and "prompt_tokens_details" not in first
 
 
 def test_throughput_is_logged_once_an_interval_and_not_while_idle(caplog):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from tests.checkpoints import tiny_checkpoint
 from tests.ranks import threaded_driver
+from tests.updates import tensors_of
 from tokenshard import ConfigError, WeightUpdateError
 from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -92,17 +93,28 @@ def test_an_adapter_folder_is_refused_as_a_model_and_as_an_update(checkpoint, tm
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model-00001-of-00009.safetensors"])
-def test_newer_weights_that_are_never_read_warn_and_stop_an_update(name, tmp_path, caplog):
-    tiny_checkpoint(tmp_path, shard="200KB")
-    (tmp_path / name).touch()
-    later = (tmp_path / name).stat().st_mtime + 1
-    os.utime(tmp_path / name, (later, later))
-    with threaded_driver(str(tmp_path)) as driver:
-        assert f"newer {name}" in caplog.text
+def test_newer_weights_that_are_never_read_are_refused_unless_they_are_the_same(name, tmp_path):
+    same = tensors_of(tiny_checkpoint(tmp_path / "whole", dtype=torch.bfloat16))
+    folder = tiny_checkpoint(tmp_path / "sharded", dtype=torch.bfloat16, shard="100KB")
+    path = tmp_path / "sharded" / name
+
+    def save_later(tensors):
+        (torch.save if name.endswith(".bin") else save_file)(tensors, path)
+        os.utime(path, (path.stat().st_mtime + 1,) * 2)
+
+    save_later(same)
+    with threaded_driver(folder) as driver:
+        assert driver.update_weights(folder) == "1"
+        save_later(same | {NORM: same[NORM] + 1})
         with pytest.raises(WeightUpdateError, match=f"from model-00001.*newer {name}"):
-            driver.update_weights(tmp_path)
-        os.utime(tmp_path / name, (0, 0))
-        assert driver.update_weights(tmp_path) == "1"
+            driver.update_weights(folder)
+        with pytest.raises(ConfigError, match=f"from model-00001.*newer {name}"):
+            threaded_driver(folder)
+        path.write_bytes(b"torn")
+        with pytest.raises(ConfigError, match=f"newer {name}"):
+            threaded_driver(folder)
+        os.utime(path, (0, 0))
+        assert driver.update_weights(folder) == "2"
 
 
 def test_files_may_start_with_a_byte_order_mark(tmp_path):

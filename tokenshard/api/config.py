@@ -125,11 +125,13 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
         ),
     ] = 1
     data_parallel_size: Annotated[
-        Positive,
+        int,
         doc(
             "Replicas of the model, each on ranks of its own.",
             Heading.DEVICES,
             Affects.FAST_RESULTS,
+            ge=1,
+            le=256,
         ),
     ] = 1
     decode_context_parallel_size: Annotated[

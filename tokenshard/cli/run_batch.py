@@ -45,7 +45,9 @@ def parser() -> SettingsParser:
         metavar="FILE",
         help="Where an answer for each line goes, in order, or - for standard output.",
     )
-    server = flags_of(ServerConfig, only=["return_tokens_as_token_ids"])
+    server = flags_of(
+        ServerConfig, only=["return_tokens_as_token_ids", "enable_prompt_tokens_details"]
+    )
     parser.add_settings(*flags_of(EngineConfig), *server)
     return parser
 

@@ -53,7 +53,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = False
     enable_prompt_tokens_details: Annotated[
-        bool, doc("Report cached tokens on the generate route too.", Heading.OUTPUTS)
+        bool,
+        doc("Report how many of a prompt's tokens another request had computed.", Heading.OUTPUTS),
     ] = False
 
     max_body_bytes: Annotated[

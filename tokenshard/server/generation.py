@@ -89,7 +89,6 @@ class ReplyFormat:
     edit: Callable[[CompletionOutput], CompletionOutput] = lambda choice: choice
     # If true, a stream begins with an empty part for each choice, in order.
     announces_choices: bool = False
-    reports_cached_tokens: bool = True
 
 
 def client_id(call: Call, given: str | None) -> str:
@@ -175,7 +174,8 @@ class _Results:
         self._prompt_tokens, self._tokens = sum(len(request.prompt) for request in requests), 0
         self._prompts: dict[int, RequestOutput] = {}
         self._opened: set[int] = set()
-        self._reports_cached_tokens = reply_format.reports_cached_tokens
+        # The count would tell one client what another has sent, so the operator must ask for it.
+        self._reports_cached_tokens = call.server.config.enable_prompt_tokens_details
         self._cached = [0] * len(requests)  # Each request's part of `_cached_tokens`.
         self._cached_tokens = 0
 

@@ -1,9 +1,11 @@
-"""Finds the files that hold a checkpoint's current weights. Only safetensors are ever opened."""
+"""Finds the files that hold a checkpoint's current weights. Only safetensors are ever loaded."""
 
 import codecs
 import contextlib
 import json
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from tokenshard.weights.stored import open_tensors
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARDS = "model*-of-*.safetensors"
+_PICKLES = "pytorch_model*.bin"
 _OTHER_FORMATS = "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.safetensors"
 
 
@@ -129,13 +132,21 @@ def weight_files(folder: Path, config: dict[str, Any]) -> list[Path]:
 
 
 def check_newest(folder: Path, paths: Sequence[Path]) -> None:
-    """Raises if the folder has weights that are never read and were written after `paths`."""
+    """Raises if the folder has other weights that are never read and were written after `paths`.
+
+    A clone or a copy writes its files in any order, so a newer set passes if it is the same.
+    """
     written = max(path.stat().st_mtime_ns for path in paths)
-    unread = {*folder.glob(_SHARDS), *folder.glob("pytorch_model*.bin")}.difference(paths)
-    if newer := [path for path in unread if path.exists() and path.stat().st_mtime_ns > written]:
+    for pattern, are_same in (_SHARDS, _hold_the_same), (_PICKLES, _are_pickled_in):
+        unread = sorted(set(filter(Path.exists, folder.glob(pattern))).difference(paths))
+        if not (newer := [path for path in unread if path.stat().st_mtime_ns > written]):
+            continue
+        with contextlib.suppress(ConfigError, OSError, zipfile.BadZipFile):
+            if are_same(list(paths), unread):
+                continue
         raise ConfigError(
             f"the weights of {folder} are read from {_listed(paths)}, but it also holds the "
-            f"newer {_listed(newer)}. Delete the stale set"
+            f"newer {_listed(newer)}, with other bytes. Delete the stale set"
         )
 
 
@@ -151,6 +162,17 @@ def _hold_the_same(first: list[Path], second: list[Path]) -> bool:
     with contextlib.ExitStack() as stack:
         one, other = ({t.name: t for t in open_tensors(paths, stack)} for paths in (first, second))
         return one.keys() == other.keys() and all(one[name].equals(other[name]) for name in one)
+
+
+def _are_pickled_in(paths: list[Path], pickles: list[Path]) -> bool:
+    """torch.save writes a zip archive, whose checksums can be read with nothing unpickled."""
+    pickled: set[tuple[int, int]] = set()
+    for path in pickles:
+        with zipfile.ZipFile(path) as archive:
+            pickled |= {(entry.file_size, entry.CRC) for entry in archive.infolist()}
+    with contextlib.ExitStack() as stack:
+        stored = (tensor.read_bytes() for tensor in open_tensors(paths, stack))
+        return all((len(data), zlib.crc32(data)) in pickled for data in stored)
 
 
 def _listed(paths: Collection[Path]) -> str:

@@ -28,6 +28,9 @@ class StoredTensor:
             return self._file.get_tensor(self.name)
         return self._file.get_slice(self.name)[part]
 
+    def read_bytes(self) -> memoryview:
+        return self[()].flatten().view(torch.uint8).numpy().data
+
     def equals(self, other: "StoredTensor") -> bool:
         """Whether both have the same bits. This reads both whole."""
         return (self.shape, self.dtype) == (other.shape, other.dtype) and torch.equal(

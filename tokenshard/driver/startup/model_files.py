@@ -91,10 +91,7 @@ class ModelFiles:
         # Opening it here shows a missing or truncated file before the workers start.
         with open_checkpoint(*source) as checkpoint:
             if not self._on_hub:
-                try:
-                    check_newest(self._folder, checkpoint.paths)
-                except ConfigError as error:  # a clone or a copy writes its files in any order
-                    logger.warning("%s", error)
+                check_newest(self._folder, checkpoint.paths)
         return source
 
 

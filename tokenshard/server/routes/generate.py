@@ -59,8 +59,6 @@ async def generate(call: Call) -> Reply | Stream:
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
         stream=await call.read_body(StreamOptions.parse, body.stream, body.stream_options),
         encoding=_MessagePack(request_id) if raw else ReplyEncoding(),
-        # Without the cached tokens, nothing in this route's reply depends on other requests.
-        reports_cached_tokens=call.server.config.enable_prompt_tokens_details,
     )
     admit = functools.partial(
         call.engine.admission.admit,
