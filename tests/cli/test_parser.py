@@ -98,6 +98,20 @@ def test_text_is_kept_as_written(text):
     assert (options.prompts, options.sampling) == ([text, text], {"stop": [text]}), err
 
 
+@pytest.mark.parametrize("text", ["-n", "-h", "--seed", "--seed=1 is a flag", "-q. what"])
+def test_a_prompt_may_look_like_a_flag(text):
+    assert parsed("generate", "M", "--prompt", text)[0].prompts == [text]
+
+
+def test_a_key_takes_several_values_once_the_model_is_named():
+    line = "M --extra-args.a+ x,y 1 --extra-args.b 1 2 --prompt p"
+    assert parsed("generate", *line.split())[0].sampling["extra_args"] == {
+        "a": ["x", "y", 1],
+        "b": [1, 2],
+    }
+    assert parsed("generate", "--extra-args.b", "1", "M")[0].positionals == ["M"]
+
+
 def test_sampling_flags_take_the_spellings_of_settings():
     line = (
         "--stop a M --stop b c --max_tok 1k --frequency-penalty -1e-1 -n 2 --no-detokenize "

@@ -29,7 +29,7 @@ from tokenshard import (
     WeightUpdateError,
 )
 from tokenshard.api.errors import WorkerError
-from tokenshard.driver.replicas.router import Router
+from tokenshard.driver.replicas.router import ReplicaRouter
 from tokenshard.protocol.setup import WorkerInfo
 from tokenshard.training import WeightSender
 from tokenshard.workers.maintenance import Maintenance
@@ -103,7 +103,7 @@ class Gate:
 
 def routes(driver, prompts, **settings):
     """The replica of each prompt, of four, while none of them ends."""
-    router = Router(replace(driver.config, **settings), [4096] * 4)
+    router = ReplicaRouter(replace(driver.config, **settings), [4096] * 4)
     loads, chosen = dict.fromkeys(range(4), 0), []
     for prompt in prompts:
         chosen.append(router.choose(driver.engine.admission.admit(prompt, PARAMS), loads))
@@ -243,7 +243,7 @@ def test_with_no_restarts_such_a_request_still_takes_two_at_most(checkpoint, sol
             raise WorkerError("rank 0 died: poisoned")
 
     with threaded_driver(checkpoint, fail, data_parallel_size=3, max_restarts=0) as pool:
-        assert "two steps that failed" in pool.generate([[66]], PARAMS)[0].outputs[0].error
+        assert "several steps that failed" in pool.generate([[66]], PARAMS)[0].outputs[0].error
         assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
 
 
@@ -256,8 +256,20 @@ def test_a_request_that_keeps_killing_schedulers_fails_alone_too(checkpoint, sol
     with threaded_driver(checkpoint, fail, data_parallel_size=3) as pool:
         [poison] = pool.generate([[66] * 100], LONG)[0].outputs
         assert "runs alone: its scheduler raised MemoryError: poisoned" in poison.error
-        assert sorted(by_replica(pool, "restarts")) == [0, 1, 2]
+        assert sorted(by_replica(pool, "restarts")) == [1, 1, 2]
         assert_same(unversioned(pool.generate(PROMPTS, PARAMS)), solo[checkpoint])
+
+
+def test_a_request_outlives_the_loss_of_two_schedulers(checkpoint, driver):
+    fatal_lengths = [60, 50]
+
+    def fail(plan):
+        if fatal_lengths and plan.max_length > fatal_lengths[-1]:
+            raise MemoryError(f"the node is lost at {fatal_lengths.pop()} tokens")
+
+    with threaded_driver(checkpoint, fail, data_parallel_size=3, max_restarts=0) as pool:
+        assert_same(pool.generate(PROMPTS[:1], LONG), driver.generate(PROMPTS[:1], LONG))
+        assert sum(map(bool, problems(pool))) == 2
 
 
 def test_with_every_replica_down_health_fails_and_requests_wait(pool, checkpoint, solo):
@@ -518,6 +530,19 @@ def test_a_pause_that_aborts_keeps_every_token_of_every_replica(pool):
     tokens = [len(result.outputs[0].token_ids) for result in results]
     assert tokens == by_replica(pool, "generated_tokens") and min(tokens) > 5
     assert by_replica(pool, "kv_blocks_in_use") == [0, 0]
+
+
+def test_a_pause_that_aborts_waits_for_the_tokens_of_a_slow_replica(pool, monkeypatch):
+    monkeypatch.setattr("tokenshard.driver.replicas.pool.ABORT_WAIT", 0)
+    gate, handle = Gate(pool, 0, 9), pool.submit(PROMPTS[0], LONG)
+    assert gate.reached.wait(PATIENCE)
+    paused = in_background(pool.pause)
+    eventually(lambda: sent(pool, 0, "finish"))
+    with pytest.raises(TimeoutError):
+        handle.result(0.1)
+    gate.go_on.set()
+    paused.result(PATIENCE)
+    assert len(handle.result(PATIENCE).outputs[0].token_ids) >= 9
 
 
 def test_an_abort_keeps_the_tokens_that_were_not_reported_yet(pool, monkeypatch):

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
 from tests.driver.faults import Killer, eventually, freeze, freeze_after
-from tests.ranks import run, threaded_driver
+from tests.ranks import executor_of, run, threaded_driver
 from tests.updates import (
     NORM,
     PARAMS,
@@ -283,6 +284,18 @@ def test_a_rank_that_dies_in_the_commit_comes_back_with_the_new_weights(
         shutil.rmtree(folder)  # The workers have been rebuilt by the time that the update returns.
         driver.check_health()
         assert (driver.weight_version, driver.stats().restarts) == ("1", 1)
+        assert_serves(driver, newer)
+
+
+def test_an_update_whose_commit_loses_the_ranks_and_the_backups_raises(checkpoint, newer):
+    with threaded_driver(checkpoint, tensor_parallel_size=2) as driver:
+        Killer(driver).fatal_methods.append(Maintenance.commit_staged)
+        with (
+            mock.patch.object(executor_of(driver), "stage_backups", return_value=["it is gone"]),
+            pytest.raises(EngineError, match="no weights serve until an update has every tensor"),
+        ):
+            driver.update_weights(tensors_of(newer))
+        driver.update_weights(tensors_of(newer))
         assert_serves(driver, newer)
 
 

@@ -114,7 +114,7 @@ def test_trl_finds_the_settings_that_it_checks(client, engine):
     model = {"dtype": "torch.float32", "logprobs_mode": "raw_logprobs", "max_model_len": 512}
     assert (model | {"return_sampling_mask": False}).items() <= config["model_config"].items()
     assert (config["lora_config"], config["parallel_config"]["data_parallel_size"]) == (None, 1)
-    assert config["weight_transfer_config"] is not None
+    assert config["weight_transfer_config"] == {"backend": "tokenshard"}
     paths = client.get("/openapi.json").json()["paths"]
     assert (paths[GENERATE], paths["/pause"]) == ({"post": {}}, {"post": {}})
 

@@ -25,6 +25,15 @@ class _Respelled:
     unknown: list[str] = field(default_factory=list)  # names of flags
     positionals: list[str] = field(default_factory=list)  # the words after `--`
 
+    def set_key(self, key: str, values: list[str]) -> None:
+        """A key that ends in + adds to a list, and a key without a value is true."""
+        if key.endswith("+"):
+            items = (untyped(item) for value in values if value for item in value.split(","))
+            self.keys[key[:-1]] = [*as_list(self.keys.get(key[:-1], [])), *items]
+        else:
+            read = [untyped(value) for value in values] or [True]
+            self.keys[key] = read if len(read) > 1 else read[0]
+
 
 class Parser(argparse.ArgumentParser):
     """The parser of one command. Bad usage raises ConfigError."""
@@ -75,6 +84,8 @@ class Parser(argparse.ArgumentParser):
 
     def _respelled(self, words: Sequence[str]) -> _Respelled:
         line, queue = _Respelled(), deque(words)
+        # Unless the model comes first, the word after a key's value may be the model.
+        model_is_first = bool(words) and (words[0] == "--model" or not words[0].startswith("-"))
         while queue:
             if (word := queue.popleft()) == "--":
                 line.positionals += queue
@@ -87,14 +98,15 @@ class Parser(argparse.ArgumentParser):
             if action is None or (path and action.default is not argparse.SUPPRESS):
                 line.unknown.append(name + path)
                 continue
-            if value is None and queue and self._must_attach(queue[0], action, bool(path)):
+            if path:
+                values = [] if value is None else [value]
+                while queue and not _FLAG.match(queue[0]) and (model_is_first or not values):
+                    values.append(queue.popleft())
+                line.set_key(action.dest + path, values)
+                continue
+            if value is None and queue and self._must_attach(queue[0], action):
                 value = queue.popleft()
-            if path.endswith("+"):
-                key, items = action.dest + path[:-1], value.split(",") if value else []
-                line.keys[key] = [*as_list(line.keys.get(key, [])), *map(untyped, items)]
-            elif path:
-                line.keys[action.dest + path] = True if value is None else untyped(value)
-            elif value is None or action.dest == "help":  # vLLM's --help takes a topic.
+            if value is None or action.dest == "help":  # vLLM's --help takes a topic.
                 line.words.append(flag)
             elif action.nargs == 0 and value.lower() in ("true", "false"):
                 line.words += self._switched(flag, value.lower() == "true")
@@ -116,16 +128,14 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{flag} is ambiguous: it begins {', '.join(longer)}")
         return longer[0] if longer else ""
 
-    def _must_attach(self, word: str, action: argparse.Action, is_key: bool) -> bool:
+    def _must_attach(self, word: str, action: argparse.Action) -> bool:
         """Whether `word` is a value of the flag before it, that argparse would not take as one."""
-        parts = _FLAG.fullmatch(word)
-        if is_key:
-            return parts is None
         if action.nargs in (0, "*") or not word.startswith("-"):
             return False
-        # A prompt, a stop string or an API key may begin with a dash.
-        flag = flag_of(parts["name"]) if parts else ""
-        return flag not in self.flags and flag[1:] not in self.flags
+        # A prompt may be any text. A setting's value may begin with a dash, but is no long flag.
+        is_setting = action.default is argparse.SUPPRESS
+        flag = word.partition("=")[0].replace("_", "-")
+        return not (is_setting and flag.startswith("--") and flag in self.flags)
 
     def _switched(self, flag: str, on: bool) -> list[str]:
         """`--switch=true` or `--switch=false` without its value."""

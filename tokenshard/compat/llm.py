@@ -115,7 +115,7 @@ class LLM:
         return self._tokenizer_copy
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of the checkpoint's generation_config.json, which apply if a call gives none."""
+        """The settings of the checkpoint's generation_config.json, for a call that gives none."""
         return SamplingParams(**Defaults.LLM.read(self._model.generation_config))
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:

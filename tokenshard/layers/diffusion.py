@@ -12,7 +12,7 @@ from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm, Scale
-from tokenshard.layers.transformer import EMBEDDING, Block, Stream, Transformer
+from tokenshard.layers.transformer import EMBEDDING, Block, ResidualStream, Transformer
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
 
@@ -82,7 +82,7 @@ class DiffusionTransformer(Transformer):
         """`beliefs` is one tensor [rows, hidden]: each row's soft embedding from the last step."""
         embedded = self._scale_input(self.embedding.joined(tokens))
         conditioned = self._condition(embedded, self._scale_input(*beliefs), batch)
-        return self._run_blocks(Stream(conditioned), batch)
+        return self._run_blocks(ResidualStream(conditioned), batch)
 
 
 class _Transposed:

@@ -16,7 +16,7 @@ from tokenshard.protocol.model import ModelSpec
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """What one block hands to the next. It stands for `residual + scale * x`.
 
     The sum is left to the next norm, which takes it in the same kernel.
@@ -31,10 +31,10 @@ class Stream(NamedTuple):
 class Block(Protocol):
     """One layer of the stack, in two halves, because only the first must run on every row."""
 
-    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
         """Write the rows' state, such as keys and values. Returns what `finish` needs of them."""
 
-    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
         """The rest of the layer. It may get only some rows of `cached`, each [rows, width]."""
 
 
@@ -56,14 +56,14 @@ class PreNormBlock:
     mlp: Layer
     scale: float = 1.0
 
-    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
         x, residual = self.mixer_norm.of_sum(stream.x, stream.residual, stream.scale)
         return residual, *self.mixer.cache(x, batch)
 
-    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
         residual, *rest = cached
         x, residual = self.mlp_norm.of_sum(self.mixer.finish(rest, batch), residual, self.scale)
-        return Stream(self.mlp(x), residual, self.scale)
+        return ResidualStream(self.mlp(x), residual, self.scale)
 
 
 class Transformer:
@@ -93,9 +93,11 @@ class Transformer:
 
         The result may hold only `batch.read_rows`: see `Kernels.keep_read_rows`.
         """
-        return self._run_blocks(Stream(self.embedding(tokens), scale=self._embedding_scale), batch)
+        return self._run_blocks(
+            ResidualStream(self.embedding(tokens), scale=self._embedding_scale), batch
+        )
 
-    def _run_blocks(self, stream: Stream, batch: Batch) -> Tensor:
+    def _run_blocks(self, stream: ResidualStream, batch: Batch) -> Tensor:
         *earlier, last = self._blocks
         for block in earlier:
             stream = block.finish(block.cache(stream, batch), batch)
@@ -120,11 +122,11 @@ class MTPLayer:
         embedded = self.embedding_norm(self.embedding(tokens))
         # The block's first norm adds the projection's two halves, as it would add a residual.
         x, residual = self.join(embedded, self.hidden_norm(hidden))
-        cached = self.block.cache(Stream(x, residual), batch)
+        cached = self.block.cache(ResidualStream(x, residual), batch)
         return _final_norm(self.norm, self.block.finish(cached, batch))
 
 
-def _final_norm(norm: RMSNorm, stream: Stream) -> Tensor:
+def _final_norm(norm: RMSNorm, stream: ResidualStream) -> Tensor:
     if stream.residual is None and stream.scale == 1:
         return norm(stream.x)
     return norm.of_sum(stream.x, stream.residual, stream.scale)[0]

@@ -21,7 +21,7 @@ from tokenshard.layers.experts import MixtureOfExperts, Router
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.layers.rotary import Rope, plain_rope
-from tokenshard.layers.transformer import EMBEDDING, Stream
+from tokenshard.layers.transformer import EMBEDDING, ResidualStream
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
@@ -86,11 +86,11 @@ class _Block:
         self._after_both = norm("post_feedforward_layernorm")
         self._sum = ScaledSum(context, f"{name}.encoder_layer_scalar", f"{name}.layer_scalar")
 
-    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
         """Each block ends in a whole sum, so `stream.x` is the residual stream."""
         return stream.x, *self._attention.cache(self._before_attention(stream.x), batch)
 
-    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
         residual, *queries = cached
         attended = self._after_attention(self._attention.finish(queries, batch))
         x, residual = self._before_mlp.of_sum(attended, residual)
@@ -98,7 +98,7 @@ class _Block:
         router_input = self._router_scale(self._before_router(residual))
         routed = self._after_experts(self._experts(self._before_experts(residual), router_input))
         both, _ = self._after_both.of_sum(routed, dense)
-        return Stream(self._sum(residual, both, batch))
+        return ResidualStream(self._sum(residual, both, batch))
 
 
 def _attention(

@@ -25,7 +25,7 @@ from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope
-from tokenshard.layers.transformer import EMBEDDING, HEAD, MTPLayer, Stream, Transformer
+from tokenshard.layers.transformer import EMBEDDING, HEAD, MTPLayer, ResidualStream, Transformer
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
@@ -89,16 +89,16 @@ class _Block:
         self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps)
         self._mlp = _mlp(context, spec, glm, f"{name}.mlp", index)
 
-    def cache(self, stream: Stream, batch: Batch) -> Sequence[Tensor]:
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
         x, residual = self._attention_norm.of_sum(stream.x, stream.residual, stream.scale)
         self._attention.cache(x, batch)
         return (x, residual) if stream.selected is None else (x, residual, stream.selected)
 
-    def finish(self, cached: Sequence[Tensor], batch: Batch) -> Stream:
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
         x, residual, *earlier = cached
         x, selected = self._attention.attend(x, earlier[0] if earlier else None, batch)
         x, residual = self._mlp_norm.of_sum(x, residual)
-        return Stream(self._mlp(x), residual, selected=selected)
+        return ResidualStream(self._mlp(x), residual, selected=selected)
 
 
 def _mlp(context: Context, spec: ModelSpec, glm: GlmDetails, name: str, index: int) -> Layer:

@@ -18,7 +18,7 @@ class Routing(msgspec.Struct, frozen=True):
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the ids in `routed_experts`."""
+        """The type of the ids in `routed_experts`."""
         return np.min_scalar_type(self.experts - 1)
 
     @property

@@ -23,7 +23,7 @@ _GRAMMAR_WAIT = 0.005  # seconds that a core with nothing to run waits for a gra
 
 
 class EngineCore:
-    """One thread owns it. It shares no object with the driver, and knows nothing of text.
+    """One thread calls all but `stats`. It shares no object with the driver, and knows no text.
 
     It starts out drained. If a worker fails, its next outputs say so, and it must be replaced.
     """

@@ -215,9 +215,9 @@ class Scheduler:
             if self._lacks_dense_rows(step, sequence):
                 return
             if sequence.running or (key is not None and key in prefilling):
-                continue  # It was forked just now, or will be once the prefill is complete.
+                continue  # The sequence was forked just now, or will be after the prefill.
             if any(key in prefilled for prefilled in pending):
-                return  # Its prompt will be in the prefix cache one step from now.
+                return  # The prompt will be in the prefix cache one step from now.
             tokens = sequence.max_planned
             if not sequence.trace:
                 tokens = min(tokens, sequence.length + self._shape.overrun)

@@ -67,7 +67,7 @@ class Sequence:
         # The `OutputBuffer` keeps these. `rows` has the records of the tokens after `reported`.
         self.rows = PackedRecords()
         self.reported = len(self.tokens)
-        self.due_at = self.reported + 1  # It is reported again once it has this many tokens.
+        self.due_at = self.reported + 1  # The next report comes at this many output tokens.
 
     @property
     def length(self) -> int:
@@ -111,7 +111,7 @@ class RunningSequence:
     scored_from: int | None  # the first position that yields a prompt row
     traced_from: int | None  # the first position that yields a trace row
     # Most decode steps need nothing of the `StateManager`. These two say when the next one will.
-    reserved: int = 0  # It can decode to this length with the state that it has.
+    reserved: int = 0  # The sequence's state has room for this many tokens.
     confirm_at: int = 0  # At this length, `StateManager.confirm` must be called again.
     routes: ComputedRoutes | None = None  # if the engine keeps them
 

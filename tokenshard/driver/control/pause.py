@@ -161,7 +161,7 @@ class Controls:
             self._update_modes()
             if mode is PauseMode.ABORT:
                 self._workers.drain(name)  # The steps in flight still give their tokens.
-                self._pool.abort(self._requests.find())
+                self._pool.abort(self._requests.find(), waits_for_cores=True)
             yield from then
 
         if mode is not PauseMode.WAIT:

@@ -6,6 +6,7 @@ Only the engine's thread calls this, and so only that thread writes to a request
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.host import ReplicaHost
 from tokenshard.driver.replicas.replica import EngineHooks, Replica, ReplicaState
-from tokenshard.driver.replicas.router import Router
+from tokenshard.driver.replicas.router import ReplicaRouter
 from tokenshard.driver.replicas.suspects import Suspects
 from tokenshard.driver.replicas.worker_group import check_platforms
 from tokenshard.driver.replicas.worker_groups import WorkerGroups
@@ -47,7 +48,7 @@ class ReplicaPool:
         num_blocks = [replica.workers.num_blocks for replica in self.replicas]
         # Any request must fit any replica, since it may have to move.
         self.max_tokens = StateManager(setup, min(num_blocks)).max_tokens
-        self._router, self._suspects = Router(setup.config, num_blocks), Suspects()
+        self._router, self._suspects = ReplicaRouter(setup.config, num_blocks), Suspects()
         self.workers = WorkerGroups(self.replicas, host, self._router, hooks.wake)
         self.requests = OpenRequests()
         self.is_closing = False  # Any thread may set this, and then no rebuild is begun.
@@ -81,12 +82,16 @@ class ReplicaPool:
                 self._waiting[request] = None
                 self._waiting_sequences += request.progress.unfinished
 
-    def abort(self, requests: Iterable[Request]) -> None:
-        """A request that is on a replica ends once its core has reported its last tokens."""
+    def abort(self, requests: Iterable[Request], waits_for_cores: bool = False) -> None:
+        """A request that is on a replica ends once its core has reported its last tokens.
+
+        Without `waits_for_cores`, a core that is slow to report them is given `ABORT_WAIT`.
+        """
+        deadline = math.inf if waits_for_cores else time.monotonic() + ABORT_WAIT
         for request in requests:
             if replica := self._placed.get(request):
                 replica.abort(request)
-                self._aborted.setdefault(request, time.monotonic() + ABORT_WAIT)
+                self._aborted.setdefault(request, deadline)
             else:
                 self.end([request], FinishReason.ABORT)
 
@@ -250,7 +255,7 @@ class ReplicaPool:
             ):
                 if replica.state is ReplicaState.GIVEN_UP:
                     # Moved elsewhere, the request might use up every replica in turn.
-                    cause = f"this request was in two steps that failed, and {replica.problem}"
+                    cause = f"this request was in several steps that failed, and {replica.problem}"
                     self.end([suspect], FinishReason.ERROR, cause)
                 elif suspect in self._aborted:
                     break
@@ -261,7 +266,7 @@ class ReplicaPool:
                     replica.queue("trying a request alone")
                 else:
                     if suspect not in self._placed:
-                        # Its tokens are never held back, because its probation is counted in them.
+                        # A suspect's probation is counted in tokens, so none is held back.
                         self._place(suspect, replica, report_every=1)
                     break
 

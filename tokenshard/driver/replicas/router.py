@@ -22,7 +22,7 @@ _TOKENS_PER_SEQUENCE = 256
 _BATCHES_AHEAD = 2
 
 
-class Router:
+class ReplicaRouter:
     def __init__(self, config: EngineConfig, num_blocks: Sequence[int]) -> None:
         self._config, self._capacities = config, num_blocks
         # By replica, the keys of prompts' full blocks and of whole prompts, least recent first.

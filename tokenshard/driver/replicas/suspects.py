@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from tokenshard.driver.requests.request import Request
 
-_ISOLATE_AFTER = 2  # crashes, after which a request runs alone in case it is their cause
+# After this many crashes a request runs alone, in case it is their cause. A lost core says less:
+# its node may have been taken away, and nobody knows which of its requests were in a step.
+_ISOLATE_AFTER, _ISOLATE_AFTER_LOST_CORE = 2, 3
 _LONGEST_PROBATION = 256  # tokens
 
 
@@ -22,7 +24,7 @@ class Suspects:
     """The requests that were in a step when a replica failed, until they have made progress.
 
     An isolated request stays with the replica of its last crash, which runs it alone. So however
-    many replicas there are, a request that crashes each time brings down two at most.
+    many replicas there are, a request that crashes the workers each time brings down two at most.
     """
 
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class Suspects:
             # A core that was lost may have been ahead of its last report.
             unreported = request.report_every * request.progress.unfinished if lost_core else 0
             record.cleared_at = tokens + unreported + record.probation
-            if record.crashes >= _ISOLATE_AFTER:
+            if record.crashes >= (_ISOLATE_AFTER_LOST_CORE if lost_core else _ISOLATE_AFTER):
                 self.isolated[request] = replica
         return None
 

@@ -14,7 +14,7 @@ from tokenshard.api.errors import EngineError, WeightUpdateError, WorkerError
 from tokenshard.collectives import broadcast
 from tokenshard.driver.replicas.host import ReplicaHost, run_on_thread
 from tokenshard.driver.replicas.replica import Replica, ReplicaState
-from tokenshard.driver.replicas.router import Router
+from tokenshard.driver.replicas.router import ReplicaRouter
 from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.driver.replicas.worker_group import WorkerGroup
 from tokenshard.protocol.setup import WorkerInfo
@@ -40,7 +40,11 @@ def ended(jobs: Jobs) -> Operation[None]:
 
 class WorkerGroups:
     def __init__(
-        self, replicas: list[Replica], host: ReplicaHost, router: Router, wake: Callable[[], None]
+        self,
+        replicas: list[Replica],
+        host: ReplicaHost,
+        router: ReplicaRouter,
+        wake: Callable[[], None],
     ) -> None:
         self._replicas, self._host, self._router, self._wake = replicas, host, router, wake
         self.version = "default"
@@ -130,10 +134,16 @@ class WorkerGroups:
         self.version = version
         for replica in self._up():  # A replica that fails from here on gets the new weights.
             replica.workers.note_committed(saved[keepers[_node(replica)]])
+        reloads = self.reloads
         jobs = self._queue(UPDATE, WorkerGroup.serve_staged, forget_cache=True)
         yield from _unless_refused(jobs)
         # The caller may delete the folder next, so some replica must hold the weights by then.
-        yield from until(self._up)
+        yield from until(lambda: self._is_serving() or not self.is_rebuilding)
+        if self.reloads != reloads and not self._is_serving():
+            raise EngineError(
+                f"the workers failed as they committed version {version!r}, and its backup is "
+                "lost too; no weights serve until an update has every tensor"
+            )
 
     # Sleep
 
@@ -167,6 +177,9 @@ class WorkerGroups:
 
     def _up(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state is ReplicaState.UP]
+
+    def _is_serving(self) -> bool:
+        return any(replica.is_serving for replica in self._replicas)
 
     def _queue(
         self, name: str, work: Callable[[WorkerGroup], None] | None, forget_cache: bool = False

@@ -30,7 +30,7 @@ class StateManager:
 
     @property
     def blocks_in_use(self) -> int:
-        """Of the cache's `num_blocks`, by the pool of paged state that uses the most."""
+        """How many of the cache's `num_blocks` the fullest pool of paged state uses."""
         used = [state.pool.used for state in self._states if isinstance(state, PagedState)]
         return min(self._num_blocks, max(used, default=0))
 

@@ -44,7 +44,7 @@ async def server_info(call: Call) -> Reply:
             "max_num_batched_tokens": config.max_num_batched_tokens,
         },
         "lora_config": None,
-        "weight_transfer_config": {"server": "tokenshard"} if takes_weights else None,
+        "weight_transfer_config": {"backend": "tokenshard"} if takes_weights else None,
     }
     return Reply.json({"vllm_config": settings})
 
