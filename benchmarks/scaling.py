@@ -21,7 +21,7 @@ from benchmarks.figures import Figure, Options
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tokenshard import Driver, EngineConfig
 from tokenshard.cli.batch import run_batch
-from tokenshard.cli.reply_files import ReplyFile
+from tokenshard.cli.reply_files import ReplyFile, write_reply
 from tokenshard.cli.request_files import read_entries
 from tokenshard.workers.devices import return_free_memory
 
@@ -54,7 +54,7 @@ def file_length(driver: Driver, lines: int) -> None:
         source.seek(0)
         defaults = PARAMS | {"max_tokens": 4}
         for entry, result in run_batch(driver.engine, read_entries(source), defaults):
-            if failure := output.write(entry, result, fingerprint=""):
+            if failure := write_reply(output, entry, result, fingerprint=""):
                 raise RuntimeError(failure.message)
 
 

@@ -1,6 +1,9 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -116,6 +119,34 @@ def test_exported_logits_have_the_engines_bits(name, driver, reference, tmp_path
     before = contents(tmp_path)
     assert "already exists" in tokenshard("export", reference, "--logits", path).err
     assert contents(tmp_path) == before
+    path.write_text("older logits")
+    assert tokenshard("export", reference, "--logits", path, "--overwrite").status == 0
+    assert contents(tmp_path) == before
+
+
+def test_kld_keeps_an_earlier_result_and_refuses_another_file(
+    checkpoint, int8, reference, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    flags = "--reference", reference, "--json=a.json", "--plot=a.svg"
+    Path("a.json").write_text('{"model_type": "llama"}')
+    refused = tokenshard("kld", int8, *flags)
+    assert (refused.status, "--overwrite" in refused.err) == (2, True)
+    assert contents(tmp_path) == {"a.json": b'{"model_type": "llama"}'}
+
+    assert tokenshard("kld", int8, *flags, "--overwrite").status == 0
+    first = contents(tmp_path)
+    assert first.keys() == {"a.json", "a.svg"}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        failed = tokenshard("kld", checkpoint, *flags)
+    assert (failed.status, contents(tmp_path)) == (1, first)
+    assert "json: No space; " in failed.err and "run the same command again" in failed.err
+
+    assert "kept as a.1.json" in tokenshard("kld", checkpoint, int8, *flags).err
+    now = contents(tmp_path)
+    assert (now.pop("a.1.json"), now.pop("a.1.svg")) == (first["a.json"], first["a.svg"])
+    assert now.keys() == first.keys() and len(json.loads(now["a.json"])) == 2
 
 
 def test_another_engines_logits_may_be_batched_over_several_files(

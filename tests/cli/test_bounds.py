@@ -13,7 +13,7 @@ import pytest
 from tests.checkpoints import VOCAB
 from tokenshard import CompletionOutput, RequestOutput, SamplingMask, SamplingParams
 from tokenshard.cli.batch import Result, run_batch
-from tokenshard.cli.reply_files import ReplyFile
+from tokenshard.cli.reply_files import ReplyFile, write_reply
 from tokenshard.cli.request_files import Entry, read_entries
 
 
@@ -77,7 +77,7 @@ def test_wide_masks_are_written_a_token_at_a_time():
     result = Result(RequestOutput(request_id="", outputs=[choice], finished=True), SamplingParams())
     with ReplyFile(Path("/dev/null")) as file:
         tracemalloc.start()
-        file.write(Entry("line 1", "a", None, ""), result, "")
+        write_reply(file, Entry("line 1", "a", None, ""), result, "")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 4 * sizes.sum()  # As Python lists, an id takes 40 bytes.

@@ -204,7 +204,7 @@ def test_bad_usage_exits_with_2_and_the_cause(tokenshard, requests, args, messag
 def test_a_wrong_model_name_keeps_the_old_output(tokenshard, tmp_path, monkeypatch, model, message):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (tmp_path / "out.jsonl").write_text("old")
-    status, _, err = tokenshard("--prompt=a", "--output=out.jsonl", model=model)
+    status, _, err = tokenshard("--prompt=a", "--output=out.jsonl", "--overwrite", model=model)
     assert (status, (tmp_path / "out.jsonl").read_text()) == (2, "old")
     assert message in err
     assert err.count("\n") == 1

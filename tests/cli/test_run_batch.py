@@ -40,3 +40,26 @@ def test_each_line_gets_its_routes_answer_in_order(checkpoint, driver, tmp_path)
 
     run = tokenshard("run-batch", "-i", source, "-o", source, *flags)
     assert run.status == 2 and "would overwrite" in run.err
+
+
+def test_a_resume_keeps_released_answers_and_checks_what_only_the_routes_read(checkpoint, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    chat = line("b", CHAT, messages=MESSAGES, max_tokens=2)
+    source.write_text("\n".join([line(7, COMPLETIONS, prompt=["the", "a"], max_tokens=2), chat]))
+    command = "run-batch", checkpoint, "-i", source, "-o", output, "--num-kv-blocks=64", "--resume"
+    assert tokenshard(*command).status == 0
+    for flag in [
+        "--override-generation-config.temperature=0.5",
+        "--return-tokens-as-token-ids",
+        "--no-enable-auto-tool-choice",
+        "--seed=2",
+    ]:
+        assert "cannot resume" in tokenshard(*command, flag).err, flag
+    assert tokenshard(*command, "--num-kv-blocks=2").status == 0  # Both lines have max_tokens.
+
+    first = json.loads(output.read_text().splitlines()[0])
+    assert len(first["response"]["body"]["choices"]) == 2
+    del first["fingerprint"]  # Release 0.1.0 wrote none.
+    output.write_text(kept := json.dumps(first, separators=(",", ":")) + "\n")
+    assert "2 done, 0 failed" in tokenshard(*command).err
+    assert output.read_text().startswith(kept)

@@ -23,11 +23,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def reporting(name: object, remedy: str) -> Iterator[None]:
+    """Gives the error of a failed write the file's name, and the way to go on."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # The reader has all that it wants.
+    except OSError as error:
+        raise OSError(f"cannot write {name}: {error.strerror or error}; {remedy}") from error
 
 
 def try_lock(descriptor: int) -> bool:

@@ -4,7 +4,6 @@ import json
 import logging
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.config import Numerics
-from tokenshard.capture import files
 from tokenshard.capture.manifest import ARITHMETIC_REVISION
 from tokenshard.capture.probes import ReferenceLogits
 from tokenshard.capture.reader import Capture
@@ -53,23 +51,21 @@ class Replay:
             yield rows, self._reference(window.rows["hidden_states"][rows]).cpu()
 
 
-def export_logits(capture: Capture, path: Path, progress: Progress) -> None:
+def export_logits(capture: Capture, file: BinaryIO, suffix: str, progress: Progress) -> None:
     """Writes one float32 [positions, vocab] array, in pieces, which neither library can do."""
     manifest = capture.manifest
     shape = manifest.positions, manifest.model.vocab_size
     replay = Replay(capture, shape[1])
-    with files.replacing(path) as file:
-        (_npy_header if path.suffix.lower() == ".npy" else _safetensors_header)(file, shape)
-        for window in capture:
-            for _, logits in replay(window):
-                file.write(logits.numpy().data)
-            progress(window.index + 1, manifest.text.windows)
+    (_npy_header if suffix.lower() == ".npy" else _safetensors_header)(file, shape)
+    for window in capture:
+        for _, logits in replay(window):
+            file.write(logits.numpy().data)
+        progress(window.index + 1, manifest.text.windows)
 
 
-def export_token_ids(capture: Capture, path: Path) -> None:
-    with files.replacing(path) as file:
-        for window in capture:
-            file.write(msgspec.json.encode({"token_ids": window.token_ids.tolist()}) + b"\n")
+def export_token_ids(capture: Capture, file: BinaryIO) -> None:
+    for window in capture:
+        file.write(msgspec.json.encode({"token_ids": window.token_ids.tolist()}) + b"\n")
 
 
 def _npy_header(file: BinaryIO, shape: tuple[int, int]) -> None:

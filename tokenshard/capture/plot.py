@@ -3,13 +3,12 @@
 import itertools
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tokenshard.capture import files
 from tokenshard.capture.report import Report, Tally, window_stderr
 from tokenshard.capture.statement import mean_with_error, what_was_measured
 
@@ -56,11 +55,10 @@ def against_size(reports: Sequence[Report], failed: Sequence[str]) -> Figure:
     return figure
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, file: BinaryIO, suffix: str) -> None:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    with files.replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+    figure.savefig(file, format=suffix[1:].lower(), dpi=100)
 
 
 def _page(title: str, reports: Sequence[Report], height: float, more: Sequence[str] = ()) -> Figure:

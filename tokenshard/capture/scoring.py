@@ -113,7 +113,7 @@ def _run(
     # However large a window is, one more may queue behind it, so that the engine never waits.
     replicas = engine.config.data_parallel_size
     requests = ((window, admit(window)) for window in windows)
-    jobs = (Job((w, r), r, min(size(w) / room, 0.5) / replicas) for w, r in requests)
+    jobs = (Job((w, r), [r], min(size(w) / room, 0.5) / replicas) for w, r in requests)
     for (window, request), _ in submit_ahead(engine, jobs):
         yield _finish(window, request)
 

@@ -115,13 +115,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._write(MANIFEST, self.manifest.to_json().encode())
 
     def _write(self, name: str, data: bytes) -> Stored:
-        try:
-            with files.replacing(self._folder / name) as file:
-                file.write(data)
-        except OSError as error:
-            raise OSError(
-                f"{error}; finished shards are kept, and the same command resumes"
-            ) from error
+        path, remedy = self._folder / name, "finished shards are kept, and the same command resumes"
+        with files.reporting(path, remedy), files.replacing(path) as file:
+            file.write(data)
         return Stored(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 

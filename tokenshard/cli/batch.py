@@ -1,25 +1,29 @@
-"""Runs the entries of `tokenshard generate` in bounded memory, and yields their results."""
+"""Runs the entries of a file in order and in bounded memory, and yields their results."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich import filesize
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
 from tokenshard.api.params import SamplingParams
-from tokenshard.cli.request_files import Entry
+from tokenshard.cli.request_files import Entry, GenerateEntry
 from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.submission import Job, submit_ahead
 from tokenshard.formats.replies import Failure
+from tokenshard.formats.requests import GenerateRequest
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
     from tokenshard.driver.requests.request import Request
 
 logger = logging.getLogger(__name__)
+
+E = TypeVar("E", bound=Entry[Any])
+T = TypeVar("T")
 
 MAX_PENDING_BYTES = 512 * 2**20
 # The window holds this many times `max_num_seqs`, so that the engine has work while a slow request
@@ -34,43 +38,61 @@ class Result:
     params: SamplingParams
 
 
-def run_batch(
+def run_in_window(
     engine: "Engine",
-    entries: Iterable[Entry],
-    defaults: Mapping[str, Any],
-    max_pending_bytes: int = MAX_PENDING_BYTES,
-) -> Iterator[tuple[Entry, Result | Failure]]:
-    jobs = _jobs(engine, entries, defaults, max_pending_bytes)
-    for (entry, admitted), handle in submit_ahead(engine, jobs):
-        if isinstance(admitted, Failure):
-            yield entry, admitted
-            continue
-        assert handle is not None
-        output = handle.result()
-        if failure := Failure.of(output, f"{entry.place}: "):
+    entries: Iterable[E],
+    admit: Callable[[E], tuple[Sequence["Request"], T]],
+    max_pending_bytes: int,
+) -> Iterator[tuple[E, T, list[RequestOutput]]]:
+    """`admit` gives an entry's requests, and a value that is yielded with their outputs."""
+    jobs = _jobs(engine, entries, admit, max_pending_bytes)
+    for (entry, admitted), handles in submit_ahead(engine, jobs):
+        outputs = [handle.result() for handle in handles]
+        if any(map(Failure.of, outputs)):
             # If the engine is what failed, stop here, so that a resumed run tries this again.
             engine.check_alive()
-        yield entry, failure or Result(output, admitted)
+        yield entry, admitted, outputs
+
+
+def run_batch(
+    engine: "Engine",
+    entries: Iterable[GenerateEntry],
+    defaults: Mapping[str, Any],
+    max_pending_bytes: int = MAX_PENDING_BYTES,
+) -> Iterator[tuple[GenerateEntry, Result | Failure]]:
+    """Runs generate requests, whose own sampling parameters win over `defaults`."""
+
+    def admit(entry: GenerateEntry) -> tuple[list["Request"], SamplingParams | Failure]:
+        try:
+            request = _admit(engine, entry.request, defaults)
+        except InvalidRequestError as error:
+            return [], Failure.refused(error, f"{entry.place}: ")
+        return [request], request.params
+
+    for entry, admitted, outputs in run_in_window(engine, entries, admit, max_pending_bytes):
+        if isinstance(admitted, Failure):
+            yield entry, admitted
+        else:
+            yield entry, Failure.of(outputs[0], f"{entry.place}: ") or Result(outputs[0], admitted)
 
 
 def _jobs(
-    engine: "Engine", entries: Iterable[Entry], defaults: Mapping[str, Any], max_bytes: int
-) -> Iterator[Job[tuple[Entry, SamplingParams | Failure]]]:
+    engine: "Engine",
+    entries: Iterable[E],
+    admit: Callable[[E], tuple[Sequence["Request"], T]],
+    max_bytes: int,
+) -> Iterator[Job[tuple[E, T]]]:
     max_sequences = _BATCHES_AHEAD * engine.config.max_num_seqs * engine.config.data_parallel_size
     advised = False
     for number, entry in enumerate(entries):
+        requests, admitted = admit(entry)
+        choices = sum(request.params.n for request in requests)
+        sequences = max(1, min(choices, engine.config.max_num_seqs))
         size = _BYTES_PER_CHARACTER * len(entry.text)
-        try:
-            request = _admit(engine, entry, defaults)
-        except InvalidRequestError as error:
-            failure = Failure.refused(error, f"{entry.place}: ")
-            yield Job((entry, failure), None, max(1 / max_sequences, size / max_bytes))
-            continue
-        sequences = min(request.params.n, engine.config.max_num_seqs)
-        size += request.output_bytes.worst_case
+        size += sum(request.output_bytes.worst_case for request in requests)
         share = max(sequences / max_sequences, size / max_bytes)
         limits_batch = number * share > 1 and share > sequences / engine.config.max_num_seqs
-        if limits_batch and not advised:
+        if requests and limits_batch and not advised:
             advised = True
             logger.info(
                 "%s could return %s, so few such lines run at once; lower max_tokens or raise "
@@ -78,11 +100,13 @@ def _jobs(
                 entry.place,
                 filesize.decimal(size),
             )
-        yield Job((entry, request.params), request, share)
+        yield Job((entry, admitted), requests, share)
 
 
-def _admit(engine: "Engine", entry: Entry, flags: Mapping[str, Any]) -> "Request":
-    if isinstance(line := entry.request, InvalidRequestError):
+def _admit(
+    engine: "Engine", line: GenerateRequest | InvalidRequestError, flags: Mapping[str, Any]
+) -> "Request":
+    if isinstance(line, InvalidRequestError):
         raise line
     if line.model not in (None, *engine.model.names):
         message = f"the model is {engine.model.name!r}, not {line.model!r}"

@@ -36,11 +36,12 @@ def run(words: list[str]) -> int:
     try:
         return command.run(command.parser().parse(words[1:]))
     except (TokenshardError, OSError) as error:
-        if isinstance(error, BrokenPipeError):
-            # The reader, such as `head`, has enough. The flush at exit must not fail as well.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        else:
+        if not isinstance(error, BrokenPipeError):  # Then the reader, such as `head`, has enough.
             print(f"error: {printable(str(error))}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:  # The flush at exit must not fail as well.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2 if isinstance(error, CaptureError | ConfigError | InvalidRequestError) else 1
 
 

@@ -1,14 +1,18 @@
 """`tokenshard export`."""
 
+import contextlib
 from argparse import Namespace
 from pathlib import Path
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import Parser
+from tokenshard.cli.result_files import OVERWRITE, ResultFile
 from tokenshard.cli.values import output_file
 
 SUMMARY = "Write out the plain logits or the token ids of a capture."
+
+_REMEDY = "no part of it is written, so export that file again"
 
 
 def parser() -> Parser:
@@ -29,6 +33,7 @@ def parser() -> Parser:
         metavar="FILE",
         help="Write each window's ids to this JSON Lines file, for another engine to score.",
     )
+    parser.add("--overwrite", action="store_true", help="Replace what these files hold.")
     return parser
 
 
@@ -40,17 +45,20 @@ def run(options: Namespace) -> int:
         raise ConfigError("give --logits or --token-ids")
     if len({path.resolve() for path in paths}) < len(paths):
         raise ConfigError("--logits and --token-ids name the same file")
-    for path in paths:
-        if path.exists():
-            raise ConfigError(f"{str(path)!r} already exists")
+    refusal = None if options.overwrite else OVERWRITE
+    with contextlib.ExitStack() as stack:
+        logits, token_ids = (
+            stack.enter_context(ResultFile(path, refusal, _REMEDY)) if path else None
+            for path in (options.logits, options.token_ids)
+        )
+        from tokenshard.capture.logits import export_logits, export_token_ids  # This imports torch.
+        from tokenshard.capture.reader import Capture
 
-    from tokenshard.capture.logits import export_logits, export_token_ids  # This imports torch.
-    from tokenshard.capture.reader import Capture
-
-    capture = Capture(Path(options.positionals[0]))
-    if options.logits:
-        with meter("Exporting") as progress:
-            export_logits(capture, options.logits, progress)
-    if options.token_ids:
-        export_token_ids(capture, options.token_ids)
+        capture = Capture(Path(options.positionals[0]))
+        if logits:
+            with meter("Exporting") as progress, logits.replacing() as file:
+                export_logits(capture, file, logits.path.suffix, progress)
+        if token_ids:
+            with token_ids.replacing() as file:
+                export_token_ids(capture, file)
     return 0

@@ -17,7 +17,6 @@ from tokenshard.api.config import EngineConfig, Numerics
 from tokenshard.api.fields import Affects, doc_of
 from tokenshard.capture import files
 from tokenshard.cli.request_files import Entry
-from tokenshard.formats.requests import GenerateRequest
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
@@ -27,7 +26,7 @@ _NAMED_APART = "return_sampling_mask", "logprobs_mode"  # These settings have th
 
 class Fingerprints:
     def __init__(self, engine: "Engine", weights: str, defaults: Mapping[str, Any]) -> None:
-        """`weights` is the checkpoint's own fingerprint, and `defaults` are the sampling flags."""
+        """`weights` is the checkpoint's own fingerprint, and `defaults` apply to every line."""
         from tokenshard.capture import identity  # This imports torch.
 
         model, config = engine.model, engine.config
@@ -55,10 +54,10 @@ class Fingerprints:
         }
         self._digests = {name: _digest(value, 6) for name, value in parts.items()}
 
-    def of(self, entry: Entry) -> str:
+    def of(self, entry: Entry[Any]) -> str:
         return "-".join(self._parts(entry).values())
 
-    def changes(self, entry: Entry, stored: str) -> list[str]:
+    def changes(self, entry: Entry[Any], stored: str) -> list[str]:
         """What differs between this run and the one that wrote the fingerprint `stored`."""
         pairs = zip(self._parts(entry).items(), stored.split("-"), strict=False)
         return [name for (name, digest), old in pairs if digest != old]
@@ -67,13 +66,14 @@ class Fingerprints:
     def covers_settings(stored: str | None) -> bool:
         return "-" in (stored or "")
 
-    def _parts(self, entry: Entry) -> dict[str, str]:
-        own = entry.request.sampling_params if isinstance(entry.request, GenerateRequest) else None
-        bounded = self._has_max_tokens or (own or {}).get("max_tokens")
+    def _parts(self, entry: Entry[Any]) -> dict[str, str]:
+        bounded = self._has_max_tokens or entry.has_max_tokens
         lengths = self._max_length, self._max_length if bounded else self._cache_length
         asked = self._name, self._defaults, entry.text
         return {
-            f"{entry.place}, the sampling flags or the model's name": _digest(asked, 16),
+            f"{entry.place}, the sampling flags or defaults, or the model's name": _digest(
+                asked, 16
+            ),
             "max_model_len or num_kv_blocks": _digest(lengths, 6),
             **self._digests,
         }

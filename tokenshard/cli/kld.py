@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,17 +13,17 @@ import msgspec
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.fields import Heading
-from tokenshard.capture import files
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.report import FailedCandidate, Report
 from tokenshard.cli import kld_view
 from tokenshard.cli.capture import scoring_flags
 from tokenshard.cli.flags import flags_of
 from tokenshard.cli.kld_comparison import Comparison
+from tokenshard.cli.kld_outputs import Outputs
 from tokenshard.cli.parser import flag_of
 from tokenshard.cli.settings import SettingsParser
 from tokenshard.cli.terminal import printable
-from tokenshard.cli.values import STANDARD, at_least, input_path, or_standard, output_file
+from tokenshard.cli.values import at_least, input_path, or_standard, output_file
 
 SUMMARY = "Measure the KL divergence from a capture to one or more models."
 
@@ -78,6 +77,12 @@ def parser() -> SettingsParser:
         help="Draw KL to a .png, .svg or .pdf file: in detail for one MODEL, against size for "
         "several.",
     )
+    parser.add(
+        "--overwrite",
+        action="store_true",
+        help="Replace what --json and --plot hold. Without this, an earlier report or plot is kept "
+        "under a numbered name, and any other file is refused.",
+    )
     # Nothing is drafted here. These flags pass with a notice, so that the flags that made a capture
     # can also measure against it.
     drafts = flags_of(EngineConfig, only=[Heading.SPECULATION])
@@ -90,7 +95,6 @@ def parser() -> SettingsParser:
 
 def run(options: Namespace) -> int:
     _check_usage(options)
-    settings, logits, json_path, plot = options.engine, options.logits, options.json, options.plot
     capture = Capture(options.reference)
     if options.min_context >= (longest := capture.manifest.longest):
         raise ConfigError(
@@ -99,31 +103,33 @@ def run(options: Namespace) -> int:
         )
 
     comparison = Comparison(capture, options.min_context, options.worst)
-    if len(options.positionals) > 1:
-        return _several(comparison, options.positionals, settings, json_path, plot)
+    with Outputs(options.json, options.plot, options.overwrite) as outputs:
+        if len(options.positionals) > 1:
+            return _several(comparison, options.positionals, options.engine, outputs)
+        _one(comparison, options.logits, options.engine, outputs)
+    return 0
 
+
+def _one(
+    comparison: Comparison, logits: Path | None, settings: dict[str, Any], outputs: Outputs
+) -> None:
     from tokenshard.capture import scoring  # This imports torch.
 
     if logits:
         report, tally = comparison.of_logits(logits, settings.get("tokenizer"))
     else:
         report, tally = comparison.of_model(scoring.prepare(settings))
-    if json_path != STANDARD:
+    if not outputs.prints_json:
         kld_view.show_one(report)  # This comes first, so that a full disk does not lose the result.
-    _write_json(report, json_path)
-    if plot:
-        from tokenshard.capture.plot import one_candidate, save
+    outputs.write_json(report)
+    if outputs.has_plot:
+        from tokenshard.capture.plot import one_candidate
 
-        save(one_candidate(_for_plot(report), tally), plot)
-    return 0
+        outputs.write_plot(one_candidate(_for_plot(report), tally))
 
 
 def _several(
-    comparison: Comparison,
-    names: Sequence[str],
-    settings: dict[str, Any],
-    json_path: Path | None,
-    plot: Path | None,
+    comparison: Comparison, names: Sequence[str], settings: dict[str, Any], outputs: Outputs
 ) -> int:
     """What has been measured is kept, whether a later candidate fails or the run is cut short."""
     results: list[Report | FailedCandidate] = []
@@ -133,32 +139,22 @@ def _several(
             results.append(result)
             if isinstance(result, Report):
                 reports.append(result)
-                if json_path != STANDARD:
+                if not outputs.prints_json:
                     with contextlib.suppress(OSError):  # The last write reports the error.
-                        _write_json(results, json_path)
+                        outputs.write_json(results)
     finally:
-        if reports and json_path != STANDARD:
+        if reports and not outputs.prints_json:
             kld_view.show_several(reports[0].reference, results)
         if results:
-            _write_json(results, json_path)
-    if plot and reports:
-        from tokenshard.capture.plot import against_size, save
+            outputs.write_json(results)
+    if outputs.has_plot and reports:
+        from tokenshard.capture.plot import against_size
 
         failed = [
             printable(result.candidate) for result in results if isinstance(result, FailedCandidate)
         ]
-        save(against_size([_for_plot(report) for report in reports], failed), plot)
+        outputs.write_plot(against_size([_for_plot(report) for report in reports], failed))
     return 0 if len(reports) == len(names) else 1
-
-
-def _write_json(value: object, path: Path | None) -> None:
-    encoded = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
-    if path == STANDARD:
-        sys.stdout.buffer.write(encoded)
-        sys.stdout.flush()
-    elif path:
-        with files.replacing(path) as file:
-            file.write(encoded)
 
 
 def _for_plot(report: Report) -> Report:

@@ -1,21 +1,20 @@
 """Files of replies: JSON Lines, or MessagePack frames that each begin with their length."""
 
-import contextlib
+import functools
 import itertools
+import json
 import logging
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from tokenshard.api.errors import ConfigError, InvalidRequestError
-from tokenshard.capture import files
 from tokenshard.cli.batch import Result
 from tokenshard.cli.fingerprints import Fingerprints
-from tokenshard.cli.request_files import Entry
-from tokenshard.cli.values import STANDARD
+from tokenshard.cli.request_files import Entry, GenerateEntry
+from tokenshard.cli.result_files import OVERWRITE, ResultFile
 from tokenshard.formats import piecewise, replies, reply_json
 from tokenshard.formats.replies import Failure, GenerateReply
 from tokenshard.formats.requests import GenerateRequest
@@ -34,78 +33,111 @@ class StoredReply(msgspec.Struct):
     error: Failure | None = None
 
 
-class ReplyFile(contextlib.AbstractContextManager["ReplyFile"]):
-    """An output file, locked against other runs. Its content is unchanged until `start`."""
+class _StoredAnswer(msgspec.Struct):
+    """The same, of a line that `run-batch` wrote."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._framed = path, path.suffix.lower() == ".msgpack"
-        self._file: BinaryIO = sys.stdout.buffer if path == STANDARD else path.open("ab")
-        # Standard output, pipes and devices such as /dev/null are neither locked nor read back.
-        self._is_regular = path != STANDARD and path.is_file()
-        if self._is_regular and not files.try_lock(self._file.fileno()):
-            self._file.close()
-            raise ConfigError(f"another run is writing to {path}")
+    id: str
+    custom_id: Any
+    fingerprint: str | None = None
+    error: Failure | None = None
 
-    def __exit__(self, *_: object) -> None:
-        if self._path != STANDARD:
-            self._file.close()
+
+class Layout(NamedTuple):
+    """How stored replies are read back."""
+
+    split: Callable[[BinaryIO], Iterator[bytes]]  # A torn last reply is passed over.
+    decode: Callable[[bytes], StoredReply]
+
+
+class Kept(NamedTuple):
+    replies: int = 0
+    failures: int = 0
+
+
+class ReplyFile(ResultFile):
+    """A file with a reply for each entry of an input, in order."""
+
+    def __init__(self, path: Path, resume: bool = False, overwrite: bool = False) -> None:
+        refusal = None if resume or overwrite else f"{OVERWRITE}; --resume continues its replies"
+        flag = "--resume in place of --overwrite" if overwrite else "--resume"
+        remedy = f"its whole replies are kept, and the same command with {flag} runs the rest"
+        super().__init__(path, refusal, remedy)
+        self._resume = resume
 
     def start(
-        self, entries: Iterator[Entry], fingerprints: Fingerprints, resume: bool
-    ) -> tuple[int, int]:
-        """Empty the file, or with `resume`, keep its whole replies and skip their `entries`.
-
-        Returns how many replies are kept, and how many of those are errors.
-        """
+        self, entries: Iterator[Entry[Any]], fingerprints: Fingerprints, layout: Layout
+    ) -> Kept:
+        """Empty the file, or to resume, keep its whole replies and skip their `entries`."""
         done = failed = size = 0
         settings_checked = False
-        for stored, end in self._stored() if resume and self._is_regular else ():
+        for stored, end in self._stored(layout) if self._resume and self.is_regular else ():
             done, failed, size = done + 1, failed + bool(stored.error), end
             if problem := _mismatch(stored, done, next(entries, None), fingerprints):
-                raise ConfigError(f"cannot resume {self._path}: {problem}")
+                raise ConfigError(f"cannot resume {self.path}: {problem}")
             settings_checked |= fingerprints.covers_settings(stored.fingerprint)
         if done and not settings_checked:
             logger.warning(
                 "%s is from a release that did not record the weights and the engine settings, "
                 "so they are taken to be unchanged",
-                self._path,
+                self.path,
             )
-        if self._is_regular:
-            self._file.truncate(size)
-        return done, failed
+        self.truncate(size)
+        return Kept(done, failed)
 
-    def write(self, entry: Entry, result: Result | Failure, fingerprint: str) -> Failure | None:
-        """Returns the failure that was recorded, if one was."""
-        prompt = {}
-        if isinstance(result, Failure):
-            reply = replies.failed_reply(entry.request_id, result)
-        else:
-            echo = isinstance(entry.request, GenerateRequest) and entry.request.return_token_ids
-            usage = replies.usage_of(result.output)
-            reply = replies.reply(entry.request_id, result.output, usage, echo)
-            prompt = reply_json.prompt_fields(result.output, result.params)
-        reply.fingerprint = fingerprint
-        try:
-            pieces = encode(reply, prompt, self._framed)
-        except InvalidRequestError as error:
-            return self.write(entry, Failure.refused(error, f"{entry.place}: "), fingerprint)
-        self._file.writelines(piecewise.chunks(pieces))
-        self._file.flush()
-        return reply.error
-
-    def _stored(self) -> Iterator[tuple[StoredReply, int]]:
-        """Each whole reply, and the offset where it ends. A torn last reply is passed over."""
-        decode = msgspec.msgpack.decode if self._framed else msgspec.json.decode
-        with self._path.open("rb") as file:
-            for number, payload in enumerate(_frames(file) if self._framed else _lines(file), 1):
+    def _stored(self, layout: Layout) -> Iterator[tuple[StoredReply, int]]:
+        """Each whole reply, and the offset where it ends."""
+        with self.path.open("rb") as file:
+            for number, payload in enumerate(layout.split(file), 1):
                 try:
-                    stored = decode(payload, type=StoredReply)
+                    stored = layout.decode(payload)
                     if (version := stored.format_version) > replies.FORMAT_VERSION:
                         raise ValueError(f"format_version {version} is from a later release")
                 except (ValueError, RecursionError) as error:
-                    message = f"cannot resume {self._path}: entry {number} is no reply: {error}"
+                    message = f"cannot resume {self.path}: entry {number} is no reply: {error}"
                     raise ConfigError(message) from error
                 yield stored, file.tell()
+
+
+def generate_layout(path: Path) -> Layout:
+    if _is_framed(path):
+        return Layout(_frames, msgspec.msgpack.Decoder(StoredReply).decode)
+    lines = functools.partial(_lines, start=b'{"format_version":', results=b',"usage":')
+    return Layout(lines, msgspec.json.Decoder(StoredReply).decode)
+
+
+def batch_layout() -> Layout:
+    def decode(payload: bytes) -> StoredReply:
+        answer = msgspec.json.decode(payload, type=_StoredAnswer)
+        request_id = batch_request_id(answer.custom_id)
+        return StoredReply(replies.FORMAT_VERSION, request_id, answer.fingerprint, answer.error)
+
+    start, results = b'{"id":"batch-line-', b',"response":{"status_code":'
+    return Layout(functools.partial(_lines, start=start, results=results), decode)
+
+
+def batch_request_id(custom_id: Any) -> str:
+    return custom_id if isinstance(custom_id, str) else json.dumps(custom_id)
+
+
+def write_reply(
+    file: ResultFile, entry: GenerateEntry, result: Result | Failure, fingerprint: str
+) -> Failure | None:
+    """Appends the reply to a generate request. Returns the failure that it records, if any."""
+    prompt = {}
+    if isinstance(result, Failure):
+        reply = replies.failed_reply(entry.request_id, result)
+    else:
+        echo = isinstance(entry.request, GenerateRequest) and entry.request.return_token_ids
+        usage = replies.usage_of(result.output)
+        reply = replies.reply(entry.request_id, result.output, usage, echo)
+        prompt = reply_json.prompt_fields(result.output, result.params)
+    reply.fingerprint = fingerprint
+    try:
+        pieces = encode(reply, prompt, _is_framed(file.path))
+    except InvalidRequestError as error:
+        return write_reply(file, entry, Failure.refused(error, f"{entry.place}: "), fingerprint)
+    file.append(pieces)
+    return reply.error
 
 
 def encode(reply: GenerateReply, prompt: dict[str, Any], framed: bool) -> Iterable[piecewise.Piece]:
@@ -116,8 +148,12 @@ def encode(reply: GenerateReply, prompt: dict[str, Any], framed: bool) -> Iterab
     return itertools.chain(piecewise.json_pieces(document), [b"\n"])
 
 
+def _is_framed(path: Path) -> bool:
+    return path.suffix.lower() == ".msgpack"
+
+
 def _mismatch(
-    stored: StoredReply, number: int, entry: Entry | None, fingerprints: Fingerprints
+    stored: StoredReply, number: int, entry: Entry[Any] | None, fingerprints: Fingerprints
 ) -> str | None:
     """Why `stored` is not what this run would answer to `entry`."""
     found = f"its reply {number} is to {stored.request_id!r}"
@@ -135,15 +171,14 @@ def _mismatch(
     return None
 
 
-def _lines(file: BinaryIO) -> Iterator[bytes]:
-    """Each line, or of a long reply, only the fields before its results."""
-    start = b'{"format_version":'
+def _lines(file: BinaryIO, start: bytes, results: bytes) -> Iterator[bytes]:
+    """Each line, or of a long reply, only the fields from its `start` up to its `results`."""
     while line := file.readline(_READ_BYTES):
         last = line
         is_ours = start.startswith(line[: len(start)])
-        header, results, _ = line.partition(b',"usage":')
+        header, has_results, _ = line.partition(results)
         if not line.endswith(b"\n"):
-            if is_ours and results:
+            if is_ours and has_results:
                 line = header + b"}"
                 while last and not last.endswith(b"\n"):
                     last = file.readline(_READ_BYTES)

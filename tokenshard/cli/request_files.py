@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
@@ -12,15 +12,21 @@ from tokenshard.formats.input_files import JSON_LINES, ExtraColumns
 from tokenshard.formats.requests import GenerateRequest, as_request_id, has_input, parse_json
 from tokenshard.utils import without_nulls
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Generic[T]):
     """A line of the input, or a --prompt."""
 
     place: str  # Where the entry came from, such as "line 3".
     request_id: str
-    request: GenerateRequest | InvalidRequestError
+    request: T
     text: str  # The line or prompt as the user wrote it.
+    has_max_tokens: bool = False
+
+
+GenerateEntry = Entry[GenerateRequest | InvalidRequestError]
 
 
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
@@ -31,7 +37,7 @@ def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
     return input_files.json_lines(text)
 
 
-def read_entries(file: BinaryIO) -> Iterator[Entry]:
+def read_entries(file: BinaryIO) -> Iterator[GenerateEntry]:
     # A column that names a sampling parameter is kept, so that validation says where it belongs.
     columns = ExtraColumns({*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__})
     for number, line in read_lines(file):
@@ -47,7 +53,8 @@ def read_entries(file: BinaryIO) -> Iterator[Entry]:
                 raise InvalidRequestError("stream does not apply to a file", "stream")
         except InvalidRequestError as error:
             request = error
-        yield Entry(place, request_id, request, line)
+        params = request.sampling_params if isinstance(request, GenerateRequest) else None
+        yield Entry(place, request_id, request, line, bool(params and params.get("max_tokens")))
 
 
 def _parse_row(line: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs any number of requests in order, with only a window of them in memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -18,17 +18,17 @@ _REFILL_AT = 0.75
 
 @dataclass(frozen=True)
 class Job(Generic[T]):
-    item: T  # The caller's own value, which is handed back with the request's handle.
-    request: "Request | None"  # A job without one only keeps its item's place in the order.
+    item: T  # The caller's own value, which is handed back with the requests' handles.
+    requests: Sequence["Request"]  # A job without any only keeps its item's place in the order.
     share: float  # The part of the window that the job fills. A job above 1 runs alone.
 
 
 def submit_ahead(
     engine: "Engine", jobs: Iterable[Job[T]]
-) -> Iterator[tuple[T, "RequestHandle | None"]]:
-    """Yield each job's item and handle in order, while the jobs after it are already running."""
+) -> Iterator[tuple[T, list["RequestHandle"]]]:
+    """Yield each job's item and handles in order, while the jobs after it are already running."""
     jobs = iter(jobs)
-    window: deque[tuple[Job[T], RequestHandle | None]] = deque()
+    window: deque[tuple[Job[T], list[RequestHandle]]] = deque()
     filled, upcoming = 0.0, next(jobs, None)
     while upcoming or window:
         if upcoming and filled <= _REFILL_AT:
@@ -39,12 +39,12 @@ def submit_ahead(
                 upcoming = next(jobs, None)
             window += _submit(engine, group)
             del group  # The list would keep the results of its jobs alive until the next refill.
-        job, handle = window.popleft()
+        job, handles = window.popleft()
         filled = filled - job.share if window else 0.0
-        yield job.item, handle
+        yield job.item, handles
 
 
-def _submit(engine: "Engine", group: list[Job[T]]) -> list[tuple[Job[T], "RequestHandle | None"]]:
-    requests = [job.request for job in group if job.request]
+def _submit(engine: "Engine", group: list[Job[T]]) -> list[tuple[Job[T], list["RequestHandle"]]]:
+    requests = [request for job in group for request in job.requests]
     handles = iter(engine.submit(requests) if requests else ())
-    return [(job, next(handles) if job.request else None) for job in group]
+    return [(job, [next(handles) for _ in job.requests]) for job in group]

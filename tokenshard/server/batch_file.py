@@ -1,102 +1,151 @@
-"""Answers the lines of an OpenAI batch file by calling the server's routes, with no socket."""
+"""Admits and answers the lines of an OpenAI batch file with the routes' own code, and no HTTP."""
 
 import asyncio
+import contextlib
+import itertools
 import json
 import logging
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
-from starlette.types import Message
+import starlette.requests
 
-from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.errors import EngineError, InvalidRequestError
+from tokenshard.api.outputs import RequestOutput
+from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
 from tokenshard.driver.engine import Engine
+from tokenshard.driver.requests.request import Request
+from tokenshard.formats import piecewise
 from tokenshard.formats.input_files import ExtraColumns
+from tokenshard.formats.replies import Failure
 from tokenshard.formats.requests import parse_json
-from tokenshard.server.app import build_app
+from tokenshard.server import generation
+from tokenshard.server.calls import Call, ServerState
 from tokenshard.server.config import ServerConfig
-from tokenshard.server.errors import as_http_error
+from tokenshard.server.errors import HttpError, as_http_error
+from tokenshard.server.pending import Quota
+from tokenshard.server.routes import chat, completions
 
 logger = logging.getLogger(__name__)
 
-_URLS = "/v1/chat/completions", "/v1/completions"
-_RETRY_SECONDS = 0.1
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_ROUTES = {_CHAT: chat.read_call, _COMPLETIONS: completions.read_call}
 
 
-class _Line(msgspec.Struct, frozen=True):
+class _Fields(msgspec.Struct, frozen=True):
     custom_id: Any = None
     method: str = "POST"
     url: str | None = None
     body: dict[str, Any] | None = None
 
 
-class Answer(NamedTuple):
-    line: bytes  # The line to write to the output file.
-    problem: str | None
+@dataclass(frozen=True)
+class Line:
+    number: int
+    custom_id: Any
+    post: tuple[str, bytes] | InvalidRequestError  # The URL and the body.
+    has_max_tokens: bool = False
 
 
-class BatchRunner:
+class Response(NamedTuple):
+    body: Iterable[bytes]  # JSON, which is encoded as it is read.
+    failure: Failure | None = None
+
+
+Respond = Callable[[Sequence[RequestOutput]], Response]
+
+
+class BatchRoutes(contextlib.AbstractContextManager["BatchRoutes"]):
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        self._engine, self._app = engine, build_app(engine, config, log_requests=False)
-        self._columns = ExtraColumns(_Line.__struct_fields__)
+        self._engine, self._server = engine, ServerState(engine, config)
+        self._loop = asyncio.Runner()
+        # A column that names a sampling parameter is kept, so that validation refuses it.
+        self._columns = ExtraColumns(
+            {*_Fields.__struct_fields__, *SamplingParams.__struct_fields__}
+        )
 
-    async def answers(self, lines: Iterable[tuple[int, str]]) -> AsyncIterator[Answer]:
-        """One for each numbered line, in order, while the lines after it are already running."""
-        window: deque[asyncio.Task[Answer]] = deque()
-        config = self._engine.config
-        for number, line in lines:
-            window.append(asyncio.create_task(self._answer(number, line)))
-            if len(window) >= 4 * config.max_num_seqs * config.data_parallel_size:
-                yield await window.popleft()
-        while window:
-            yield await window.popleft()
+    def __exit__(self, *_: object) -> None:
+        self._loop.close()
 
-    async def _answer(self, number: int, line: str) -> Answer:
-        custom_id, request_id = None, f"line-{number}"
+    def read(self, number: int, text: str) -> Line:
+        """Read every line in order, even one that is not run, so that each draws its own seed."""
+        custom_id = None
         try:
-            row = parse_json(line.encode(errors="surrogateescape"))
+            row = parse_json(text.encode(errors="surrogateescape"))
             custom_id = row.get("custom_id")
-            fields = self._columns.drop(row, f"line {number}")
-            url, request = self._request(checked(_Line, fields, "field"))
-            while (reply := await self._post(url, request))[0] == 429:  # Earlier lines will end.
-                await asyncio.sleep(_RETRY_SECONDS)
-            status, body = reply
+            fields = checked(_Fields, self._columns.drop(row, f"line {number}"), "field")
+            url, body = _checked_post(fields)
         except InvalidRequestError as error:
-            status, body = 400, bytes(as_http_error(error).response().body)
-        failure = None if status == 200 else msgspec.json.decode(body)["error"]
-        response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
-        answer = {"id": f"batch-{request_id}", "custom_id": custom_id, "response": response}
-        encoded = msgspec.json.encode(answer | {"error": failure}) + b"\n"
-        return Answer(encoded, failure and f"line {number}: {failure['message']}")
-
-    def _request(self, line: _Line) -> tuple[str, bytes]:
-        if line.custom_id is None or line.body is None:
-            raise InvalidRequestError("a line needs custom_id, url and body")
-        if line.method.upper() != "POST" or line.url is None or line.url not in _URLS:
-            raise InvalidRequestError(f"a line must POST to {' or '.join(_URLS)}", "url")
-        if line.body.get("stream"):
-            raise InvalidRequestError("stream does not apply to a file", "stream")
-        # Threads admit the lines in no fixed order, so the engine's seed is applied here.
-        if self._engine.config.seed is not None and line.body.get("seed") is None:
-            line.body["seed"] = self._engine.admission.draw_seed()
+            return Line(number, custom_id, error)
+        if self._engine.config.seed is not None and body.get("seed") in (None, -1):
+            body["seed"] = self._engine.admission.draw_seed()
+        bounded = url == _COMPLETIONS or body.get("max_tokens") or body.get("max_completion_tokens")
         # Unlike msgspec, which writes null, this keeps a NaN for the route to refuse.
-        return line.url, json.dumps(line.body, ensure_ascii=False).encode()
+        encoded = json.dumps(body, ensure_ascii=False).encode()
+        return Line(number, custom_id, (url, encoded), bool(bounded))
 
-    async def _post(self, url: str, body: bytes) -> tuple[int, bytes]:
-        incoming: asyncio.Queue[Message] = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": body})
-        sent: list[Message] = []
-
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": []}
+    def admit(self, line: Line) -> tuple[list[Request], Respond]:
+        """The line's requests, and a function that makes its response from their outputs."""
         try:
-            await self._app(scope, incoming.get, send)
-        except Exception:  # As under a server, a fault in one request must not end the others.
-            logger.exception("a request failed")
-            failed = as_http_error(Exception()).response()
-            return failed.status_code, bytes(failed.body)
-        return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+            if isinstance(line.post, InvalidRequestError):
+                raise line.post
+            url, body = line.post
+            if len(body) > (limit := self._server.config.max_body_bytes):
+                raise HttpError(413, f"the body is larger than max_body_bytes ({limit:,})")
+            headers = starlette.requests.Request({"type": "http", "headers": []})
+            call = Call(self._server, headers, body, Quota())
+            prompts, admit, reply_format = self._loop.run(_ROUTES[url](call))
+            requests, _ = generation.admit_all(call, prompts, admit)
+        except Exception as error:
+            refusal = _failed(error)
+            return [], lambda _: refusal
+
+        def respond(outputs: Sequence[RequestOutput]) -> Response:
+            try:
+                reply = generation.whole_reply(call, requests, outputs, reply_format)
+                rest = piecewise.chunks(reply.pieces)
+                return Response(itertools.chain([next(rest)], rest))
+            except Exception as error:
+                return _failed(error)
+
+        return requests, respond
+
+
+def encode(line: Line, response: Response, fingerprint: str) -> Iterable[bytes]:
+    """The line of the output file that answers `line`."""
+    request_id, failure = f"line-{line.number}", response.failure
+    answer = {
+        "id": f"batch-{request_id}",
+        "custom_id": line.custom_id,
+        "fingerprint": fingerprint,
+        "response": {
+            "status_code": failure.code if failure else 200,
+            "request_id": request_id,
+            "body": piecewise.Deferred(iter(response.body)),
+        },
+        "error": failure,
+    }
+    return itertools.chain(piecewise.json_pieces(answer), [b"\n"])
+
+
+def _checked_post(fields: _Fields) -> tuple[str, dict[str, Any]]:
+    if fields.custom_id is None or fields.body is None:
+        raise InvalidRequestError("a line needs custom_id, url and body")
+    if fields.method.upper() != "POST" or fields.url is None or fields.url not in _ROUTES:
+        raise InvalidRequestError(f"a line must POST to {' or '.join(_ROUTES)}", "url")
+    if fields.body.get("stream"):
+        raise InvalidRequestError("stream does not apply to a file", "stream")
+    return fields.url, fields.body
+
+
+def _failed(error: Exception) -> Response:
+    """As under a server, a fault in one request does not end the others."""
+    if isinstance(error, EngineError):
+        raise error  # The line is left unanswered, so that a resumed run tries it again.
+    failure = as_http_error(error).failure
+    if failure.code == 500 and not isinstance(error, HttpError):
+        logger.error("a request failed", exc_info=error)
+    return Response([msgspec.json.encode({"error": failure})], failure)

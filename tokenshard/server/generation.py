@@ -10,7 +10,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -18,6 +18,7 @@ from tokenshard.api.errors import InvalidRequestError, TokenshardError
 from tokenshard.api.outputs import CompletionOutput, RequestOutput
 from tokenshard.api.params import RequestOutputKind, SamplingParams
 from tokenshard.api.validation import checked
+from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.handle import RequestHandle
 from tokenshard.driver.requests.open_requests import Watcher
 from tokenshard.driver.requests.reader import empty_output
@@ -91,6 +92,14 @@ class ReplyFormat:
     announces_choices: bool = False
 
 
+class Generation(NamedTuple):
+    """What a route has read from a call: the arguments of `respond`."""
+
+    prompts: Sequence[Any]
+    admit: Callable[[Any], Request]
+    reply_format: ReplyFormat
+
+
 def client_id(call: Call, given: str | None) -> str:
     chosen = call.request.headers.get("x-request-id") or given
     if chosen and len(chosen) > _LONGEST_ID:
@@ -101,20 +110,31 @@ def client_id(call: Call, given: str | None) -> str:
 async def respond(
     call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request], reply_format: ReplyFormat
 ) -> Reply | Stream:
-    requests, size = await call.run_in_thread(_admit_all, call, prompts, admit)
+    requests, size = await call.run_in_thread(admit_all, call, prompts, admit)
     handles = _start(call, requests, size, reply_format.names)
-    results, encoding = _Results(call, requests, reply_format), reply_format.encoding
     if reply_format.stream:
+        results = _Results(call, requests, reply_format)
         return Stream(
             _messages(call, handles, results, reply_format, reply_format.stream),
-            encoding.stream_media_type,
+            reply_format.encoding.stream_media_type,
         )
-    parts = [p for number, handle in enumerate(handles) for p in results.add(number, await handle)]
+    outputs = []
+    for handle in handles:
+        outputs.append(output := await handle)
+        _check_succeeded(call.engine, output)  # The other prompts need not finish first.
     call.quota.request_ids = ()  # They have all ended, so there is nothing left to abort.
+    return whole_reply(call, requests, outputs, reply_format)
+
+
+def whole_reply(
+    call: Call, requests: list[Request], outputs: Iterable[RequestOutput], reply_format: ReplyFormat
+) -> Reply:
+    results, encoding = _Results(call, requests, reply_format), reply_format.encoding
+    parts = [part for number, output in enumerate(outputs) for part in results.add(number, output)]
     return Reply(encoding.whole(reply_format.document(parts, results.usage)), encoding.media_type)
 
 
-def _admit_all(
+def admit_all(
     call: Call, prompts: Sequence[Any], admit: Callable[[Any], Request]
 ) -> tuple[list[Request], int]:
     """Refuses a call that could never fit this server, at the first prompt that shows it."""
@@ -165,6 +185,13 @@ def _watcher(call: Call, request: Request) -> Watcher:
     return watch
 
 
+def _check_succeeded(engine: Engine, output: RequestOutput) -> None:
+    if failure := Failure.of(output):
+        # If the engine is what failed, the status is 503, so that the client tries elsewhere.
+        engine.check_alive()
+        raise HttpError(failure.code, failure.message)
+
+
 class _Results:
     """Cuts outputs into parts, and counts their tokens."""
 
@@ -185,10 +212,7 @@ class _Results:
         return Usage(self._prompt_tokens, self._tokens, self._prompt_tokens + self._tokens, details)
 
     def add(self, number: int, output: RequestOutput) -> Iterator[ChoicePart]:
-        if failure := Failure.of(output):
-            # If the engine is what failed, the status is 503, so that the client tries elsewhere.
-            self._engine.check_alive()
-            raise HttpError(failure.code, failure.message)
+        _check_succeeded(self._engine, output)
         request = self._requests[number]
         params = request.params
         self._cached_tokens += output.num_cached_tokens - self._cached[number]

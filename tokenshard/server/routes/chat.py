@@ -15,7 +15,14 @@ from tokenshard.formats.replies import Usage
 from tokenshard.server.agents import MessageReader, ToolChoice, chosen_form, with_grammar
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, ReplyEncoding, ReplyFormat, client_id, respond
+from tokenshard.server.generation import (
+    ChoicePart,
+    Generation,
+    ReplyEncoding,
+    ReplyFormat,
+    client_id,
+    respond,
+)
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
 from tokenshard.text.tools.definitions import read_tools
@@ -97,6 +104,10 @@ class _Turn:
 
 
 async def chat(call: Call) -> Reply | Stream:
+    return await respond(call, *await read_call(call))
+
+
+async def read_call(call: Call) -> Generation:
     body, stream, given = await call.parse(ChatBody.parse)
     kind = "chat.completion.chunk" if stream else "chat.completion"
     heading, names = openai.heading(call, body, "chatcmpl-", kind)
@@ -111,7 +122,7 @@ async def chat(call: Call) -> Reply | Stream:
     # The openai package's stream helper takes choices to begin in the order of their indices, and
     # counts twice any logprobs in a choice's first chunk. So those chunks hold only the role.
     reply_format = ReplyFormat(names, document, stream, ReplyEncoding(), announces_choices=True)
-    return await respond(call, [params], turn.admit, reply_format)
+    return Generation([params], turn.admit, reply_format)
 
 
 async def render(call: Call) -> Reply:

@@ -18,7 +18,7 @@ from tokenshard.formats.replies import Usage
 from tokenshard.formats.reply_json import floats
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart, ReplyEncoding, ReplyFormat, respond
+from tokenshard.server.generation import ChoicePart, Generation, ReplyEncoding, ReplyFormat, respond
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import NamedToken
 
@@ -30,6 +30,10 @@ class CompletionBody(openai.Body, frozen=True, kw_only=True):
 
 
 async def completions(call: Call) -> Reply | Stream:
+    return await respond(call, *await read_call(call))
+
+
+async def read_call(call: Call) -> Generation:
     body, stream, given = await call.parse(CompletionBody.parse)
     heading, names = openai.heading(call, body, "cmpl-", "text_completion")
     if not (body.max_tokens or body.echo):
@@ -60,9 +64,7 @@ async def completions(call: Call) -> Reply | Stream:
         return choice if body.max_tokens else _without_tokens(choice)
 
     prompts = await call.read_body(_prompts, body.prompt, params, call.server.config.max_body_bytes)
-    return await respond(
-        call, prompts, admit, ReplyFormat(names, document, stream, ReplyEncoding(), edit)
-    )
+    return Generation(prompts, admit, ReplyFormat(names, document, stream, ReplyEncoding(), edit))
 
 
 def _prompts(prompt: str | list[Any] | None, params: dict[str, Any], limit: int) -> list[Any]:
