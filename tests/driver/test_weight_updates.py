@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
 from tests.driver.faults import Killer, eventually, freeze, freeze_after
-from tests.ranks import executor_of, run, threaded_driver
+from tests.ranks import ThreadExecutor, executor_of, run, threaded_driver, workers_of
 from tests.updates import (
     NORM,
     PARAMS,
@@ -220,12 +220,89 @@ def assert_needs_weights(driver, newer):
     assert_serves(driver, newer)
 
 
-def test_rebuilt_ranks_load_the_committed_folder(fragile, newer):
+FOLDER_CHANGES = [shutil.rmtree, lambda folder: tiny_checkpoint(folder, seed=9)]
+
+
+@pytest.mark.parametrize("change", FOLDER_CHANGES)
+def test_committed_weights_outlive_their_folder_through_deaths_and_sleep(
+    fragile, newer, change, tmp_path
+):
     driver, fail = fragile
-    driver.update_weights(newer, "new")
+    driver.update_weights(folder := shutil.copytree(newer, tmp_path / "step"), "new")
+    change(folder)
     fail()
     assert_serves(driver, newer)
-    assert (driver.stats().restarts, driver.weight_version) == (1, "new")
+    for level in 1, 2:
+        driver.sleep(level)
+        driver.wake_up()
+        assert_serves(driver, newer)
+    fail()
+    assert_serves(driver, newer)
+    assert (driver.stats().restarts, driver.weight_version) == (2, "new")
+
+
+def test_ranks_whose_backups_are_lost_read_the_folder_and_back_it_up_again(
+    fragile, newer, tmp_path, monkeypatch
+):
+    driver, fail = fragile
+    driver.update_weights(folder := shutil.copytree(newer, tmp_path / "step"))
+    executor, lost = executor_of(driver), workers_of(driver).saved.backups[V_PROJ]
+    stage = executor.stage_backups
+    monkeypatch.setattr(
+        executor, "stage_backups", lambda b: ["lost"] if b[V_PROJ] is lost else stage(b)
+    )
+    fail()
+    assert_serves(driver, newer)
+    shutil.rmtree(folder)
+    fail()
+    assert_serves(driver, newer)
+
+
+def test_a_drafter_outlives_its_folder_once_an_update_is_committed(checkpoint, newer, tmp_path):
+    draft = shutil.copytree(newer, tmp_path / "draft")
+    drafting = {"model": str(draft), "num_speculative_tokens": 2}
+    with threaded_driver(checkpoint, tensor_parallel_size=2, speculative_config=drafting) as driver:
+        driver.update_weights(tensors_of(newer))
+        shutil.rmtree(draft)
+        Killer(driver).kill()
+        driver.generate([PROMPT], replace(PARAMS, temperature=0, max_tokens=7))
+        # The drafter is the model itself, so only its own weights have every draft accepted.
+        assert (driver.stats().restarts, driver.stats().acceptance_rate) == (1, 1)
+        assert_serves(driver, newer)
+
+
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}])
+def test_dummy_weights_never_answer_beside_real_ones(checkpoint, newer, settings):
+    tensors = tensors_of(newer)
+    late = {name: tensors.pop(name) for name in (NORM, V_PROJ)}
+    with threaded_driver(checkpoint, load_format="dummy", **settings) as driver:
+        driver.pause("keep")
+        queued = driver.submit(PROMPT, PARAMS)
+        driver.update_weights(tensors)
+        driver.resume()
+        choice = queued.result().outputs[0]
+        assert (choice.token_ids, f"{V_PROJ}, {NORM}" in choice.error) == ([], True)
+
+        driver.update_weights({NORM: late[NORM]})
+        Killer(driver).kill()
+        driver.sleep(1)
+        driver.wake_up()
+        for call in driver.check_health, lambda: driver.submit(PROMPT):
+            with pytest.raises(EngineError, match=f"dummy weights of {V_PROJ};"):
+                call()
+        driver.update_weights({V_PROJ: late[V_PROJ]})
+        assert_serves(driver, newer)
+
+
+def test_a_folder_that_changes_as_the_ranks_start_is_refused(checkpoint, tmp_path, monkeypatch):
+    def start(executor):
+        restart(executor)
+        tiny_checkpoint(folder, seed=9)
+
+    folder, restart = shutil.copytree(checkpoint, tmp_path / "start"), ThreadExecutor.restart
+    monkeypatch.setattr(ThreadExecutor, "restart", start)
+    with pytest.raises(ConfigError, match="changed while it was being read"):
+        threaded_driver(str(folder))
 
 
 @pytest.mark.parametrize("kind", ["dict", "generator", "broadcast"])
@@ -240,20 +317,19 @@ def test_rebuilt_ranks_get_weights_that_came_from_memory_and_need_no_folder(frag
         assert driver.stats().restarts == restarts
 
 
-def test_rebuilt_ranks_get_partial_updates_over_their_folder(fragile, checkpoint, newer, tmp_path):
+def test_rebuilt_ranks_get_partial_updates_and_the_rest_with_no_folder(
+    fragile, checkpoint, newer, tmp_path
+):
     driver, fail = fragile
     new = tensors_of(newer)
     driver.update_weights({NORM: new[NORM] * 2, V_PROJ: new[V_PROJ]})
     driver.update_weights({NORM: new[NORM]})
+    shutil.rmtree(driver.config.model)
     fail()
     mixed = shutil.copytree(checkpoint, tmp_path / "mixed")
     assert_serves(
         driver, edit_weights(mixed, lambda t: t.update({NORM: new[NORM], V_PROJ: new[V_PROJ]}))
     )
-
-    shutil.rmtree(driver.config.model)  # the other tensors were only there
-    fail()
-    assert_needs_weights(driver, newer)
 
 
 @pytest.mark.parametrize(
@@ -281,8 +357,8 @@ def test_a_rank_that_dies_in_the_commit_comes_back_with_the_new_weights(
     with threaded_driver(checkpoint, tensor_parallel_size=2) as driver:
         Killer(driver).fatal_methods.append(Maintenance.commit_staged)
         assert driver.update_weights(SOURCES[kind](folder, 2)) == "1"
-        shutil.rmtree(folder)  # The workers have been rebuilt by the time that the update returns.
-        driver.check_health()
+        shutil.rmtree(folder)
+        driver.check_health()  # The workers have been rebuilt by the time that the update returns.
         assert (driver.weight_version, driver.stats().restarts) == ("1", 1)
         assert_serves(driver, newer)
 
@@ -345,7 +421,7 @@ def test_streams_take_turns_when_pauses_leave_no_time_for_all(checkpoint):
         assert all(len(handle.result().outputs[0].weight_versions) > 1 for handle in handles)
 
 
-@pytest.mark.parametrize("change", [shutil.rmtree, lambda folder: tiny_checkpoint(folder, seed=9)])
+@pytest.mark.parametrize("change", FOLDER_CHANGES)
 def test_rebuilt_ranks_never_load_a_folder_that_has_changed(fragile, newer, change):
     driver, fail = fragile
     change(driver.config.model)

@@ -169,6 +169,12 @@ class Engine:
         """A paused or sleeping engine lacks nothing yet: an update may come before it goes on."""
         if self.pool.workers.has_weights or self.controls.is_paused or self.controls.is_sleeping:
             return None
+        if random := sorted(self.pool.workers.random_tensors):
+            more = f" and {len(random) - 3} more" if len(random) > 3 else ""
+            return (
+                f"no update has replaced the dummy weights of {', '.join(random[:3])}{more}; "
+                "send those too, with the buffers and frozen tensors of state_dict()"
+            )
         return (
             f"the engine needs its weights again: the workers no longer hold version "
             f"{self.pool.workers.version!r}, and no unchanged folder does; update the weights"

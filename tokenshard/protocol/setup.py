@@ -19,7 +19,7 @@ class DraftSetup(msgspec.Struct, frozen=True):
 
     method: Method
     spec: ModelSpec
-    checkpoint: str
+    checkpoint: str | None  # None if its weights will come from a backup
     revision: str | None
 
 

@@ -94,6 +94,15 @@ class Weights:
                 value = value.clone(memory_format=torch.contiguous_format)
             self._stage(name, part, value)
 
+    def stage_current(self) -> None:
+        """Stage the present value of each slice that is not staged, so that it can be exported."""
+        held = self._parked or {}
+        for parameter in self._parameters:
+            if missing := set(parameter.parts) - self._staged.keys():
+                values = _export(parameter) if self.on_device else held
+                # On the CPU, an exported value may be a view of the parameter itself.
+                self._staged |= {part: values[part].clone() for part in missing}
+
     def check_staged(self) -> None:
         """An update may name only some tensors, if this rank still has the others."""
         if not self._staged:

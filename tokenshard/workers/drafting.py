@@ -44,7 +44,8 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
         drafter = DraftModel(forward, small.head, setup)
 
     weights = Weights(context.parameters, aliases, context.device, context.dtype)
-    rename = (draft_layer_names if is_mtp else model_names)(draft.spec)
-    with open_checkpoint(draft.checkpoint, draft.revision, rename) as checkpoint:
-        weights.load(checkpoint)
+    if draft.checkpoint:
+        rename = (draft_layer_names if is_mtp else model_names)(draft.spec)
+        with open_checkpoint(draft.checkpoint, draft.revision, rename) as checkpoint:
+            weights.load(checkpoint)
     return Drafting(drafter, forward, weights)

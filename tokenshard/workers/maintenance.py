@@ -23,6 +23,8 @@ from tokenshard.workers.grammars import CompiledGrammars
 from tokenshard.workers.sampling_graphs import SamplingGraphs
 from tokenshard.workers.states import States
 
+DRAFTER = "draft:"  # This precedes the names of a drafter's tensors in backups.
+
 P = ParamSpec("P")
 Exported = dict[TensorSlice, HostTensor | QuantisedWeight]  # a rank's slices of one tensor
 
@@ -105,20 +107,31 @@ class Maintenance:
         for slices in tensors:
             for part, value in slices.items():
                 weight = value if isinstance(value, QuantisedWeight) else from_host(value)
-                self._weights.stage_exported(part, weight)
+                weights, name = self._holder_of(part.name)
+                weights.stage_exported(part._replace(name=name), weight)
+
+    def stage_current(self) -> None:
+        self._weights.stage_current()
+
+    def stage_current_drafter(self) -> None:
+        if self._draft_weights:
+            self._draft_weights.stage_current()
 
     def export_staged(self, name: str) -> Exported:
-        slices = self._weights.export_staged(name)
+        weights, own_name = self._holder_of(name)
         return {
-            part: value if isinstance(value, QuantisedWeight) else to_host(name, value)
-            for part, value in slices.items()
+            part._replace(name=name): (
+                value if isinstance(value, QuantisedWeight) else to_host(name, value)
+            )
+            for part, value in weights.export_staged(own_name).items()
         }
 
     def tensor_names(self) -> list[str]:
         return self._weights.names(staged_only=False)
 
     def staged_names(self) -> list[str]:
-        return self._weights.names(staged_only=True)
+        drafted = self._draft_weights.names(staged_only=True) if self._draft_weights else []
+        return self._weights.names(staged_only=True) + [DRAFTER + name for name in drafted]
 
     @_refusable
     def check_staged(self) -> None:
@@ -127,6 +140,8 @@ class Maintenance:
 
     def discard_staged(self) -> None:
         self._weights.discard_staged()
+        if self._draft_weights:
+            self._draft_weights.discard_staged()
         self._return_staging_memory()
 
     def update_grammars(self, update: GrammarUpdate, wait: float) -> list[str]:
@@ -136,6 +151,8 @@ class Maintenance:
     def commit_staged(self) -> bool:
         """Apply the update. True if a weight moved, and then all ranks must drop recordings."""
         in_place = self._weights.commit()
+        if self._draft_weights:
+            in_place &= self._draft_weights.commit()
         self._return_staging_memory()
         return not in_place
 
@@ -176,6 +193,12 @@ class Maintenance:
     def drop_recordings(self) -> None:
         for part in self._recorded:
             part.drop_recordings()
+
+    def _holder_of(self, name: str) -> tuple[Weights, str]:
+        """The model's weights or the drafter's, and what they call this tensor."""
+        if self._draft_weights and name.startswith(DRAFTER):
+            return self._draft_weights, name.removeprefix(DRAFTER)
+        return self._weights, name
 
     def _return_staging_memory(self) -> None:
         """Free what torch has cached, which other processes and the next update may need."""

@@ -14,6 +14,7 @@ from concurrent.futures import FIRST_EXCEPTION, wait
 
 import msgspec
 
+from tokenshard.api.config import LoadFormat
 from tokenshard.api.errors import EngineError, WorkerError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import ReplicaStatus
@@ -49,7 +50,8 @@ class ReplicaPool:
         # Any request must fit any replica, since it may have to move.
         self.max_tokens = StateManager(setup, min(num_blocks)).max_tokens
         self._router, self._suspects = ReplicaRouter(setup.config, num_blocks), Suspects()
-        self.workers = WorkerGroups(self.replicas, host, self._router, hooks.wake)
+        is_dummy = setup.config.load_format is LoadFormat.DUMMY
+        self.workers = WorkerGroups(self.replicas, host, self._router, hooks.wake, is_dummy)
         self.requests = OpenRequests()
         self.is_closing = False  # Any thread may set this, and then no rebuild is begun.
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # for a replica

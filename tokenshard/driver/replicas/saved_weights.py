@@ -32,10 +32,12 @@ class CheckpointFiles:
 
 @dataclass(frozen=True)
 class SavedWeights:
-    """The last checkpoint, and backups of the tensors that updates from memory have replaced."""
+    """Two copies of the weights. Each has every tensor, and either may be absent or get lost."""
 
     files: CheckpointFiles | None = None
-    backups: Mapping[str, Any] = field(default_factory=dict)  # from `Executor.back_up`
+    # These come from `Executor.back_up` at each update, since a trainer deletes its folders.
+    backups: Mapping[str, Any] = field(default_factory=dict)
+    drafter: Mapping[str, Any] = field(default_factory=dict)  # the backups of a model drafter
 
     def usable_files(self) -> CheckpointFiles | None:
         return self.files if self.files and self.files.unchanged else None

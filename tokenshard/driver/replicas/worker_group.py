@@ -5,7 +5,8 @@ The methods that call the workers run as a replica's jobs, so no step is in flig
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -16,7 +17,7 @@ from tokenshard.executors.base import Executor
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.protocol.weight_transfer import Memory
 from tokenshard.utils import cdiv
-from tokenshard.workers.maintenance import Maintenance
+from tokenshard.workers.maintenance import DRAFTER, Maintenance
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,11 @@ class WorkerGroup:
     def __init__(self, setup: WorkerSetup, start: Callable[[WorkerSetup], Executor]) -> None:
         assert setup.checkpoint is not None
         self._setup = setup
-        self.saved = SavedWeights(CheckpointFiles.of(setup.checkpoint, setup.revision))
+        files, draft = CheckpointFiles.of(setup.checkpoint, setup.revision), setup.draft
+        self.saved = SavedWeights(files)
+        self._draft_files = None
+        if draft and draft.checkpoint:
+            self._draft_files = CheckpointFiles.of(draft.checkpoint, draft.revision)
         self.asleep: frozenset[Memory] = frozenset()
         self.has_weights = True  # on the device or, while asleep, on the host
         self.reloads = 0  # Each time, the ranks lose what was staged.
@@ -38,6 +43,8 @@ class WorkerGroup:
         logger.info("%sloading %s at tensor_parallel_size %d", prefix, setup.config.model, ranks)
         self.executor = start(setup)
         try:
+            if not files.unchanged:  # The ranks may each have read another version.
+                raise ConfigError(f"{files.checkpoint} changed while it was being read")
             self.num_blocks = _count_blocks(setup, self.executor.workers)
             devices = ", ".join(worker.device for worker in self.executor.workers)
             seconds = time.monotonic() - started
@@ -86,9 +93,27 @@ class WorkerGroup:
     def check_staged(self) -> None:
         self.stage(Maintenance.check_staged)
 
+    def tensor_names(self) -> set[str]:
+        return set().union(*self.executor.call(Maintenance.tensor_names))
+
+    def staged_names(self) -> set[str]:
+        return set().union(*self.executor.call(Maintenance.staged_names))
+
     def save_staged(self, files: CheckpointFiles | None) -> SavedWeights:
-        """Where rebuilt ranks would find the new weights: in `files`, or else in a backup."""
-        return SavedWeights(files) if files else self._back_up()
+        """Back up the weights as they will be once what is staged is committed.
+
+        `files` hold them too, if they came from a folder.
+        """
+        if not self._setup.config.max_restarts:
+            return SavedWeights(files)  # No rank will be rebuilt.
+        # The first backup also takes what the update leaves alone, whose folder may go as well.
+        if not self.saved.backups:
+            self.executor.call(Maintenance.stage_current)
+        if self._setup.draft and not self.saved.drafter:
+            self.executor.call(Maintenance.stage_current_drafter)
+        new = self.executor.back_up(self.staged_names())
+        drafter = {name: new.pop(name) for name in list(new) if name.startswith(DRAFTER)}
+        return SavedWeights(files, {**self.saved.backups, **new}, drafter or self.saved.drafter)
 
     def serve_staged(self) -> None:
         self._commit_staged()
@@ -103,8 +128,9 @@ class WorkerGroup:
         """From now on, a rebuild leaves the ranks asleep."""
         self.asleep = frozenset(Memory)
         self.has_weights &= keep_weights
-        if not keep_weights and self.saved.backups:  # level 2 frees the host's memory too
-            self.saved = SavedWeights()
+        # Level 2 frees the host's memory too, but weights from a folder are expected back.
+        if not (keep_weights or self.saved.files):
+            self.saved = SavedWeights(drafter=self.saved.drafter)
 
     def sleep(self, keep_weights: bool) -> None:
         self.note_asleep(keep_weights)
@@ -115,7 +141,8 @@ class WorkerGroup:
         waking = memories & self.asleep
         # Dropped weights are reloaded only once everything wakes, because a trainer usually sends
         # new ones before that.
-        if waking and waking == self.asleep and not self.has_weights and self.saved.usable_files():
+        can_reload = self.saved.backups or self.saved.usable_files()
+        if waking and waking == self.asleep and not self.has_weights and can_reload:
             self.note_reload("they woke from sleep level 2")
             self.has_weights = self._reload()
             waking = set(Memory)
@@ -138,7 +165,13 @@ class WorkerGroup:
 
     def _restart_empty(self, spare: SavedWeights | None) -> None:
         """The weights come by way of the host, since a trainer may be holding the device."""
-        self._restart(None, num_blocks=0)
+        has_lost_draft_files = self._draft_files and not self._draft_files.unchanged
+        drafter = self.saved.drafter if has_lost_draft_files else {}
+        self._restart(None, num_blocks=0, loads_drafter=not drafter)
+        if drafter:
+            if (refusal := self._restore(drafter)) and (not spare or self._restore(spare.drafter)):
+                raise WorkerError(f"the drafter's folder has changed, and {refusal}")
+            self._commit_staged()
         if self.has_weights and not self._reload():
             self.saved = spare or self.saved
             self.has_weights = bool(spare) and self._reload()
@@ -147,41 +180,48 @@ class WorkerGroup:
                 raise WorkerError(refusal)
             self.sleep(keep_weights=True)
 
-    def _restart(self, files: CheckpointFiles | None, num_blocks: int) -> None:
+    def _restart(
+        self, files: CheckpointFiles | None, num_blocks: int, loads_drafter: bool = True
+    ) -> None:
         source = {"checkpoint": files and files.checkpoint, "revision": files and files.revision}
-        self.executor.restart(msgspec.structs.replace(self._setup, **source))
+        setup = msgspec.structs.replace(self._setup, **source)
+        if setup.draft and not loads_drafter:
+            draft = msgspec.structs.replace(setup.draft, checkpoint=None)
+            setup = msgspec.structs.replace(setup, draft=draft)
+        self.executor.restart(setup)
         self._prepare(num_blocks)
 
     def _reload(self) -> bool:
         """Bring the saved weights to the hosts of ranks that hold none. False if they are gone."""
         files, backups = self.saved.files, self.saved.backups
-        self.executor.call(Maintenance.discard_staged)
-        try:
-            if files:
-                self.stage(Maintenance.stage_checkpoint, files.checkpoint, files.revision)
-                if not files.unchanged:
-                    raise WeightUpdateError(f"{files.checkpoint} has changed")
-            if refusal := _first(self.executor.stage_backups(backups)):
-                raise WeightUpdateError(refusal)
-            self.stage(Maintenance.check_staged)
-        except WeightUpdateError as error:
-            logger.warning("cannot reload the weights: %s", error)
-            self.executor.call(Maintenance.discard_staged)
+        problem = self._restore(backups) if backups else "they have no backup"
+        if problem and files:
+            problem = self._read(files)
+            if backups and not problem:  # Later updates must not build on backups that are lost.
+                self.saved = SavedWeights(files)
+                self.saved = self.save_staged(files)
+        if problem:
+            logger.warning("cannot reload the weights: %s", problem)
+            self.discard_staged()
+            self.saved = SavedWeights(files, drafter=self.saved.drafter)
             return False
         self._commit_staged()
         return True
 
+    def _restore(self, backups: Mapping[str, Any]) -> str | None:
+        """Like `_read`, stages weights in place of any that are staged, or says why it cannot."""
+        self.discard_staged()
+        return _first(self.executor.stage_backups(backups))
+
+    def _read(self, files: CheckpointFiles) -> str | None:
+        self.discard_staged()
+        source = files.checkpoint, files.revision
+        refusal = _first(self.executor.call(Maintenance.stage_checkpoint, *source))
+        return refusal if files.unchanged else f"{files.checkpoint} has changed"
+
     def _commit_staged(self) -> None:
         if any(self.executor.call(Maintenance.commit_staged)):
             self.executor.call(Maintenance.drop_recordings)
-
-    def _back_up(self) -> SavedWeights:
-        if not self._setup.config.max_restarts:
-            return SavedWeights()  # no rank would ever read them
-        staged = set().union(*self.executor.call(Maintenance.staged_names))
-        every = set().union(*self.executor.call(Maintenance.tensor_names))
-        backups = {**self.saved.backups, **self.executor.back_up(staged)}
-        return SavedWeights(None if backups.keys() >= every else self.saved.files, backups)
 
     def _take_back(self, memories: set[Memory]) -> str | None:
         """Fill the device again. Returns why a rank could not."""

@@ -45,13 +45,17 @@ class WorkerGroups:
         host: ReplicaHost,
         router: ReplicaRouter,
         wake: Callable[[], None],
+        is_dummy: bool,
     ) -> None:
         self._replicas, self._host, self._router, self._wake = replicas, host, router, wake
         self.version = "default"
+        self._is_dummy = is_dummy  # until the first update
+        self.random_tensors: frozenset[str] = frozenset()  # Dummy ones that updates have left.
 
     @property
     def has_weights(self) -> bool:
-        return any(group.has_weights for group in self._groups())
+        """A model that is partly real and partly random does not count."""
+        return not self.random_tensors and any(group.has_weights for group in self._groups())
 
     @property
     def is_asleep(self) -> bool:
@@ -124,20 +128,23 @@ class WorkerGroups:
         # Every replica holds the same slices, so one backup serves all those on a node.
         keepers = {_node(replica): replica.workers for replica in reversed(self._up())}
         saved: dict[WorkerGroup, SavedWeights] = {}
+        left_random: set[str] = set()
 
         def prepare(group: WorkerGroup) -> None:
             group.check_staged()
+            if random := group.tensor_names() if self._is_dummy else self.random_tensors:
+                left_random.update(random - group.staged_names())
             if group in keepers.values():
                 saved[group] = group.save_staged(files)
 
         yield from self._in_update(self._queue(UPDATE, prepare))
-        self.version = version
+        self.version, self._is_dummy, self.random_tensors = version, False, frozenset(left_random)
         for replica in self._up():  # A replica that fails from here on gets the new weights.
             replica.workers.note_committed(saved[keepers[_node(replica)]])
         reloads = self.reloads
         jobs = self._queue(UPDATE, WorkerGroup.serve_staged, forget_cache=True)
         yield from _unless_refused(jobs)
-        # The caller may delete the folder next, so some replica must hold the weights by then.
+        # The caller may generate next, so some replica must serve the weights by then.
         yield from until(lambda: self._is_serving() or not self.is_rebuilding)
         if self.reloads != reloads and not self._is_serving():
             raise EngineError(
