@@ -129,14 +129,17 @@ def test_a_bad_line_costs_only_itself(tokenshard, tmp_path):
 
 
 def test_an_option_that_passes_without_effect_gets_a_notice(tokenshard):
-    flags = "--no-spaces-between-special-tokens", "--override-generation-config.top_k=1"
-    status, _, err = tokenshard("--prompt=a", *flags)
-    assert status == 0
-    assert "special-tokens has no effect" in err and "give the others as sampling flags" in err
-    assert (
-        "warning"
-        not in tokenshard("--prompt=a", "--override-generation-config.max_new_tokens=1").err
-    )
+    status, _, err = tokenshard("--prompt=a", "--no-spaces-between-special-tokens")
+    assert (status, "special-tokens has no effect" in err) == (0, True)
+
+
+def test_a_generation_config_that_a_flag_gives_is_under_the_sampling_flags(tokenshard):
+    def drawn(*flags):
+        out = tokenshard("--prompt=a", "--seed=1", "--output=-", *flags)[1]
+        return json.loads(out)["choices"][0]["token_ids"]
+
+    greedy = "--override-generation-config.top_k=1"
+    assert drawn(greedy) == drawn("--top-k=1") != drawn(greedy, "--top-k=0") == drawn()
 
 
 def test_a_profile_does_not_overwrite_the_output(tokenshard):

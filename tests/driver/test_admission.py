@@ -187,6 +187,31 @@ def test_limits_are_refused_with_the_sizes_at_fault(checkpoint):
                 driver.generate([4] * 30, params)
 
 
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_small_cache_runs_what_fits_and_never_passes_the_rest_off_as_whole(
+    checkpoint, driver, drafts
+):
+    prompt, params = [4] * 30, {"seed": 3, "max_tokens": None, "allowed_token_ids": [*range(9, 99)]}
+    [whole] = driver.generate([prompt], params | {"max_tokens": 35})[0].outputs
+    ends = {"stop_token_ids": [whole.token_ids[3]]}
+    with threaded_driver(checkpoint, num_kv_blocks=4, num_speculative_tokens=drafts) as small:
+        assert_same(*(each.generate([prompt], params | ends) for each in (small, driver)))
+        [cut] = small.generate([prompt], params)[0].outputs
+        assert (cut.finish_reason, "filled the KV cache" in cut.error) == ("error", True)
+        assert cut.token_ids == whole.token_ids
+        for sure in {"ignore_eos": True}, {"min_tokens": 40}, {"trace_decode_token_ids": [9] * 40}:
+            with pytest.raises(InvalidRequestError, match="do not fit the KV cache of 64 tokens"):
+                small.generate([prompt], params | sure)
+
+
+def test_a_checkpoints_max_new_tokens_beyond_the_cache_refuses_no_request(checkpoint):
+    model = prepare({"model": checkpoint})
+    admit = Admission(
+        dataclasses.replace(model, generation_config={"max_new_tokens": 99}), 64
+    ).admit
+    assert admit([5], None, defaults=Defaults.CHAT).params.max_tokens == 99
+
+
 def test_the_engines_defaults_give_way_to_the_request(checkpoint):
     with threaded_driver(
         checkpoint, return_sampling_mask=True, logprobs_mode="raw_logits"

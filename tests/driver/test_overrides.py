@@ -1,15 +1,18 @@
 """The settings that choose a model's files, or take their place."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import EOS, VOCAB, tiny_checkpoint
+from tests.ranks import run
 from tests.server.harness import MESSAGES
 from tokenshard import ConfigError, Driver
 from tokenshard.driver.admission import Admission
+from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.startup.overrides import overridden
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.weights.dummy import dummy_slice
@@ -55,6 +58,47 @@ def test_generation_config_chooses_the_defaults_and_the_operators_length_is_a_ca
     assert capped.admit([5], {"max_tokens": 9}).params.max_tokens == 5
 
 
+@pytest.mark.parametrize("setting", ["folder", "override", "hf_overrides", "text_config"])
+def test_an_eos_id_from_the_settings_ends_a_choice_as_the_checkpoints_does(
+    checkpoint, tmp_path, setting
+):
+    def settings(ids):
+        keys = {"eos_token_id": ids}
+        (tmp_path / "generation_config.json").write_text(json.dumps(keys))
+        return {
+            "folder": {"generation_config": str(tmp_path)},
+            "override": {"override_generation_config": keys},
+            "hf_overrides": {"hf_overrides": keys},
+            "text_config": {"hf_overrides": {"text_config": keys}},
+        }[setting]
+
+    each = [{"allowed_token_ids": [token], "max_tokens": 3} for token in (40, EOS, 41)]
+    results = run(checkpoint, [[5]] * 3, each, **settings(40))
+    assert [result.outputs[0].token_ids for result in results] == [[40], [EOS], [41] * 3]
+    with pytest.raises(ConfigError, match=f"eos_token_id holds {VOCAB}"):
+        prepare({"model": checkpoint} | settings([40, VOCAB]))
+
+
+@pytest.mark.parametrize(
+    "front", [f for f in Defaults if f is not Defaults.FILE], ids=lambda front: front.name
+)
+def test_the_operators_sampling_defaults_hold_on_every_front(checkpoint, tmp_path, front):
+    stored = {"top_k": 3, "do_sample": False, "num_beams": 1, "transformers_version": "4"}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    settings = {"generation_config": str(tmp_path), "override_generation_config": {"min_p": 0.5}}
+    admit = admission(checkpoint, **settings).admit
+    params = admit([5], None, defaults=front).params
+    assert (params.top_k, params.temperature, params.min_p) == (3, 0, 0.5)
+    assert admit([5], {"temperature": 1}, defaults=front).params.temperature == 1
+
+
+@pytest.mark.parametrize("keys", [{"num_beams": 4}, {"temprature": 1}, {"top_p": 3}])
+def test_a_folders_key_that_cannot_be_honoured_is_refused(checkpoint, tmp_path, keys):
+    (tmp_path / "generation_config.json").write_text(json.dumps(keys))
+    with pytest.raises(ConfigError, match=rf"generation_config\.json: '?{min(keys)}"):
+        prepare({"model": checkpoint, "generation_config": str(tmp_path)})
+
+
 def test_the_engines_seed_decides_the_seeds_of_requests_without_one(checkpoint):
     runs = [admission(checkpoint, seed=seed) for seed in (1, 1, 2)]
     first, same, other = ([run.admit([5], None).params.seed for _ in range(2)] for run in runs)
@@ -78,18 +122,18 @@ def test_dummy_weights_need_no_files_come_back_after_sleep_and_can_be_replaced(
 ):
     shutil.copytree(checkpoint, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
 
-    def run(engine):
+    def choice_of(engine):
         return engine.generate([5, 17], {"seed": 1, "max_tokens": 3, "logprobs": 2})[0].outputs[0]
 
     settings = {"model": tmp_path / "m", "load_format": "dummy", "num_kv_blocks": 32}
     with Driver(settings | {"executor": "inline"}) as dummy:
-        before = run(dummy)
+        before = choice_of(dummy)
         assert len(set(before.logprobs.top_logprobs.flat)) > 2
         dummy.sleep(level=2)
         dummy.wake_up()
-        assert run(dummy) == before
+        assert choice_of(dummy) == before
         dummy.update_weights(checkpoint)
-        assert run(dummy).logprobs == run(driver).logprobs
+        assert choice_of(dummy).logprobs == choice_of(driver).logprobs
     whole, part = (slice(None),) * 2, (slice(3, 7), slice(2, 9))
     assert torch.equal(dummy_slice("w", (9, 11), whole)[part], dummy_slice("w", (9, 11), part))
 

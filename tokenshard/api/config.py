@@ -267,7 +267,7 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
     generation_config: Annotated[
         str,
         doc(
-            "Where max_new_tokens and the OpenAI routes' sampling defaults come from: auto for "
+            "Where max_new_tokens and the sampling defaults come from: auto for "
             "the checkpoint, vllm for nowhere, or a folder.",
             Heading.SAMPLING,
         ),

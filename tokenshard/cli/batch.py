@@ -112,4 +112,4 @@ def _admit(
         message = f"the model is {engine.model.name!r}, not {line.model!r}"
         raise InvalidRequestError(message, "model")
     params = {**flags, **(line.sampling_params or {})}
-    return engine.admission.admit(line, params, defaults=Defaults.GENERATE, streamed=False)
+    return engine.admission.admit(line, params, defaults=Defaults.FILE, streamed=False)

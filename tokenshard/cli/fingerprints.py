@@ -33,7 +33,7 @@ class Fingerprints:
         self._name, self._defaults = model.name, defaults
         max_new_tokens = model.generation_config.get("max_new_tokens")
         self._has_max_tokens = bool(defaults.get("max_tokens") or max_new_tokens)
-        # A cache that is smaller than the context ends the requests that have no `max_tokens`.
+        # A cache that is smaller than the context fails some requests that have no `max_tokens`.
         # A cache that is sized from free memory differs between any two runs, and is not compared.
         self._max_length = self._cache_length = model.setup.max_model_len
         if config.num_kv_blocks:

@@ -22,6 +22,7 @@ from tokenshard.cli.request_files import Entry, GenerateEntry, read_entries
 from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.values import STANDARD, input_file, or_standard, output_stream
 from tokenshard.cli.view import View
+from tokenshard.driver.defaults import sampling_defaults
 from tokenshard.formats.replies import Failure
 from tokenshard.formats.requests import GenerateRequest
 
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 SUMMARY = "Run prompts, or a file of requests, and report each token's numbers."
 
+_GENERATION_SETTINGS = "generation_config", "override_generation_config"
 _ARRAYS_ONLY = (
     "return_prompt_logits",
     "return_sample_logits",
@@ -82,13 +84,15 @@ def run(options: Namespace) -> int:
     output = options.output or (STANDARD if source else None)
     _check_usage(prompts, source, output, defaults)
     file_runs.check_output(options, source, output)
-    _warn_of_unused(settings, defaults)
+    if "spaces_between_special_tokens" in defaults:
+        logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
     lines = file_runs.count_lines(source) if source else 0
     total = None if lines is None else len(prompts) + lines
 
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(file_runs.open_output(options, output)) if output else None
         engine, weights = file_runs.start_engine(stack, settings, stores_replies=bool(file))
+        defaults = _generation_defaults(options, engine) | defaults
         entries = _entries(stack, prompts, source, defaults)
         results = run_batch(engine, entries, defaults, options.max_pending_bytes)
         if file:
@@ -112,15 +116,18 @@ def _check_usage(
             raise ConfigError(f"{flag_of(name)} gives an array: add --output")
 
 
-def _warn_of_unused(settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-    if "spaces_between_special_tokens" in defaults:
-        logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
-    overrides = settings.get("override_generation_config")
-    if isinstance(overrides, dict) and overrides.keys() - {"max_new_tokens"}:
-        logger.warning(
-            "only the max_new_tokens of --override-generation-config applies here; "
-            "give the others as sampling flags"
-        )
+def _generation_defaults(options: Namespace, engine: "Engine") -> dict[str, Any]:
+    """The sampling parameters of a generation config that a flag gives.
+
+    Those of a settings file are for the server. Stored replies were made without them, and resume.
+    """
+    given = sampling_defaults(engine.model.given_generation_config)
+    if any(name.partition(".")[0] in _GENERATION_SETTINGS for name in vars(options)):
+        return given
+    if unused := sorted(given.keys() - options.sampling.keys()):
+        flags = ", ".join(map(flag_of, unused))
+        logger.warning("the sampling defaults in --config are the server's; here, give %s", flags)
+    return {}
 
 
 def _entries(

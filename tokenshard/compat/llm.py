@@ -116,7 +116,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings of the checkpoint's generation_config.json, for a call that gives none."""
-        return SamplingParams(**Defaults.LLM.read(self._model.generation_config))
+        return SamplingParams(**self.driver.engine.admission.defaults(Defaults.LLM))
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         self.driver.sleep(level, mode)

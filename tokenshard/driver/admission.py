@@ -15,7 +15,7 @@ from tokenshard.api.validation import checked, is_empty, without_ignored_fields
 from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.request_checks import check_drawable, check_params, check_prompt
 from tokenshard.driver.requests.request import Request
-from tokenshard.driver.startup import overrides
+from tokenshard.driver.requests.sizes import fewest_tokens
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.records import Source, score_source
@@ -43,7 +43,8 @@ class Admission:
         self.renderer = Renderer(
             model.tokenizer, self._config.tool_call_parser, self._config.reasoning_parser
         )
-        self._max_tokens_cap = overrides.max_tokens_cap(self._config, model.generation_config)
+        # As in vLLM, the operator's max_new_tokens is a limit, and the checkpoint's only a default.
+        self._max_tokens_cap = int(model.given_generation_config.get("max_new_tokens") or 0)
         seed = self._config.seed
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
@@ -67,7 +68,8 @@ class Admission:
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
         request_id = uuid.uuid4().hex if request_id is None else request_id
-        params = _read_params(params, defaults.read(self._model.generation_config))
+        default_params = self.defaults(defaults)
+        params = _read_params(params, default_params)
         self._model.setup.check_decodable(params)
         if not isinstance(prompt, RenderedPrompt):
             prompt = self.render(prompt, will_truncate=params.truncate_prompt_tokens is not None)
@@ -76,7 +78,7 @@ class Admission:
             text, tokens = None, tokens[-kept:]
 
         check_prompt(tokens, only_scores, self._model.setup)
-        params = self._settled(params, len(tokens))
+        params = self._settled(params, len(tokens), default_params.get("max_tokens"))
         check_params(params, len(tokens), self._model.setup)
         settings = SequenceSettings(
             params=_as_workers_see(params),
@@ -96,6 +98,7 @@ class Admission:
             settings,
             self._model,
             shown_tokens,
+            cache_tokens=self._cache_tokens,
             streamed=streamed and params.output_kind is not RequestOutputKind.FINAL_ONLY,
         )
 
@@ -116,6 +119,9 @@ class Admission:
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
         return requests
+
+    def defaults(self, front: Defaults) -> dict[str, Any]:
+        return front.read(self._model.generation_config, self._model.given_generation_config)
 
     def render(self, prompt: PromptLike | Prompt, will_truncate: bool) -> RenderedPrompt:
         """The first step of `admit`, for a caller whose parameters depend on the reply's form."""
@@ -141,7 +147,9 @@ class Admission:
         """A seed has 52 bits, so that JavaScript reads it exactly with a choice's index added."""
         return self._seeds.getrandbits(52)
 
-    def _settled(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+    def _settled(
+        self, params: SamplingParams, prompt_length: int, default_max_tokens: int | None
+    ) -> SamplingParams:
         """Settle everything that a request may leave open, so that later code need not ask."""
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
             message = f"min_tokens={params.min_tokens} exceeds max_tokens={params.max_tokens}"
@@ -149,14 +157,15 @@ class Admission:
         if params.stop and not (params.detokenize and self._model.tokenizer):
             raise InvalidRequestError("stop strings need detokenize and a tokenizer", "stop")
         room = min(self._max_length - prompt_length, self._max_tokens_cap or self._max_length)
-        if params.max_tokens is None:
-            room = min(room, max(1, self._cache_tokens + 1 - prompt_length))
         max_tokens = min(
             room, params.max_tokens or room, len(params.trace_decode_token_ids or ()) or room
         )
-        if prompt_length + max_tokens - 1 > self._cache_tokens:
+        # A request that asks for no length may stop in time, and fails only if it fills the cache.
+        is_open_ended = params.max_tokens in (None, default_max_tokens)
+        needed = fewest_tokens(params, max_tokens) if is_open_ended else max_tokens
+        if prompt_length + needed - 1 > self._cache_tokens:
             raise InvalidRequestError(
-                f"{prompt_length} prompt tokens and {max_tokens} more do not fit the KV cache of "
+                f"{prompt_length} prompt tokens and {needed} more do not fit the KV cache of "
                 f"{self._cache_tokens} tokens; lower max_tokens or raise num_kv_blocks",
                 "max_tokens",
             )

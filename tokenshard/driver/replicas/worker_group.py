@@ -275,7 +275,7 @@ def _count_blocks(setup: WorkerSetup, workers: list[WorkerInfo]) -> int:
         )
     if blocks < per_sequence:
         logger.warning(
-            "the KV cache holds %d tokens, under max_model_len %d; longer requests are refused",
+            "the KV cache holds %d tokens, under max_model_len %d; a longer request gets an error",
             max(0, blocks * config.block_size - setup.decode_shape.overrun),
             setup.max_model_len,
         )

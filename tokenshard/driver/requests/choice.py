@@ -27,12 +27,20 @@ class ChoiceSettings:
         row_format: RowFormat,
         model: ServedModel,
         shown_tokens: Collection[int],
+        cache_tokens: int,
     ) -> None:
         assert params.max_tokens is not None
         self.params, self.row_format = params, row_format
         self.routing = model.setup.spec.routing if params.return_routed_experts else None
         # A request that only scores its prompt may fill the context, and then gets no token.
-        self.max_tokens = min(params.max_tokens, model.setup.max_model_len - len(prompt))
+        wanted = min(params.max_tokens, model.setup.max_model_len - len(prompt))
+        self.max_tokens = min(wanted, cache_tokens + 1 - len(prompt))  # The last is never run.
+        self.cache_error = None  # for a choice that reaches `max_tokens`, if the cache sets that
+        if self.max_tokens < wanted:
+            self.cache_error = (
+                f"the output has filled the KV cache of {cache_tokens} tokens before its end; "
+                "raise num_kv_blocks, or give max_tokens"
+            )
         self._tokenizer = tokenizer = model.tokenizer if params.detokenize else None
         self._shown_tokens = shown_tokens
         self._context = tokenizer.context(prompt, params.skip_special_tokens) if tokenizer else None
@@ -99,6 +107,8 @@ class Choice:
 
         if self.stop_reason is not None:
             self.finish(FinishReason.STOP)
+        elif output.finish_reason is FinishReason.LENGTH and self._settings.cache_error:
+            self.finish(FinishReason.ERROR, self._settings.cache_error)
         elif output.finish_reason:
             if output.finish_reason is FinishReason.STOP:
                 self.stop_reason = self._settings.stop_ids[self.tokens[-1]]

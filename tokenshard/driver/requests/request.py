@@ -8,6 +8,8 @@ import contextlib
 import threading
 from collections.abc import Collection, Iterator
 
+import msgspec
+
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.driver.requests.choice import Choice, ChoiceSettings
@@ -36,6 +38,7 @@ class Request:
         model: ServedModel,
         shown_tokens: Collection[int] = (),
         *,
+        cache_tokens: int,
         streamed: bool,
     ) -> None:
         """Raises InvalidRequestError if the outputs would take more than `max_output_bytes`."""
@@ -45,7 +48,15 @@ class Request:
         config, vocab = model.setup.config, model.setup.spec.vocab_size
         output_rows = output_format(settings, model.setup)
         prompt_rows = prompt_format(params, vocab)
-        size = output_bytes(params, len(prompt), output_rows, prompt_rows, model.setup.spec.routing)
+        self.choice_settings = ChoiceSettings(
+            prompt, params, output_rows, model, shown_tokens, cache_tokens
+        )
+        reachable = msgspec.structs.replace(
+            params, max_tokens=max(1, self.choice_settings.max_tokens)
+        )
+        size = output_bytes(
+            reachable, len(prompt), output_rows, prompt_rows, model.setup.spec.routing
+        )
         self.output_bytes = size
         self._may_overflow = size.worst_case > config.max_output_bytes
         if size.total > config.max_output_bytes:
@@ -54,7 +65,6 @@ class Request:
                 f"max_output_bytes is {config.max_output_bytes:,}"
             )
 
-        self.choice_settings = ChoiceSettings(prompt, params, output_rows, model, shown_tokens)
         self.progress = Progress(params.n, config.max_output_bytes - size.scores)
         self.choices = [Choice(i, self.choice_settings, self.progress) for i in range(params.n)]
         self.prompt_log = RowLog(prompt_rows) if prompt_rows else None

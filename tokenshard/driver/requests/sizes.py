@@ -31,7 +31,7 @@ def output_bytes(
     prompt_rows = prompt_length - 1 - (params.routed_experts_prompt_start or 0)
     least, most = (
         params.n * (prompt_rows + tokens) * routing.row_bytes
-        for tokens in (_fewest_tokens(params), params.max_tokens)
+        for tokens in (fewest_tokens(params, params.max_tokens), params.max_tokens)
     )
     return OutputBytes(size.scores, size.masks + least, size.worst_case + most)
 
@@ -54,12 +54,13 @@ def _scores_and_masks(
         return OutputBytes(scores, params.n * words * WORD_BYTES, worst_case)
     if params.top_p < 1 or params.min_p > 0:
         width = min(width, 1)  # only the scores will tell how wide these masks are
-    return OutputBytes(scores, params.n * _fewest_tokens(params) * width * WORD_BYTES, worst_case)
+    return OutputBytes(
+        scores, params.n * fewest_tokens(params, params.max_tokens) * width * WORD_BYTES, worst_case
+    )
 
 
-def _fewest_tokens(params: SamplingParams) -> int:
-    assert params.max_tokens is not None
+def fewest_tokens(params: SamplingParams, max_tokens: int) -> int:
     may_stop = not params.ignore_eos or params.stop or params.stop_token_ids
     if may_stop and not params.trace_decode_token_ids:
-        return min(params.max_tokens, params.min_tokens + 1)
-    return params.max_tokens
+        return min(max_tokens, params.min_tokens + 1)
+    return max_tokens

@@ -1,4 +1,4 @@
-"""The settings that take the place of a checkpoint's config, sampling defaults or chat template."""
+"""The settings that take the place of a checkpoint's config or chat template."""
 
 import logging
 import os
@@ -8,13 +8,8 @@ from typing import Any
 
 import jinja2
 
-from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, InvalidRequestError
-from tokenshard.api.params import SamplingParams
-from tokenshard.api.validation import check_fields
-from tokenshard.driver.defaults import SAMPLING_DEFAULTS, sampling_defaults
 from tokenshard.text.tokenizer import Tokenizer
-from tokenshard.weights.folder import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -54,33 +49,6 @@ def _updated(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
         rope["rope_theta"] = overrides["rope_theta"]
     merged.pop("rope_scaling", None)
     return merged | {"rope_parameters": {"rope_type": rope.get("type", "default")} | rope}
-
-
-def generation_config(config: EngineConfig, own: dict[str, Any]) -> dict[str, Any]:
-    """The generation config to use. `own` is the checkpoint's generation_config.json."""
-    chosen = own if config.generation_config == "auto" else {}
-    if config.generation_config not in ("auto", "vllm"):
-        chosen = read_json(Path(config.generation_config).expanduser() / "generation_config.json")
-    given = config.override_generation_config or {}
-    # vLLM ignores do_sample too: a temperature of 0 is what makes a request greedy.
-    problems = [
-        f"{key!r} is not one of max_new_tokens, {', '.join(SAMPLING_DEFAULTS)}"
-        for key in given
-        if key not in (*SAMPLING_DEFAULTS, "max_new_tokens", "do_sample")
-    ]
-    params = sampling_defaults(given) | {"max_tokens": given.get("max_new_tokens")}
-    problems += [bad.message for bad in check_fields(SamplingParams, params, "key")[1]]
-    if problems:
-        raise ConfigError(f"override_generation_config: {'; '.join(problems)}")
-    return chosen | given
-
-
-def max_tokens_cap(config: EngineConfig, generation: Mapping[str, Any]) -> int | None:
-    """As in vLLM, the operator's max_new_tokens is a limit, and the checkpoint's only a default."""
-    overrides = config.override_generation_config or {}
-    is_operators = config.generation_config != "auto" or "max_new_tokens" in overrides
-    limit = generation.get("max_new_tokens")
-    return int(limit) if limit and is_operators else None
 
 
 def with_chat_template(

@@ -14,6 +14,7 @@ from tokenshard.api.speculation import SpeculativeConfig
 from tokenshard.api.validation import check_fields
 from tokenshard.driver.startup import overrides
 from tokenshard.driver.startup.drafts import find_draft
+from tokenshard.driver.startup.generation import given_eos_ids, given_generation_config
 from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.protocol.diffusion import DiffusionConfig
 from tokenshard.protocol.model import ModelSpec
@@ -34,6 +35,7 @@ class ServedModel:
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]
+    given_generation_config: dict[str, Any]  # the part of it that the operator's settings gave
     not_applied: tuple[str, ...] = ()  # config keys that quantise activations or the KV cache
 
     @property
@@ -88,7 +90,10 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         tokenizer = attempt(files.load_tokenizer, config.tokenizer)
         template = config.chat_template, config.default_chat_template_kwargs
         tokenizer = attempt(overrides.with_chat_template, tokenizer, *template)
-        generation = attempt(overrides.generation_config, config, files.generation_config) or {}
+        own, vocab = files.generation_config, files.spec.vocab_size
+        given = attempt(given_generation_config, config, own, vocab) or {}
+        generation = (own if config.generation_config == "auto" else {}) | given
+        eos = {*files.eos_token_ids, *(attempt(given_eos_ids, config, given, vocab) or ())}
         diffusion = attempt(DiffusionConfig.parse, config, files.spec, generation)
     if problems or not files or not speculation:
         raise ConfigError.listing(problems)
@@ -106,9 +111,9 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         diffusion=diffusion,
     )
     setup = msgspec.structs.replace(setup, draft=find_draft(speculation, setup, tokenizer))
-    eos = {*files.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ())}
-    eos = {token for token in eos if 0 <= token < files.spec.vocab_size}
-    return ServedModel(setup, tokenizer, frozenset(eos), generation, files.not_applied)
+    eos.update(tokenizer.eos_token_ids if tokenizer else ())
+    eos = {token for token in eos if 0 <= token < vocab}
+    return ServedModel(setup, tokenizer, frozenset(eos), generation, given, files.not_applied)
 
 
 def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:

@@ -7,7 +7,7 @@ import msgspec
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import CountOrAll
 from tokenshard.api.prompts import Prompt
-from tokenshard.driver.defaults import Defaults
+from tokenshard.driver.defaults import Defaults, sampling_defaults
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats import reply_json
 from tokenshard.formats.piecewise import array
@@ -132,7 +132,12 @@ async def render(call: Call) -> Reply:
     params, turn = await _prepare(call, body, given)
     request = await call.run_in_thread(turn.admit, params)
     # The two routes have different defaults for `max_tokens`, and a seed is drawn for each run.
-    own = {"max_tokens": request.params.max_tokens, "seed": params.get("seed"), "output_kind": None}
+    # A `max_tokens` beyond the cache would be refused, whereas the chat may stop in time.
+    max_tokens = None if request.choice_settings.cache_error else request.params.max_tokens
+    own = {"max_tokens": max_tokens, "seed": params.get("seed"), "output_kind": None}
+    # The generate route would put the operator's defaults in place of values that are left out.
+    spelt_out = sampling_defaults(call.engine.model.given_generation_config)
+    own |= {name: getattr(request.params, name) for name in spelt_out}
     settled = msgspec.to_builtins(request.params, str_keys=True) | own
     return Reply.json(
         {
