@@ -16,14 +16,14 @@ from benchmarks.workloads import load_transformers
 from examples.quantisation import SCHEMES, quantise, sample_text
 from tokenshard.capture import compare, scoring
 from tokenshard.capture.corpus import Corpus
-from tokenshard.capture.manifest import Recipe
+from tokenshard.capture.manifest import WINDOWING, Recipe
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.record import record
 from tokenshard.capture.report import Tally, spell_ids
 from tokenshard.driver.engine import Engine
 
 CHARACTERS = 16_000  # about 4,000 tokens
-RECIPE = Recipe(context=512)
+RECIPE = Recipe(context=512, windowing=WINDOWING)
 SETTINGS = {"device": "cpu", "executor": "inline"}
 
 
@@ -51,7 +51,7 @@ def _capture(model: str, folder: Path) -> Capture:
     (folder / "text.txt").write_text(sample_text(CHARACTERS), encoding="utf-8")
     reference = scoring.prepare(SETTINGS | {"model": model})
     with Corpus(folder / "text.txt", False, reference, RECIPE) as corpus:
-        record(reference, corpus, RECIPE, folder / "capture", 8192, lambda done, total: None)
+        record(reference, corpus, folder / "capture", 8192, lambda done, total: None)
     return Capture(folder / "capture")
 
 

@@ -11,6 +11,7 @@ from tokenshard import CaptureError, InvalidRequestError, SamplingParams
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.validation import checked
 from tokenshard.capture import texts
+from tokenshard.capture.manifest import WINDOWING, Recipe
 from tokenshard.cli.request_files import read_entries
 from tokenshard.cli.settings import read_config
 from tokenshard.text.tokenizer import Tokenizer
@@ -39,7 +40,9 @@ def tokenizer(checkpoint):
 def captured(tokenizer, tmp_path):
     def read(content):
         (tmp_path / "in.jsonl").write_text(content, encoding="utf-8")
-        return [ids for _, ids in texts.line_tokens(tmp_path / "in.jsonl", tokenizer)]
+        recipe = Recipe(context=0, windowing=WINDOWING)
+        lines = texts.line_documents(tmp_path / "in.jsonl", tokenizer, recipe, max_model_len=512)
+        return [line.token_ids for line in lines]
 
     return read
 
@@ -109,6 +112,64 @@ def test_a_column_or_value_that_is_in_doubt_is_refused_by_name(row, message):
     assert message in str(parsed(json.dumps(row).encode())[0])
 
 
+INPUTS = {
+    **dict.fromkeys(["input", "Context", "systemPrompt", "passage_1", "reference_document"], "x"),
+    "choices": ["a", "b"],
+    "history": [["Hi", "Ho"]],
+    "image_path": "cat.png",
+    "source": "Der Hund schläft.",
+    "enunciado": "Suma dos y dos",
+    "题目": "一加一等于几",
+}
+ANSWERS = {
+    **dict.fromkeys(["response", "outputs", "gold_answer", "answer_text", "label"], "B"),
+    "target": 42,
+    "chosen": [{"role": "assistant", "content": "Hi"}],
+    "solution": "It is so.",
+}
+LABELS = {
+    "question_id": "q 1",
+    "source": "Common Crawl",
+    "category": "Open QA",
+    "flavour": "plain",
+    "meta": {"text": "Said by Ann."},
+    "note": "Checked twice.",
+    "seen": "2024-01-02 03:04",
+    "context_length": 9,
+    "input_ids": [4, 5],
+    "has_answer": True,
+    "label": 1,
+    "turn": 2,
+    "input": "",
+    "context": float("nan"),
+    "documents": [],
+    "title": "The Sea.",
+}
+
+
+def test_no_column_that_holds_part_of_an_example_is_dropped(captured):
+    def line(name, value):
+        return json.dumps({"prompt": "the tea", name: value})
+
+    for name, value in INPUTS.items():
+        assert f"column {name!r} seems to hold" in str(parsed(line(name, value).encode())[0])
+    for name, value in (INPUTS | ANSWERS).items():
+        with pytest.raises(CaptureError, match=f"column {name!r} seems to hold"):
+            captured(line(name, value))
+    for name, value in [*ANSWERS.items(), *LABELS.items()]:
+        assert parsed(line(name, value).encode()) == parsed(b'{"prompt": "the tea"}'), name
+    assert captured(json.dumps({"prompt": "the tea"} | LABELS)) == captured('"the tea"')
+
+
+def test_a_column_may_be_left_out_by_name_and_a_resume_compares_that(tokenshard, tmp_path):
+    row = {"prompt": "a", "context": "b", "sampling_params": {"max_tokens": 1}}
+    (tmp_path / "in").write_text(json.dumps(row))
+    assert tokenshard("--input=in").status == 1
+    flags = "--input=in", "--output=out", "--resume", "--ignore-column=context"
+    assert tokenshard(*flags).status == tokenshard(*flags, "--ignore-column=hint").status == 0
+    assert "cannot resume" in tokenshard(*flags, "--ignore-column=sampling_params").err
+
+
 def test_a_parameter_under_another_apis_name_is_pointed_to_ours():
     with pytest.raises(InvalidRequestError, match="did you mean 'max_tokens'"):
         checked(SamplingParams, {"max_completion_tokens": 2}, "parameter")
@@ -158,7 +219,7 @@ def test_capture_opens_no_turn_after_a_finished_chat(captured, tokenizer):
         ("text,id\na,1", "must be JSON Lines"),
         ('{"content": "a"}', "field 'content'"),
         ('{"text": "a", "prompt": "b"}', "exactly one of text, prompt"),
-        ('{"prompt": "a", "completion": "b"}', "field 'completion'"),
+        ('{"prompt": "a", "completion": "b"}', "column 'completion'"),
     ],
 )
 def test_capture_refuses_rows_whose_text_is_in_doubt(content, message, captured):

@@ -63,3 +63,13 @@ def test_a_resume_keeps_released_answers_and_checks_what_only_the_routes_read(ch
     output.write_text(kept := json.dumps(first, separators=(",", ":")) + "\n")
     assert "2 done, 0 failed" in tokenshard(*command).err
     assert output.read_text().startswith(kept)
+
+
+def test_what_belongs_in_the_body_is_not_dropped_beside_it(checkpoint, tmp_path):
+    row = {"custom_id": "a", "url": COMPLETIONS, "body": {"prompt": "the", "max_tokens": 1}}
+    extras = {"temperature": 0}, {"messages": MESSAGES}, {"hint": "b"}, {"answer": "c"}
+    (tmp_path / "in").write_text("\n".join(json.dumps(row | extra) for extra in extras))
+    flags = "-i", tmp_path / "in", "-o", "-", "--ignore-column=hint", "--num-kv-blocks=64"
+    answers = map(json.loads, tokenshard("run-batch", checkpoint, *flags).out.splitlines())
+    refused = [answer["error"] and answer["error"]["param"] for answer in answers]
+    assert refused == ["temperature", "messages", None, None]

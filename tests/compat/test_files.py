@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from tokenizers.processors import TemplateProcessing
 
 from tests.capture.commands import contents, kld, tokenshard
 from tests.checkpoints import tiny_tokenizer
@@ -249,6 +250,22 @@ def test_a_capture_whose_process_was_killed_is_resumed(tmp_path):
     first = "shard-00000.safetensors"
     assert contents(folder)[first] == contents(stored)[first]
     assert_is_the_whole_capture(folder, SECOND)
+
+
+def test_a_capture_of_lines_is_resumed_with_the_windows_that_it_began_with(tmp_path):
+    """The stored run cut a chat, gave BOS once, and dropped a column and parts of messages."""
+    stored = SECOND / "unfinished-lines"
+    folder = copied_to_this_processor(stored / "capture", tmp_path)
+    model = shutil.copytree(MODEL, tmp_path / "model")
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokenizer.save_pretrained(model)
+    flags = "--text", stored / "lines.jsonl", "--teacher-top-k=1", "--no-hidden-states"
+    run = tokenshard("capture", model, *flags, "--output", folder)
+    assert run.status == 0 and "already holds 1 of the 5 windows" in run.err, run.err
+    assert read_manifest(folder).text == read_manifest(stored / "capture").text
+    assert len(list(read_teacher_scores(folder))) == 5
+    assert tokenshard("capture", model, *flags, "--output", tmp_path / "new").status == 2
 
 
 def test_a_released_capture_is_compared_without_a_warning_of_rounding(tmp_path):

@@ -34,6 +34,7 @@ DEVELOPER = each_message("{% if m.role in ['developer', 'ipython'] %}" + TURN + 
 TOOLS = each_message("{% if m.role == 'tool' %}" + TURN + "{% endif %}")
 ANY_CASE = each_message("{% if m.role | lower == 'user' %}Q{{ m.content }}{% endif %}")
 NAMES = each_message("[{{ m.name }}:{{ m.content }}]")
+FIRST_NOTES = "{{ messages[0].context | join }}" + ANY_ROLE
 LAST_REASONING = each_message(
     "{% if loop.last %}{{ m.reasoning_content }}{% endif %}[{{ m.content.split('</think>')[-1] }}]"
 )
@@ -89,6 +90,14 @@ ADDED = '[assistant:=add({"a": "é"})]'
         (ANY_ROLE, [says("tool", "5", name="add", tool_call_id="c1")], "[tool:5]"),
         (TOOLS, [says("function", "5", name="add")], "[tool:5]"),
         (NAMES, [says("user", name="Ann")], "[Ann:Hi]"),
+        (NAMES, [says("user", name="Ann"), says("user", name="Bo")], "[Ann:Hi][Bo:Hi]"),
+        (
+            ANY_ROLE,
+            [says("user", name="Ann"), says("assistant", name="Al"), says("user", name="Bo")],
+            "[user:Ann: Hi][assistant:Hi][user:Bo: Hi]",
+        ),
+        (ANY_ROLE, [says("assistant", prefix=False, sender="Triage Agent")], "[assistant:Hi]"),
+        (FIRST_NOTES, [says("user", context=["a", "b"])], "ab[user:Hi]"),
         (CALLS_AS_JSON, [says("assistant", **DUMPED)], "[assistant:Hi]"),
         (CALLS_AS_JSON, [calls('{"a":"\\u00e9"}')], ADDED),
         (CALLS_AS_JSON, [calls({"a": "é"})], ADDED),
@@ -127,6 +136,12 @@ def test_a_history_reaches_the_model(render, template, messages, text):
         (ANY_ROLE, {"role": "assistant", "value": "Hi"}, "the field 'value'"),
         (ANY_ROLE, says("assistant", audio={"id": "a"}), "the field 'audio'"),
         (ANY_ROLE, {"role": "assistant", "contents": "Hi"}, "the field 'contents'"),
+        (ANY_ROLE, says("user", context="Paris"), r"the field 'context' of messages\[1\]"),
+        (ANY_ROLE, says("assistant", answer=4), "the field 'answer'"),
+        (FIRST_NOTES, says("user", context=["a"]), "the field 'context'"),
+        (ANY_ROLE, says("user", [PARTS[0] | {"image_url": "cat.png"}]), "has 'image_url'"),
+        (ANY_ROLE, says("user", prefix=True), "only a last assistant message"),
+        (ANY_ROLE, says("assistant", prefix="Dear"), "must be true or false"),
         (ANY_ROLE, calls('{"a": 1}'), r"messages\[1\].tool_calls\[0\]"),
         (ANY_ROLE, calls("{}"), r"messages\[1\].tool_calls\[0\]"),
         (ANY_ROLE, says("user", None), "needs a role and text content"),
@@ -164,6 +179,26 @@ def test_a_remark_that_the_template_has_no_place_for_passes_with_one_warning(ren
 def test_a_finished_chat_read_as_a_document_opens_no_turn(render, chat, opens_turn):
     template = ANY_ROLE + "{% if add_generation_prompt %}[assistant:{% endif %}"
     assert render(template, as_document(chat)).endswith(":") == opens_turn
+
+
+@pytest.mark.parametrize("mark", [{"prefix": True}, {"partial": True}, {"prefix": 1.0}])
+def test_a_reply_that_is_marked_as_begun_is_continued(render, mark):
+    template = ANY_ROLE + "{% if add_generation_prompt %}[assistant:{% endif %}"
+    messages = [says("user"), says("assistant", "Dear", **mark)]
+    for prompt in messages, as_document(messages):
+        assert render(template, prompt) == "[user:Hi][assistant:Dear"
+    with pytest.raises(InvalidRequestError, match="only a last assistant message"):
+        render(template, [*messages, says("assistant")])
+
+
+def test_a_finished_chat_keeps_its_last_reasoning_or_is_refused(render):
+    apart, inline = says("assistant", reasoning="So"), says("assistant", "<think>So</think>Hi")
+    assert render(LAST_REASONING, as_document([inline, apart])) == "[Hi]So[Hi]"
+    assert "<think>So" in render(ANY_ROLE, as_document([inline]))
+    assert render(LAST_REASONING, as_document([says("assistant", "<think> </think>Hi")])) == "[Hi]"
+    for template, last in (ANY_ROLE, apart), (LAST_REASONING, inline):
+        with pytest.raises(InvalidRequestError, match=r"leave out the reasoning of messages\[1\]"):
+            render(template, as_document([says("user"), last]))
 
 
 THINKS = ANY_ROLE + "{% if add_generation_prompt %}{{ opening }}{% endif %}{# <think> #}"

@@ -10,6 +10,7 @@ import torch
 from tokenshard.api.config import Numerics
 from tokenshard.api.errors import CaptureError
 from tokenshard.capture import identity, scoring
+from tokenshard.capture.corpus import leaves_indexer_unused
 from tokenshard.capture.divergence import compare
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.probes import Divergence
@@ -69,7 +70,9 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
         size = sum(path.stat().st_size for path in checkpoint.paths)
     kinds = {"the KV cache" if "kv_cache" in key else "activations" for key in model.not_applied}
     rounds = not numerics.matches(capture.numerics) or numerics.mode != Numerics.EXACT
-    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds)
+    is_unused = leaves_indexer_unused(model.setup.spec, capture.manifest.longest)
+    unused = ("the indexer",) if is_unused else ()
+    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds, unused)
 
 
 def with_model(engine: Engine, capture: Capture, first: int) -> Compared:

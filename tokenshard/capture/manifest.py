@@ -16,6 +16,9 @@ FORMAT, FORMAT_VERSION = "tokenshard-capture", 1
 # Raise this with any change that moves a bit of some model's outputs in exact mode. A capture of
 # another revision still opens, but it cannot be continued, and `kld` warns of the rounding.
 ARITHMETIC_REVISION = 1
+# The rules by which an input becomes windows. A capture is resumed under those that began it.
+# Rules 1 cut every line at `context`, put BOS in the first window only, and drop extra columns.
+WINDOWING = 2
 MANIFEST, HEAD = "capture.json", "head.safetensors"
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -70,7 +73,8 @@ class Text(msgspec.Struct, frozen=True, kw_only=True):
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """The options of `tokenshard capture` that decide what is stored."""
 
-    context: int
+    context: int  # 0 if each line of JSON Lines is one window
+    windowing: int = 1  # Captures of release 0.1.0 lack this field.
     generate: int = 0
     sampling: dict[str, Any] = {}  # parameters for generating; window i uses seed + i
     extensions: list[str] = []  # the logits processors and the sampler used in generating

@@ -33,11 +33,11 @@ logger = logging.getLogger(__name__)
 def record(
     model: ServedModel,
     corpus: Corpus,
-    recipe: Recipe,
     folder: Path,
     shard_tokens: int,
     progress: scoring.Progress,
 ) -> Manifest:
+    recipe = corpus.recipe
     longest = corpus.longest + recipe.generate
     model = scoring.with_length(model, longest, "lower --context or --generate")
     if recipe.teacher_top_k > (vocab := model.setup.spec.vocab_size):

@@ -27,6 +27,8 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
     else:
         scope = "Weight error only"
     sentences.append(f"{scope}: activations and the KV cache are not quantised.")
+    for part in sorted({part for report in reports for part in report.unused}):
+        sentences.append(f"No window is long enough to use {part}, so it is not measured.")
     return sentences + [
         f"{report.candidate} also quantises {' and '.join(report.left_out)}, which is left out."
         for report in reports

@@ -28,16 +28,17 @@ from tokenshard.capture.reader import is_intact, read_manifest
 logger = logging.getLogger(__name__)
 
 
-def check_folder(folder: Path) -> None:
-    """Refuses a folder that holds anything but a capture."""
+def check_folder(folder: Path) -> Manifest | None:
+    """Returns the capture that has been begun in a folder, and refuses any other content."""
     if (folder / MANIFEST).exists():
-        read_manifest(folder)
-    elif folder.exists():
+        return read_manifest(folder)
+    if folder.exists():
         others = {*folder.iterdir()} - {files.partial_path(folder / MANIFEST)}
         if others:
             raise CaptureError(
                 f"{folder} holds {min(others).name} and no capture; choose a new or empty folder"
             )
+    return None
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
@@ -50,9 +51,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             raise CaptureError(f"cannot make the folder {folder}: {error.strerror}") from error
         with contextlib.ExitStack() as stack:
             stack.enter_context(_locked(folder))
-            check_folder(folder)
-            if (folder / MANIFEST).exists():
-                self._resume(read_manifest(folder))
+            if found := check_folder(folder):
+                self._resume(found)
             self._stack = stack.pop_all()
 
     def __exit__(self, *_: object) -> None:
@@ -128,6 +128,7 @@ def _differences(found: Manifest, wanted: Manifest) -> Iterator[str]:
         yield "it has another tokenizer"
     for name in Recipe.__struct_fields__:
         if (was := getattr(found.recipe, name)) != (now := getattr(wanted.recipe, name)):
+            was, now = (v or "unset" if name == "context" else v for v in (was, now))
             yield f"its {name.replace('_', '-')} is {was}, not {now}"
     if found.text != wanted.text and found.recipe == wanted.recipe:
         yield "it is of another text"

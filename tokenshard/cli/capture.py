@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from argparse import BooleanOptionalAction, Namespace
 
+import msgspec
 from rich import filesize
 
 from tokenshard.api.config import EngineConfig
@@ -11,10 +12,11 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.api.fields import Heading
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
-from tokenshard.capture.manifest import Recipe
+from tokenshard.capture.manifest import WINDOWING, Recipe
 from tokenshard.cli.flags import Flag, flags_of
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import flag_of
+from tokenshard.cli.request_files import add_column_flag
 from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import printable
 from tokenshard.cli.values import at_least, input_file, output_folder
@@ -49,6 +51,7 @@ def parser() -> SettingsParser:
         action=BooleanOptionalAction,
         help="Whether --text is JSON Lines. By default it is if named .jsonl, .ndjson or .json.",
     )
+    add_column_flag(parser)
     parser.add(
         "--output",
         required=True,
@@ -59,9 +62,10 @@ def parser() -> SettingsParser:
     parser.add(
         "--context",
         type=at_least(2, most=10_000_000),
-        default=512,
         metavar="N",
-        help="Cut the text, or each line, into windows of this many tokens. [default: %(default)s]",
+        help="Cut the text, or each line that is no chat, into windows of this many tokens. By "
+        "default a line is one window, and a text's windows have 512, or twice the index_topk of "
+        "a model with an indexer.",
     )
     parser.add(
         "--generate",
@@ -118,15 +122,23 @@ def run(options: Namespace) -> int:
     settings, recipe = one_model(options), _recipe(options)
     text, output, shard_tokens = options.text, options.output, options.shard_tokens
     jsonl = text.suffix.lower() in _JSON_SUFFIXES if options.jsonl is None else options.jsonl
+    if options.ignored_columns and not jsonl:
+        raise ConfigError("--ignore-column needs JSON Lines: add --jsonl")
 
     from tokenshard.capture import corpus, record, scoring, writer  # These import torch.
 
-    writer.check_folder(output)
+    if (begun := writer.check_folder(output)) and begun.recipe.windowing < WINDOWING:
+        recipe = msgspec.structs.replace(recipe, windowing=begun.recipe.windowing)
+        logger.warning(
+            "%s is from an earlier release, and keeps its windows: chats are cut, BOS comes once "
+            "and extra columns are left out; capture to a new folder to mend that",
+            output,
+        )
     with meter("Capturing") as progress:
         model = scoring.prepare(settings, generates=bool(recipe.generate))
-        with corpus.Corpus(text, jsonl, model, recipe) as windows:
+        with corpus.Corpus(text, jsonl, model, recipe, options.ignored_columns) as windows:
             try:
-                made = record.record(model, windows, recipe, output, shard_tokens, progress)
+                made = record.record(model, windows, output, shard_tokens, progress)
             except KeyboardInterrupt:
                 logger.info("Interrupted. Finished shards are kept, and the same command resumes.")
                 raise
@@ -149,7 +161,8 @@ def _recipe(options: Namespace) -> Recipe:
     # A manifest keeps the order of these keys, which must not depend on the order of the flags.
     ordered = {name: sampling[name] for name in (*_SAMPLING, "seed") if name in sampling}
     return Recipe(
-        context=options.context,
+        context=options.context or 0,
+        windowing=WINDOWING,
         generate=options.generate or 0,
         sampling={"seed": 0} | ordered if options.generate else {},
         teacher_top_k=options.teacher_top_k or 0,

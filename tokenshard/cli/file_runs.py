@@ -17,7 +17,7 @@ from tokenshard.cli.flags import default_note
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import Parser
 from tokenshard.cli.reply_files import Kept, ReplyFile
-from tokenshard.cli.request_files import read_lines
+from tokenshard.cli.request_files import add_column_flag, read_lines
 from tokenshard.cli.terminal import stderr
 from tokenshard.cli.values import STANDARD, at_least
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_flags(parser: Parser) -> None:
+    add_column_flag(parser)
     parser.add(
         "--resume", action="store_true", help="Keep the replies in the output, and run the rest."
     )

@@ -93,10 +93,11 @@ def run(options: Namespace) -> int:
         file = stack.enter_context(file_runs.open_output(options, output)) if output else None
         engine, weights = file_runs.start_engine(stack, settings, stores_replies=bool(file))
         defaults = _generation_defaults(options, engine) | defaults
-        entries = _entries(stack, prompts, source, defaults)
+        entries = _entries(stack, prompts, source, defaults, options.ignored_columns)
         results = run_batch(engine, entries, defaults, options.max_pending_bytes)
         if file:
-            fingerprints = Fingerprints(engine, weights, defaults)
+            flags = defaults | _ignored_fields(options.ignored_columns)
+            fingerprints = Fingerprints(engine, weights, flags)
             kept = file.start(entries, fingerprints, generate_layout(file.path))
             failures = (write_reply(file, e, result, fingerprints.of(e)) for e, result in results)
         else:
@@ -135,6 +136,7 @@ def _entries(
     prompts: list[str],
     source: Path | None,
     defaults: dict[str, Any],
+    ignored: list[str],
 ) -> Iterator[GenerateEntry]:
     params = {"max_tokens": defaults.get("max_tokens", SamplingParams().max_tokens)}
     for number, prompt in enumerate(prompts, 1):
@@ -143,9 +145,14 @@ def _entries(
             f"prompt {number}", f"prompt-{number}", request, prompt, bool(params["max_tokens"])
         )
     if source:
-        yield from read_entries(
-            sys.stdin.buffer if source == STANDARD else stack.enter_context(source.open("rb"))
-        )
+        file = sys.stdin.buffer if source == STANDARD else stack.enter_context(source.open("rb"))
+        yield from read_entries(file, ignored)
+
+
+def _ignored_fields(columns: list[str]) -> dict[str, None]:
+    """Ignoring any other column can only spare a line its refusal, so a resume may differ in it."""
+    fields = *GenerateRequest.__struct_fields__, "prompt_token_ids"
+    return dict.fromkeys(name for name in columns if name in fields)
 
 
 def _view(engine: "Engine") -> View:

@@ -1,14 +1,15 @@
 """Reads a file of generate requests, one line at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Generic, TypeVar
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.prompts import with_our_names
+from tokenshard.cli.parser import Parser
 from tokenshard.formats import input_files
-from tokenshard.formats.input_files import JSON_LINES, ExtraColumns
+from tokenshard.formats.input_files import JSON_LINES, ExtraColumns, without_columns
 from tokenshard.formats.requests import GenerateRequest, as_request_id, has_input, parse_json
 from tokenshard.utils import without_nulls
 
@@ -29,6 +30,18 @@ class Entry(Generic[T]):
 GenerateEntry = Entry[GenerateRequest | InvalidRequestError]
 
 
+def add_column_flag(parser: Parser) -> None:
+    parser.add(
+        "--ignore-column",
+        dest="ignored_columns",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Leave this column of JSON Lines out. Repeat the flag for several. Without it, a "
+        "column that seems to hold part of an example is refused.",
+    )
+
+
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
     text = input_files.as_text(file)
     # Bytes that do not decode must fail their own line only. Either handler makes it bad JSON.
@@ -37,14 +50,14 @@ def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
     return input_files.json_lines(text)
 
 
-def read_entries(file: BinaryIO) -> Iterator[GenerateEntry]:
+def read_entries(file: BinaryIO, ignored: Collection[str] = ()) -> Iterator[GenerateEntry]:
     # A column that names a sampling parameter is kept, so that validation says where it belongs.
     columns = ExtraColumns({*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__})
     for number, line in read_lines(file):
         place, request_id = f"line {number}", f"line-{number}"
         request: GenerateRequest | InvalidRequestError
         try:
-            row = _parse_row(line)
+            row = _parse_row(line, ignored)
             if isinstance(given := as_request_id(row.get("request_id")), str):
                 request_id = given
             # In a row with no input, an unknown column is probably the input under another name.
@@ -57,13 +70,14 @@ def read_entries(file: BinaryIO) -> Iterator[GenerateEntry]:
         yield Entry(place, request_id, request, line, bool(params and params.get("max_tokens")))
 
 
-def _parse_row(line: str) -> dict[str, Any]:
+def _parse_row(line: str, ignored: Collection[str]) -> dict[str, Any]:
     try:
-        row = with_our_names(without_nulls(parse_json(line.encode(errors="surrogateescape"))))
+        row = parse_json(line.encode(errors="surrogateescape"))
     except InvalidRequestError as error:
         if line.startswith("{") and line.endswith("}"):
             raise
         raise InvalidRequestError(f"{error}; {JSON_LINES}") from error
+    row = with_our_names(without_nulls(without_columns(row, ignored)))
     if isinstance(params := row.get("sampling_params"), dict):
         row["sampling_params"] = without_nulls(params)  # So that the sampling flags apply.
     return row

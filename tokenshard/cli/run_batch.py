@@ -61,7 +61,9 @@ def run(options: Namespace) -> int:
         from tokenshard.server import batch_file  # This imports torch.
 
         config = ServerConfig(**options.server)
-        routes = stack.enter_context(batch_file.BatchRoutes(engine, config))
+        routes = stack.enter_context(
+            batch_file.BatchRoutes(engine, config, options.ignored_columns)
+        )
         entries = _entries(routes, stack.enter_context(source.open("rb")))
         fingerprints = Fingerprints(engine, weights, _defaults(engine, config))
         kept = file.start(entries, fingerprints, batch_layout())

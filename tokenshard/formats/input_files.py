@@ -5,11 +5,12 @@ import itertools
 import json
 import logging
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.validation import LACKING, OTHER_NAMES, is_empty, typo_of
+from tokenshard.formats.example_parts import is_request_part
 
 logger = logging.getLogger(__name__)
 
@@ -49,19 +50,35 @@ def json_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
     return ((number, line.lstrip()) for number, line in itertools.chain(head, lines))
 
 
-class ExtraColumns:
-    """Drops the columns that a data set has beside a request's fields, and warns once of each."""
+def without_columns(row: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in ignored}
 
-    def __init__(self, fields: Collection[str]) -> None:
-        self._fields = fields
+
+class ExtraColumns:
+    """Drops the labels that a data set has beside a request's fields, and warns once of each."""
+
+    def __init__(
+        self, fields: Collection[str], is_part: Callable[[str, Any], bool] = is_request_part
+    ) -> None:
+        """`is_part` tells whether a column and its value belong to the example."""
+        self._fields, self._is_part = fields, is_part
         self._named: set[str] = set()
 
     def drop(self, row: Mapping[str, Any], place: str) -> dict[str, Any]:
-        """Keeps a column that seems meant to change the result, so that validation refuses it."""
+        """Keeps a column that seems meant to change the result, so that validation refuses it.
+
+        Raises InvalidRequestError for a column that holds part of the example.
+        """
         kept = {}
         for name, value in row.items():
             if name in self._fields or (not is_empty(value) and self._seems_meant(name, row)):
                 kept[name] = value
+            elif self._is_part(name, value):
+                raise InvalidRequestError(
+                    f"the column {reprlib.repr(name)} seems to hold part of the example, and would "
+                    "be left out; put it in the prompt or messages, or name it in --ignore-column",
+                    name,
+                )
             elif name not in self._named and len(self._named) < _MOST_WARNINGS:
                 self._named.add(name)
                 logger.warning("%s: the column %s is not used", place, reprlib.repr(name))

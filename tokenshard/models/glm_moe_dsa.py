@@ -187,6 +187,7 @@ def parse_variant(
         routing=configs.routing(config, config.n_routed_experts) if expert_layers else None,
         mtp_prefixes=tuple(f"model.layers.{index}." for index in draft_layers),
         has_latent_cache=True,
+        index_topk=indexer.top_k if indexer else None,
     )
 
 

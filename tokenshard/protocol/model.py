@@ -40,3 +40,4 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     routing: Routing | None = None  # None for a model without experts
     mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts
     has_latent_cache: bool = False  # which context parallelism can split
+    index_topk: int | None = None  # an indexer has no effect on the first so many positions

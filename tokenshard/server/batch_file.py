@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from tokenshard.api.validation import checked
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats import piecewise
-from tokenshard.formats.input_files import ExtraColumns
+from tokenshard.formats.input_files import ExtraColumns, without_columns
 from tokenshard.formats.replies import Failure
 from tokenshard.formats.requests import parse_json
 from tokenshard.server import generation
@@ -59,9 +59,9 @@ Respond = Callable[[Sequence[RequestOutput]], Response]
 
 
 class BatchRoutes(contextlib.AbstractContextManager["BatchRoutes"]):
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+    def __init__(self, engine: Engine, config: ServerConfig, ignored: Collection[str]) -> None:
         self._engine, self._server = engine, ServerState(engine, config)
-        self._loop = asyncio.Runner()
+        self._loop, self._ignored = asyncio.Runner(), ignored
         # A column that names a sampling parameter is kept, so that validation refuses it.
         self._columns = ExtraColumns(
             {*_Fields.__struct_fields__, *SamplingParams.__struct_fields__}
@@ -76,8 +76,8 @@ class BatchRoutes(contextlib.AbstractContextManager["BatchRoutes"]):
         try:
             row = parse_json(text.encode(errors="surrogateescape"))
             custom_id = row.get("custom_id")
-            fields = checked(_Fields, self._columns.drop(row, f"line {number}"), "field")
-            url, body = _checked_post(fields)
+            row = self._columns.drop(without_columns(row, self._ignored), f"line {number}")
+            url, body = _checked_post(checked(_Fields, row, "field"))
         except InvalidRequestError as error:
             return Line(number, custom_id, error)
         if self._engine.config.seed is not None and body.get("seed") in (None, -1):

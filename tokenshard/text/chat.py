@@ -10,13 +10,16 @@ import logging
 import re
 import reprlib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.validation import typo_of
+from tokenshard.formats.example_parts import is_example_part
 from tokenshard.text.messages import (
     Message,
+    check_content_parts,
     function_of,
     read_message,
     refusal,
@@ -38,13 +41,16 @@ _REASONING = "reasoning_content", "reasoning", "thinking"
 # A client's own records about a message, which are not meant for the model.
 _LABELS = {
     *("id", "tool_call_id", "type", "status", "timestamp", "created_at", "metadata"),
-    *("annotations", "cache_control", "parsed"),
+    *("annotations", "cache_control", "parsed", "provider_specific_fields", "extra_content"),
 }
 # A field with one of these names, or a near miss of one, is part of what the message says.
 _SUBSTANCE = (
     *("content", "text", "parts", "tool_calls", "function_call", "tools", "functions"),
     *("audio", "images", "image_url", "videos", "files", "attachments", "documents"),
 )
+_REASONING_END = "</think>"
+
+_Write = Callable[[list[Message]], str]
 
 
 def render(
@@ -52,6 +58,7 @@ def render(
     given: Sequence[Message],
     options: Mapping[str, Any],
     tool_call_parser: str | None = None,
+    strict: bool = True,
 ) -> str:
     """The chat's text, or an InvalidRequestError that names what the template would leave out.
 
@@ -69,35 +76,122 @@ def render(
             messages = definitions.with_tools_described(messages, offered, calls)
         return tokenizer.render_chat(messages, **options)
 
+    def whole(messages: list[Message]) -> str:
+        if not strict:
+            return _render_whole(write, messages, words)
+        messages = _with_speakers(write, messages)
+        text = _render_whole(write, messages, words)
+        _check_other_parts(write, messages, text, words)
+        if not options.get("add_generation_prompt"):
+            _check_last_reasoning(write, messages)
+        return text
+
     recorded = [_adapted(read_message(m, _place(i)), words) for i, m in enumerate(given)]
     parsed = [with_arguments_parsed(message, _place(i)) for i, message in enumerate(recorded)]
+    for index, message in enumerate(given if strict else ()):
+        check_content_parts(message, _place(index))
     try:
-        return _render_whole(write, parsed, words)
+        return whole(parsed)
     except InvalidRequestError:
         if not any("tool_calls" in message for message in parsed):
             raise
         # DeepSeek's templates, among others, want a call's arguments as text.
         with contextlib.suppress(InvalidRequestError):
-            return _render_whole(write, [*map(_with_arguments_as_text, recorded)], words)
+            return whole([*map(_with_arguments_as_text, recorded)])
         # Granite 3's template has no place for calls, and Llama 3's has none for two in a turn.
         if calls:
             with contextlib.suppress(InvalidRequestError):
                 written = [definitions.with_calls_as_content(message, calls) for message in parsed]
-                return _render_whole(write, written, words)
+                return whole(written)
         raise
 
 
-def _render_whole(
-    write: Callable[[list[Message]], str], messages: list[Message], words: frozenset[str]
-) -> str:
+def _render_whole(write: _Write, messages: list[Message], words: frozenset[str]) -> str:
     text, marks = write(messages), _Marks()
-    if (usual := [_with_usual_role(message, words) for message in messages]) != messages:
-        # A template may read "User" as "user", or give the assistant every role but the user's.
-        with contextlib.suppress(InvalidRequestError):
-            messages = usual if write(usual) == text else messages
+    usual = [_with_usual_role(message, words) for message in messages]
+    # A template may read "User" as "user", or give the assistant every role but the user's.
+    if usual != messages and _is_written_as(write, usual, text):
+        messages = usual
     marked = [_marked(message, _place(i), marks, words) for i, message in enumerate(messages)]
     marks.check(write(marked))
     return text
+
+
+def _with_speakers(write: _Write, messages: list[Message]) -> list[Message]:
+    """Where names tell the speakers of a role apart and the template has none, the content does."""
+    named = {(m["role"], m["name"]) for m in messages if isinstance(m.get("name"), str)}
+    speakers = Counter(role for role, _ in named if role not in ("tool", "function", "ipython"))
+    shared = {role for role, count in speakers.items() if count > 1}
+    if not shared:
+        return messages
+    unnamed = [_without(m, {"name"}) if m["role"] in shared else m for m in messages]
+    if not _is_written_as(write, unnamed, write(messages)):
+        return messages
+    return [
+        bare | {"content": f"{m['name']}: {m['content']}"} if bare != m and m["content"] else m
+        for m, bare in zip(messages, unnamed, strict=True)
+    ]
+
+
+def _check_other_parts(
+    write: _Write, messages: list[Message], text: str, words: frozenset[str]
+) -> None:
+    """Refuses a field that holds part of a message, if the text is the same without it.
+
+    A mark cannot show this, since it would break a list or an object that the template reads.
+    """
+    places: dict[str, int] = {}
+    for index, message in enumerate(messages):
+        for name, value in message.items():
+            if name not in places and _is_other_part(str(name), value, message["content"]):
+                places[name] = index
+    # A template writes all the fields that it does not name or none, so one trial covers them.
+    unnamed = {name for name in places if name not in words}
+    for fields in filter(None, [unnamed, *({name} for name in places if name in words)]):
+        if _is_written_as(write, [_without(message, fields) for message in messages], text):
+            name = next(name for name in places if name in fields)
+            piece = f"the field {reprlib.repr(name)} of {_place(places[name])}"
+            raise _left_out(f"{piece}; remove it, or put it in content")
+
+
+def _is_other_part(name: str, value: Any, content: str) -> bool:
+    if name in ("role", "content", "name", "tool_calls") or name in _LABELS:
+        return False
+    if name.startswith(_REASONING) or (isinstance(value, str) and value == content):
+        return False
+    return name in _SUBSTANCE or is_example_part(name, value)
+
+
+def _check_last_reasoning(write: _Write, messages: list[Message]) -> None:
+    """A chat that opens no new turn is read for its last answer, which follows from its reasoning.
+
+    Templates drop the reasoning of earlier turns, as they did in the model's training.
+    """
+    last, marks = dict(messages[-1]), _Marks()
+    piece = f"the reasoning of {_place(len(messages) - 1)}; remove it, or use another template"
+    if fields := [name for name in _REASONING if isinstance(last.get(name), str)]:
+        mark = marks.new(piece)
+        last |= {name: last[name] + mark for name in fields}
+    reasoning, end, answer = last["content"].partition(_REASONING_END)
+    if end and reasoning.replace("<think>", "").strip():
+        last["content"] = reasoning + marks.new(piece) + end + answer
+    if last["role"] == "assistant" and last != messages[-1]:
+        marks.check(write([*messages[:-1], last]))
+
+
+def _is_written_as(write: _Write, messages: list[Message], text: str) -> bool:
+    try:
+        return write(messages) == text
+    except InvalidRequestError:
+        return False
+
+
+def _without(message: Message, fields: Set[str]) -> Message:
+    return {name: value for name, value in message.items() if name not in fields}
+
+
+def _left_out(piece: str) -> InvalidRequestError:
+    return refusal(f"this checkpoint's chat template would leave out {piece}")
 
 
 class _Marks:
@@ -117,7 +211,7 @@ class _Marks:
         lost = [piece for number, piece in enumerate(self._pieces) if number not in found]
         for piece, required in lost:
             if required:
-                raise refusal(f"this checkpoint's chat template would leave out {piece}")
+                raise _left_out(piece)
         # Arguments have a mark as their first key. It shows if an object was written as Python
         # writes it, or if JSON text was encoded a second time.
         if re.search(r"""\{('|\\")""" + self._prefix + r"[0-9]{9}\1: ", text):

@@ -2,15 +2,19 @@
 
 import json
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.validation import is_empty
+from tokenshard.formats.example_parts import is_example_part
 from tokenshard.utils import without_nulls
 
 Message = dict[str, Any]
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Mistral's and DeepSeek's name, and Kimi's and Qwen's, for the mark of a reply that is to go on.
+_CONTINUES = "prefix", "partial"
 
 
 def read_message(given: Message, place: str) -> Message:
@@ -35,6 +39,27 @@ def read_message(given: Message, place: str) -> Message:
         calls = enumerate(_listed(message["tool_calls"], place))
         message["tool_calls"] = [_tool_call(call, f"{place}.tool_calls[{i}]") for i, call in calls]
     return message
+
+
+def ends_unfinished(messages: Sequence[Message]) -> bool:
+    """Whether the last message is marked as the beginning of the reply."""
+    marks = [(i, name) for i, m in enumerate(messages) for name in _CONTINUES if m.get(name)]
+    for index, name in marks:
+        if messages[index][name] != 1:  # A table writes true as 1.
+            raise refusal(f"messages[{index}].{name} must be true or false")
+        if index < len(messages) - 1 or messages[index].get("role") != "assistant":
+            raise refusal(f"messages[{index}] has {name}, which only a last assistant message may")
+    return bool(marks)
+
+
+def check_content_parts(message: Message, place: str) -> None:
+    """Only the text of a part is read, so a part may hold nothing else for the model."""
+    parts = message.get("content")
+    for part in parts if isinstance(parts, list) else ():
+        for name, value in part.items() if isinstance(part, dict) else ():
+            if name != _TEXT_PARTS[part["type"]] and is_example_part(str(name), value):
+                field = reprlib.repr(name)
+                raise refusal(f"a text part of {place} has {field}, which would be left out")
 
 
 def with_arguments_parsed(message: Message, place: str) -> Message:

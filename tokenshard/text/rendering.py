@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from tokenshard.api.errors import InvalidRequestError, reading
 from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, parse_prompt
 from tokenshard.text import chat
+from tokenshard.text.messages import ends_unfinished
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.text.tools import formats
 from tokenshard.text.tools.definitions import read_tools, schemas_of
@@ -34,6 +37,8 @@ class Renderer:
     tokenizer: Tokenizer | None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    # Release 0.1.0 left some fields of a message out, and its captures resume as they were made.
+    strict: bool = True
 
     def render(self, given: PromptLike | Prompt, limit: TokenLimit | None = None) -> RenderedPrompt:
         """Refuses a prompt that is far over `limit`. The caller checks the exact length."""
@@ -54,11 +59,14 @@ class Renderer:
         return RenderedPrompt(text, token_ids, prompt.cache_salt, form)
 
     def _render_chat(self, prompt: Prompt, tokenizer: Tokenizer) -> tuple[str, ReplyForm]:
-        if not prompt.messages:
+        if not (messages := prompt.messages):
             raise InvalidRequestError("messages is empty", "messages")
+        with reading("messages"):
+            if self.strict and ends_unfinished(messages):
+                prompt = msgspec.structs.replace(prompt, continue_final_message=True)
         options = _template_options(prompt)
         with reading("messages"):
-            text = chat.render(tokenizer, prompt.messages, options, self.tool_call_parser)
+            text = chat.render(tokenizer, messages, options, self.tool_call_parser, self.strict)
 
         template = tokenizer.chat_template(options.get("tools"))
         tools = schemas_of(options["tools"]) if prompt.tools else {}
@@ -66,7 +74,7 @@ class Renderer:
         reasoning, is_open = formats.reasoning_format(template, self.reasoning_parser), False
         if reasoning:
             opener, closer = reasoning
-            begun = str(prompt.messages[-1].get("content")) if prompt.continue_final_message else ""
+            begun = str(messages[-1].get("content")) if prompt.continue_final_message else ""
             is_open = text.rstrip().endswith(opener) or begun.rfind(opener) > begun.rfind(closer)
             if not is_open and (begun or text.rstrip().endswith(closer)):
                 reasoning = None  # The prompt has already gone past the place for reasoning.
