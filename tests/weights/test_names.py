@@ -1,5 +1,6 @@
 """The names that trainers give their weights mean the same in loading and in every update."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -44,6 +45,13 @@ def older(tmp_path_factory):
         ("_forward_module.model.model.norm.weight", NORM),
         ("model.lm_head.weight", HEAD),
         ("embed_tokens.weight", EMBEDDING),
+        ("base_model.model.model.embed_tokens.token_adapter.base_layer.weight", EMBEDDING),
+        ("model.layers.0.self_attn.modules_to_save.default.q_proj.weight", f"{Q}.weight"),
+        ("model.language_model.language_model.norm.weight", NORM),
+        ("module.language_model.model.language_model.embed_tokens.weight", EMBEDDING),
+        ("model.language_model.language_model.lm_head.weight", HEAD),
+        ("model.language_model.language_model.visual.merger.norm.weight", None),
+        ("model.language_model.mtp.fc.weight", None),
         ("base_model.model.lm_head.original_module.weight", None),
         ("module.v_head.summary.bias", None),
         ("model.rotary_emb.inv_freq", None),
@@ -137,3 +145,21 @@ def test_a_tied_pair_that_differs_in_one_ranks_slice_is_refused(tmp_path):
     edit_weights(tiny_checkpoint(tmp_path, tie_word_embeddings=True), edit)
     with pytest.raises(ConfigError, match="but they differ"):
         threaded_driver(str(tmp_path), **SETTINGS)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_merged_policy_with_trainable_tokens_is_an_update(tied, tmp_path):
+    model = tiny_checkpoint(tmp_path / "base", tie_word_embeddings=tied)
+    lora = peft.LoraConfig(target_modules=["v_proj"], trainable_token_indices=[6, 7])
+    policy = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), lora)
+    for name, tensor in policy.state_dict().items():
+        if "trainable_tokens_delta" in name:
+            tensor.add_(0.5)
+    policy.merge_adapter()
+    state = policy.state_dict()
+    sent = {n: t for n, t in state.items() if "lora_" not in n and "trainable_tokens_" not in n}
+    with threaded_driver(model, **SETTINGS) as driver:
+        before = logits(driver)
+        driver.update_weights(sent)
+        policy.merge_and_unload().save_pretrained(tmp_path / "merged")
+        assert logits(driver) == logits_of(tmp_path / "merged") != before

@@ -63,8 +63,8 @@ FAMILY = Family(
     _build,
     config_keys=llama.CONFIG_KEYS,
     renames=[  # The files have older names than transformers gives the tensors in memory.
-        (r"(?<=\.block_sparse_moe\.)input_linear\.weight$", "experts.gate_up_proj"),
-        (r"(?<=\.block_sparse_moe\.)output_linear\.weight$", "experts.down_proj"),
+        (r"(?<=\.block_sparse_moe\.)input_linear\.weight", "experts.gate_up_proj"),
+        (r"(?<=\.block_sparse_moe\.)output_linear\.weight", "experts.down_proj"),
         (r"(?<=\.block_sparse_moe\.)router\.layer\.", "router."),
     ],
 )

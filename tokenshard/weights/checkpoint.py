@@ -10,24 +10,18 @@ from torch import Tensor
 from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.quantised import Weight, as_floats
 from tokenshard.weights.dummy import DUMMY, dummy_slice
-from tokenshard.weights.experts import unstack
+from tokenshard.weights.experts import place_in_stack, unstack
 from tokenshard.weights.folder import (
-    download,
+    download_weights,
     read_json,
     read_schemes,
     refuse_adapter,
     weight_files,
 )
 from tokenshard.weights.formats import SUFFIXES, format_of
-from tokenshard.weights.names import Rename, model_name
+from tokenshard.weights.names import Rename, layer_names, model_name
 from tokenshard.weights.stored import StoredTensor, open_tensors
 
-HUB_FILES = [
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "config.json",
-    "hf_quant_config.json",
-]
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -40,6 +34,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         self._folder, config_path = folder, folder / "config.json"
         config = read_json(config_path) if config_path.exists() else {}
         self._schemes = read_schemes(folder, config)
+        self._has_text_config = bool(config.get("text_config"))
         self.paths = weight_files(folder, config)
         with contextlib.ExitStack() as stack:
             self._tensors = self._by_model_name(open_tensors(self.paths, stack), rename)
@@ -70,8 +65,10 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             raise self._missing(name)
         tensors = {s: self._tensors[name + s] for s in SUFFIXES if name + s in self._tensors}
         self._unread -= {name + suffix for suffix in tensors}
+        layer = layer_names((tensors.get("_packed") or tensors[""]).name, self._has_text_config)
         try:
-            return format_of(name, tensors, shape, self._schemes).read(part)
+            shape, part = place_in_stack(tensors.values(), shape, part)
+            return format_of(layer, tensors, shape, self._schemes).read(part)
         except ValueError as error:
             raise ConfigError(f"in {self._folder}, {name} {error}") from error
 
@@ -157,4 +154,4 @@ def open_checkpoint(name: str, revision: str | None, rename: Rename = model_name
     if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
         with contextlib.suppress(ConfigError):
             return Checkpoint(Path(config).parent, rename)
-    return Checkpoint(download(name, HUB_FILES, revision), rename)
+    return Checkpoint(download_weights(name, revision), rename)

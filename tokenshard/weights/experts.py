@@ -5,11 +5,12 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
+from tokenshard.weights.formats import SUFFIXES
 from tokenshard.weights.stored import StoredTensor
 
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
@@ -51,19 +52,47 @@ def stacked_shapes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int
 
 
 def unstack(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
-    """The matrices of a stack on disk, by name. Any other tensor stands for itself."""
-    found = members(name, stored.shape)
-    return {member.name: _StoredMember(stored, member) for member in found} or {name: stored}
+    """Each expert's share of a stack on disk, or of its scales, under the names of its matrices.
+
+    Any other tensor stands for itself.
+    """
+    match = _STACK.match(name)
+    suffix = re.sub(r"^[._]weight", "", name[match.end() :]) if match else None
+    if not match or suffix not in SUFFIXES or (not suffix and len(stored.shape) != 3):
+        return {name: stored}
+    parts, experts = match[2].split("_"), stored.shape[0] if stored.shape else 1
+    return {
+        f"{match[1]}.{expert}.{part}_proj.weight{suffix}": _Share(stored, expert, index, len(parts))
+        for expert in range(experts)
+        for index, part in enumerate(parts)
+    }
 
 
-class _StoredMember(StoredTensor):
-    def __init__(self, stack: StoredTensor, member: Member) -> None:
-        self._stack, self._expert = stack, member.expert
-        self._rows = range(stack.shape[1])[member.rows]
-        self.path, self.name = stack.path, stack.name
-        self.shape = len(self._rows), stack.shape[2]
+def place_in_stack(
+    tensors: Collection[StoredTensor], shape: tuple[int, ...], part: tuple[slice, ...]
+) -> tuple[tuple[int, ...], tuple[slice, ...]]:
+    """The shape of the stored matrix that holds a weight, and where the weight's `part` is in it.
+
+    An expert's gate and up matrices are one in a stack, and a block's scale may serve rows of both.
+    """
+    shares = [tensor for tensor in tensors if isinstance(tensor, _Share)]
+    if not shares:
+        return shape, part
+    if len(shares) < len(tensors) or len({share.stack.shape[:1] for share in shares}) > 1:
+        found = ", ".join(f"{share.name} {list(share.stack.shape)}" for share in shares)
+        raise ValueError(f"is in a stack whose scales are not stacked by expert too: {found}")
+    wanted, columns = (*part, slice(None), slice(None))[:2]
+    height, share = shape[0], shares[0]
+    rows = range(share.index * height, (share.index + 1) * height)[wanted]
+    return (share.matrices * height, shape[1]), (slice(rows.start, rows.stop), columns)
+
+
+class _Share(StoredTensor):
+    """An expert's entry in a stack. It holds `matrices` weights, and `index` says which one."""
+
+    def __init__(self, stack: StoredTensor, expert: int, index: int, matrices: int) -> None:
+        self.stack, self._expert, self.index, self.matrices = stack, expert, index, matrices
+        self.path, self.name, self.shape = stack.path, stack.name, stack.shape[1:]
 
     def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
-        wanted, columns = (*part, slice(None), slice(None))[:2]
-        rows, expert = self._rows[wanted], slice(self._expert, self._expert + 1)
-        return self._stack[expert, slice(rows.start, rows.stop), columns][0]
+        return self.stack[slice(self._expert, self._expert + 1), *part][0]

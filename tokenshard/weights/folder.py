@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import glob
 import json
 import tempfile
 import zipfile
@@ -17,6 +18,7 @@ from tokenshard.weights.stored import open_tensors
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARDS = "model*-of-*.safetensors"
 _PICKLES = "pytorch_model*.bin"
+_MODELOPT = "hf_quant_config.json"
 _OTHER_FORMATS = "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.safetensors"
 
 
@@ -32,7 +34,7 @@ def download(
             revision=revision,
             cache_dir=cache,
             allow_patterns=list(files),
-            ignore_patterns=["*/*"],
+            ignore_patterns=["*/*.json"],  # A star matches slashes too.
         )
     except Exception as error:  # the hub client's errors have no common base
         reason = next((line for line in str(error).splitlines() if line.strip()), "")
@@ -41,6 +43,21 @@ def download(
             f"({type(error).__name__}: {reason})"
         ) from error
     return Path(str(folder))
+
+
+def download_weights(name: str, revision: str, cache: str | None = None) -> Path:
+    """Like `download`, for the files that hold a hub model's weights, whatever their names."""
+    folder = download(name, ["config.json", _INDEX, _MODELOPT], revision, cache)
+    named = read_json(folder / "config.json").get("transformers_weights")
+    if named:
+        download(name, [glob.escape(str(named))], revision, cache)
+    index = folder / str(named or _INDEX)
+    if index.suffix != ".json":
+        return folder
+    shards = [_SHARDS]
+    if index.exists():
+        shards = [glob.escape(str(path.relative_to(folder))) for path in _indexed(index)]
+    return download(name, shards if named else [_SINGLE, *shards], revision, cache)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -82,9 +99,11 @@ def without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 def read_schemes(folder: Path, config: dict[str, Any]) -> Schemes | None:
     """How the model with this config.json is quantised, if it is."""
-    if schemes := schemes_of(config, folder / "config.json"):
-        return schemes
-    if (path := folder / "hf_quant_config.json").exists():  # Older ModelOpt writes only this file.
+    text = config.get("text_config")  # As in transformers, the decoder's config may declare it.
+    for part in config, text if isinstance(text, dict) else {}:
+        if schemes := schemes_of(part, folder / "config.json"):
+            return schemes
+    if (path := folder / _MODELOPT).exists():  # Older ModelOpt writes only this file.
         declared = {"quant_method": "modelopt"} | read_json(path)
         return schemes_of({"quantization_config": declared}, path)
     return None

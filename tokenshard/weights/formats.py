@@ -3,6 +3,7 @@
 A format raises ValueError, with a message that continues a sentence about the weight.
 """
 
+from collections.abc import Collection
 from typing import Protocol
 
 import torch
@@ -26,16 +27,22 @@ class Format(Protocol):
 
 
 def format_of(
-    name: str, tensors: Tensors, shape: tuple[int, ...], schemes: Schemes | None
+    layer: Collection[str], tensors: Tensors, shape: tuple[int, ...], schemes: Schemes | None
 ) -> Format:
+    """`layer` holds the names by which config.json may refer to the weight's layer."""
     if tensors.keys() == {""}:
         return Floats(tensors[""], shape)
     found = ", ".join(f"weight{key} {t.dtype} {list(t.shape)}" for key, t in tensors.items())
     if schemes is None:
         raise ValueError(f"is stored as {found}, but config.json has no quantization_config")
 
-    targeted = schemes.of_layer(name.removesuffix(".weight"))
+    targeted = schemes.of_layer(layer)
     if "_packed" not in tensors and tensors[""].dtype in FLOAT_TYPES:
+        if schemes.floats == "unrounded" and not schemes.mentions(layer):
+            raise ValueError(
+                f"is stored as {found}, but neither the targets nor the ignore list in config.json "
+                f"match {' or '.join(sorted(layer))}, so its scheme is not known"
+            )
         if schemes.floats == "final" or (schemes.floats == "unrounded" and targeted is None):
             return Floats(tensors[""], shape)
         if schemes.floats is None:

@@ -21,24 +21,26 @@ _WRAPPERS = {
     "_forward_module",  # Lightning Fabric
     "pretrained_model",  # TRL's model with a value head
     "base_layer",  # PEFT's name for the layer under an adapter
+    "token_adapter",  # PEFT's wrapper of an embedding, or a head, with trainable tokens
 }
-_RENAMES = [
-    (r"^(base_model\.model\.)+", ""),  # PEFT
-    (r"\.modules_to_save(\.[^.]+)?(?=\.[^.]+$)", ""),  # the copy of a layer that PEFT trains
-    (r"^model\.(?=model\.|lm_head\.)", ""),  # a training module that holds it as `self.model`
-    # The next two are for a text model inside a model that also takes images.
-    (r"^(model\.language_model|language_model(\.model)?)\.(?=embed_tokens|layers|norm)", "model."),
-    (r"^language_model\.(?=lm_head\.)", ""),
-    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # the decoder, saved without its head
+_ADDITIONS = [
+    r"^(base_model\.model\.)+",  # PEFT
+    r"\.modules_to_save(\.default(?=\.)|(\.[^.]+)?(?=\.[^.]+$))",  # the copy that PEFT trains
+    r"^model\.(?=model\.|lm_head\.)",  # a training module that holds it as `self.model`
 ]
+# A model that also takes images holds its decoder as `language_model`, a level that some releases
+# of transformers save several times. A decoder that is saved without its head has neither level.
+_OUTER = r"^((model|language_model)\.)*"
+_DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
+_RENAMES = [(_DECODER, "model."), (_OUTER + r"(?=(lm_head|mtp|visual)\.)", "")]
 _UNUSED = [
     r"^(v_head|value_head)\.",
-    r"^(model\.)?visual\.",  # Images are refused, so a vision tower never runs.
+    r"^visual\.",  # Images are refused, so a vision tower never runs.
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
     # These scales quantise activations and the KV cache, which the engine never does.
-    r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$",
+    r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale(_ub)?|global_scale|zero_point)$",
 ]
 _REFUSED = {
     r"(^|\.)(lora_|ia3_|vera_|lokr_|hada_|b?oft_|prompt_encoder|trainable_tokens_)": (
@@ -61,7 +63,7 @@ def model_name(
     are left out, as those of MTP layers are, which change only the speed.
     Raises ValueError, with the remedy, for a known kind of tensor that cannot be applied.
     """
-    name = ".".join(level for level in given.split(".") if level not in _WRAPPERS)
+    name = _unwrapped(given)
     for pattern, replacement in *_RENAMES, *renames:
         name = re.sub(pattern, replacement, name)
     if name.startswith(skipped) or any(re.search(pattern, name) for pattern in _UNUSED):
@@ -69,4 +71,22 @@ def model_name(
     for pattern, reason in _REFUSED.items():
         if re.search(pattern, name):
             raise ValueError(f"{given} {reason}")
+    return name
+
+
+def layer_names(stored: str, has_text_config: bool) -> set[str]:
+    """The names by which a `quantization_config` may refer to the layer of this stored weight.
+
+    One is the checkpoint's own. The other is the one that transformers gives the layer in memory,
+    which depends on whether config.json describes a wrapper around the decoder.
+    """
+    own = re.sub(r"\.weight(_packed)?$", "", _unwrapped(stored))
+    prefix = "model.language_model." if has_text_config and "language_model." in own else "model."
+    return {own, re.sub(_DECODER, prefix, f"{own}.").removesuffix(".")}
+
+
+def _unwrapped(given: str) -> str:
+    name = ".".join(level for level in given.split(".") if level not in _WRAPPERS)
+    for pattern in _ADDITIONS:
+        name = re.sub(pattern, "", name)
     return name

@@ -1,6 +1,7 @@
 """The weight formats that a checkpoint's `quantization_config` may declare."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -36,6 +37,7 @@ class Scheme(NamedTuple):
 class Schemes(msgspec.Struct, frozen=True):
     """What a config says about a model's quantisation."""
 
+    method: str
     declared: list[Scheme]
     targets: dict[str, Scheme | None] = {}  # by layer name, class name or `re:` pattern
     ignore: list[str] = []
@@ -46,16 +48,36 @@ class Schemes(msgspec.Struct, frozen=True):
     not_applied: list[str] = []
     """The keys that ask for quantised activations or a quantised KV cache."""
 
-    def of_layer(self, layer: str) -> Scheme | None:
-        """As in compressed-tensors, a name wins over a pattern, and a pattern over a class."""
-        kind = "Embedding" if layer.endswith("embed_tokens") else "Linear"
+    def of_layer(self, names: Collection[str]) -> Scheme | None:
+        """The scheme of the layer that goes by these names, if it has one."""
+        found = _matching(self.targets, names)
+        return self.targets[found[0]] if found and not _matching(self.ignore, names) else None
 
-        def matching(targets: list[str]) -> list[str]:
-            patterns = [t for t in targets if t.startswith("re:") and re.match(t[3:], layer)]
-            return [t for t in (layer, *sorted(patterns), kind) if t in targets]
+    def mentions(self, names: Collection[str]) -> bool:
+        return bool(_matching([*self.targets, *self.ignore], names))
 
-        found = matching(list(self.targets))
-        return self.targets[found[0]] if found and not matching(self.ignore) else None
+    @property
+    def method_names(self) -> list[str]:
+        """The values of the `quantization` setting that describe this model."""
+        kinds = {(scheme.type, scheme.bits) for scheme in self.declared}
+        is_fp8, is_modelopt = kinds == {("float", 8)}, self.method == "modelopt"
+        fits = {
+            self.method: True,
+            self.method.replace("-", "_"): True,
+            "modelopt_fp4": is_modelopt and ("float", 4) in kinds,
+            "modelopt_fp8": is_modelopt and is_fp8,
+            "modelopt_mixed": is_modelopt and len(kinds) > 1,
+        }
+        return [name for name in fits if fits[name]] + ["fp8"] * (is_fp8 and "fp8" not in fits)
+
+
+def _matching(targets: Collection[str], names: Collection[str]) -> list[str]:
+    """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
+    kind = "Embedding" if any(name.endswith("embed_tokens") for name in names) else "Linear"
+    patterns = [
+        t for t in targets if t.startswith("re:") and any(re.match(t[3:], name) for name in names)
+    ]
+    return [t for t in (*sorted(names), *sorted(patterns), kind) if t in targets]
 
 
 class _Weights(msgspec.Struct):
@@ -94,7 +116,7 @@ class _Config(msgspec.Struct):
     quantization_status: str | None = None
     config_groups: dict[str, _Group] | None = None
     ignore: list[str] | None = None
-    kv_cache_scheme: dict[str, Any] | None = None
+    kv_cache_scheme: Any = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
@@ -110,7 +132,9 @@ def schemes_of(config: dict[str, Any], source: object) -> Schemes | None:
             declared = {"quant_method": "compressed-tensors"} | declared
         # Its first releases put the schemes one level further down.
         declared |= msgspec.convert(declared.get("quantization_config") or {}, dict[str, Any])
-        if str(declared.get("quant_method")).startswith("modelopt"):
+        # ModelOpt 0.31 names its algorithm, but no method.
+        method = declared.get("quant_method", "modelopt" if "quant_algo" in declared else None)
+        if str(method).startswith("modelopt"):
             declared |= msgspec.convert(declared.get("quantization") or {}, dict[str, Any])
             return _modelopt(msgspec.convert(declared, _ModelOpt, strict=False))
         return _schemes(msgspec.convert(declared, _Config, strict=False))
@@ -131,7 +155,8 @@ def _schemes(config: _Config) -> Schemes:
             block = config.weight_block_size
             blocks = [block] if block else [_PER_TENSOR, _PER_CHANNEL, (128, 128)]
             key = "activation_scheme" if config.quant_method == "fp8" else "activation_scale_ub"
-            return Schemes([Scheme("float", 8, block) for block in blocks], not_applied=[key])
+            declared = [Scheme("float", 8, block) for block in blocks]
+            return Schemes(config.quant_method, declared, not_applied=[key])
         case "compressed-tensors" | "sparseml":
             return _compressed_tensors(config)
     raise NotImplementedError(config.quant_method)
@@ -159,7 +184,7 @@ def _modelopt(config: _ModelOpt) -> Schemes:
             asked["input_activations"] = None
     if config.kv_cache_scheme or config.kv_cache_quant_algo:
         asked["kv_cache_scheme"] = None
-    return Schemes(list(declared), not_applied=list(asked))
+    return Schemes("modelopt", list(declared), not_applied=list(asked))
 
 
 def _compressed_tensors(config: _Config) -> Schemes:
@@ -192,7 +217,8 @@ def _compressed_tensors(config: _Config) -> Schemes:
         "output_activations": any(group.output_activations for group in groups),
         "kv_cache_scheme": config.kv_cache_scheme,
     }
-    return Schemes(declared, targets, config.ignore or [], floats, [k for k in asked if asked[k]])
+    keys = [key for key in asked if asked[key]]
+    return Schemes("compressed-tensors", declared, targets, config.ignore or [], floats, keys)
 
 
 def _scheme(declared: dict[str, Any]) -> Scheme:

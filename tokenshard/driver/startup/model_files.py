@@ -12,11 +12,12 @@ from tokenshard.driver.startup.overrides import overridden
 from tokenshard.models import FAMILIES
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.text.tokenizer import Tokenizer
-from tokenshard.weights.checkpoint import HUB_FILES, open_checkpoint
+from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.dummy import DUMMY
 from tokenshard.weights.folder import (
     check_newest,
     download,
+    download_weights,
     read_json,
     read_schemes,
     refuse_adapter,
@@ -26,7 +27,10 @@ from tokenshard.weights.folder import (
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.model", "vocab.json", "tekken.json"),
+)
 
 
 class ModelFiles:
@@ -87,7 +91,7 @@ class ModelFiles:
         if self._on_hub:
             logger.info("fetching the weights of %s at commit %s", *source)
             if self._cache:
-                source = str(download(self._name, HUB_FILES, self._folder.name, self._cache)), None
+                source = str(download_weights(self._name, self._folder.name, self._cache)), None
         # Opening it here shows a missing or truncated file before the workers start.
         with open_checkpoint(*source) as checkpoint:
             if not self._on_hub:
