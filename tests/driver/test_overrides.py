@@ -13,7 +13,7 @@ from tests.server.harness import MESSAGES
 from tokenshard import ConfigError, Driver
 from tokenshard.driver.admission import Admission
 from tokenshard.driver.defaults import Defaults
-from tokenshard.driver.startup.overrides import overridden
+from tokenshard.driver.startup.hf_overrides import overridden
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.weights.dummy import dummy_slice
 

@@ -93,8 +93,7 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
     quantization: Annotated[
         str | None,
         doc(
-            "Given any method's name, refuse a checkpoint that is not quantised. The checkpoint's "
-            "own method is used.",
+            "Refuse a checkpoint that is not quantised by this method.",
             Heading.MODEL,
             Affects.NOTHING,
         ),
@@ -113,7 +112,9 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
     ] = None
     trust_remote_code: Annotated[
         bool,
-        doc("Accepted with a notice: code in a checkpoint is never run.", None, Affects.NOTHING),
+        doc(
+            "Has no effect: a checkpoint that needs its own code is refused.", None, Affects.NOTHING
+        ),
     ] = False
 
     tensor_parallel_size: Annotated[

@@ -4,6 +4,7 @@ A name that ends in = takes a value. The first row that fits a flag and its valu
 """
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,18 @@ class Refused:
     unless: tuple[Any, ...] = ()  # The values that ask for nothing, besides off, 0 and empty ones.
 
 
+_ONLY_TRANSFORMERS = (
+    "only transformers' config, weights, fast tokenizer and Jinja template are read, and other "
+    "files may give other results; leave it out to use those"
+)
+_OWN_KERNELS = "Tokenshard has its own kernels and CUDA graphs"
+# These keys of vLLM's tables choose a kernel or size its work. Others change the maths.
+_KERNEL_KEY = re.compile(
+    r"(\w+_)?backend(_per_kind)?|flash_attn_\w+|flex_attn_\w+|use_(trtllm|cudnn)_\w+"
+    r"|use_prefill_decode_attention|disable_flashinfer_\w+|sparse_mla_\w+"
+)
+
+
 def _becomes(setting: str, **renamed: Any) -> Callable[[Any], dict[str, Any]]:
     return lambda value: {setting: renamed.get(value, value) if isinstance(value, str) else value}
 
@@ -41,6 +54,28 @@ def _becomes(setting: str, **renamed: Any) -> Callable[[Any], dict[str, Any]]:
 def _dtype(value: Any) -> dict[str, Any]:
     name = str(value or "auto").removeprefix("torch.")
     return {"dtype": {"half": "float16", "float": "float32"}.get(name, name)}
+
+
+def _load_format(value: Any) -> dict[str, Any]:
+    if value == "mistral":
+        raise ValueError(_ONLY_TRANSFORMERS)
+    return {"load_format": value}
+
+
+def _kernel_choices(config: Any) -> dict[str, Any]:
+    if not isinstance(config, dict):
+        raise ValueError("it must be a JSON object")
+    for key, value in config.items():
+        if value and value != "auto" and not _KERNEL_KEY.fullmatch(str(key)):
+            raise ValueError(f"{key!r} may change results and cannot be applied; leave it out")
+    return {}
+
+
+def _grammar_backend(name: Any) -> dict[str, Any]:
+    """Older releases of vLLM take options after the name, as in xgrammar:disable-any-whitespace."""
+    if options := set(str(name).partition(":")[2].split(",")) - {"", "no-fallback"}:
+        raise ValueError(f"{min(options)!r} cannot be set for all requests; see structured_outputs")
+    return {}
 
 
 def _served_model_name(names: Any) -> dict[str, Any]:
@@ -72,6 +107,7 @@ def _structured_outputs(config: Any) -> dict[str, Any]:
     for key, value in config.items():
         if value and key not in ("backend", "disable_fallback", "reasoning_parser"):
             raise ValueError(f"{key!r} cannot be set for all requests; see structured_outputs")
+    _grammar_backend(config.get("backend"))
     return {key: value for key, value in config.items() if key == "reasoning_parser"}
 
 
@@ -106,12 +142,13 @@ TABLE: list[Works | Passes | Refused] = [
     Passes(
         "load-format=",
         "weights are read from the checkpoint's safetensors files, in transformers' layout",
-        only=("hf", "mistral", "fastsafetensors", "instanttensor", "runai_streamer"),
+        only=("hf", "fastsafetensors", "instanttensor", "runai_streamer"),
     ),
     Works("""
-        model= tokenizer= revision= download-dir= load-format= hf-overrides=
-        quantization= trust-remote-code device= seed= generation-config= override-generation-config=
+        model= tokenizer= revision= download-dir= hf-overrides= quantization= trust-remote-code
+        device= seed= generation-config= override-generation-config=
     """),
+    Works("load-format=", _load_format),
     Works("dtype=", _dtype),
     Works("served-model-name=", _served_model_name),
     Works("max-model-len=", _max_model_len),
@@ -121,13 +158,17 @@ TABLE: list[Works | Passes | Refused] = [
     Passes(
         "tokenizer-mode= config-format=",
         "the checkpoint's files for transformers give the config, tokenizer and chat template",
-        only=("auto", "hf", "slow", "mistral"),
+        only=("auto", "hf"),
     ),
-    Refused("tokenizer-mode= config-format=", "only transformers' files are read; leave it out"),
-    Refused("tokenizer-revision=", "it must equal --revision; or give a folder as --tokenizer"),
+    Refused("tokenizer-mode= config-format=", _ONLY_TRANSFORMERS),
+    Refused(
+        "tokenizer-revision=",
+        "only the model's own tokenizer at --revision can be chosen; give a folder as --tokenizer",
+    ),
     Refused("hf-config-path= model-weights=", "put the files in one folder, or use --hf-overrides"),
     Passes("skip-tokenizer-init", "a tokenizer is loaded if there is one; see detokenize"),
-    Passes("code-revision= model-impl=", "models always run on Tokenshard's own code"),
+    Refused("code-revision=", "code in a checkpoint is never run; leave it out"),
+    Refused("model-impl=", "models run on Tokenshard's own code; leave it out", ("auto", "vllm")),
     Passes(
         """safetensors-load-strategy= safetensors-prefetch-num-threads= pt-load-map-location=
         safetensors-prefetch-block-size= model-loader-extra-config= ignore-patterns=
@@ -248,17 +289,22 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Passes(
         """prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit=
-        disable-hybrid-kv-cache-manager enable-extensible-kv-cache kv-sharing-fast-prefill
-        swa-bounded-replay calculate-kv-scales kv-cache-dtype-skip-layers= mamba-block-size=
-        quantization-param-path= mamba-cache-mode= enable-mamba-shared-prefix-checkpoint
-        use-replayssm replayssm-buffer-len= enable-mamba-cache-stochastic-rounding
-        mamba-cache-philox-rounds=""",
+        disable-hybrid-kv-cache-manager enable-extensible-kv-cache kv-cache-dtype-skip-layers=
+        mamba-block-size= mamba-cache-mode= enable-mamba-shared-prefix-checkpoint use-replayssm
+        replayssm-buffer-len= mamba-cache-philox-rounds=""",
         "it tunes vLLM's cache",
     ),
-    Passes("kv-cache-dtype=", "the KV cache is kept in --dtype", only=("auto", "bfloat16")),
-    Refused("kv-cache-dtype=", "the KV cache is never quantised; leave it out"),
     Refused(
-        "mamba-cache-dtype= mamba-ssm-cache-dtype=",
+        "kv-sharing-fast-prefill swa-bounded-replay",
+        "no layer leaves out tokens that a result depends on; leave it out",
+    ),
+    Passes("kv-cache-dtype=", "the KV cache is kept in --dtype", only=("auto", "bfloat16")),
+    Refused(
+        "kv-cache-dtype= calculate-kv-scales quantization-param-path=",
+        "the KV cache is never quantised; leave it out",
+    ),
+    Refused(
+        "mamba-cache-dtype= mamba-ssm-cache-dtype= enable-mamba-cache-stochastic-rounding",
         "recurrent states stay in float32, which keeps results exact; leave it out",
         unless=("auto", "float32"),
     ),
@@ -282,13 +328,18 @@ TABLE: list[Works | Passes | Refused] = [
     Passes(
         """compilation-config= optimization-level= performance-mode= cudagraph-capture-sizes=
         cuda-graph-sizes= max-cudagraph-capture-size= max-seq-len-to-capture= attention-backend=
-        max-context-len-to-capture= attention-config= override-attention-dtype= kernel-config=
-        disable-cascade-attn moe-backend= linear-backend= sparse-indexer-topk-backend= monokernel
-        ir-op-priority= enable-flashinfer-autotune mamba-config= mamba-backend= engram-config=
-        mamba-ssu-algorithm= gdn-prefill-backend= kda-prefill-backend= kda-decode-backend=
-        additional-config= override-neuron-config= fail-on-environ-validation""",
-        "Tokenshard has its own kernels and CUDA graphs",
+        max-context-len-to-capture= kernel-config= disable-cascade-attn moe-backend= linear-backend=
+        sparse-indexer-topk-backend= monokernel ir-op-priority= enable-flashinfer-autotune
+        mamba-backend= mamba-ssu-algorithm= gdn-prefill-backend= kda-prefill-backend=
+        kda-decode-backend= fail-on-environ-validation""",
+        _OWN_KERNELS,
     ),
+    Works(
+        "attention-config= mamba-config= engram-config= additional-config= override-neuron-config=",
+        _kernel_choices,
+        _OWN_KERNELS,
+    ),
+    Refused("override-attention-dtype=", "attention runs in --dtype; leave it out", ("auto",)),
     # Sampling and outputs
     Works("""
         max-logprobs= logprobs-mode= return-sampling-mask enable-return-routed-experts
@@ -301,9 +352,10 @@ TABLE: list[Works | Passes | Refused] = [
     Works("ngram-prompt-lookup-min=", _becomes("speculative_config.prompt_lookup_min")),
     Passes(
         """speculative-draft-tensor-parallel-size= speculative-max-model-len=
-        speculative-disable-by-batch-size= speculative-disable-mqa-scorer use-fp64-gumbel""",
+        speculative-disable-by-batch-size= speculative-disable-mqa-scorer""",
         "there is one way to draw a token, with or without drafts",
     ),
+    Refused("use-fp64-gumbel", "there is one way to draw a token; leave it out"),
     Passes("enable-trace-replay", "any request may give trace_decode_token_ids"),
     Refused("aux-output-config=", "for routes, use --enable-return-routed-experts"),
     Refused(
@@ -316,7 +368,8 @@ TABLE: list[Works | Passes | Refused] = [
         reasoning-parser=
     """),
     Works("structured-outputs-config=", _structured_outputs, "grammars use llguidance"),
-    Passes("guided-decoding-backend= guided-decoding-disable-fallback", "grammars use llguidance"),
+    Works("guided-decoding-backend=", _grammar_backend, "grammars use llguidance"),
+    Passes("guided-decoding-disable-fallback", "grammars use llguidance"),
     Passes("enable-reasoning", "--reasoning-parser is enough"),
     Passes("cohere-is-reasoning-model cohere-format=", "it only concerns Cohere's models"),
     Refused(

@@ -41,7 +41,8 @@ def translate(
     """
     result, options = Translation(), nested(options)
     found: dict[str, Any] = {}
-    if str(options.get("tokenizer_revision")) == str(options.get("revision")):
+    is_models = options.get("tokenizer") in (None, options.get("model"))
+    if is_models and str(options.get("tokenizer_revision")) == str(options.get("revision")):
         options.pop("tokenizer_revision", None)
     for name, value in options.items():
         row = _row_for(name, value)

@@ -11,7 +11,7 @@ from tokenshard.protocol.model import ModelSpec, Routing
 
 # Keys that change the maths in some engine or in a checkpoint's own code, with the value at which
 # each changes nothing. transformers keeps them without a word even where its model ignores them.
-_NEUTRAL_VALUES: dict[str, Any] = {
+NEUTRAL_VALUES: dict[str, Any] = {
     "alibi": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
@@ -47,6 +47,7 @@ _NEUTRAL_VALUES: dict[str, Any] = {
 }
 _NEUTRAL_ROPE_VALUES: dict[str, Any] = {
     "alpha": None,
+    "apply_yarn_scaling": True,
     "attn_factor": 1,
     "extrapolation_factor": 1,
     "llama_4_scaling_beta": 0,
@@ -60,20 +61,38 @@ COMMON_KEYS = {  # Every `Family.config_keys` starts from these.
     "renormalise": "norm_topk_prob",
     "expert_width": "moe_intermediate_size",
 }
-_ROPE_TYPES = "default", "dynamic", "linear", "llama3", "yarn"
+_ANY_ROPE = (
+    *("rope_type", "type", "rope_theta", "mrope_section", "mrope_interleaved"),
+    *_NEUTRAL_ROPE_VALUES,
+)
+_SCALED_ROPE = *_ANY_ROPE, "factor", "original_max_position_embeddings"
+ROPE_KEYS = {  # The supported kinds of scaling, with the keys that each may have.
+    "default": _ANY_ROPE,
+    "dynamic": _SCALED_ROPE,
+    "linear": _SCALED_ROPE,
+    "llama3": (*_SCALED_ROPE, "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *_SCALED_ROPE,
+        *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+}
 
 
 def refuse_foreign_keys(config: Any, own_keys: Collection[str] = ()) -> None:
     """Name a key that asks for maths which this config's family does not have."""
+    rope = config.rope_parameters
+    # Engines disagree on whether attn_factor also multiplies an attention_factor that is stated.
+    if rope.get("rope_type") == "yarn" and rope.get("attention_factor") is None:
+        own_keys = *own_keys, "attn_factor"
     for given, neutral in (
-        (config.to_dict(), _NEUTRAL_VALUES),
-        (config.rope_parameters, _NEUTRAL_ROPE_VALUES),
+        (config.to_dict(), NEUTRAL_VALUES),
+        (rope, _NEUTRAL_ROPE_VALUES),
     ):
         for key, harmless in neutral.items():
             if given.get(key) not in (None, harmless) and key not in own_keys:
                 raise ValueError(
-                    f"{key}={given[key]!r} is not supported for {config.model_type} models; "
-                    "to run the model without it, remove the key"
+                    f"{key}={given[key]!r} changes the maths in a way that is not supported for "
+                    f"{config.model_type} models"
                 )
 
 
@@ -135,8 +154,8 @@ def rope_type(config: Any) -> str:
     kind = config.rope_parameters.get("rope_type")
     if kind is None:
         raise ValueError("rope_parameters that differ between layers are not supported")
-    if kind not in _ROPE_TYPES:
-        raise ValueError(f"rope scaling {kind!r} is not supported; {', '.join(_ROPE_TYPES)} are")
+    if kind not in ROPE_KEYS:
+        raise ValueError(f"rope scaling {kind!r} is not supported; {', '.join(ROPE_KEYS)} are")
     return "default" if kind == "dynamic" else kind
 
 
@@ -146,7 +165,7 @@ def llama3_scaling(config: Any) -> Llama3Scaling | None:
 
 
 def interpolated_rope(config: Any) -> Rope | None:
-    """The frequencies of YaRN or linear scaling, exactly as transformers works them out."""
+    """The frequencies of YaRN or linear scaling, as transformers works them out."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     if (kind := rope_type(config)) not in ("linear", "yarn"):
@@ -154,6 +173,9 @@ def interpolated_rope(config: Any) -> Rope | None:
     frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
     if not frequencies.isfinite().all():
         raise ValueError(f"{kind} rope scaling with {config.rope_parameters} has no finite angles")
+    # transformers ignores this key. In YaRN's own code and in vLLM, it multiplies the factor.
+    if (multiplier := config.rope_parameters.get("attn_factor")) is not None:
+        factor *= multiplier
     return Rope(tuple(frequencies.tolist()), float(factor))
 
 

@@ -20,4 +20,11 @@ FAMILY = Family(
     glm_moe_dsa.build,
     glm_moe_dsa.build_mtp,
     glm_moe_dsa.CONFIG_KEYS,
+    glm_moe_dsa.without_head_dim,
+    unlisted_keys=glm_moe_dsa.UNLISTED_KEYS,
+    published_code=(  # Kimi K2 and Moonlight name these too.
+        "configuration_deepseek.DeepseekV3Config",
+        "modeling_deepseek.DeepseekV3Model",
+        "modeling_deepseek.DeepseekV3ForCausalLM",
+    ),
 )

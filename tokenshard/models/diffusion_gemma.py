@@ -207,6 +207,8 @@ FAMILY = Family(
     _build,
     config_keys=configs.COMMON_KEYS
     | {"attention": "a layer type's head sizes, sliding_window or rope_parameters"},
+    unlisted_keys=("global_head_dim", "num_global_key_value_heads"),
+    oldest_transformers=(5, 15),
     renames=[  # The encoder and the decoder are one stack of layers, but for a scalar in each.
         (r"^model\.encoder\.language_model\.(.*)\.(?=layer_scalar$)", r"model.\1.encoder_"),
         (r"^model\.(decoder|encoder\.language_model)\.", "model."),

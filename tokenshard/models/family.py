@@ -26,6 +26,18 @@ class Family:
     config_keys: Mapping[str, str] = field(default_factory=dict)
     """The keys of config.json behind each of `ModelSpec.details` that has another name there."""
 
+    standardise: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Rewrites config.json so that every supported release of transformers reads it alike."""
+
+    unlisted_keys: tuple[str, ...] = ()
+    """The keys of config.json that the family reads, and that transformers' defaults may lack."""
+
+    published_code: tuple[str, ...] = ()
+    """The classes that its publisher names in `auto_map`, whose maths the family has."""
+
+    oldest_transformers: tuple[int, ...] = ()
+    """The first release that reads its config, if that is later than the package requires."""
+
     renames: Renames = ()
     """From the tensor names in the family's files to those that `build` asks for."""
 

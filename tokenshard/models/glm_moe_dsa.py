@@ -41,6 +41,15 @@ _FIXED = {
     "moe_layer_freq": 1,
     "mlp_bias": False,
 }
+UNLISTED_KEYS = *_FIXED, "num_nextn_predict_layers"
+# The keys that give each layer's kinds if config.json lists none, with transformers' defaults.
+_SCHEDULE: dict[str, Any] = {
+    "num_hidden_layers": 78,
+    "first_k_dense_replace": 3,
+    "index_topk_pattern": None,
+    "index_topk_freq": 1,
+    "index_skip_topk_offset": 2,
+}
 
 
 class GlmDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -231,8 +240,34 @@ def _layers_of_kind(config: Any, key: str, kind: str, *others: str) -> list[int]
     return [index for index, each in enumerate(kinds) if each == kind]
 
 
+def without_head_dim(raw: dict[str, Any]) -> dict[str, Any]:
+    """Latent attention has no use for it, but transformers may take it for the rotary width."""
+    return {key: value for key, value in raw.items() if key != "head_dim"}
+
+
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Lists the layers' kinds, which older releases of transformers get wrong or leave out."""
+    config = without_head_dim(raw)
+    # Releases have two names for the one kind of layer, and each refuses one or both.
+    kinds = set(config.pop("layer_types", None) or ())
+    if unknown := kinds - {"indexed_attention", "deepseek_sparse_attention"}:
+        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
+    given = _SCHEDULE | {key: value for key, value in config.items() if value is not None}
+    layers = range(given["num_hidden_layers"])
+    period, offset = max(given["index_topk_freq"], 1), given["index_skip_topk_offset"]
+    periodic = ["S" if max(index - offset + 1, 0) % period else "F" for index in layers]
+    pattern = given["index_topk_pattern"] or periodic
+    listed = {
+        "indexer_types": [{"F": "full", "S": "shared"}.get(kind, kind) for kind in pattern],
+        "mlp_layer_types": [
+            "dense" if index < given["first_k_dense_replace"] else "sparse" for index in layers
+        ],
+    }
+    experts = {"n_routed_experts": given["num_experts"]} if "num_experts" in given else {}
+    return config | experts | {key: given.get(key, listed[key]) for key in listed}
+
+
 def _parse(config: Any) -> ModelSpec:
-    _layers_of_kind(config, "layer_types", "indexed_attention")
     indexer_layers = _layers_of_kind(config, "indexer_types", "full", "shared")
     if 0 not in indexer_layers:
         raise ValueError("indexer_types begins with 'shared', but no earlier layer selects")
@@ -245,4 +280,12 @@ def _parse(config: Any) -> ModelSpec:
     return parse_variant(config, expert_layers, indexer, indexer_layers)
 
 
-FAMILY = Family(("GlmMoeDsaForCausalLM",), _parse, build, build_mtp, CONFIG_KEYS)
+FAMILY = Family(
+    ("GlmMoeDsaForCausalLM",),
+    _parse,
+    build,
+    build_mtp,
+    CONFIG_KEYS,
+    _standardise,
+    unlisted_keys=(*UNLISTED_KEYS, *_SCHEDULE, "indexer_types"),
+)

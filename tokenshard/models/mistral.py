@@ -19,4 +19,5 @@ FAMILY = Family(
     _parse,
     llama.build,
     config_keys=llama.CONFIG_KEYS,
+    unlisted_keys=("layer_types",),
 )

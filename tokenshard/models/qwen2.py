@@ -12,4 +12,10 @@ def _parse(config: Any) -> ModelSpec:
     return llama.parse_variant(config, layer_windows(config), qkv_bias=True)
 
 
-FAMILY = Family(("Qwen2ForCausalLM",), _parse, llama.build, config_keys=llama.CONFIG_KEYS)
+FAMILY = Family(
+    ("Qwen2ForCausalLM",),
+    _parse,
+    llama.build,
+    config_keys=llama.CONFIG_KEYS,
+    unlisted_keys=("head_dim",),
+)

@@ -124,6 +124,12 @@ def _build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLaye
     )
 
 
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """The wrapper holds the head, so it says whether that is tied, unless only the decoder does."""
+    tied = (raw.get("text_config") or {}).get("tie_word_embeddings", False)
+    return {"tie_word_embeddings": tied} | raw
+
+
 def _parse(wrapper: Any) -> ModelSpec:
     config = wrapper.get_text_config()
     configs.refuse_foreign_keys(config, own_keys=["partial_rotary_factor"])
@@ -161,7 +167,7 @@ def _parse(wrapper: Any) -> ModelSpec:
         mlp_width=config.moe_intermediate_size if routing else config.intermediate_size,
         shared_expert_width=config.shared_expert_intermediate_size if routing else 0,
         norm_eps=float(config.rms_norm_eps),
-        tied_embeddings=wrapper.tie_word_embeddings or config.tie_word_embeddings,
+        tied_embeddings=wrapper.tie_word_embeddings,
     )
     return ModelSpec(
         family=wrapper.model_type,
@@ -189,6 +195,8 @@ DENSE = Family(
         "shared_expert_width": "shared_expert_intermediate_size",
         "delta": "the linear_* sizes",
     },
+    standardise=_standardise,
+    unlisted_keys=("full_attention_interval", "attn_output_gate", "mlp_only_layers"),
 )
 MOE = dataclasses.replace(
     DENSE, architectures=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")

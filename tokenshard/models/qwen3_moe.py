@@ -55,4 +55,10 @@ def _parse(config: Any) -> ModelSpec:
 _CONFIG_KEYS = llama.CONFIG_KEYS | {
     "expert_layers": "the expert layers of mlp_only_layers and decoder_sparse_step"
 }
-FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, _build, config_keys=_CONFIG_KEYS)
+FAMILY = Family(
+    ("Qwen3MoeForCausalLM",),
+    _parse,
+    _build,
+    config_keys=_CONFIG_KEYS,
+    unlisted_keys=("head_dim", "num_experts"),
+)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenshard.api.errors import ConfigError
-from tokenshard.driver.startup.model_files import spec_of
-from tokenshard.driver.startup.overrides import overridden
+from tokenshard.driver.startup.architectures import spec_of
+from tokenshard.driver.startup.hf_overrides import overridden
 from tokenshard.models import FAMILIES
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.setup import WorkerSetup
@@ -25,7 +25,8 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
     if overrides := setup.config.hf_overrides:
         config = overridden(config, overrides)
     # The class that a trainer saved does not matter here, since every tensor is checked by name.
-    config |= {"architectures": None}
+    if str(config.get("model_type")) in FAMILIES:
+        config |= {"architectures": None}
     specs = setup.spec, spec_of(config, path)
     served, given = (_maths(spec, setup.max_model_len) for spec in specs)
     keys = {name: key for spec in specs for name, key in FAMILIES[spec.family].config_keys.items()}

@@ -1,16 +1,12 @@
 """Reads a checkpoint's JSON files, and refuses a model that the engine would get wrong."""
 
-import json
 import logging
-import tempfile
 from pathlib import Path
-from typing import Any
 
 from tokenshard.api.config import EngineConfig, LoadFormat
 from tokenshard.api.errors import ConfigError
-from tokenshard.driver.startup.overrides import overridden
-from tokenshard.models import FAMILIES
-from tokenshard.protocol.model import ModelSpec
+from tokenshard.driver.startup.architectures import spec_of
+from tokenshard.driver.startup.hf_overrides import check_keys, overridden
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.dummy import DUMMY
@@ -42,9 +38,18 @@ class ModelFiles:
             Path(settings.download_dir).expanduser().resolve()
         )
         self._folder, self._on_hub = _locate(name, settings.revision, self._cache)
-        if settings.revision and not self._on_hub:
-            logger.warning("revision has no effect: %s is a folder", name)
+        # Trainers pass "main" by default, and a snapshot's folder is named for its commit.
+        if not self._on_hub and (settings.revision or "main") not in ("main", self._folder.name):
+            raise ConfigError(
+                f"revision={settings.revision!r} chooses among the commits of a hub model, but "
+                f"{name} is a folder; leave the setting out, or give the hub name"
+            )
         refuse_adapter(self._folder)
+        if (self._folder / "params.json").exists() and not (self._folder / "config.json").exists():
+            raise ConfigError(
+                f"{name} has params.json and no config.json. Mistral's and Meta's own layouts are "
+                "not read, so give a copy in that of transformers"
+            )
         config = read_json(self._folder / "config.json")
         if schemes := read_schemes(self._folder, config):
             logger.warning(
@@ -58,8 +63,14 @@ class ModelFiles:
                 f"quantization={settings.quantization!r}: {name} is not quantised, and weights are "
                 "not quantised as they load; leave the setting out, or give a quantised checkpoint"
             )
+        if schemes and settings.quantization not in (None, "", *schemes.method_names):
+            raise ConfigError(
+                f"quantization={settings.quantization!r}: the method of {name} is "
+                f"{schemes.method!r}, and weights are not converted; leave the setting out"
+            )
         self.not_applied = tuple(schemes.not_applied) if schemes else ()
         if settings.hf_overrides:
+            check_keys(config, settings.hf_overrides, self._folder / "config.json")
             config = overridden(config, settings.hf_overrides)
         self.spec = spec_of(config, self._folder / "config.json")
         generation = self._folder / "generation_config.json"
@@ -107,6 +118,14 @@ def load_tokenizer(name: str, cache: str | None = None) -> Tokenizer:
 
 
 def _tokenizer_in(folder: Path) -> Tokenizer:
+    # transformers would silently put a class of its own in the place of the checkpoint's.
+    path = folder / "tokenizer_config.json"
+    classes = read_json(path).get("auto_map") if path.exists() else None
+    if code := classes.get("AutoTokenizer") if isinstance(classes, dict) else classes:
+        raise ConfigError(
+            f"{path} names code of its own in auto_map ({code}), and code in a checkpoint is never "
+            "run. Set tokenizer to a folder whose tokenizer.json does the same without that key"
+        )
     with without_byte_order_marks(folder) as readable:
         return Tokenizer(readable)
 
@@ -124,38 +143,3 @@ def _locate(name: str, revision: str | None, cache: str | None) -> tuple[Path, b
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"there is no folder {name!r}")
     return download(name, _SMALL_FILES, revision, cache), True
-
-
-def spec_of(raw: dict[str, Any], path: Path) -> ModelSpec:
-    model_type, named = str(raw.get("model_type")), raw.get("architectures")
-    family = FAMILIES.get(model_type)
-    # Trainers save a wrapped model under a longer name, such as FSDPLlamaForCausalLM.
-    if not family or (
-        named and not any(a.lower() in str(named).lower() for a in family.architectures)
-    ):
-        supported = {name: None for family in FAMILIES.values() for name in family.architectures}
-        raise ConfigError(
-            f"unsupported architecture {named or model_type} (model_type {model_type!r}) in "
-            f"{path}; supported are {', '.join(supported)}"
-        )
-    if "AutoModelForCausalLM" in (raw.get("auto_map") or ()):
-        logger.warning(
-            "%s names code of its own in auto_map; it runs as plain %s", path, model_type
-        )
-    try:
-        return family.parse(_resolve(raw))
-    except Exception as error:  # transformers raises errors of many kinds
-        raise ConfigError(f"cannot use {path}: {error}") from error
-
-
-def _resolve(raw: dict[str, Any]) -> Any:
-    """The config as transformers loads it, with each family's defaults and older spellings.
-
-    Only `from_pretrained` applies all its rules, such as that `layer_types` makes a Mistral a
-    Ministral. It reads a file, and takes no byte order mark, so it is given a clean copy.
-    """
-    from transformers import AutoConfig  # takes seconds, so not before it is needed
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(raw))
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,106 @@
+"""From config.json to a model's spec, if a family computes what the checkpoint's class would."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tokenshard.api.errors import ConfigError
+from tokenshard.models import FAMILIES
+from tokenshard.models.family import Family
+from tokenshard.protocol.model import ModelSpec
+
+# torch gives a model that it shards or parametrises a new class, with these before the name.
+_ADDED_BY_TORCH = re.compile("^(FSDP|Parametrized)+")
+# The entries of `auto_map` that take the place of a language model's code.
+_MODEL_CLASSES = re.compile("Auto(Config|Model(For(CausalLM|ImageTextToText|MultimodalLM))?)")
+
+
+def spec_of(raw: dict[str, Any], path: Path) -> ModelSpec:
+    """`raw` is the content of config.json, and `path` is for messages."""
+    model_type = model_type_of(raw, path)
+    family = FAMILIES[model_type]
+    _refuse_own_code(raw, family, path)
+    try:
+        return family.parse(_resolve(family.standardise(raw | {"model_type": model_type})))
+    except Exception as error:  # transformers raises errors of many kinds
+        raise ConfigError(f"cannot use {path}: {error}") from error
+
+
+def model_type_of(raw: dict[str, Any], path: Path) -> str:
+    """The model's key in `FAMILIES`.
+
+    As in vLLM, the architecture decides for a type that transformers lacks, such as Kimi K2's.
+    """
+    import transformers  # takes seconds, so not before it is needed
+
+    given, named = str(raw.get("model_type")), raw.get("architectures") or []
+    listed = named if isinstance(named, list) else [named]
+    classes = {_ADDED_BY_TORCH.sub("", str(name)).lower() for name in listed}
+    fitting = [
+        model_type
+        for model_type, family in FAMILIES.items()
+        if any(name.lower() in classes for name in family.architectures)
+    ]
+    if given in FAMILIES and (given in fitting or not classes):
+        model_type = given
+    elif fitting and given not in FAMILIES and given not in transformers.CONFIG_MAPPING:
+        # A family with a wrapper has one type for that, and one for the decoder alone.
+        decoders = [model_type for model_type in fitting if model_type.endswith("_text")]
+        model_type = decoders[0] if decoders and "text_config" not in raw else fitting[0]
+    else:
+        raise _unsupported(given, named, bool(fitting), path)
+    oldest = FAMILIES[model_type].oldest_transformers
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < oldest:
+        raise ConfigError(
+            f"reading the {model_type} model in {path} takes transformers "
+            f"{'.'.join(map(str, oldest))} or later, and {transformers.__version__} is installed"
+        )
+    return model_type
+
+
+def _unsupported(model_type: str, named: Any, is_known_class: bool, path: Path) -> ConfigError:
+    if is_known_class:
+        return ConfigError(
+            f"model_type {model_type!r} and architectures {named} in {path} name different "
+            "models; correct the wrong one, there or with hf_overrides"
+        )
+    message = (
+        f"unsupported architecture {named or model_type} (model_type {model_type!r}) in {path}"
+    )
+    if family := FAMILIES.get(model_type):
+        plain = json.dumps({"architectures": family.architectures[:1]})
+        return ConfigError(
+            f"{message}: a class of its own may compute anything. If it computes what "
+            f"{family.architectures[0]} does, set hf_overrides to {plain}"
+        )
+    supported = {name: None for family in FAMILIES.values() for name in family.architectures}
+    return ConfigError(f"{message}; supported are {', '.join(supported)}")
+
+
+def _refuse_own_code(raw: dict[str, Any], family: Family, path: Path) -> None:
+    for config in raw, raw.get("text_config"):
+        classes = config.get("auto_map") if isinstance(config, dict) else None
+        for key, code in classes.items() if isinstance(classes, dict) else ():
+            # Code in another repository is named as OWNER/NAME--module.Class.
+            is_built_in = str(code).rpartition("--")[2] in family.published_code
+            if _MODEL_CLASSES.fullmatch(key) and not is_built_in:
+                raise ConfigError(
+                    f"{path} names code of its own in auto_map ({code}), and code in a checkpoint "
+                    f"is never run. If it computes what {family.architectures[0]} does, set "
+                    'hf_overrides to {"auto_map": null}'
+                )
+
+
+def _resolve(raw: dict[str, Any]) -> Any:
+    """The config as transformers loads it, with each family's defaults and older spellings.
+
+    Only `from_pretrained` applies all its rules, such as that `layer_types` makes a Mistral a
+    Ministral. It reads a file, and takes no byte order mark, so it is given a clean copy.
+    """
+    from transformers import AutoConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
