@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_RAY := $(VENV)/ray-2.55
+OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
 RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has two ranks, which would need two GPUs.
@@ -19,7 +20,8 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 # keep their bytecode for the many processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest-ray lint kernels fuzz bench peers check-cuda test-gpu bench-gpu
+.PHONY: demo test test-slow test-oldest-ray test-oldest-transformers lint kernels
+.PHONY: fuzz bench peers check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 --device $(DEVICE) \
@@ -31,11 +33,14 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow $(ARGS)
-	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray)
+	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers)
 
 # Only Ray itself is swapped, which is far quicker than a second environment.
 test-oldest-ray: $(OLDEST_RAY)/.installed
 	PYTHONPATH=$(abspath $(OLDEST_RAY)) $(PYTEST) --no-job-server $(RAY_TESTS) $(ARGS)
+
+test-oldest-transformers: $(OLDEST_TRANSFORMERS)/.installed
+	$(PYTEST) tests/test_oldest_transformers.py --transformers=$(abspath $(OLDEST_TRANSFORMERS)) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -75,4 +80,10 @@ $(READY): pyproject.toml constraints.txt
 
 $(OLDEST_RAY)/.installed: $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_RAY) ray==2.55.0
+	touch $@
+
+# That release refuses the newest tokenizers and hub client, and the older client needs httpx.
+$(OLDEST_TRANSFORMERS)/.installed: $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_TRANSFORMERS) \
+		transformers==5.3.0 tokenizers==0.22.2 huggingface_hub==1.3.0 httpx==0.28.1 httpcore==1.0.9
 	touch $@

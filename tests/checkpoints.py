@@ -1,5 +1,9 @@
 """Tiny random checkpoints, written by transformers."""
 
+import base64
+import json
+from pathlib import Path
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -64,6 +68,39 @@ def edit_weights(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     edit(tensors)
     save_file(tensors, path, {"format": "pt"})
+    return str(folder)
+
+
+def edit_config(folder, file="config.json", **changes):
+    """Set keys in one of a checkpoint's JSON files. None removes a key."""
+    path = Path(folder, file)
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in changes}
+    path.write_text(json.dumps(kept | {k: v for k, v in changes.items() if v is not None}))
+    return str(folder)
+
+
+def with_only_tekken(folder):
+    """Replace the tokenizer by Mistral's file: three special tokens, the bytes, and "th"."""
+    for path in *Path(folder).glob("tokenizer*"), Path(folder, "chat_template.jinja"):
+        path.unlink()
+    pieces = [*(bytes([byte]) for byte in range(256)), b"th"]
+    tekken = {
+        "config": {
+            "pattern": r" ?\w+|\W",
+            "default_vocab_size": len(pieces) + 3,
+            "default_num_special_tokens": 3,
+            "version": "v7",
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(piece).decode()}
+            for rank, piece in enumerate(pieces)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(["<unk>", "<s>", "</s>"])
+        ],
+    }
+    Path(folder, "tekken.json").write_text(json.dumps(tekken))
     return str(folder)
 
 

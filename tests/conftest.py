@@ -21,6 +21,7 @@ if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("trito
 def pytest_addoption(parser):
     parser.addoption("--requests", type=int, default=360, help="for the composition test")
     parser.addoption("--no-job-server", action="store_true", help="for Ray tests that need none")
+    parser.addoption("--transformers", help="a folder with another release of it, to compare with")
     parser.addoption("--first-seed", type=int, default=0, help="for the composition test")
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import EOS, VOCAB, edit_weights, tiny_tokenizer
+from tests.checkpoints import EOS, VOCAB, edit_config, edit_weights, tiny_tokenizer
 from tests.mixtures import PARAMS as LONGER
 from tests.mixtures import oracle
 
@@ -77,6 +77,13 @@ def tiny_latent(folder, family="glm_moe_dsa", *, seed=0, **changes):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return edit_weights(folder, add_mtp_layer)
+
+
+def as_published(folder):
+    """`tiny_latent`'s GLM with a rule in place of its lists of layers, and a head_dim."""
+    lists = dict.fromkeys(["layer_types", "mlp_layer_types", "indexer_types"])
+    rule = {"index_topk_freq": 2, "index_skip_topk_offset": 1}
+    return edit_config(folder, **lists, **rule, head_dim=_COMMON["qk_nope_head_dim"])
 
 
 @torch.no_grad()

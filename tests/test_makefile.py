@@ -1,5 +1,6 @@
-"""The README's first commands must not depend on how many GPUs a machine has."""
+"""The Makefile's commands suit any number of GPUs, and test the versions that are allowed."""
 
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -19,3 +20,9 @@ def test_the_demo_asks_for_no_gpu():
 def test_only_the_gpu_tests_see_gpus():
     assert "CUDA_VISIBLE_DEVICES=" in last_command("test")
     assert "CUDA_VISIBLE_DEVICES=" not in last_command("test-gpu")
+
+
+def test_the_transformers_that_is_tested_as_the_oldest_is_the_oldest_that_is_allowed():
+    root = Path(__file__).parents[1]
+    (oldest,) = re.findall(r"transformers>=([\d.]+)", (root / "pyproject.toml").read_text())
+    assert f"transformers=={oldest}.0 " in (root / "Makefile").read_text()

@@ -1,5 +1,6 @@
 """Command lines that were written for `vllm serve`."""
 
+import json
 import shlex
 import sys
 
@@ -9,7 +10,7 @@ from tests.capture.commands import tokenshard
 from tests.checkpoints import tiny_checkpoint
 from tests.cli import commands
 from tests.server.harness import COMPLETIONS, Client
-from tokenshard import EngineConfig
+from tokenshard import LLM, ConfigError, EngineConfig
 from tokenshard.cli import serve
 from tokenshard.compat import flag_table
 from tokenshard.server.config import ServerConfig
@@ -34,9 +35,10 @@ LINES = {
     "M --max-model-len 8192 --max-num-seqs 8 --served-model-name qwen3-32b --reasoning-parser "
     """qwen3 --default-chat-template-kwargs '{"enable_thinking": false}'""": [],
     "M --tokenizer-mode mistral --config-format mistral --load-format mistral "
-    "--limit-mm-per-prompt.image 4 --max-model-len 16384": [],
+    "--limit-mm-per-prompt.image 4 --max-model-len 16384": ["--tokenizer-mode", "--load-format"],
     "M --tokenizer_mode mistral --config_format mistral --load_format mistral "
-    "--tool-call-parser mistral --enable-auto-tool-choice": [],
+    "--tool-call-parser mistral --enable-auto-tool-choice": ["--config-format 'mistral'"],
+    "M --tool-call-parser mistral --enable-auto-tool-choice --limit-mm-per-prompt.image 4": [],
     "M --disable-log-requests --tensor-parallel-size=1 --max-num-seqs=64 --max-model-len=32768 "
     "--no-enable-prefix-caching": [],
     "M --config recipe.yaml --tensor-parallel-size 1 --max-num-seqs 512 --max-model-len 10240": [],
@@ -182,6 +184,47 @@ def test_a_flag_without_effect_gets_one_line_unless_the_level_hides_it():
     swap, pipeline = parsed(line)[2].splitlines()
     assert "WARNING --swap-space has no effect" in swap and "--pipeline-parallel-size" in pipeline
     assert parsed(line + " --log-level ERROR")[2] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "harmless"),
+    [
+        ("attention_config", {"use_non_causal": True}, {"backend": "FLASH_ATTN"}),
+        ("attention_config", {"indexer_kv_dtype": "mxfp4"}, {"indexer_kv_dtype": "auto"}),
+        ("mamba_config", {"enable_stochastic_rounding": True}, {"backend": "triton"}),
+        ("additional_config", {"quantize": "int8"}, {}),
+        ("override_attention_dtype", "fp8", "auto"),
+        ("tokenizer_mode", "mistral", "auto"),
+        ("tokenizer_mode", "slow", "hf"),
+        ("config_format", "mistral", "hf"),
+        ("load_format", "mistral", "safetensors"),
+        ("model_impl", "transformers", "vllm"),
+        ("code_revision", "v2", None),
+        ("guided_decoding_backend", "xgrammar:disable-any-whitespace", "xgrammar:no-fallback"),
+        ("kv_sharing_fast_prefill", True, False),
+        ("swa_bounded_replay", True, False),
+        ("calculate_kv_scales", True, False),
+        ("enable_mamba_cache_stochastic_rounding", True, False),
+        ("use_fp64_gumbel", True, False),
+    ],
+)
+def test_a_value_that_changes_results_in_vllm_is_refused_on_every_front(
+    tmp_path, name, value, harmless
+):
+    flag = "--" + name.replace("_", "-")
+    for given in value, harmless:
+        (tmp_path / "a.yaml").write_text(json.dumps({name: given}))
+        word = given if isinstance(given, str) else json.dumps(given)
+        for line in f"M {flag}={shlex.quote(word)}", "M --config a.yaml":
+            settings, _, err = parsed(line)
+            assert (settings is None and flag in err) if given is value else settings, err
+    with pytest.raises(ConfigError, match=f"{name}.*leave it out|{name}.*cannot be set"):
+        LLM("M", **{name: value})
+
+
+def test_another_tokenizer_does_not_take_the_models_revision():
+    settings, _, err = parsed("M --tokenizer T --revision v2 --tokenizer-revision v2")
+    assert settings is None and "--tokenizer-revision" in err
 
 
 def test_every_refusal_comes_in_one_run_and_only_typos_get_a_guess():

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.checkpoints import EOS, VOCAB, tiny_checkpoint
+from tests.checkpoints import EOS, VOCAB, edit_config, tiny_checkpoint
 from tests.ranks import run
 from tests.server.harness import MESSAGES
 from tokenshard import ConfigError, Driver
 from tokenshard.driver.admission import Admission
 from tokenshard.driver.defaults import Defaults
-from tokenshard.driver.startup.hf_overrides import overridden
+from tokenshard.driver.startup.hf_overrides import check_keys, overridden
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.weights.dummy import dummy_slice
 
@@ -34,6 +34,68 @@ def test_overrides_give_the_model_that_an_edited_config_would(tmp_path):
         )
     wrapped = overridden({"text_config": {"a": 1, "b": 2}}, {"a": 3})
     assert wrapped == {"text_config": {"a": 3, "b": 2}}
+
+
+WRAPPED = {"model_type": "qwen3_5", "text_config": {"house_rule": 1}}
+GEMMA_ROPE = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
+GEMMA = {"model_type": "diffusion_gemma", "text_config": {"rope_parameters": GEMMA_ROPE}}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        ({"model_type": "llama"}, {"rms_norm_esp": 0.1}, "did you mean 'rms_norm_eps'"),
+        ({"model_type": "llama"}, {"sliding_window": 8}, "no key sliding_window"),
+        ({"model_type": "llama"}, {"rope_scaling": YARN | {"beta_fats": 4}}, "mean 'beta_fast'"),
+        ({"model_type": "llama"}, {"rope_parameters": {"factor": 2}}, "with its rope_type"),
+        ({"model_type": "llama"}, {"rope_parameters": {}, "rope_scaling": YARN}, "as one JSON"),
+        (WRAPPED, {"text_config": {"rope_thetta": 5}}, "did you mean 'rope_theta'"),
+        (WRAPPED, {"text_confg": {"rope_theta": 5}}, "did you mean 'text_config'"),
+        (WRAPPED, {"vision_config": {"depht": 5}}, r"no key vision_config\.depht"),
+        (WRAPPED, {"text_config": {"quantization_config": {}}}, "describes files"),
+        (GEMMA, {"rope_theta": 5}, "each layer type has its own"),
+        (GEMMA, {"rope_parameters": {"full_attention": {"theta": 5}}}, "no key theta"),
+    ],
+)
+def test_an_override_that_would_change_nothing_is_refused(config, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        check_keys(config, overrides, Path("config.json"))
+
+
+def test_an_override_may_set_any_key_of_the_file_or_the_family_and_wins_in_every_place():
+    config = WRAPPED | {"tie_word_embeddings": True}
+    inner = {"tie_word_embeddings": False, "rope_parameters": YARN | {"mrope_section": [1, 1, 2]}}
+    overrides = {"house_rule": 2, "partial_rotary_factor": 0.5, "text_config": inner}
+    check_keys(config, overrides, Path("config.json"))
+    merged = overridden(config, overrides)
+    assert merged["tie_word_embeddings"] is False and merged["text_config"]["house_rule"] == 2
+    assert merged["text_config"]["rope_parameters"]["partial_rotary_factor"] == 0.5
+
+
+def test_start_up_checks_the_overrides_which_may_vouch_for_custom_code(checkpoint, tmp_path):
+    custom = {"architectures": ["Mine"], "auto_map": {"AutoModelForCausalLM": "mine.Mine"}}
+    model = edit_config(shutil.copytree(checkpoint, tmp_path / "m"), **custom)
+    plain = {"architectures": ["LlamaForCausalLM"], "auto_map": None}
+    spec = prepare({"model": model, "hf_overrides": plain}).setup.spec
+    assert spec == prepare({"model": checkpoint}).setup.spec
+    with pytest.raises(ConfigError, match="no key rope_teta"):
+        prepare({"model": model, "hf_overrides": plain | {"rope_teta": 5}})
+
+
+def test_quantization_must_name_the_checkpoints_method(checkpoint, tmp_path):
+    declared = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    model = edit_config(shutil.copytree(checkpoint, tmp_path / "m"), quantization_config=declared)
+    for name in "modelopt", "modelopt_fp4":
+        prepare({"model": model, "quantization": name})
+    for name in "fp8", "awq", "compressed-tensors", "modelotp":
+        with pytest.raises(ConfigError, match=f"quantization='{name}'.* is 'modelopt'"):
+            prepare({"model": model, "quantization": name})
+
+
+def test_a_folder_has_no_other_revision(checkpoint):
+    prepare({"model": checkpoint, "revision": "main"})
+    with pytest.raises(ConfigError, match=r"revision='step-100'.*is a folder"):
+        prepare({"model": checkpoint, "revision": "step-100"})
 
 
 def test_a_chat_template_is_text_or_a_file_and_requests_win_over_its_defaults(checkpoint, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import edit_config, tiny_checkpoint, with_only_tekken
 from tests.ranks import threaded_driver
 from tests.updates import tensors_of
 from tokenshard import ConfigError, WeightUpdateError
@@ -128,3 +128,25 @@ def test_files_may_start_with_a_byte_order_mark(tmp_path):
     for path in *tmp_path.glob("*.json"), tmp_path / "chat_template.jinja":
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     assert chat() == expected
+
+
+def test_tekken_json_alone_is_a_tokenizer(tmp_path):
+    model = with_only_tekken(tiny_checkpoint(tmp_path, "mistral"))
+    tokenizer = ModelFiles(model).load_tokenizer(None)
+    assert tokenizer.encode("the", False) == [3 + 256, 3 + ord("e")]
+
+
+@pytest.mark.parametrize("classes", [{"AutoTokenizer": ["mine.Mine", None]}, ["mine.Mine", None]])
+def test_a_tokenizer_with_code_of_its_own_is_refused_unless_another_is_given(
+    folder, checkpoint, classes
+):
+    files = ModelFiles(edit_config(folder, "tokenizer_config.json", auto_map=classes))
+    with pytest.raises(ConfigError, match=r"code of its own.*mine\.Mine"):
+        files.load_tokenizer(None)
+    assert files.load_tokenizer(checkpoint).encode("the", False)
+
+
+def test_mistrals_own_layout_is_refused_as_such(tmp_path):
+    (tmp_path / "params.json").write_text("{}")
+    with pytest.raises(ConfigError, match=r"params\.json.*own layouts"):
+        ModelFiles(str(tmp_path))

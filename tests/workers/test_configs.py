@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -62,7 +63,12 @@ def test_these_are_honoured(edited, changes):
         ({"is_causal": False}, "is_causal=False"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping=30"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        ({"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor=0.9"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.9, "attention_factor": 1.2}}, "attn_factor=0.9"),
+        (
+            {"rope_scaling": {"type": "linear", "factor": 2.0, "attn_factor": 0.9}},
+            "attn_factor=0.9",
+        ),
+        ({"rope_scaling": YARN | {"apply_yarn_scaling": False}}, "apply_yarn_scaling=False"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"rope_theta": 0}, "rope_theta"),
         ({"head_dim": 7}, "head_dim"),
@@ -72,6 +78,12 @@ def test_these_are_honoured(edited, changes):
 def test_these_are_refused_by_name(edited, changes, message):
     with pytest.raises(ConfigError, match=message):
         ModelFiles(edited(**changes))
+
+
+def test_attn_factor_multiplies_yarns_own_factor(edited):
+    (result,) = run(edited(rope_scaling=YARN | {"attn_factor": 0.6}), [PROMPT], EVERYTHING)
+    product = 0.6 * (1 + 0.1 * math.log(YARN["factor"]))
+    assert_close_to_transformers(edited(rope_scaling=YARN | {"attention_factor": product}), result)
 
 
 def test_yarn_stretches_the_longest_sequence(edited):

@@ -1,0 +1,84 @@
+"""Which family runs a config.json, in any spelling, and which configs no family may run."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tokenshard import ConfigError
+from tokenshard.driver.startup.architectures import spec_of
+
+QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "num_hidden_layers": 2}
+DEEPSEEK = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+GLM = {"model_type": "glm_moe_dsa", "num_hidden_layers": 12}
+PUBLISHED_CODE = {
+    "AutoConfig": "configuration_deepseek.DeepseekV3Config",
+    "AutoModelForCausalLM": "deepseek-ai/DeepSeek-V3--modeling_deepseek.DeepseekV3ForCausalLM",
+}
+
+
+def spec(config):
+    return spec_of(config, Path("config.json"))
+
+
+@pytest.mark.parametrize(
+    ("plain", "changes"),
+    [
+        (QWEN, {"architectures": ["FSDPQwen2ForCausalLM"]}),
+        (QWEN, {"model_type": "house_model"}),
+        (QWEN, {"auto_map": {"AutoModelForSequenceClassification": "reward.Scorer"}}),
+        (DEEPSEEK, {"model_type": "kimi_k2", "auto_map": PUBLISHED_CODE}),
+        (GLM, {"layer_types": ["deepseek_sparse_attention"] * 12}),
+        (GLM | {"rope_scaling": {"type": "yarn", "factor": 2.0}}, {"head_dim": 192}),
+    ],
+)
+def test_these_spell_the_same_model(plain, changes):
+    assert spec(plain | changes) == spec(plain)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (QWEN | {"architectures": ["LoopedQwen2ForCausalLM"]}, "a class of its own"),
+        (QWEN | {"auto_map": {"AutoModelForCausalLM": "mine.Qwen2ForCausalLM"}}, r"\(mine\.Qwen2"),
+        (QWEN | {"auto_map": {"AutoModel": "mine.Bidirectional"}}, "code of its own"),
+        (QWEN | {"auto_map": PUBLISHED_CODE}, "code of its own"),
+        (DEEPSEEK | {"auto_map": {"AutoModel": "modeling_deepseek.Mine"}}, "code of its own"),
+        (QWEN | {"model_type": "gemma"}, "name different models"),
+        (QWEN | {"model_type": "llama"}, "name different models"),
+        (GLM | {"layer_types": ["full_attention"] * 12}, "layer_types holds 'full_attention'"),
+    ],
+)
+def test_these_may_compute_something_else(config, message):
+    with pytest.raises(ConfigError, match=message):
+        spec(config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_topk_pattern": None},
+        {"index_topk_freq": 3, "first_k_dense_replace": 1},
+        {"index_topk_pattern": "FSSFFSFSSSFS", "index_topk_freq": 2},
+    ],
+)
+def test_glms_layers_have_the_kinds_that_transformers_gives_them(keys):
+    config = transformers.AutoConfig.for_model(**GLM | keys)
+    listed = {"indexer_types": config.indexer_types, "mlp_layer_types": config.mlp_layer_types}
+    assert spec(GLM | keys) == spec(GLM | listed)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "tied"), [(False, True, False), (True, False, True), (None, True, True)]
+)
+def test_the_wrapper_decides_whether_the_head_is_tied(outer, inner, tied):
+    config = {"model_type": "qwen3_5_moe", "text_config": {"tie_word_embeddings": inner}}
+    stated = {} if outer is None else {"tie_word_embeddings": outer}
+    assert (spec(config | stated).head_weight != "lm_head.weight") == tied
+
+
+def test_a_family_that_is_newer_than_transformers_names_the_release_that_it_takes(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.9.0")
+    with pytest.raises(ConfigError, match=r"takes transformers 5\.15 or later, and 5\.9\.0 is"):
+        spec({"model_type": "diffusion_gemma"})
