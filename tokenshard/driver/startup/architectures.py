@@ -22,8 +22,9 @@ def spec_of(raw: dict[str, Any], path: Path) -> ModelSpec:
     model_type = model_type_of(raw, path)
     family = FAMILIES[model_type]
     _refuse_own_code(raw, family, path)
+    config = {key: value for key, value in raw.items() if key != "auto_map"}
     try:
-        return family.parse(_resolve(family.standardise(raw | {"model_type": model_type})))
+        return family.parse(_resolve(family.standardise(config | {"model_type": model_type})))
     except Exception as error:  # transformers raises errors of many kinds
         raise ConfigError(f"cannot use {path}: {error}") from error
 
@@ -51,13 +52,18 @@ def model_type_of(raw: dict[str, Any], path: Path) -> str:
         model_type = decoders[0] if decoders and "text_config" not in raw else fitting[0]
     else:
         raise _unsupported(given, named, bool(fitting), path)
-    oldest = FAMILIES[model_type].oldest_transformers
+    require_transformers(FAMILIES[model_type].oldest_transformers, f"the {model_type} in {path}")
+    return model_type
+
+
+def require_transformers(oldest: tuple[int, ...], subject: object) -> None:
+    import transformers
+
     if tuple(map(int, transformers.__version__.split(".")[:2])) < oldest:
         raise ConfigError(
-            f"reading the {model_type} model in {path} takes transformers "
-            f"{'.'.join(map(str, oldest))} or later, and {transformers.__version__} is installed"
+            f"reading {subject} takes transformers {'.'.join(map(str, oldest))} or later, and "
+            f"{transformers.__version__} is installed"
         )
-    return model_type
 
 
 def _unsupported(model_type: str, named: Any, is_known_class: bool, path: Path) -> ConfigError:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenshard.api.config import EngineConfig, LoadFormat
 from tokenshard.api.errors import ConfigError
-from tokenshard.driver.startup.architectures import spec_of
+from tokenshard.driver.startup.architectures import require_transformers, spec_of
 from tokenshard.driver.startup.hf_overrides import check_keys, overridden
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -126,6 +126,9 @@ def _tokenizer_in(folder: Path) -> Tokenizer:
             f"{path} names code of its own in auto_map ({code}), and code in a checkpoint is never "
             "run. Set tokenizer to a folder whose tokenizer.json does the same without that key"
         )
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        # Earlier releases leave no room for the special tokens, so that every id is wrong.
+        require_transformers((5, 15), folder / "tekken.json")
     with without_byte_order_marks(folder) as readable:
         return Tokenizer(readable)
 
