@@ -42,6 +42,7 @@ _FIXED = {
     "mlp_bias": False,
 }
 UNLISTED_KEYS = *_FIXED, "num_nextn_predict_layers"
+_LAYER_TYPES = {"indexed_attention", "deepseek_sparse_attention"}
 # The keys that give each layer's kinds if config.json lists none, with transformers' defaults.
 _SCHEDULE: dict[str, Any] = {
     "num_hidden_layers": 78,
@@ -249,9 +250,8 @@ def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
     """Lists the layers' kinds, which older releases of transformers get wrong or leave out."""
     config = without_head_dim(raw)
     # Releases have two names for the one kind of layer, and each refuses one or both.
-    kinds = set(config.pop("layer_types", None) or ())
-    if unknown := kinds - {"indexed_attention", "deepseek_sparse_attention"}:
-        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
+    if _LAYER_TYPES.issuperset(config.get("layer_types") or ()):
+        config.pop("layer_types", None)
     given = _SCHEDULE | {key: value for key, value in config.items() if value is not None}
     layers = range(given["num_hidden_layers"])
     period, offset = max(given["index_topk_freq"], 1), given["index_skip_topk_offset"]
@@ -268,6 +268,8 @@ def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(config: Any) -> ModelSpec:
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
     indexer_layers = _layers_of_kind(config, "indexer_types", "full", "shared")
     if 0 not in indexer_layers:
         raise ValueError("indexer_types begins with 'shared', but no earlier layer selects")

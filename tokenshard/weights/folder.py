@@ -73,25 +73,27 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """The folder as transformers can read it.
+def for_transformers(folder: Path, config: dict[str, Any] | None) -> Iterator[Path]:
+    """The folder as transformers can read it, with any `config` in place of its config.json.
 
-    transformers fails on a JSON file that starts with a mark, and puts a template's mark into each
-    prompt.
+    transformers fails on a JSON file that starts with a byte order mark, and puts a template's mark
+    into each prompt.
     """
-    marked = {}
+    replaced = {}
     for path in folder.iterdir():
         if path.suffix in (".json", ".jinja", ".txt") and path.is_file():
             with contextlib.suppress(OSError), path.open("rb") as file:
                 if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
-                    marked[path] = file.read()
-    if not marked:
+                    replaced[path] = file.read()
+    if config:
+        replaced[folder / "config.json"] = json.dumps(config).encode()
+    if not replaced:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix=f"{folder.name}-") as copy:
         for path in folder.iterdir():
-            if path in marked:
-                Path(copy, path.name).write_bytes(marked[path])
+            if path in replaced:
+                Path(copy, path.name).write_bytes(replaced[path])
             else:
                 Path(copy, path.name).symlink_to(path.absolute())
         yield Path(copy)

@@ -7,6 +7,7 @@ from tokenshard.api.config import EngineConfig, LoadFormat
 from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.architectures import require_transformers, spec_of
 from tokenshard.driver.startup.hf_overrides import check_keys, overridden
+from tokenshard.models import FAMILIES
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.dummy import DUMMY
@@ -14,10 +15,10 @@ from tokenshard.weights.folder import (
     check_newest,
     download,
     download_weights,
+    for_transformers,
     read_json,
     read_schemes,
     refuse_adapter,
-    without_byte_order_marks,
 )
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,11 @@ def _tokenizer_in(folder: Path) -> Tokenizer:
     if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
         # Earlier releases leave no room for the special tokens, so that every id is wrong.
         require_transformers((5, 15), folder / "tekken.json")
-    with without_byte_order_marks(folder) as readable:
+    # Loading a tokenizer reads config.json too, and fails if this release cannot.
+    raw = read_json(path) if (path := folder / "config.json").exists() else {}
+    family = FAMILIES.get(str(raw.get("model_type")))
+    config = family.standardise(raw) if family else raw
+    with for_transformers(folder, config if config != raw else None) as readable:
         return Tokenizer(readable)
 
 
