@@ -1,8 +1,14 @@
+import json
+
+import msgspec
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tokenshard import SamplingParams
+from tests.capture.commands import tokenshard
+from tests.ranks import run
+from tests.server.harness import COMPLETIONS, GENERATE, MSGPACK, serving
+from tokenshard import LLM, GenerateReply, RequestOutput, SamplingParams, decode
 from tokenshard.training import masked_logprobs, pad_rollouts
 
 MASKS = [[1, 4, 6], [2], [0, 1, 2, 3, 4, 5, 6]]
@@ -49,7 +55,7 @@ def test_a_trainer_reproduces_the_sampling_logprobs_of_padded_rollouts(driver, c
     trainer = AutoModelForCausalLM.from_pretrained(checkpoint)
     logits = trainer(rollouts.input_ids, attention_mask=rollouts.attention_mask).logits
     torch.testing.assert_close(
-        rollouts.replay(logits, 0.8), rollouts.sampling_logprobs, atol=1e-4, rtol=0
+        rollouts.replay(logits), rollouts.sampling_logprobs, atol=1e-4, rtol=0
     )
 
 
@@ -59,3 +65,88 @@ def test_results_that_do_not_fit_together_are_refused(driver):
         pad_rollouts(results)
     with pytest.raises(ValueError, match="no masks"):
         pad_rollouts(results[1:]).replay(torch.zeros(1, 17, 283))
+
+
+PROMPT = [4, 9, 4, 6]
+# With so few ids, the output soon repeats itself and the prompt.
+ROLLOUT = {"seed": 2, "n": 2, "max_tokens": 12, "allowed_token_ids": [*range(3, 11)], "logprobs": 1}
+ROLLOUT["return_sampling_mask"] = True
+EVERY_EDIT = {
+    "temperature": 1.7,
+    "logit_bias": {4: 1.5, 10: -2.0},
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.4,
+    "presence_penalty": -0.6,
+}
+
+
+@pytest.fixture(scope="module")
+def policy(checkpoint):
+    return AutoModelForCausalLM.from_pretrained(checkpoint)
+
+
+def assert_replays(batch, policy, **options):
+    logits = policy(batch.input_ids, attention_mask=batch.attention_mask).logits
+    replayed = batch.replay(logits, **options)
+    torch.testing.assert_close(replayed, batch.sampling_logprobs, atol=1e-4, rtol=0)
+
+
+def test_each_row_is_replayed_under_its_own_settings(driver, policy):
+    each = [{name: value} for name, value in EVERY_EDIT.items()]
+    each += [{}, EVERY_EDIT | {"top_p": 0.8, "max_tokens": 5}, {"logit_bias": {3: 3e38, 5: 3e38}}]
+    each += [{"temperature": 0, "presence_penalty": 2}, {"temperature": 1e-60}]
+    prompts = [PROMPT[: 2 + index % 3] for index in range(len(each))]
+    results = driver.generate(prompts, [ROLLOUT | own for own in each])
+    assert_replays(pad_rollouts(results, pad_token_id=4).to("cpu"), policy)
+
+
+def test_gradients_pass_through_bias_and_penalties(driver):
+    batch = pad_rollouts(driver.generate([PROMPT], ROLLOUT | EVERY_EDIT | {"max_tokens": 4}))
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(2, 8, 11, dtype=torch.float64, generator=generator, requires_grad=True)
+    assert torch.autograd.gradcheck(batch.replay, logits, fast_mode=True)
+
+
+def test_results_of_every_front_and_file_give_the_same_batch(checkpoint, policy, tmp_path):
+    params = ROLLOUT | EVERY_EDIT
+    body = {"token_ids": PROMPT, "sampling_params": params, "return_token_ids": True}
+    llm = LLM(checkpoint, executor="inline", num_kv_blocks=32)
+    with llm.driver as driver, serving(driver.engine) as client:
+        expected = pad_rollouts(driver.generate([PROMPT], params))
+        results = [
+            *llm.generate([PROMPT], SamplingParams(**params), use_tqdm=False),
+            RequestOutput.join([*driver.submit(PROMPT, params | {"output_kind": 1})]),
+            client.ok(GENERATE, body),
+            decode(client.post(GENERATE, json=body, headers=MSGPACK).content, GenerateReply),
+        ]
+        for reply, message in [
+            (client.ok(GENERATE, body | {"return_token_ids": False}), "set return_token_ids"),
+            (client.post(GENERATE, json={"token_ids": [999]}).json(), "outside the vocabulary"),
+            (client.ok(COMPLETIONS, {"prompt": PROMPT}), "not a reply of the generate route"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                pad_rollouts([reply])
+    (source := tmp_path / "in.jsonl").write_text(json.dumps(body))
+    results.append(json.loads(tokenshard("generate", checkpoint, f"--input={source}").out))
+    for result in results:
+        batch = pad_rollouts([result])
+        for name, value in vars(expected).items():
+            own = getattr(batch, name)
+            assert torch.equal(own, value) if isinstance(value, torch.Tensor) else own == value
+    assert_replays(expected, policy)
+
+
+def test_a_result_without_its_settings_needs_a_temperature(driver, policy):
+    [result] = driver.generate([PROMPT], ROLLOUT | {"temperature": 0.6})
+    batch = pad_rollouts([result, msgspec.structs.replace(result, sampling_settings=None)])
+    with pytest.raises(ValueError, match="do not say how they were sampled"):
+        assert_replays(batch, policy)
+    assert_replays(batch, policy, temperature=0.6)
+
+
+def test_replay_refuses_only_the_rollouts_that_an_extension_edited(checkpoint, policy):
+    each = [ROLLOUT, ROLLOUT | {"extra_args": {"echo": 1.0}}]
+    results = run(checkpoint, [PROMPT] * 2, each, logits_processors=("tests.extensions:Echo",))
+    assert_replays(pad_rollouts(results[:1]), policy)
+    with pytest.raises(ValueError, match=r"sampled through tests\.extensions:Echo"):
+        assert_replays(pad_rollouts(results), policy, temperature=1.0)

@@ -132,6 +132,17 @@ class WeightVersion(msgspec.Struct, frozen=True):
     end: int
 
 
+class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What turned a request's logits into the scores within its masks, which hold the rest."""
+
+    temperature: float
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    extensions: tuple[str, ...] = ()  # The logits processors and the custom sampler that applied.
+
+
 class CompletionOutput(_Result, kw_only=True):
     """One choice. An output that the request did not ask for is None."""
 
@@ -162,6 +173,7 @@ class RequestOutput(_Result, kw_only=True):
     prompt_logprobs: Scores | None = None  # of the tokens after position prompt_logprob_start
     prompt_token_id_logprobs: np.ndarray | None = None  # float32, shaped like the ids asked for
     prompt_logits: np.ndarray | None = None  # float32 [prompt length - 1, vocab]
+    sampling_settings: SamplingSettings | None = None  # set if the choices have masks
     num_cached_tokens: int = 0  # prompt tokens that another request had computed
 
     @classmethod

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from tokenshard.api.errors import InvalidRequestError
-from tokenshard.api.outputs import CompletionOutput, RequestOutput, Scores
+from tokenshard.api.outputs import CompletionOutput, RequestOutput, SamplingSettings, Scores
 
 # Version 1, which `decode` still reads, padded each token's mask to the widest possible one.
 FORMAT_VERSION = 2
@@ -54,6 +54,7 @@ class GenerateReply(msgspec.Struct, kw_only=True, omit_defaults=True):
     prompt_logprobs: Scores | None = None
     prompt_token_id_logprobs: np.ndarray | None = None
     prompt_logits: np.ndarray | None = None
+    sampling_settings: SamplingSettings | None = None
 
 
 def failed_reply(request_id: str, failure: Failure) -> GenerateReply:
@@ -76,4 +77,5 @@ def reply(request_id: str, output: RequestOutput, usage: Usage | None, echo: boo
         prompt_logprobs=output.prompt_logprobs,
         prompt_token_id_logprobs=output.prompt_token_id_logprobs,
         prompt_logits=output.prompt_logits,
+        sampling_settings=output.sampling_settings,
     )

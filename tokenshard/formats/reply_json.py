@@ -34,8 +34,9 @@ def document(
         return msgspec.to_builtins(reply)
     fields = msgspec.structs.asdict(reply) | prompt
     del fields["error"]
-    if reply.fingerprint is None:
-        del fields["fingerprint"]
+    for name in "fingerprint", "sampling_settings":
+        if fields[name] is None:
+            del fields[name]
     return fields | {"choices": array(_choice(c, names_tokens) for c in reply.choices or ())}
 
 

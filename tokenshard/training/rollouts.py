@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.api.outputs import RequestOutput
+from tokenshard.api.outputs import SamplingSettings
+from tokenshard.api.params import FLOAT32_TINY
+from tokenshard.training.penalties import Entries, add_bias, penalise
+from tokenshard.training.results import ResultLike, read_result
 
 IntArray = Tensor | np.ndarray | Sequence[int]
 
@@ -39,13 +42,23 @@ def masked_logprobs(
     rows = torch.repeat_interleave(offsets.diff())
     if len(rows) != len(ids):
         raise ValueError(f"the offsets span {len(rows)} ids, but mask_ids has {len(ids)}")
+    return _renormalised(_widened(logits[rows, ids]), rows, ids, tokens, temperature)
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _renormalised(
+    kept: Tensor, rows: Tensor, ids: Tensor, tokens: Tensor, temperature: float | Tensor
+) -> Tensor:
+    """`kept` is the score of each of `ids`, and `rows` says whose mask among `tokens` it is in."""
+    count, dtype = len(tokens), kept.dtype
     is_token = ids == tokens[rows]
     if not (found := torch.bincount(rows[is_token], minlength=count) == 1).all():
         raise ValueError(f"token {int((~found).nonzero()[0])} is not in its mask exactly once")
 
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    scale = torch.as_tensor(temperature, dtype=dtype, device=logits.device).expand(count)
-    kept = logits[rows, ids].to(dtype)
+    scale = torch.as_tensor(temperature, dtype=dtype, device=kept.device).expand(count)
     peaks = kept.new_full((count,), -torch.inf).scatter_reduce(0, rows, kept.detach(), "amax")
     gaps = (kept - peaks[rows]) / scale.where(scale > 0, 1)[rows]  # a greedy mask is one id
     # A mask may hold the whole vocabulary, and this sum runs in order, so it is taken in float64.
@@ -70,45 +83,72 @@ class Rollouts:
     mask_offsets: Tensor | None  # int64 [completion tokens + 1]
     # int32 [rows, length, layers, k]: covers the prompt too, with -1 where no experts were recorded
     routed_experts: Tensor | None = None
+    # For each result, so `groups` gives a row's. A reply of release 0.1.0 has None.
+    sampling_settings: tuple[SamplingSettings | None, ...] = ()
 
     def to(self, device: torch.device | str) -> Self:
-        moved = {name: value.to(device) for name, value in vars(self).items() if value is not None}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {name: value.to(device) for name, value in tensors.items()}
         return dataclasses.replace(self, **moved)
 
-    def replay(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        """The trainer's counterpart of `sampling_logprobs`, from its logits for `input_ids`."""
+    def replay(self, logits: Tensor, temperature: float | None = None) -> Tensor:
+        """The trainer's counterpart of `sampling_logprobs`, from its raw logits for `input_ids`.
+
+        Each row gets its own bias, penalties and temperature, unless `temperature` replaces that.
+        """
         if self.mask_ids is None or self.mask_offsets is None:
             raise ValueError("these rollouts have no masks: set return_sampling_mask")
         if logits.shape[:2] != self.input_ids.shape:
             raise ValueError(
                 f"expected logits for {list(self.input_ids.shape)} tokens, not {list(logits.shape)}"
             )
-        chosen = self.completion_mask
-        predicting = logits[:, :-1][chosen[:, 1:]]
-        flat = masked_logprobs(
-            predicting, self.input_ids[chosen], self.mask_ids, self.mask_offsets, temperature
-        )
+        settings, vocab = self._settings_by_row(temperature), logits.shape[2]
+        chosen = self.completion_mask.to(logits.device)
+        input_ids, ids = self.input_ids.to(logits.device), self.mask_ids.to(logits.device).long()
+        rows, positions = chosen.nonzero().unbind(1)
+        masks = torch.repeat_interleave(self.mask_offsets.to(logits.device).diff())
+        entries = Entries(rows[masks], positions[masks], ids)
+
+        scores = _widened(logits[entries.rows, entries.positions - 1, ids])
+        scores = add_bias(scores, entries, settings, vocab)
+        scores = penalise(scores, entries, settings, vocab, input_ids, chosen)
+        own = [each.temperature and max(each.temperature, FLOAT32_TINY) for each in settings]
+        scale = scores.new_tensor(own)[rows] if temperature is None else temperature
+        flat = _renormalised(scores, masks, ids, input_ids[chosen], scale)
         return flat.new_zeros(chosen.shape).masked_scatter(chosen, flat)
 
+    def _settings_by_row(self, temperature: float | None) -> list[SamplingSettings]:
+        known = dict(enumerate(self.sampling_settings))
+        settings = [known.get(group) for group in self.groups.tolist()]
+        if temperature is None and None in settings:
+            raise ValueError(
+                "some of these results do not say how they were sampled: give replay their "
+                "temperature, and apply any bias and penalties to the logits first"
+            )
+        if names := sorted({name for each in settings if each for name in each.extensions}):
+            raise ValueError(
+                f"these rollouts were sampled through {', '.join(names)}, which replay cannot "
+                "run: edit the logits in the same way, and call masked_logprobs"
+            )
+        return [each or SamplingSettings(temperature=1.0) for each in settings]
 
-def pad_rollouts(results: Sequence[RequestOutput], pad_token_id: int = 0) -> Rollouts:
-    """Pads every choice of whole results (not deltas) into one batch. Aborted choices are kept."""
-    rows = [
-        (group, result, choice) for group, result in enumerate(results) for choice in result.outputs
-    ]
-    if not rows:
+
+def pad_rollouts(results: Sequence[ResultLike], pad_token_id: int = 0) -> Rollouts:
+    """Pads every choice of whole results (not deltas) into one batch. Aborted choices are kept.
+
+    A result is one of `Driver` or `LLM`, or a generate reply from `decode` or `json.loads`.
+    """
+    read = [read_result(result) for result in results]
+    groups = [group for group, result in enumerate(read) for _ in result.completions]
+    choices = [choice for result in read for choice in result.completions]
+    if not choices:
         raise ValueError("there are no results to pad")
-    sequences, starts = [], []
-    for _, result, choice in rows:
-        if choice.error or not result.prompt_token_ids:
-            reason = choice.error or "it is a delta; use RequestOutput.join"
-            raise ValueError(f"request {result.request_id} cannot be trained on: {reason}")
-        sequences.append(torch.tensor(result.prompt_token_ids + choice.token_ids))
-        starts.append(len(result.prompt_token_ids))
+    prompts = [read[group].prompt_token_ids for group in groups]
+    sequences = [torch.tensor(p + c.token_ids) for p, c in zip(prompts, choices, strict=True)]
     input_ids = torch.nn.utils.rnn.pad_sequence(sequences, True, pad_token_id)
     positions = torch.arange(input_ids.shape[1])
     attention = positions < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-    completion = attention & (positions >= torch.tensor(starts)[:, None])
+    completion = attention & (positions >= torch.tensor([*map(len, prompts)])[:, None])
 
     def spread(values: Tensor | None) -> Tensor | None:
         return (
@@ -117,27 +157,20 @@ def pad_rollouts(results: Sequence[RequestOutput], pad_token_id: int = 0) -> Rol
             else values.new_zeros(completion.shape).masked_scatter(completion, values)
         )
 
-    choices = [choice for *_, choice in rows]
-    masks = [choice.sampling_mask for choice in choices]
-    sizes = _joined("a sampling mask", [None if mask is None else mask.sizes for mask in masks])
+    sizes = _joined("a sampling mask", [choice.mask_sizes for choice in choices])
     return Rollouts(
         input_ids=input_ids,
         attention_mask=attention,
         completion_mask=completion,
-        groups=torch.tensor([group for group, *_ in rows]),
-        logprobs=spread(
-            _joined(
-                "logprobs", [None if c.logprobs is None else c.logprobs.logprobs for c in choices]
-            )
-        ),
+        groups=torch.tensor(groups),
+        logprobs=spread(_joined("logprobs", [choice.logprobs for choice in choices])),
         sampling_logprobs=spread(
-            _joined("a sampling mask", [c.sampling_logprobs for c in choices])
+            _joined("a sampling mask", [choice.sampling_logprobs for choice in choices])
         ),
-        mask_ids=_joined(
-            "a sampling mask", [None if mask is None else mask.token_ids for mask in masks]
-        ),
+        mask_ids=_joined("a sampling mask", [choice.mask_ids for choice in choices]),
         mask_offsets=None if sizes is None else torch.nn.functional.pad(sizes.cumsum(0), (1, 0)),
         routed_experts=_padded_experts([choice.routed_experts for choice in choices], attention),
+        sampling_settings=tuple(result.sampling_settings for result in read),
     )
 
 

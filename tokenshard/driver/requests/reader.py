@@ -187,4 +187,5 @@ def _prompt_outputs(request: Request) -> dict[str, Any]:
         "prompt_logprobs": logs.scores(columns, start),
         "prompt_token_id_logprobs": None if given is None else given[start:],
         "prompt_logits": columns.get("logits"),
+        "sampling_settings": request.sampling_settings,
     }

@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
+from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import InvalidRequestError
-from tokenshard.api.outputs import FinishReason
+from tokenshard.api.outputs import FinishReason, SamplingSettings
 from tokenshard.driver.requests.choice import Choice, ChoiceSettings
 from tokenshard.driver.requests.logs import RowLog
 from tokenshard.driver.requests.progress import Progress
@@ -65,6 +66,7 @@ class Request:
                 f"max_output_bytes is {config.max_output_bytes:,}"
             )
 
+        self.sampling_settings = _sampling_settings(settings, config)
         self.progress = Progress(params.n, config.max_output_bytes - size.scores)
         self.choices = [Choice(i, self.choice_settings, self.progress) for i in range(params.n)]
         self.prompt_log = RowLog(prompt_rows) if prompt_rows else None
@@ -157,3 +159,18 @@ class Request:
         if changes_seen is None or self.finished:
             return self.done
         return self.progress.changes > changes_seen
+
+
+def _sampling_settings(settings: SequenceSettings, config: EngineConfig) -> SamplingSettings | None:
+    if not (params := settings.params).return_sampling_mask:
+        return None
+    processors = [config.logits_processors[index] for index in settings.processors]
+    sampler = [config.sampler] if config.sampler and settings.custom_sampler else []
+    return SamplingSettings(
+        temperature=params.temperature,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=params.logit_bias,
+        extensions=(*processors, *sampler),
+    )
