@@ -268,6 +268,16 @@ def test_a_capture_of_lines_is_resumed_with_the_windows_that_it_began_with(tmp_p
     assert tokenshard("capture", model, *flags, "--output", tmp_path / "new").status == 2
 
 
+def test_a_capture_that_opened_a_turn_after_each_chat_is_resumed_so(tmp_path):
+    stored = FIRST / "unfinished-chats"
+    folder = copied_to_this_processor(stored / "capture", tmp_path)
+    flags = "--text", stored / "chats.jsonl", "--teacher-top-k=1", "--no-hidden-states"
+    run = tokenshard("capture", MODEL, *flags, "--output", folder)
+    assert run.status == 0 and "already holds 1 of the 2 windows" in run.err, run.err
+    texts = [tiny_tokenizer().decode(scores.token_ids) for scores in read_teacher_scores(folder)]
+    assert [text.endswith("</s><s>assistant:") for text in texts] == [True, True]
+
+
 def test_a_released_capture_is_compared_without_a_warning_of_rounding(tmp_path):
     folder = copied_to_this_processor(FIRST / "capture", tmp_path)
     assert not kld(MODEL, "--reference", folder)["includes_rounding"]

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenshard.api.errors import CaptureError
 from tokenshard.capture import files, texts
-from tokenshard.capture.manifest import Recipe, Text
+from tokenshard.capture.manifest import Manifest, Recipe, Text
 from tokenshard.capture.windows import Window
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.model import ModelSpec
@@ -34,6 +34,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         model: ServedModel,
         asked: Recipe,
         ignored_columns: Collection[str] = (),
+        opens_turns: bool = False,
     ) -> None:
         """If `asked` has no `context`, `self.recipe` gets the default for this input and model."""
         context = asked.context or _default_context(jsonl, model, asked)
@@ -42,7 +43,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         documents: Iterable[texts.Document]
         if jsonl:
             documents = texts.line_documents(
-                path, tokenizer, recipe, setup.max_model_len, ignored_columns
+                path, tokenizer, recipe, setup.max_model_len, ignored_columns, opens_turns
             )
         else:
             documents = [texts.Document(str(path), texts.text_tokens(path, tokenizer))]
@@ -84,6 +85,32 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
 
     def _read(self, count: int) -> np.ndarray:
         return np.frombuffer(self._spool.read(count * _WORD.itemsize), _WORD)
+
+
+@contextlib.contextmanager
+def open_corpus(
+    path: Path,
+    jsonl: bool,
+    model: ServedModel,
+    asked: Recipe,
+    ignored_columns: Collection[str],
+    begun: Manifest | None,
+) -> Iterator[Corpus]:
+    """The windows of a new capture, or of one that is `begun`, under the rules that began it."""
+    if begun and begun.recipe.windowing < asked.windowing:
+        asked = msgspec.structs.replace(asked, windowing=begun.recipe.windowing)
+        logger.warning(
+            "this capture is from an earlier release, and keeps its windows: chats are cut, BOS "
+            "comes once and extra columns are left out; capture to a new folder to mend that"
+        )
+    with Corpus(path, jsonl, model, asked, ignored_columns) as corpus:
+        differs = begun is not None and corpus.text != begun.text
+        if not (differs and asked.windowing == 1 and jsonl and path.is_file()):
+            yield corpus
+            return
+    # The first commit of release 0.1.0 opened a turn after every chat, and only its text shows so.
+    with Corpus(path, jsonl, model, asked, ignored_columns, opens_turns=True) as corpus:
+        yield corpus
 
 
 def leaves_indexer_unused(spec: ModelSpec, window_length: int) -> bool:

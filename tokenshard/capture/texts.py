@@ -51,8 +51,12 @@ def line_documents(
     recipe: Recipe,
     max_model_len: int,
     ignored: Collection[str] = (),
+    opens_turns: bool = False,
 ) -> Iterator[Document]:
-    """The lines of a JSON Lines file, without the `ignored` columns."""
+    """The lines of a JSON Lines file, without the `ignored` columns.
+
+    With `opens_turns`, even a finished chat gets a new turn.
+    """
     strict = recipe.windowing > 1
     renderer = Renderer(tokenizer, strict=strict)
     # Under --generate, a line's own sampling parameters are kept, so that validation refuses them.
@@ -66,7 +70,7 @@ def line_documents(
                 if (given := _prompt(line, columns, ignored, place)) is None:
                     yield Document(place, [])
                     continue
-                prompt = parse_prompt(as_document(given))
+                prompt = parse_prompt(given if opens_turns else as_document(given))
                 is_chat = prompt.messages is not None
                 if strict and (is_chat or not recipe.context):
                     ids = _one_window(renderer, prompt, max_model_len, recipe.generate)

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from argparse import BooleanOptionalAction, Namespace
 
-import msgspec
 from rich import filesize
 
 from tokenshard.api.config import EngineConfig
@@ -127,16 +126,10 @@ def run(options: Namespace) -> int:
 
     from tokenshard.capture import corpus, record, scoring, writer  # These import torch.
 
-    if (begun := writer.check_folder(output)) and begun.recipe.windowing < WINDOWING:
-        recipe = msgspec.structs.replace(recipe, windowing=begun.recipe.windowing)
-        logger.warning(
-            "%s is from an earlier release, and keeps its windows: chats are cut, BOS comes once "
-            "and extra columns are left out; capture to a new folder to mend that",
-            output,
-        )
+    begun, ignored = writer.check_folder(output), options.ignored_columns
     with meter("Capturing") as progress:
         model = scoring.prepare(settings, generates=bool(recipe.generate))
-        with corpus.Corpus(text, jsonl, model, recipe, options.ignored_columns) as windows:
+        with corpus.open_corpus(text, jsonl, model, recipe, ignored, begun) as windows:
             try:
                 made = record.record(model, windows, output, shard_tokens, progress)
             except KeyboardInterrupt:
