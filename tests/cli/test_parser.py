@@ -20,7 +20,7 @@ LINES = {
 }
 # Flags that only other commands have a use for.
 FOREIGN = {
-    "generate": ["--port 1", "--no-access-log", "--reasoning-parser qwen3", "--output-kind 1"],
+    "generate": ["--port 1", "--no-access-log", "--enable-auto-tool-choice", "--output-kind 1"],
     "serve": ["--temperature 0", "--max-tokens 1"],
     "run-batch": ["--host localhost", "--drain-timeout 1", "--top-k 1"],
     "capture": ["--return-sampling-mask", "--max-logprobs 1", "--diffusion-config.a 1"],

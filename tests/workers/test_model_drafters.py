@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.compare import assert_same
+from tests.driver.faults import Killer
 from tests.hybrids import mtp_logits, oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
 from tests.workers.oracle import PROMPT
@@ -118,6 +120,19 @@ def test_draft_weights_outlast_sleep_and_an_update_that_lacks_them(hybrid, tmp_p
         assert driver.stats().draft_tokens > 0
     with pytest.raises(ConfigError, match="no MTP layer"):
         threaded_driver(str(saved), speculative_config=MTP)
+
+
+def test_a_rank_that_dies_asleep_needs_no_folder_for_its_mtp_layer(hybrid, tmp_path):
+    start, new = shutil.copytree(hybrid, tmp_path / "start"), tiny_hybrid(tmp_path / "new", seed=1)
+    expected = run(new, [PROMPT], GREEDY)
+    with threaded_driver(str(start), speculative_config=MTP) as driver:
+        driver.update_weights(new, version="default")
+        shutil.rmtree(tmp_path)
+        driver.sleep(2)
+        Killer(driver).kill()
+        driver.wake_up()
+        assert_same(driver.generate([PROMPT], GREEDY), expected)
+        assert driver.stats().restarts == 1 and driver.stats().draft_tokens > 0
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(checkpoint, tmp_path):

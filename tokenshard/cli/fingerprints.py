@@ -17,6 +17,7 @@ from tokenshard.api.config import EngineConfig, Numerics
 from tokenshard.api.fields import Affects, doc_of
 from tokenshard.capture import files
 from tokenshard.cli.request_files import Entry
+from tokenshard.formats.requests import GenerateRequest
 
 if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
@@ -31,6 +32,7 @@ class Fingerprints:
 
         model, config = engine.model, engine.config
         self._name, self._defaults = model.name, defaults
+        self._reasoning = {"reasoning_parser": _digest(config.reasoning_parser, 6)}
         max_new_tokens = model.generation_config.get("max_new_tokens")
         self._has_max_tokens = bool(defaults.get("max_tokens") or max_new_tokens)
         # A cache that is smaller than the context fails some requests that have no `max_tokens`.
@@ -76,7 +78,15 @@ class Fingerprints:
             ),
             "max_model_len or num_kv_blocks": _digest(lengths, 6),
             **self._digests,
+            # This comes last, and only where it matters, since release 0.1.0 did not write it.
+            **(self._reasoning if self._has_reply_grammar(entry.request) else {}),
         }
+
+    def _has_reply_grammar(self, request: object) -> bool:
+        if not (isinstance(request, GenerateRequest) and request.messages):
+            return False
+        params = {**self._defaults, **(request.sampling_params or {})}
+        return bool(request.tools or params.get("structured_outputs"))
 
 
 def _other_settings(config: EngineConfig) -> dict[str, Any]:

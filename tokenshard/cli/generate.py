@@ -72,7 +72,7 @@ def parser() -> SettingsParser:
     by_engine = "return_sampling_mask", "logprobs_mode"
     parser.add_settings(
         *flags_of(SamplingParams, without=["output_kind", *by_engine]),
-        *flags_of(EngineConfig, without=["seed", "enable_auto_tool_choice", "reasoning_parser"]),
+        *flags_of(EngineConfig, without=["seed", "enable_auto_tool_choice"]),
     )
     return parser
 

@@ -20,6 +20,7 @@ from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.driver import Driver
 from tokenshard.driver.requests.handle import RequestHandle
 from tokenshard.driver.startup import overrides
+from tokenshard.text.rendering import RenderedPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -55,25 +56,7 @@ class LLM:
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """Run prompts to the end, with one set of parameters for all or one each."""
-        if lora_request is not None:
-            message = "adapters are not supported; merge the adapter into its base model"
-            raise InvalidRequestError(message, "lora_request")
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        requests = self.driver.engine.admission.admit_all(prompts, params)
-        handles = self.driver.engine.submit(requests)
-        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
-        results, tokens = [], 0
-        try:
-            with new_bar(total=len(handles), desc="Processed prompts", dynamic_ncols=True) as bar:
-                for request, handle in zip(requests, handles, strict=True):
-                    results.append(self._read(handle, request.params))
-                    tokens += sum(len(choice.token_ids) for choice in results[-1].outputs)
-                    bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
-                    bar.update()
-        except BaseException:  # After an interruption, nobody will read the rest.
-            self.driver.abort(handles)
-            raise
-        return results
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def chat(
         self,
@@ -102,13 +85,7 @@ class LLM:
         renderer = dataclasses.replace(self.driver.engine.admission.renderer, tokenizer=tokenizer)
         chats = [messages] if is_single(messages) else messages
         rendered = [renderer.render({"messages": chat} | options) for chat in chats]
-        prompts = [{"token_ids": prompt.token_ids} for prompt in rendered]
-        results = self.generate(
-            prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request
-        )
-        for result, prompt in zip(results, rendered, strict=True):
-            result.prompt = prompt.text
-        return results
+        return self._run(rendered, sampling_params, use_tqdm, lora_request)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer. It is a copy, so changing it does not change the engine's."""
@@ -133,6 +110,33 @@ class LLM:
         if self._model.tokenizer is None:
             raise ConfigError("this checkpoint has no tokenizer")
         return self._model.tokenizer.for_transformers()
+
+    def _run(
+        self,
+        prompts: PromptLike | Iterable[PromptLike | RenderedPrompt],
+        sampling_params: Params,
+        use_tqdm: ProgressBar,
+        lora_request: None,
+    ) -> list[RequestOutput]:
+        if lora_request is not None:
+            message = "adapters are not supported; merge the adapter into its base model"
+            raise InvalidRequestError(message, "lora_request")
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        requests = self.driver.engine.admission.admit_all(prompts, params)
+        handles = self.driver.engine.submit(requests)
+        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+        results, tokens = [], 0
+        try:
+            with new_bar(total=len(handles), desc="Processed prompts", dynamic_ncols=True) as bar:
+                for request, handle in zip(requests, handles, strict=True):
+                    results.append(self._read(handle, request.params))
+                    tokens += sum(len(choice.token_ids) for choice in results[-1].outputs)
+                    bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+                    bar.update()
+        except BaseException:  # After an interruption, nobody will read the rest.
+            self.driver.abort(handles)
+            raise
+        return results
 
     def _read(self, handle: RequestHandle, params: SamplingParams) -> RequestOutput:
         result, request_id = handle.result(), next(self._request_ids)

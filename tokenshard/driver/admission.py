@@ -1,8 +1,9 @@
 """Builds a request for any front: renders its prompt, and settles and checks its parameters."""
 
+import dataclasses
 import random
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -22,6 +23,9 @@ from tokenshard.protocol.records import Source, score_source
 from tokenshard.sampling.extensions import Extensions, describe
 from tokenshard.text.grammars import GrammarChecker
 from tokenshard.text.rendering import RenderedPrompt, Renderer
+from tokenshard.text.tools.choice import ToolChoice, chosen_form, with_grammar
+from tokenshard.text.tools.definitions import read_tools
+from tokenshard.text.tools.parser import ReplyForm
 
 ParamsLike = SamplingParams | Mapping[str, Any]
 
@@ -57,22 +61,23 @@ class Admission:
         defaults: Defaults = Defaults.DRIVER,
         streamed: bool = True,
         only_scores: bool = False,
-        shown_tokens: Collection[int] = (),
+        tool_choice: ToolChoice | None = None,
     ) -> Request:
         """The request, ready to submit, or an InvalidRequestError that says what is wrong.
 
         A request that is not `streamed` is read only at its end, so its tokens may come in bulk.
         If the caller `only_scores` the prompt, it may fill the context, and then gets no token.
-        The special tokens in `shown_tokens` stay in the text, for a caller that parses it.
+        A caller that parses the reply gives its `tool_choice`, and the form that it will parse.
         """
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
         request_id = uuid.uuid4().hex if request_id is None else request_id
         default_params = self.defaults(defaults)
         params = _read_params(params, default_params)
-        self._model.setup.check_decodable(params)
         if not isinstance(prompt, RenderedPrompt):
             prompt = self.render(prompt, will_truncate=params.truncate_prompt_tokens is not None)
+        params, shown_tokens = self._for_reply(params, prompt, tool_choice)
+        self._model.setup.check_decodable(params)
         text, tokens = prompt.text, prompt.token_ids
         if (kept := self._tokens_to_keep(params, only_scores)) and kept < len(tokens):
             text, tokens = None, tokens[-kept:]
@@ -104,7 +109,7 @@ class Admission:
 
     def admit_all(
         self,
-        prompts: PromptLike | Iterable[PromptLike],
+        prompts: PromptLike | Iterable[PromptLike | RenderedPrompt],
         params: ParamsLike | Sequence[ParamsLike] | None,
     ) -> list[Request]:
         """Unstreamed requests, with one set of parameters for all prompts or one each."""
@@ -131,6 +136,34 @@ class Admission:
                 max(limit.tokens, _LONGEST_TO_TRUNCATE), "the limit for truncating of"
             )
         return self.renderer.render(prompt, limit)
+
+    def _for_reply(
+        self, params: SamplingParams, prompt: RenderedPrompt, choice: ToolChoice | None
+    ) -> tuple[SamplingParams, set[int]]:
+        """The parameters with the whole reply's grammar, and the ids of its special markers.
+
+        Those stay in the text, which could not be taken apart without them.
+        """
+        form, is_parsed = prompt.reply_form, choice is not None
+        if not (self._model.tokenizer and (is_parsed or form.reasoning or prompt.tools)):
+            return params, set()
+        if choice is None:
+            form, choice = self._as_text(prompt)
+        special = self._model.tokenizer.special_tokens
+        whole = with_grammar(params, form, choice, special)
+        markers = form.markers if is_parsed or whole is not params else ()
+        return whole, {special[marker] for marker in markers if marker in special}
+
+    def _as_text(self, prompt: RenderedPrompt) -> tuple[ReplyForm, ToolChoice]:
+        """What a reply may hold if it comes back as one text."""
+        form, tools = prompt.reply_form, read_tools(prompt.tools)
+        # A caller that names no parser expects the answer alone, unless the prompt opens a thought.
+        if not (form.starts_in_reasoning or self._config.reasoning_parser):
+            form = dataclasses.replace(form, reasoning=None)
+        choice = ToolChoice.read("auto", tools, parallel=True)
+        if not (form.calls or choice.enforced):  # Free calls need no known format.
+            choice = ToolChoice.read("none", tools, parallel=True)
+        return chosen_form(form, choice, self._config.enable_auto_tool_choice), choice
 
     def _tokens_to_keep(self, params: SamplingParams, only_scores: bool) -> int | None:
         if (count := params.truncate_prompt_tokens) == 0:

@@ -72,7 +72,8 @@ class Driver:
         """Run one request, yielding as its `output_kind` says. Closing the stream aborts it."""
         admit = functools.partial(self.engine.admission.admit, prompt, sampling_params, request_id)
         # Compiling a grammar on the event loop would hold up the caller's other streams.
-        request = await asyncio.to_thread(admit) if _has_grammar(sampling_params) else admit()
+        may_compile = _may_have_grammar(prompt, sampling_params)
+        request = await asyncio.to_thread(admit) if may_compile else admit()
         (handle,) = self.engine.submit([request])
         try:
             async for output in handle:
@@ -158,6 +159,8 @@ class Driver:
         self.close()
 
 
-def _has_grammar(params: ParamsLike | None) -> bool:
+def _may_have_grammar(prompt: PromptLike, params: ParamsLike | None) -> bool:
+    if isinstance(prompt, Mapping) and prompt.get("tools") is not None:
+        return True
     name = "structured_outputs"
     return bool(params.get(name) if isinstance(params, Mapping) else getattr(params, name, None))

@@ -1,5 +1,6 @@
 """Turns any form of prompt into its text, its token ids and the form that its reply may have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class RenderedPrompt:
     token_ids: list[int]
     cache_salt: str | None
     reply_form: ReplyForm  # Only the reply to a chat may hold reasoning or tool calls.
+    tools: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Renderer:
         if limit is not None and tokenizer.is_far_longer(text, limit.tokens):
             raise limit.refusal()
         token_ids = tokenizer.encode(text, add_special_tokens)
-        return RenderedPrompt(text, token_ids, prompt.cache_salt, form)
+        return RenderedPrompt(text, token_ids, prompt.cache_salt, form, prompt.tools or ())
 
     def _render_chat(self, prompt: Prompt, tokenizer: Tokenizer) -> tuple[str, ReplyForm]:
         if not (messages := prompt.messages):

@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +13,7 @@ from tokenshard.driver.requests.request import Request
 from tokenshard.formats import reply_json
 from tokenshard.formats.piecewise import array
 from tokenshard.formats.replies import Usage
-from tokenshard.server.agents import MessageReader, ToolChoice, chosen_form, with_grammar
+from tokenshard.server.agents import MessageReader
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.generation import (
@@ -25,6 +26,7 @@ from tokenshard.server.generation import (
 )
 from tokenshard.server.routes import openai
 from tokenshard.server.token_names import TokenNames
+from tokenshard.text.tools.choice import ToolChoice, chosen_form
 from tokenshard.text.tools.definitions import read_tools
 from tokenshard.text.tools.formats import reasoning_format, uses_variable
 from tokenshard.text.tools.parser import ReplyForm
@@ -72,17 +74,14 @@ class _Turn:
         allows_auto = self._engine.config.enable_auto_tool_choice
         self._form = chosen_form(prompt.reply_form, self.tool_choice, allows_auto)
 
-        special = tokenizer.special_tokens
-        shown = {special[marker] for marker in self._form.markers if marker in special}
         source = body.format_field if params.get("structured_outputs") else "tools"
         with openai.grammar_from(source):
-            params = with_grammar(params, self._form, self.tool_choice, special)
             return admission.admit(
-                prompt,
+                dataclasses.replace(prompt, reply_form=self._form),
                 params,
                 defaults=Defaults.CHAT,
                 streamed=body.stream,
-                shown_tokens=shown,
+                tool_choice=self.tool_choice,
             )
 
     def fields(self, part: ChoicePart) -> dict[str, Any]:

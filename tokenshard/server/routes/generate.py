@@ -50,7 +50,7 @@ class _MessagePack(ReplyEncoding):
 async def generate(call: Call) -> Reply | Stream:
     body = await call.parse(functools.partial(_parse, call))
     call.check_model(body.model)
-    if (body.sampling_params or {}).get("structured_outputs"):
+    if (body.sampling_params or {}).get("structured_outputs") or body.tools:
         call.expect_grammar()
     request_id, raw = client_id(call, body.request_id), _accepts_msgpack(call)
     as_json = functools.partial(_json, call.server.config.return_tokens_as_token_ids)
