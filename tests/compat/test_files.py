@@ -75,6 +75,8 @@ def assert_holds(new, old, name=""):
     """`new` has every field of `old`, with the same value up to rounding."""
     if name in ("fingerprint", "format_version"):
         return
+    if name == "sampling_settings" and old is None:  # Release 0.1.0 did not write this field.
+        return
     if hasattr(old, "tolist"):  # An array, or masks, however they are packed.
         new, old = new.tolist(), old.tolist()
     elif isinstance(old, msgspec.Struct):
