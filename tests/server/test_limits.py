@@ -36,6 +36,15 @@ def test_a_large_body_gets_413_before_it_is_sent_or_as_soon_as_it_shows(small):
     assert small.post("/tokenize", content=b'{"prompt": "a"}'.ljust(1000)).status_code == 200
 
 
+def test_a_body_of_too_many_objects_is_refused_before_it_is_parsed(client):
+    unparsable = b'{"stop": [' + b'[],"",' * 2**18
+    assert "limit is 524,288" in error_of(client.post(CHAT, content=unparsable))["message"]
+    unparsable = b'{"allowed_token_ids": [' + b"7," * 2**21
+    assert "limit is 1,572,864" in error_of(client.post(CHAT, content=unparsable))["message"]
+    # Brackets and quotes within a string do not count.
+    client.ok(CHAT, body_for(CHAT) | {"user": '[{"\\' * 2**19})
+
+
 def test_nesting_is_limited(client):
     def nested(levels):  # the body, sampling_params and extra_args are three of them
         inner = functools.reduce(lambda value, _: [value], range(levels - 3), 0)

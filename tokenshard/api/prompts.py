@@ -77,7 +77,7 @@ def parse_prompt(prompt: PromptLike | Prompt, limit: TokenLimit | None = None) -
     with reading("prompt"):
         if limit is not None and _count(prompt) > 2 * limit.tokens:
             raise limit.refusal()
-        parsed = prompt if isinstance(prompt, Prompt) else _typed(plain(prompt))
+        parsed = prompt if isinstance(prompt, Prompt) else _typed(prompt)
     if [parsed.prompt, parsed.token_ids, parsed.messages].count(None) != 2:
         raise InvalidRequestError("give exactly one of prompt, token_ids and messages", "prompt")
     if parsed.messages is None:
@@ -110,12 +110,14 @@ def _count(prompt: Any) -> int:
 
 
 def _typed(value: Any) -> Prompt:
+    if not isinstance(value, list | tuple | Mapping):  # These are converted once they are measured.
+        value = plain(value)
     if isinstance(value, str):
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, Mapping):
         known = without_ignored_fields(with_our_names(value), Prompt.__struct_fields__)
         fields = without_nulls(known)
-    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         fields = {"messages": value}
     else:
         fields = {"token_ids": list(value) if isinstance(value, range) else value}

@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.limits import check_count, check_sizes
 from tokenshard.utils import shown
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -25,6 +26,7 @@ OTHER_NAMES = {
 }
 # A data set's column is refused if it seems to be a typo, so "context" must not pass for "content".
 _TYPO_SIMILARITY = 0.86
+_LONGEST_NAME = 128  # No known name is near this long, and comparing costs time for each letter.
 _EXACT_INTEGERS = 2**53  # A float of this size may be another integer that has been rounded.
 
 # The caller's own labels, and hints about billing and caching. None of them changes a result.
@@ -96,6 +98,7 @@ def check_fields(
 
 def checked(struct: type[S], values: Mapping[str, Any], noun: str) -> S:
     """A part of a request, built from `values` if they are all good."""
+    check_sizes(values)
     good, problems = check_fields(struct, values, noun)
     if problems:
         raise InvalidRequestError("; ".join(p.message for p in problems), problems[0].field)
@@ -112,6 +115,7 @@ def without_ignored_fields(fields: Mapping[str, Any], known: Collection[str]) ->
     An option that we lack is refused here if it asks for something. An unknown field is left for
     the caller to refuse, unless it is null.
     """
+    check_count(fields)
     kept = {}
     for name, value in fields.items():
         if name in known:
@@ -126,7 +130,7 @@ def without_ignored_fields(fields: Mapping[str, Any], known: Collection[str]) ->
 
 def typo_of(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` seems to misspell, if there is one."""
-    name = name.lower()
+    name = name[:_LONGEST_NAME].lower()
     # A switch and its opposite are spelt alike, and neither is a typo of the other.
     opposites = {name.replace("disable", "enable"), name.replace("enable", "disable")} - {name}
     candidates = [other for other in known if other not in opposites]

@@ -1,6 +1,7 @@
 """Builds a request for any front: renders its prompt, and settles and checks its parameters."""
 
 import dataclasses
+import functools
 import random
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ import msgspec
 
 from tokenshard.api import codec
 from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.limits import check_sizes
 from tokenshard.api.params import RequestOutputKind, SamplingParams
 from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, is_single
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
@@ -49,6 +51,7 @@ class Admission:
         )
         # As in vLLM, the operator's max_new_tokens is a limit, and the checkpoint's only a default.
         self._max_tokens_cap = int(model.given_generation_config.get("max_new_tokens") or 0)
+        self._bad_word_ids = functools.lru_cache(4)(self._spell)  # A batch repeats its words.
         seed = self._config.seed
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
@@ -71,6 +74,7 @@ class Admission:
         """
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
+        check_sizes({"request_id": request_id})
         request_id = uuid.uuid4().hex if request_id is None else request_id
         default_params = self.defaults(defaults)
         params = _read_params(params, default_params)
@@ -85,14 +89,16 @@ class Admission:
         check_prompt(tokens, only_scores, self._model.setup)
         params = self._settled(params, len(tokens), default_params.get("max_tokens"))
         check_params(params, len(tokens), self._model.setup)
+        grammar, grammar_bytes = self.grammars.grammar_of(params)
         settings = SequenceSettings(
             params=_as_workers_see(params),
             prompt_length=len(tokens),
             end_ids=sorted({*self._model.eos_token_ids, *(params.stop_token_ids or ())}),
-            bad_word_ids=self._bad_word_ids(params.bad_words or ()),
+            bad_word_ids=self._bad_word_ids(tuple(params.bad_words or ())),
             processors=[i for i, p in enumerate(self._extensions.processors) if _uses(p, params)],
             custom_sampler=self._uses_sampler(params),
-            grammar=self.grammars.grammar_of(params),
+            grammar=grammar,
+            grammar_bytes=grammar_bytes,
         )
         check_drawable(settings, self._undrawable)
         return Request(
@@ -150,7 +156,7 @@ class Admission:
         if choice is None:
             form, choice = self._as_text(prompt)
         special = self._model.tokenizer.special_tokens
-        whole = with_grammar(params, form, choice, special)
+        whole = with_grammar(params, form, choice, special, self.grammars)
         markers = form.markers if is_parsed or whole is not params else ()
         return whole, {special[marker] for marker in markers if marker in special}
 
@@ -217,7 +223,7 @@ class Admission:
             return_routed_experts=routes,
         )
 
-    def _bad_word_ids(self, words: Iterable[str]) -> list[list[int]]:
+    def _spell(self, words: Iterable[str]) -> list[list[int]]:
         spellings: set[tuple[int, ...]] = set()
         for word in dict.fromkeys(words):
             if (tokenizer := self._model.tokenizer) is None:

@@ -65,6 +65,7 @@ class Engine:
             pool = ReplicaPool(self.model.setup, open_host(config, placement), hooks, profile)
             self.pool = stack.enter_context(contextlib.closing(pool))
             self.admission = Admission(self.model, pool.max_tokens)
+            stack.callback(self.admission.grammars.close)
             self._teardown = stack.pop_all()
 
         self._requests = pool.requests

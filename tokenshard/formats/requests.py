@@ -64,7 +64,8 @@ def parse_json_value(data: bytes) -> Any:
     """Unlike msgspec, `json` reads NaN and Infinity, so validation can name the field with one."""
     try:
         value = json.loads(data.decode("utf-8-sig"))
-        msgspec.json.encode(value)  # This refuses a lone surrogate, which no reply could carry.
+        if b"\\ud" in data or b"\\uD" in data:
+            msgspec.json.encode(value)  # This refuses a lone surrogate, which no reply could carry.
         return value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidRequestError(f"not valid UTF-8: {error.reason}") from error

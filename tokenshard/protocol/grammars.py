@@ -7,6 +7,7 @@ import msgspec
 
 # Without a bound, a model that does not know what to say next may write whitespace for ever.
 WHITESPACE = r"[ \t\r\n]{1,40}"
+TRIAL_STACK_BYTES = 8 * 2**20  # No grammar reaches a worker unless it compiles on such a stack.
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
@@ -15,6 +16,20 @@ class Vocabulary(msgspec.Struct, frozen=True):
     tokens: list[bytes]  # by id, what each adds to a text; empty if the tokenizer lacks the id
     special_ids: list[int]  # these match only where a grammar names them, and never as text
     eos_ids: list[int]
+
+
+class Trial(msgspec.Struct, frozen=True):
+    """Asks whether a grammar compiles within the limits, and whether a trace fits it."""
+
+    grammar: str  # in Lark or GBNF
+    trace: list[int]
+
+
+class TrialResult(msgspec.Struct, frozen=True, kw_only=True):
+    refusal: str | None = None
+    lark: str = ""
+    compiled_bytes: int = 0
+    is_last: bool  # No further trial is answered on this connection.
 
 
 class GrammarUpdate(msgspec.Struct, frozen=True):

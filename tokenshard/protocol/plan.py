@@ -18,6 +18,7 @@ class SequenceSettings(msgspec.Struct, frozen=True, kw_only=True):
     processors: list[int]  # which of the engine's logits processors apply
     custom_sampler: bool
     grammar: str | None = None  # in Lark; every rank has compiled it before the request joins
+    grammar_bytes: int = 0  # about how much memory it takes once it is compiled
 
 
 class Join(msgspec.Struct, array_like=True, gc=False):
@@ -91,3 +92,4 @@ class StepResult(msgspec.Struct, array_like=True, gc=False, kw_only=True):
     faults: list[tuple[int, int, str]]  # (readout, row in it, what an extension raised)
     timings: list[Timing] = []
     routes: memoryview | None = None  # [rows, layers, k] from rank 0, if the engine keeps them
+    slow_masks: list[tuple[int, float]] = []  # (readout, the CPU seconds that its grammar took)

@@ -131,8 +131,7 @@ class EngineCore:
         wait = 0 if scheduler.running or scheduler.waiting else _GRAMMAR_WAIT
         update = scheduler.grammars.next_update()
         ready = self._executor.call(Maintenance.update_grammars, update, wait)
-        for group in scheduler.grammars.note_compiled(ready):
-            scheduler.enqueue(group)
+        scheduler.enqueue(scheduler.grammars.note_compiled(ready))
 
     def _launch(self) -> bool:
         """Returns False if there is nothing to run."""

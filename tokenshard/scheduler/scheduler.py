@@ -5,7 +5,7 @@ case in which every row of that step gives a token.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats
@@ -15,7 +15,7 @@ from tokenshard.protocol.records import first_prompt_row
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.scheduler.cache.manager import StateManager
 from tokenshard.scheduler.cache.routed_experts import RouteCache
-from tokenshard.scheduler.grammars import GrammarGate
+from tokenshard.scheduler.grammars import GrammarGate, MaskPacer
 from tokenshard.scheduler.output_buffer import OutputBuffer
 from tokenshard.scheduler.sequence import RunningSequence, Sequence, SequenceGroup, WaitingQueue
 from tokenshard.scheduler.step import Step
@@ -33,6 +33,7 @@ class Scheduler:
         self.grammars = GrammarGate(
             self._config.tensor_parallel_size, 2 * self._config.max_num_seqs
         )
+        self._pacer = MaskPacer()
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, RunningSequence] = {}  # oldest first
         self._groups: dict[int, SequenceGroup] = {}  # by request id
@@ -42,12 +43,12 @@ class Scheduler:
 
     def add(self, request: CoreRequest) -> None:
         group = self._groups[request.id] = SequenceGroup(request, self._setup)
-        if self.grammars.add(group):
-            self.enqueue(group)
+        self.enqueue(self.grammars.add(group))
 
-    def enqueue(self, group: SequenceGroup) -> None:
-        for sequence in group.sequences.values():
-            self.waiting.add(sequence)
+    def enqueue(self, groups: Iterable[SequenceGroup]) -> None:
+        for group in groups:
+            for sequence in group.sequences.values():
+                self.waiting.add(sequence)
 
     def abort(self, request_id: int, choices: Iterable[int] | None) -> None:
         """End these choices, or all. Those that have ended already are passed over."""
@@ -57,10 +58,20 @@ class Scheduler:
                 sequence.finish_reason = FinishReason.ABORT
                 self._retire(sequence)
 
-    def plan(self, in_flight: Iterable[Step]) -> Step | None:
-        """The next step: running sequences first, oldest first, then as many new ones as fit."""
+    def plan(self, in_flight: Collection[Step]) -> Step | None:
+        """The next step. Requests with slow masks sit it out, unless there is no other work."""
+        everyone = list(self.running.values())
+        if resting := self._pacer.resting():
+            others = [running for running in everyone if running.sequence.group not in resting]
+            if (step := self._plan(others, in_flight)) or in_flight:
+                return step
+            self._pacer.forgive()
+        return self._plan(everyone, in_flight)
+
+    def _plan(self, sequences: list[RunningSequence], in_flight: Iterable[Step]) -> Step | None:
+        """Running sequences go first, oldest first, and then as many new ones as fit."""
         step, preemptions = Step(self._samplers, self._shape.kind), self._stats.preemptions
-        prefilled, oldest_first = [], iter(list(self.running.values()))
+        prefilled, oldest_first = [], iter(sequences)
         while running := self._schedule_decodes(step, oldest_first):
             if running.is_current and self._advance(step, running):
                 prefilled.append((running, step.rows - 1))
@@ -77,6 +88,8 @@ class Scheduler:
     def update(self, step: Step, results: list[StepResult]) -> None:
         """Take in a step's results: extend its sequences, cache their blocks, and end some."""
         advanced, finished, unkept_rows, not_finite = self.outputs.add(step, results)
+        if slow := [each for result in results for each in result.slow_masks]:
+            self._pacer.charge([(step.readers[i].sequence.group, seconds) for i, seconds in slow])
         for running, rows in unkept_rows:
             running.planned -= rows
         for running in not_finite:
@@ -326,4 +339,4 @@ class Scheduler:
         del group.sequences[sequence.index]
         if not group.sequences:
             del self._groups[group.request.id]
-            self.grammars.remove(group)
+            self.enqueue(self.grammars.remove(group))

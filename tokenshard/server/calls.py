@@ -1,6 +1,8 @@
 """What a route's handler gets, and what it returns."""
 
 import asyncio
+import itertools
+import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +28,10 @@ T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_NESTING = 32
+MAX_OBJECTS = 2**19  # A body's strings, arrays and objects, each of which takes about 100 bytes.
+_OBJECT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[{]', re.DOTALL)
+MAX_NUMBERS = 3 * 2**19  # in one array, which is more than any field takes
+_LONG_ARRAY = re.compile(rb'\[[^][{}"]{%d,}+' % (2 * MAX_NUMBERS))
 _TINY_BODY = 4 * 1024  # Reading so few bytes takes less time than handing them to a thread.
 _LARGE_BODY = 256 * 1024
 
@@ -87,7 +93,7 @@ class Call:
 
     async def parse(self, read: Callable[[dict[str, Any]], T]) -> T:
         """What `read` makes of the JSON body. No body counts as an empty object."""
-        return await self.read_body(lambda: read(_shallow(parse_json(self.body or b"{}"))))
+        return await self.read_body(lambda: read(_shallow(parse_json(_sparse(self.body) or b"{}"))))
 
     async def fields(self, struct: type[S]) -> S:
         """The body as `struct`, whose fields all have defaults. Any other is refused by name."""
@@ -97,6 +103,21 @@ class Call:
         if name not in (None, *self.engine.model.names):
             served = " or ".join(map(repr, self.engine.model.names))
             raise HttpError(404, f"this server has the model {served}, not {name!r}", "model")
+
+
+def _sparse(body: bytes) -> bytes:
+    """Parsing holds the GIL, and may take twenty times the body's memory, so this comes first."""
+    if sum(map(body.count, (b"[", b"{"))) + body.count(b'"') // 2 > MAX_OBJECTS:
+        # That count includes brackets and quotes within strings, and this slower one does not.
+        past_the_limit = itertools.islice(_OBJECT.finditer(body), MAX_OBJECTS, None)
+        if next(past_the_limit, None):
+            message = (
+                f"the body has too many strings, arrays and objects: the limit is {MAX_OBJECTS:,}"
+            )
+            raise InvalidRequestError(message)
+    if any(body.count(b",", *array.span()) >= MAX_NUMBERS for array in _LONG_ARRAY.finditer(body)):
+        raise InvalidRequestError(f"an array has too many numbers: the limit is {MAX_NUMBERS:,}")
+    return body
 
 
 def _shallow(body: dict[str, Any]) -> dict[str, Any]:

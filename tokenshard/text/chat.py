@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.limits import MAX_FIELDS
 from tokenshard.api.validation import typo_of
 from tokenshard.formats.example_parts import is_example_part
 from tokenshard.text.messages import (
@@ -64,6 +65,8 @@ def render(
 
     A template that has no place for tools or calls is given them as content.
     """
+    if len({name for message in given for name in message}) > MAX_FIELDS:
+        raise refusal(f"messages has too many different fields: the limit is {MAX_FIELDS:,}")
     offered = options.get("tools")
     template = tokenizer.chat_template(offered)
     words, knows_tools = _words_in(template), formats.knows_tools(template)
@@ -269,7 +272,7 @@ def _must_show(field: str, value: Any, role: str, words: frozenset[str]) -> bool
     return field not in words
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=MAX_FIELDS)
 def _is_substance(field: str) -> bool:
     return typo_of(field, _SUBSTANCE) is not None
 

@@ -1,28 +1,27 @@
-"""Turns `structured_outputs` into a Lark grammar, and checks it on the caller's thread.
+"""Turns `structured_outputs` into a Lark grammar, and has a process of its own try it.
 
-llguidance is imported inside the functions, so that a process without grammars never loads it.
+llguidance is imported inside a function, so that a process without grammars never loads it.
 """
 
 import functools
 import json
-import threading
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
-import numpy as np
-
-from tokenshard.api.errors import InvalidRequestError
+from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.limits import MAX_GRAMMAR_BYTES
 from tokenshard.api.params import SamplingParams, StructuredOutputsParams
-from tokenshard.kernels.sampling import BITMAP_WORD
-from tokenshard.protocol.grammars import WHITESPACE, Vocabulary, json_rule, literal
+from tokenshard.protocol.grammars import (
+    WHITESPACE,
+    Trial,
+    TrialResult,
+    Vocabulary,
+    json_rule,
+    literal,
+)
+from tokenshard.text.grammar_sandbox import GrammarSandbox
 from tokenshard.text.tokenizer import Tokenizer
-from tokenshard.utils import cdiv
-
-if TYPE_CHECKING:
-    from tokenshard.sampling.matching import Compiler, Matcher
 
 FIELD = "structured_outputs"
-MAX_GRAMMAR_BYTES = 2**19
 _KINDS = "json", "json_object", "regex", "choice", "grammar"
 _LONGEST_ERROR = 600
 
@@ -32,25 +31,23 @@ class GrammarChecker:
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._lock = threading.Lock()
-        self._compiled = functools.lru_cache(maxsize=64)(self._compile)
+        self._sandbox = sandbox = GrammarSandbox(lambda: self.vocabulary)
+        self._run_once = functools.lru_cache(64)(lambda text: sandbox.run(Trial(text, [])))
 
-    def grammar_of(self, params: SamplingParams) -> str | None:
-        """The request's grammar, once it is known to compile and to fit any trace."""
+    def grammar_of(self, params: SamplingParams) -> tuple[str | None, int]:
+        """The request's grammar and its bytes once compiled, if it compiles and fits any trace."""
         if params.structured_outputs is None:
-            return None
-        from tokenshard.sampling.matching import GrammarError
+            return None, 0
+        result = self._try(_as_text(params.structured_outputs), params.trace_decode_token_ids)
+        return result.lark, result.compiled_bytes
 
-        if self._tokenizer is None or not self._eos_ids:
-            raise _refusal("the checkpoint needs a tokenizer and an EOS token")
-        grammar = to_lark(params.structured_outputs)
-        try:
-            start = self._compiled(grammar)
-        except GrammarError as error:
-            raise _refusal(str(error)) from error
-        if trace := params.trace_decode_token_ids:
-            _check_trace(start.copy(), trace)
-        return grammar
+    def to_lark(self, given: StructuredOutputsParams) -> str:
+        """A grammar that is to become part of another."""
+        text = _as_text(given)
+        return text if given.grammar is None else self._try(text, None).lark
+
+    def close(self) -> None:
+        self._sandbox.close()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -60,32 +57,20 @@ class GrammarChecker:
         special_ids = {token for token in tokenizer.special_tokens.values() if token < size}
         return Vocabulary(tokenizer.token_bytes(size), sorted({*special_ids, *eos_ids}), eos_ids)
 
-    @functools.cached_property
-    def _compiler(self) -> "Compiler":
-        from tokenshard.sampling.matching import Compiler
-
-        return Compiler(self.vocabulary)
-
-    def _compile(self, grammar: str) -> "Matcher":
-        if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
-            raise _refusal(f"it has {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}")
-        with self._lock:
-            compiler = self._compiler
-        start = compiler.compile(grammar)
-        # A trial of one token shows an empty language, and rules that drafts could not roll back.
-        trial, mask = start.copy(), np.zeros(cdiv(len(self.vocabulary.tokens), BITMAP_WORD), "i4")
-        trial.fill(mask)
-        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-        if not len(allowed):
-            raise _refusal("no token can begin it")
-        trial.consume(int(allowed[-1]))
-        trial.roll_back(0)
-        return start
+    def _try(self, text: str, trace: list[int] | None) -> TrialResult:
+        if self._tokenizer is None or not self._eos_ids:
+            raise _refusal("the checkpoint needs a tokenizer and an EOS token")
+        _check_size(text)
+        result = self._sandbox.run(Trial(text, trace)) if trace else self._run_once(text)
+        if result.refusal is not None:
+            raise _refusal(result.refusal)
+        _check_size(result.lark)
+        return result
 
 
-def to_lark(given: StructuredOutputsParams) -> str:
+def _as_text(given: StructuredOutputsParams) -> str:
+    """Lark, or the caller's own GBNF, whose conversion may take long and is left to the trial."""
     from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
 
     kinds = [kind for kind in _KINDS if getattr(given, kind) not in (None, False)]
     if len(kinds) != 1:
@@ -100,20 +85,20 @@ def to_lark(given: StructuredOutputsParams) -> str:
         if given.choice is not None:
             return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, given.choice))}"
         if given.grammar is not None:
-            return any_to_lark(given.grammar)
+            return given.grammar
         schema = {"type": "object"} if given.json_object else given.json
         schema = json.loads(schema) if isinstance(schema, str) else schema
         whitespace = given.whitespace_pattern or WHITESPACE
         return f"start: {json_rule(schema, None if given.disable_any_whitespace else whitespace)}"
-    except Exception as error:  # The converter of GBNF raises plain Exception.
+    except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(f"{kinds[0]} cannot be read: {error}") from error
 
 
-def _check_trace(matcher: "Matcher", trace: Sequence[int]) -> None:
-    for index, token in enumerate(trace):
-        if not matcher.accepts([token]):
-            raise _refusal(f"trace_decode_token_ids[{index}], which is {token}, does not fit it")
-        matcher.consume(token)
+def _check_size(text: str) -> None:
+    with reading(FIELD):  # A schema's JSON text may spell half of a surrogate pair.
+        size = len(text.encode())
+    if size > MAX_GRAMMAR_BYTES:
+        raise _refusal(f"it has {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}")
 
 
 def _refusal(reason: str) -> InvalidRequestError:

@@ -21,6 +21,8 @@ _RESERVED_KWARGS = {
     *("messages", "self"),
 }
 _CONTENT_ONLY = ReplyForm()
+_FEWEST_CHARACTERS, _CHARACTERS_A_TOKEN = 2**20, 16  # Text averages about four characters a token.
+_START = 2**17
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ class Renderer:
         else:
             text, form = self._render_chat(prompt, tokenizer)
             add_special_tokens = bool(prompt.add_special_tokens)
-        if limit is not None and tokenizer.is_far_longer(text, limit.tokens):
-            raise limit.refusal()
+        if limit is not None:
+            _check_length(text, limit, tokenizer)
         token_ids = tokenizer.encode(text, add_special_tokens)
         return RenderedPrompt(text, token_ids, prompt.cache_salt, form, prompt.tools or ())
 
@@ -81,6 +83,16 @@ class Renderer:
             if not is_open and (begun or text.rstrip().endswith(closer)):
                 reasoning = None  # The prompt has already gone past the place for reasoning.
         return text, ReplyForm(reasoning, is_open, calls, tools)
+
+
+def _check_length(text: str, limit: TokenLimit, tokenizer: Tokenizer) -> None:
+    """Counting tokens takes time, so of a text with too many characters only the start is read."""
+    most = max(_FEWEST_CHARACTERS, _CHARACTERS_A_TOKEN * limit.tokens)
+    if tokenizer.is_far_longer(text if len(text) <= most else text[:_START], limit.tokens):
+        raise limit.refusal()
+    if len(text) > most:
+        message = f"the prompt has {len(text):,} characters, and the limit is {most:,}"
+        raise InvalidRequestError(message, "prompt")
 
 
 def _template_options(prompt: Prompt) -> dict[str, Any]:

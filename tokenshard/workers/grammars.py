@@ -4,7 +4,10 @@ Matchers run on the host, and need the tokens that the last step drew. Those are
 before the forward pass is launched, so that on a GPU the matching runs while that pass does.
 """
 
-from collections.abc import Sequence
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from tokenshard.collectives.owners import ItemRows
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.sampling import BITMAP_WORD
 from tokenshard.kernels.transfer import Download, upload
-from tokenshard.protocol.grammars import GrammarUpdate, Vocabulary
+from tokenshard.protocol.grammars import TRIAL_STACK_BYTES, GrammarUpdate, Vocabulary
 from tokenshard.protocol.plan import RowKind, StepPlan
 from tokenshard.sampling.constraints import GrammarMasks
 from tokenshard.sampling.settings import SlotSettings
@@ -28,6 +31,29 @@ if TYPE_CHECKING:
     from tokenshard.sampling.matching import Compiler, Matcher
 
 _COMPILING_THREADS = 4
+_STACK_LOCK = threading.Lock()  # The size of new threads' stacks is a setting of the process.
+_SLOW_MASK = 1e-3  # In seconds. Nearly every mask of an everyday schema takes far less.
+
+
+class _Compiled:
+    """A grammar on this rank. All its sequences begin with copies of `start`."""
+
+    def __init__(self, compile: Callable[[], "Matcher"]) -> None:
+        self._compile = compile
+        self.renew()
+
+    def renew(self) -> None:
+        """The copies share a lexer, which fails for all of them once it is full. This gets another.
+
+        The compiler recurses, so it runs on a thread with far more stack than the trial had.
+        """
+        with ThreadPoolExecutor(1, "tokenshard-grammar") as thread, _STACK_LOCK:
+            usual = threading.stack_size(4 * TRIAL_STACK_BYTES)
+            try:
+                start = thread.submit(self._compile)
+            finally:
+                threading.stack_size(usual)
+        self.start = start.result()
 
 
 class CompiledGrammars:
@@ -36,10 +62,10 @@ class CompiledGrammars:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "tokenshard-grammar")
         self._compiler: Future[Compiler]
-        self._compiling: dict[str, Future[Matcher]] = {}
-        self._compiled: dict[str, Matcher] = {}
+        self._compiling: dict[str, Future[_Compiled]] = {}
+        self._compiled: dict[str, _Compiled] = {}
 
-    def __getitem__(self, grammar: str) -> "Matcher":
+    def __getitem__(self, grammar: str) -> _Compiled:
         return self._compiled[grammar]
 
     def update(self, update: GrammarUpdate, wait: float) -> list[str]:
@@ -49,7 +75,8 @@ class CompiledGrammars:
         for grammar in update.drop:
             del self._compiled[grammar]
         for grammar in update.compile:
-            self._compiling[grammar] = self._threads.submit(self._compile, grammar)
+            compile = functools.partial(self._compile, grammar)
+            self._compiling[grammar] = self._threads.submit(_Compiled, compile)
         futures.wait(self._compiling.values(), wait, futures.FIRST_COMPLETED)
         ready = [grammar for grammar, job in self._compiling.items() if job.done()]
         self._compiled |= {grammar: self._compiling.pop(grammar).result() for grammar in ready}
@@ -69,7 +96,7 @@ def _new_compiler(vocabulary: Vocabulary) -> "Compiler":
 class _Output:
     """The output of a sequence with a grammar. Every rank keeps it, since owners change."""
 
-    start: "Matcher"  # the compiled grammar, which sequences share
+    grammar: _Compiled
     prompt_length: int
     tokens: list[int]  # may end in drafts, which the next step overwrites if they were rejected
     matcher: "Matcher | None" = None  # catches up whenever this rank owns one of the rows
@@ -80,29 +107,40 @@ class _Output:
         Tokens after the first `certain` are drafts. Returns for each row whether the output is
         complete, and why the grammar failed if that cut the list short.
         """
-        from tokenshard.sampling.matching import GrammarError
+        from tokenshard.sampling.matching import GrammarError, MaskBudgetError
 
-        matcher = self.matcher = self.matcher or self.start.copy()
-        complete: list[int] = []
-        try:
-            for token in self.tokens[matcher.length : min(length, certain)]:
-                matcher.consume(token)
-            for row in range(len(masks)):
-                # A draft that breaks the grammar is never drawn, so the rows after it do not count.
-                ahead = self.tokens[matcher.length : length + row]
-                if length + row > certain and not matcher.accepts(ahead):
-                    complete += [False] * (len(masks) - row)
+        # Other sequences may have filled the shared lexer, so only a new one's failure counts. One
+        # of them may also have renewed the grammar already, which the second attempt finds.
+        for attempt in range(3):
+            if attempt == 2:
+                self.grammar.renew()
+            complete: list[int] = []
+            try:
+                self._match(length, certain, masks, complete)
+            except GrammarError as error:
+                # A matcher never recovers from an error, and a rejected draft may have caused this
+                # one, so the next step starts a new matcher too.
+                self.matcher, fault = None, f"structured_outputs: {error}"
+                if isinstance(error, MaskBudgetError):
                     break
-                for token in ahead:
-                    matcher.consume(token)
-                complete.append(matcher.fill(masks[row]))
-            matcher.roll_back(min(matcher.length, certain))
-        except GrammarError as error:
-            # A matcher never recovers from an error, and a rejected draft may have caused this one,
-            # so the next step starts a new matcher.
-            self.matcher = None
-            return complete, f"structured_outputs: {error}"
-        return complete, None
+            else:
+                return complete, None
+        return complete, fault
+
+    def _match(self, length: int, certain: int, masks: np.ndarray, complete: list[int]) -> None:
+        matcher = self.matcher = self.matcher or self.grammar.start.copy()
+        for token in self.tokens[matcher.length : min(length, certain)]:
+            matcher.consume(token)
+        for row in range(len(masks)):
+            # A draft that breaks the grammar is never drawn, so the rows after it do not count.
+            ahead = self.tokens[matcher.length : length + row]
+            if length + row > certain and not matcher.accepts(ahead):
+                complete += [False] * (len(masks) - row)
+                break
+            for token in ahead:
+                matcher.consume(token)
+            complete.append(matcher.fill(masks[row]))
+        matcher.roll_back(min(matcher.length, certain))
 
 
 class Grammars:
@@ -149,6 +187,7 @@ class StepGrammars:
         self._readouts, self._outputs, self._inputs = plan.readouts, outputs, inputs
         self._words, self._device = words, device
         self._lengths: dict[int, int] = {}  # by readout, the output's length at its first row
+        self.slow_masks: list[tuple[int, float]] = []  # as in `StepResult`
 
     def masks(self, parts: Sequence[ItemRows]) -> GrammarMasks | None:
         """The masks of this rank's rows of a tile. Every rank calls this, even without rows."""
@@ -166,7 +205,10 @@ class StepGrammars:
                 length = self._lengths[item]
                 is_trace = self._readouts[item].kind is RowKind.TRACE
                 certain = len(output.tokens) if is_trace else length
+                began = time.thread_time()
                 flags, fault = output.fill(length + first, certain, bitmaps[start:end])
+                if (seconds := time.thread_time() - began) > count * _SLOW_MASK:
+                    self.slow_masks.append((item, seconds))
                 complete[start : start + len(flags)] = flags
                 if fault:
                     faults |= dict.fromkeys(range(start + len(flags), end), fault)

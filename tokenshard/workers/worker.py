@@ -39,6 +39,7 @@ class _Launched(NamedTuple):
     faults: list[tuple[int, int, str]]
     timings: list[Timing]
     routes: Download | None
+    slow_masks: list[tuple[int, float]]
 
 
 class Worker:
@@ -143,17 +144,19 @@ class Worker:
         gathered = Download(records if self._group.rank == 0 else records[:0])
         direct = Download(readouts.direct(sampled, self._device))
         faults = [fault for tile in sampled for fault in tile.faults]
-        self._launched.append(_Launched(gathered, direct, faults, watch.timings, routes))
+        slow = grammars.slow_masks if grammars else []
+        self._launched.append(_Launched(gathered, direct, faults, watch.timings, routes, slow))
 
     def collect(self) -> StepResult:
         """Wait for the oldest launched step."""
-        gathered, direct, faults, timings, routes = self._launched.popleft()
+        gathered, direct, faults, timings, routes, slow_masks = self._launched.popleft()
         return StepResult(
             gathered=gathered.wait(),
             direct=direct.wait(),
             faults=faults,
             timings=timings,
             routes=routes.wait() if routes else None,
+            slow_masks=slow_masks,
         )
 
     def max_kv_blocks(self) -> int:

@@ -7,7 +7,9 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
+from tokenshard.api.limits import MAX_GRAMMAR_BYTES
 from tokenshard.protocol.grammars import json_rule, literal
 from tokenshard.text.tools.calls import UnfinishedCallError, dumps, loads
 
@@ -24,6 +26,14 @@ _TYPES = {
 }
 # A string with one of these keywords is written as JSON, since only then can llguidance check it.
 _NEEDS_JSON = {"pattern", "format", "allOf", "anyOf", "oneOf", "not", "$ref"}
+_DEFINITIONS = "$defs", "definitions"
+# Joining JSON constants changes the whitespace that may precede them, and so a seed's output.
+_LONG_ENUM = 400
+_PLAIN_CONSTANT = {"const", "type", "title", "description", "default"}
+# References and alternatives multiply, so a small schema can spell out to any size. The first limit
+# is on the keywords of one parameter's forms, and the second on the text of all forms of all tools.
+_MOST_KEYWORDS, _MOST_CHARACTERS = 2**18, 8 * MAX_GRAMMAR_BYTES
+_CHARACTERS_A_KEYWORD = 16
 
 
 def keys(schema: dict[str, Any]) -> list[str]:
@@ -72,33 +82,84 @@ class Grammar:
     def __init__(self, closer: str, end: str, end_is_text: bool = True) -> None:
         """`end` is a Lark expression. If it is a special token, no terminal can include it."""
         self._closer, self._end, self._end_is_text = closer, end, end_is_text
-        self._strings: dict[str, str] = {}  # Maps a terminal's definition to its name.
+        self._names: dict[str, str] = {}  # Maps the definition of a rule or terminal to its name.
+        self._spent = 0
 
     def arguments(self, schema: dict[str, Any], head: Callable[[str], str]) -> str:
         """All of a tool's arguments. `head` gives what stands before the value of a parameter."""
-        parts, required = [], schema.get("required") or []
+        parts, required = [], {key for key in schema.get("required") or () if isinstance(key, str)}
         for key in keys(schema):
-            values = " | ".join(self._value(option, schema) for option in _forms(key, schema))
+            values = " | ".join(self._values(_forms(key, schema), schema))
             parts.append(f"({head(key)} ({values})){'' if key in required else '?'}")
         return " ".join(parts)
 
-    def terminals(self) -> list[str]:
-        """The definitions that the expressions so far refer to."""
-        return [f"{name}: {definition}" for definition, name in self._strings.items()]
+    def definitions(self) -> list[str]:
+        """The rules and terminals that the expressions so far refer to."""
+        return [f"{name}: {definition}" for definition, name in self._names.items()]
 
-    def _value(self, option: dict[str, Any], root: dict[str, Any]) -> str:
-        if not _is_bare(option):
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{json_rule(definitions | option)} {self._end}"
-        if "const" in option:
-            text = literal(option["const"])
-        else:
-            length = f"{{{int(option.get('minLength', 0))},{option.get('maxLength', '')}}}"
-            text = f"(/(?s:.{length})/ & ~(/(?s:.*)/ {literal(self._closer)} /(?s:.*)/))"
+    def _values(self, options: list[dict[str, Any]], root: dict[str, Any]) -> Iterator[str]:
+        """An enum becomes one lexeme, since the parser works for each alternative in each mask."""
+        self._spend(_CHARACTERS_A_KEYWORD * sum(map(len, options)))
+        words, constants, is_long = [], [], len(options) > _LONG_ENUM
+        for option in options:
+            if "const" in option and _is_bare(option):
+                words.append(literal(option["const"]))
+                self._spend(len(words[-1]))
+            elif is_long and "const" in option and option.keys() <= _PLAIN_CONSTANT:
+                constants.append({key: option[key] for key in ("type", "const") if key in option})
+                self._spend(len(dumps(constants[-1])))
+            elif _is_bare(option):
+                length = f"{{{int(option.get('minLength', 0))},{option.get('maxLength', '')}}}"
+                closer = f"/(?s:.*)/ {literal(self._closer)} /(?s:.*)/"
+                yield self._string(f"/(?s:.{length})/ & ~({closer})")
+            else:
+                yield self._json(_with_definitions(option, root))
+        if words:
+            yield self._string(" | ".join(words))
+        if constants:
+            yield self._json({"anyOf": constants})
+
+    def _json(self, schema: dict[str, Any]) -> str:
+        return f"{self._name('value', json_rule(schema))} {self._end}"
+
+    def _string(self, text: str) -> str:
         # A terminal takes all the text that it can, so it must include an end that is text too.
         inside, after = (self._end, "") if self._end_is_text else ("", self._end)
-        name = self._strings.setdefault(f"{text} {inside}", f"STRING_{len(self._strings)}")
-        return f"{name} {after}"
+        return f"{self._name('STRING', f'({text}) {inside}')} {after}"
+
+    def _name(self, kind: str, definition: str) -> str:
+        self._spend(len(definition))
+        return self._names.setdefault(definition, f"{kind}_{len(self._names)}")
+
+    def _spend(self, characters: int) -> None:
+        self._spent += characters
+        if self._spent > _MOST_CHARACTERS:
+            raise ValueError(
+                f"with its references spelt out, it is past the limit of {_MOST_CHARACTERS:,} "
+                "characters for all tools"
+            )
+
+
+def _with_definitions(option: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """The option as a schema of its own, with those of the root's definitions that it reaches."""
+    groups = {key: root[key] for key in _DEFINITIONS if isinstance(root.get(key), dict)}
+    reached: dict[str, Any] = {}
+    pending: list[Any] = [option]
+    while pending:
+        if isinstance(value := pending.pop(), list):
+            pending += value
+        elif isinstance(value, dict):
+            pending += value.values()
+            if not isinstance(path := value.get("$ref"), str):
+                continue
+            match [part.replace("~1", "/").replace("~0", "~") for part in unquote(path).split("/")]:
+                case ["#", group, name, *_] if name in groups.get(group, ()):
+                    if name not in reached.setdefault(group, {}):
+                        reached[group][name] = groups[group][name]
+                        pending.append(groups[group][name])
+                case _:  # An anchor or an id may lead into any definition.
+                    return groups | option
+    return reached | option
 
 
 def _is_bare(option: dict[str, Any]) -> bool:
@@ -114,6 +175,7 @@ def _forms(key: str, schema: dict[str, Any]) -> list[dict[str, Any]]:
 def _options(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The forms that a schema allows, each with at most one type or one constant."""
     pending, followed = [schema if isinstance(schema, dict) else {}], set()
+    keywords = 0
     while pending:
         match option := pending.pop():
             # A reference is followed once, so that a schema which refers to itself ends.
@@ -129,6 +191,11 @@ def _options(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
             case _:
                 yield option
                 continue
+        keywords += len(changes) * len(option) + sum(len(c) for c in changes if isinstance(c, dict))
+        if keywords > _MOST_KEYWORDS:
+            raise ValueError(
+                f"a parameter's forms are past the limit of {_MOST_KEYWORDS:,} keywords"
+            )
         rest = {name: value for name, value in option.items() if name != key}
         pending += [rest | change for change in changes if isinstance(change, dict)]
 

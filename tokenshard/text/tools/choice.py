@@ -10,7 +10,7 @@ import msgspec
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.params import SamplingParams, StructuredOutputsParams
-from tokenshard.text.grammars import to_lark
+from tokenshard.text.grammars import GrammarChecker
 from tokenshard.text.tools.calls import Tools
 from tokenshard.text.tools.definitions import schemas_of
 from tokenshard.text.tools.grammar import reply_grammar
@@ -69,7 +69,11 @@ def chosen_form(form: ReplyForm, choice: ToolChoice, enable_auto_tool_choice: bo
 
 
 def with_grammar(
-    params: SamplingParams, form: ReplyForm, choice: ToolChoice, special_tokens: Mapping[str, int]
+    params: SamplingParams,
+    form: ReplyForm,
+    choice: ToolChoice,
+    special_tokens: Mapping[str, int],
+    grammars: GrammarChecker,
 ) -> SamplingParams:
     """The parameters, with one grammar for the reply's calls and for any form of its content."""
     given = params.structured_outputs
@@ -79,7 +83,7 @@ def with_grammar(
     tools = choice.enforced or ({n: _loose(s) for n, s in choice.tools.items()} if given else {})
     if not tools and not (given and form.reasoning):
         return params
-    answer = to_lark(given) if given else None
+    answer = grammars.to_lark(given) if given else None
     try:
         grammar = reply_grammar(
             form,

@@ -48,7 +48,7 @@ class QwenXml(CallFormat):
         )
         more = f'("\\n" {spell(self.opener)} rest)*' if parallel else ""
         rest = f'"\\n" ({functions}) "</function>\\n" {spell(self.closer)}'
-        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.terminals()])
+        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.definitions()])
 
 
 class Glm(CallFormat):
@@ -89,7 +89,7 @@ class Glm(CallFormat):
         )
         more = f"({spell(self.opener)} rest)*" if parallel else ""
         rest = f"({functions}) {spell(self.closer)}"
-        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.terminals()])
+        return "\n".join([f"calls: rest {more}", f"rest: {rest}", *values.definitions()])
 
 
 def _name(known: Iterable[str], other: str) -> str:
