@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.kernels.cache_launches import CACHES, CacheRank
 from tests.kernels.diffusion_launches import DIFFUSION_MODELS, DiffusionRank
 from tests.kernels.expert_launches import MIXTURES, ExpertsRank
 from tests.kernels.latent_launches import LATENTS, LatentRank
@@ -92,7 +93,7 @@ def describe(binary):
 def main(arch, model, dtype, *sizes):
     triton.runtime.driver.set_active(AbsentGPU(int(arch)))
     kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS), (LatentRank, LATENTS)
-    kinds += ((DiffusionRank, DIFFUSION_MODELS), (QuantisedRank, QUANTISED))
+    kinds += ((DiffusionRank, DIFFUSION_MODELS), (QuantisedRank, QUANTISED), (CacheRank, CACHES))
     kind, shapes = next(pair for pair in kinds if model in pair[1])
     used, reported = {}, set()
 

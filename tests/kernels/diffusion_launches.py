@@ -31,7 +31,9 @@ class DiffusionRank:
         batch = Batch(slots, slots, starts, step.rows_each, step.length)
         canvases, x = Canvases(starts, step.rows_each), new(rows, HIDDEN, dtype=dtype)
         for heads in self.heads:
-            keys, values = (new(9, *shape, dtype=dtype) for shape in cuda.block_shapes(heads, 16))
+            keys, values = (
+                new(9, *shape, dtype=dtype) for shape in cuda.block_shapes(heads, 16, dtype)
+            )
             cache = KVCache(keys, values, new(256, 64, dtype=torch.int32), 16)
             norm = HeadNorm(new(heads.dim), new(heads.dim), 1e-6, new(heads.dim))
             qkv = new(rows, (heads.queries + 2 * heads.kv) * heads.dim, dtype=dtype)

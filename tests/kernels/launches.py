@@ -110,7 +110,7 @@ class Rank:
         )
         tokens = new(torch.int32, rows)
         cuda.pad_batch(tokens, batch, tokens, batch, 256)
-        keys, values = (self.new(dtype, 9, *shape) for shape in cuda.block_shapes(heads, 16))
+        keys, values = (self.new(dtype, 9, *shape) for shape in cuda.block_shapes(heads, 16, dtype))
         tables = new(torch.int32, 256, cdiv(step.length, 16))
         cache, weight = KVCache(keys, values, tables, 16), new(torch.float32, model.dim)
         norm = HeadNorm(weight, weight, 1e-6) if model.head_norm else None

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from tests.kernels import reference
+from tokenshard.kernels.cache_formats import CODES, NAN_CODE
 from tokenshard.kernels.interface import Batch, Canvases, KVCache
 from tokenshard.utils import cdiv
 
@@ -17,12 +18,17 @@ def rotary_table(positions, dim):
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
+def unwritten(shape, dtype):
+    return torch.full(shape, NAN_CODE if dtype == CODES else torch.nan, dtype=dtype)
+
+
 class PagedLayer:
     """Feeds `sequences`, each a qkv tensor [length, width], through rope and attention.
 
     The cache starts as NaN and its blocks are shuffled. The block table is stale past a sequence's
     end and before its window. There it points at another sequence's blocks, or with `stale` at that
-    one block. The cache has the sequences' `dtype` unless it is given.
+    one block. The cache has the sequences' `dtype` unless it is given. One of codes has static
+    `scales`, or else a scale for each token.
     """
 
     def __init__(
@@ -36,6 +42,7 @@ class PagedLayer:
         window=None,
         stale=None,
         dtype=None,
+        scales=None,
     ):
         self.kernels, self.heads, self.sequences = kernels, heads, sequences
         self.norm, self.window, self.stale = norm, window, stale
@@ -45,11 +52,13 @@ class PagedLayer:
         self.rotary = rotary_table(longest, heads.dim)
         shape = (len(sequences) + 1, longest // block_size + 2)  # slot 0 is nobody's
         self.tables = torch.randperm(shape[0] * shape[1], dtype=torch.int32).view(shape)
-        keys, values = (
-            torch.full((self.tables.numel(), *block), torch.nan, dtype=dtype or sequences[0].dtype)
-            for block in kernels.block_shapes(heads, block_size)
-        )
-        self.cache = KVCache(keys, values, self.tables, block_size)
+        blocks, dtype = self.tables.numel(), dtype or sequences[0].dtype
+        shapes = kernels.block_shapes(heads, block_size, dtype)
+        keys, values = (unwritten((blocks, *shape), dtype) for shape in shapes)
+        if dtype == CODES:
+            per_token = unwritten((blocks, 2, heads.kv, block_size), torch.float32)
+            scales = torch.tensor(scales) if scales else per_token
+        self.cache = KVCache(keys, values, self.tables, block_size, scales)
 
     def step(self, counts, slack=0, attend=True, canvases=()):
         """Advance each sequence by its count; return (queries, outputs), each split by sequence.

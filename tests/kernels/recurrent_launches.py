@@ -44,7 +44,9 @@ class RecurrentRank:
 
     def attend(self, batch, step):
         new, heads, dtype = self.new, self.attention_heads, self.dtype
-        keys, values = (new(9, *shape, dtype=dtype) for shape in cuda.block_shapes(heads, 16))
+        keys, values = (
+            new(9, *shape, dtype=dtype) for shape in cuda.block_shapes(heads, 16, dtype)
+        )
         cache = KVCache(keys, values, new(257, step.length // 16 + 1, dtype=torch.int32), 16)
         qkv = new(len(batch.slots), (heads.queries + 2 * heads.kv) * HEAD_DIM, dtype=dtype)
         norm, rotary = HeadNorm(new(HEAD_DIM), new(HEAD_DIM), 1e-6), new(step.length, ROTARY_DIM)

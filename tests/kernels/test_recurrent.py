@@ -98,7 +98,9 @@ def test_sigmoid_mul_matches_reference(typed_kernels):
 def test_only_the_first_dimensions_rotate_if_the_table_is_narrower_than_a_head(kernels):
     heads, rotary = Heads(queries=2, kv=1, dim=40, group=2, offset=0), rotary_table(5, 12)
     qkv, norm = torch.randn(5, 4 * 40), HeadNorm(torch.randn(40), torch.randn(40), 1e-6)
-    keys, values = (torch.zeros(1, *shape) for shape in kernels.block_shapes(heads, 16))
+    keys, values = (
+        torch.zeros(1, *shape) for shape in kernels.block_shapes(heads, 16, torch.float32)
+    )
     cache = KVCache(keys, values, torch.zeros(1, 1, dtype=torch.int32), 16)
     batch = batch_of([(0, 0, 5)])
     queries = kernels.rope_and_cache(qkv, rotary, norm, heads, batch, cache)

@@ -97,6 +97,7 @@ class KVCache:
     # Entries past a sequence's end, and those before its sliding window, are stale.
     block_tables: Tensor  # int32 [slots, max_blocks]
     block_size: int  # a multiple of 16
+    scales: Tensor | None = None  # if it holds codes: see `kernels.cache_formats`
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,9 +261,9 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """`x + sigmoid(gates) * y`, for float32 `gates` [rows, 1]."""
 
     def block_shapes(
-        self, heads: Heads, block_size: int
+        self, heads: Heads, block_size: int, dtype: torch.dtype
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shapes of one block of keys and one of values."""
+        """The shapes of one block of keys and one of values, in a cache of `dtype`."""
 
     def rope_and_cache(
         self,

@@ -42,6 +42,8 @@ class LatentCache:
     block_tables: Tensor  # int32 [slots, max_blocks]
     rank: int
     ranks: int
+    scales: Tensor | None = None  # if it holds codes: see `kernels.cache_formats`
+    latent_dim: int = 0  # the columns that have the first of a position's two scales
 
     @property
     def block_size(self) -> int:

@@ -60,7 +60,7 @@ class Attention:
         self._pool = pool = context.pools[spec.state]
         assert isinstance(pool.spec, Paged)
         self._window = pool.spec.window
-        shapes = context.kernels.block_shapes(self._heads, pool.block_size)
+        shapes = context.kernels.block_shapes(self._heads, pool.block_size, context.model_dtype)
         self._index = pool.add_layer(*(Field(shape, context.model_dtype) for shape in shapes))
 
     def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:

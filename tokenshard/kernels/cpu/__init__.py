@@ -4,8 +4,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import cast
 
-import torch
-
 from tokenshard.kernels.cpu.activation import gelu_mul, sigmoid_mul, silu_mul, soft_cap
 from tokenshard.kernels.cpu.add import add, add_gated, mix_rows
 from tokenshard.kernels.cpu.attention import attention
@@ -85,7 +83,7 @@ __all__ = [
 def in_bfloat16(precision: Precision = BFLOAT16) -> Kernels:
     """This backend, with products that round their operands and the layout of a bfloat16 cache."""
     backend = SimpleNamespace(**{name: globals()[name] for name in __all__})
-    backend.block_shapes = partial(block_shapes, dtype=torch.bfloat16)
+    backend.block_shapes = partial(block_shapes, pairs=True)
     for prepare in (prepare_linear, prepare_experts_gate_up, prepare_experts_down):
         setattr(backend, prepare.__name__, partial(prepare, precision=precision))
     return cast(Kernels, backend)

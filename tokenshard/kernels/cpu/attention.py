@@ -4,8 +4,9 @@ Rows are taken in bundles: adjacent rows of one sequence, or rows of sequences t
 same blocks, as the samples of a prompt do. A bundle's rows share their loads but never a sum, which
 makes prefill and decode the same computation.
 
-With a bfloat16 cache, queries and weights are rounded to pairs as well, so that one step of a
-product's depth covers two dimensions or two positions.
+With a cache of bfloat16 pairs, queries and weights are rounded to pairs as well, so that one step
+of a product's depth covers two dimensions or two positions. Any other cache is widened as it is
+read. The scales of codes multiply the scores and the weights, which are fewer than the codes.
 """
 
 from typing import NamedTuple
@@ -16,9 +17,10 @@ from torch import Tensor
 from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.attention_weights import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
+from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, is_per_token
 from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, threads
 from tokenshard.kernels.cpu.recording import activations, launch
-from tokenshard.kernels.cpu.rope import paging
+from tokenshard.kernels.cpu.rope import holds_pairs, paging
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
@@ -53,7 +55,8 @@ def attention(
     most = max(_RUN_QUERIES, heads.group)
     widest = window + canvas_length + _RUN_QUERIES + _SCORE_MARGIN
     scores = max(heads.group * widest, min(most * widest, _MAX_SCORES))
-    keys, values = as_words(cache.keys), as_words(cache.values)
+    keys, values = map(as_words if holds_pairs(cache) else as_elements, (cache.keys, cache.values))
+    words = np.uint32 if holds_pairs(cache) else np.float32
     sum_width = values.shape[3] + _TILE_WIDTH
     shape = len(queries), heads.queries, heads.dim
     launch(
@@ -70,7 +73,8 @@ def attention(
         *paging(batch, cache),
         keys,
         values,
-        activations(parts, most * keys.shape[2]).numpy().view(keys.dtype).reshape(parts, most, -1),
+        as_scales(cache.scales),
+        activations(parts, most * keys.shape[2]).numpy().view(words).reshape(parts, most, -1),
         activations(parts, scores + -scores % LANES).numpy(),
         activations(parts, most * sum_width).numpy().reshape(parts, most, sum_width),
         np.empty((parts, 4 * _MIX_BLOCKS, CACHE_VECTORS), np.int64),  # with a margin between parts
@@ -109,6 +113,7 @@ def _attention(
     tables: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
+    scales: np.ndarray,
     packed: np.ndarray,  # this and the next three are scratch memory, with a share for each part
     scores: np.ndarray,
     sums: np.ndarray,
@@ -142,7 +147,11 @@ def _attention(
             for q in range(count * heads):
                 to_words(packed[part, q], queries[row + q // heads, low + q % heads])
             _score(weights, packed[part], keys, values, bundle, starts[part])
+            if len(scales):
+                _rescale(weights, scales, 0, bundle)
             _weigh(sums[part], weights, values, bundle, scale)
+            if len(scales):
+                _rescale(weights, scales, 1, bundle)
             _mix(sums[part], weights, values, bundle, starts[part])
             for q in range(count * heads):
                 _divide(out[row + q // heads, low + q % heads], sums[part, q])
@@ -234,6 +243,21 @@ def _score(
                     cache_tile(c, a, (keys, starts, block_size, to_values), count, steps, False)
                 else:
                     cache_tile(c, a, (keys, starts, block_size), count, steps, False)
+
+
+@helper
+def _rescale(scores: np.ndarray, scales: np.ndarray, kind: int, bundle: _Bundle) -> None:
+    """Multiply each position's column by the scale of its key, or of its value if `kind` is 1."""
+    origin, factors = _origin(bundle), simd.splat(scales[0, kind, bundle.kv_head, 0])
+    for row in range(len(bundle.slots)):
+        table, (start, stop) = bundle.tables[bundle.slots[row]], _seen(bundle, row)
+        for position in range(start // LANES * LANES, stop, LANES):
+            if is_per_token(scales):
+                entry, place = divmod(position, scales.shape[3])
+                factors = load(scales[table[entry], kind, bundle.kv_head], place, ALL, 0.0)
+            for q in range(row * bundle.heads, (row + 1) * bundle.heads):
+                scaled = load(scores[q], position - origin, ALL, 0.0) * factors
+                store(scores[q], position - origin, ALL, scaled)
 
 
 @helper

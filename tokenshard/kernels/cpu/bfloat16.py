@@ -20,11 +20,6 @@ from tokenshard.kernels.cpu.simd import FLOATS, I32, INTS, LANES, VECTOR, first,
 _PAIRS = ir.VectorType(simd.BF16, 2 * LANES)
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
-    """The tensor's memory, with bfloat16 as the uint16 that `simd.load` and `simd.store` take."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
 def as_words(tensor: Tensor) -> np.ndarray:
     """The tensor's memory, with bfloat16 as pairs along the last axis."""
     return (tensor.view(torch.uint32) if tensor.dtype == torch.bfloat16 else tensor).numpy()
@@ -50,8 +45,8 @@ def _half(builder: Any, pairs: Any, half: int) -> Any:
 
 @simd.operation(types.int64, types.Array)
 def per_word(builder: Any, array: Any) -> Any:
-    """How many values 32 bits of this array hold. It is a constant, so a test of it is free."""
-    return simd.I64(1 if array.type.pointee == simd.F32 else 2)
+    """How many values an element of this array holds. It is a constant, so a test of it is free."""
+    return simd.I64(2 if array.type.pointee == I32 else 1)
 
 
 @simd.operation(VECTOR, VECTOR, types.boolean)

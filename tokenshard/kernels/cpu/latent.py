@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.bfloat16 import as_array
+from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, write
 from tokenshard.kernels.cpu.jit import helper, inlined, share
 from tokenshard.kernels.cpu.norm import normalise
 from tokenshard.kernels.cpu.recording import activations, launch
@@ -23,7 +23,7 @@ def by_head(x: Tensor, dim: int) -> np.ndarray:
 def paging(batch: Batch, cache: LatentCache) -> tuple[np.ndarray | int, ...]:
     """The operands that say where each row's keys lie."""
     rows = batch.slots.numpy(), batch.positions.numpy()
-    return *rows, cache.block_tables.numpy(), as_array(cache.keys), cache.rank, cache.ranks
+    return *rows, cache.block_tables.numpy(), as_elements(cache.keys), cache.rank, cache.ranks
 
 
 def norm_and_rotate(
@@ -55,14 +55,15 @@ def multiply_heads(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def cache_keys(keys: Tensor, batch: Batch, cache: LatentCache) -> None:
-    launch(_cache_keys, len(keys), keys.numpy(), *paging(batch, cache))
+    scales = as_scales(cache.scales), cache.latent_dim
+    launch(_cache_keys, len(keys), keys.numpy(), *paging(batch, cache), *scales)
 
 
 @inlined
 def locate(cache: np.ndarray, table: np.ndarray, position: int, ranks: int) -> tuple[int, int]:
     """The block and the place in it of a position that this rank holds."""
     entry, place = divmod(position // ranks, cache.shape[1])
-    return table[entry], place
+    return np.int64(table[entry]), place
 
 
 @inlined
@@ -166,12 +167,12 @@ def _cache_keys(
     cache: np.ndarray,
     rank: int,
     ranks: int,
+    scales: np.ndarray,
+    split: int,
 ) -> None:
-    dim = keys.shape[1]
     for row in share(rows, part, parts):
         if positions[row] % ranks == rank:
-            target = cache[locate(cache, tables[slots[row]], positions[row], ranks)]
-            for i in range(0, dim, LANES):
-                key = load(keys[row], i, first(dim - i), 0.0)
-                # An infinite key could score minus infinity and go unnoticed. This makes it NaN.
-                store(target, i, first(dim - i), simd.fma(key, 0.0, key))
+            block, place = locate(cache, tables[slots[row]], positions[row], ranks)
+            target = cache[block, place]
+            write(target[:split], keys[row, :split], scales, (block, 0, 0, place))
+            write(target[split:], keys[row, split:], scales, (block, 1, 0, place))

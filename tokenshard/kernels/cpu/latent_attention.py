@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.cache_formats import as_scales, read, scale_at
 from tokenshard.kernels.cpu.indexer import TILE_KEYS, key_tiles, position_of
 from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.latent import (
     by_head,
-    copy,
     locate,
     multiply,
     paging,
@@ -49,6 +49,8 @@ def attend_latents(
         float(scale),
         _ALL_POSITIONS if selected is None else selected.numpy(),
         *paging(batch, cache),
+        as_scales(cache.scales),
+        cache.latent_dim,
         *key_tiles(heads, dim),
         by_head(activations(parts, 3 * lanes), lanes),
     )
@@ -86,6 +88,8 @@ def _attend_latents(
     cache: np.ndarray,
     rank: int,
     ranks: int,
+    scales: np.ndarray,
+    split: int,
     transposed: np.ndarray,  # this and the next three are scratch memory, a share for each part
     keys: np.ndarray,
     scores: np.ndarray,
@@ -109,7 +113,10 @@ def _attend_latents(
             count = min(TILE_KEYS, stop - tile)
             for i in range(tile, tile + count):
                 position = position_of(selected[row, i]) if len(selected) else i * STRIPES + stripe
-                copy(keys[part, i - tile], cache[locate(cache, table, position, ranks)])
+                block, place = locate(cache, table, position, ranks)
+                key, stored = keys[part, i - tile], cache[block, place]
+                read(key[:split], stored[:split], scale_at(scales, (block, 0, 0, place)))
+                read(key[split:], stored[split:], scale_at(scales, (block, 1, 0, place)))
             shares = scores[part, :count]
             multiply(shares, keys[part, :count], transposed[part], False)
             _advance(softmax, shares, scale)

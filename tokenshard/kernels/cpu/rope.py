@@ -1,16 +1,16 @@
 """The KV cache's layout, and the operation that norms, rotates and caches heads.
 
 A block holds keys as [heads, dim, positions] and values as [heads, positions, dim], so that both
-products of attention run down their depth with no sum across lanes. In bfloat16, every two steps of
-that depth are interleaved, which makes them the pairs of `bfloat16.py`.
+products of attention run down their depth with no sum across lanes. If the model and the cache are
+both bfloat16, every two steps of that depth are interleaved, which makes them the pairs of
+`bfloat16.py`.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.bfloat16 import as_array, per_word
+from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, write
 from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.norm import normalise
 from tokenshard.kernels.cpu.recording import activations, launch
@@ -21,11 +21,16 @@ _NO_NORM, _NO_ANGLES = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
 def block_shapes(
-    heads: Heads, block_size: int, dtype: torch.dtype = torch.float32
+    heads: Heads, block_size: int, dtype: torch.dtype, pairs: bool = False
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    whole_vectors, size = heads.dim + -heads.dim % LANES, 4 // dtype.itemsize
+    whole_vectors = heads.dim + -heads.dim % LANES
+    size = 2 if pairs and dtype == torch.bfloat16 else 1
     keys = heads.kv, heads.dim // size, block_size * size
     return keys, (heads.kv, block_size // size, whole_vectors * size)
+
+
+def holds_pairs(cache: KVCache) -> bool:
+    return cache.keys.shape[3] > cache.block_size
 
 
 def paging(batch: Batch, cache: KVCache) -> tuple[np.ndarray, ...]:
@@ -54,10 +59,12 @@ def rope_and_cache(
         _NO_NORM if norm is None or norm.value_weight is None else norm.value_weight.numpy(),
         float(norm.eps) if norm else 0.0,
         *paging(batch, cache),
-        as_array(cache.keys),
-        as_array(cache.values),
+        as_elements(cache.keys),
+        as_elements(cache.values),
+        as_scales(cache.scales),
+        int(holds_pairs(cache)),
         activations(threads(), heads.dim).numpy(),
-        as_array(activations(threads(), heads.dim).view(cache.keys.dtype)),
+        as_elements(activations(threads(), heads.dim).view(cache.keys.dtype)),
     )
     return queries
 
@@ -79,25 +86,24 @@ def _rope_and_cache(
     tables: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
+    scales: np.ndarray,
+    pairs: int,
     scratch: np.ndarray,
     stored_scratch: np.ndarray,  # of the cache's dtype
 ) -> None:
     _, query_heads, dim = queries.shape
-    rotated, stored, size = scratch[part], stored_scratch[part], per_word(keys)
+    rotated, stored = scratch[part], stored_scratch[part]
+    size = 2 if keys.itemsize == 2 and pairs else 1  # For other caches, this is a constant.
     kv_heads, block_size = keys.shape[1], keys.shape[3] // size
     for row in share(rows, part, parts):
         angles = rotary[positions[row]]
         for head in range(query_heads):
             _rotate(queries[row, head], qkv[row, head], angles, query_norm, eps)
-        block = tables[slots[row], positions[row] // block_size]
+        block = np.int64(tables[slots[row], positions[row] // block_size])
         place = positions[row] % block_size
         for head in range(kv_heads):
             _rotate(rotated, qkv[row, query_heads + head], angles, key_norm, eps)
-            for i in range(0, dim, LANES):
-                # An infinite key could score minus infinity, and so go unnoticed.
-                key = load(rotated, i, first(dim - i), 0.0)
-                finite = simd.above(np.inf, simd.maximum(key, 0.0 - key))
-                store(stored, i, first(dim - i), simd.where(finite, key, np.nan))
+            write(stored, rotated, scales, (block, 0, head, place))
             for step in range(dim // size):
                 for half in range(size):
                     keys[block, head, step, place * size + half] = stored[step * size + half]
@@ -105,8 +111,7 @@ def _rope_and_cache(
             if len(value_norm):
                 normalise(rotated, value, value_norm, eps)
                 value = rotated
-            for i in range(0, dim, LANES):
-                store(stored, i, first(dim - i), load(value, i, first(dim - i), 0.0))
+            write(stored, value, scales, (block, 1, head, place))
             for d in range(dim):
                 values[block, head, place // size, d * size + place % size] = stored[d]
 

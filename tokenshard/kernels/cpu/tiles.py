@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tokenshard.kernels.cpu.bfloat16 import multiply_add
+from tokenshard.kernels.cpu.cache_formats import emit_widen
 from tokenshard.kernels.cpu.jit import HAS_AVX512
 from tokenshard.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, address, emit_prefetch, spread
 
@@ -228,9 +229,11 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
     `c` and `a` are (array, offset, row stride). `depth` is (spans, steps in each), and `b` is
     (array, starts, stride): vector `v` at step `k` of span `s` begins at element
     `starts[s, v] + k * stride`. So each vector, and each span, may lie in its own KV block.
-    If `b` holds pairs, then `a` is read as pairs too. With a fourth item in `b`, the memory that
-    many elements past each vector is fetched as well.
+    If `b` holds pairs, then `a` is read as pairs too, and any narrower elements of `b` are widened.
+    With a fourth item in `b`, the memory that many elements past each vector is fetched as well.
     """
+    dtype = b[0].dtype
+    widens = dtype.bitwidth < 32
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def unpack(index: int) -> list[Any]:
@@ -249,7 +252,8 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
                 emit_prefetch(builder, builder.gep(origin, ahead), start)
             words = ir.VectorType(b_data.type.pointee, LANES).as_pointer()
             pointers = (builder.bitcast(builder.gep(origin, [start]), words) for start in starts)
-            return [builder.load(pointer, align=4) for pointer in pointers]
+            vectors = [builder.load(pointer, align=dtype.bitwidth // 8) for pointer in pointers]
+            return [emit_widen(builder, vector, dtype) for vector in vectors] if widens else vectors
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
@@ -259,7 +263,8 @@ def cache_tile(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, accumulate
                 with rolled_loop(builder, steps) as k:
                     yield builder.add(builder.mul(span, steps), k), read(own, k)
 
-        a_rows = builder.gep(builder.bitcast(a_data, b_data.type), [a_offset]), a_stride
+        a_words = a_data if widens else builder.bitcast(a_data, b_data.type)
+        a_rows = builder.gep(a_words, [a_offset]), a_stride
         c_rows = builder.gep(c_data, [c_offset]), c_stride
         count = args[3], CACHE_ROWS
         emit_tile(builder, count, a_rows, walk, c_rows, CACHE_VECTORS, args[5])

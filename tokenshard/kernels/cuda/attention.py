@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.attention_split import (
     NO_PEAK,
@@ -27,6 +28,7 @@ from tokenshard.kernels.cuda.attention_split import (
     merge,
     merge_softmaxes,
 )
+from tokenshard.kernels.cuda.cache_formats import decode, for_cache, load_scale, scale_pointers
 from tokenshard.kernels.cuda.rope import cache_index
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
@@ -74,6 +76,7 @@ def _attend(
     queries: tl.tensor,  # [rows, query_heads, DIM]; likewise `out`
     keys: tl.tensor,  # [blocks, kv_heads, BLOCK_SIZE, DIM]; likewise `values`
     values: tl.tensor,
+    scales: tl.tensor,  # as in `KVCache`
     out: tl.tensor,
     totals: tl.tensor,  # This and the next five are as in `Split`.
     peaks: tl.tensor,
@@ -98,6 +101,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     TILE_DIM: tl.constexpr,
     LANES: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
 ) -> None:
     program, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     if program >= tl.load(program_starts + sequences):
@@ -147,6 +151,14 @@ def _attend(
             cached = cache_index(block, kv_head, at, kv_heads, BLOCK_SIZE)[:, None] * DIM + i
             key = tl.load(keys + cached, wanted[:, None] & (i < DIM), 0.0)
             value = tl.load(values + cached, wanted[:, None] & (i < DIM), 0.0)
+            if scales is not None:
+                place = at[:, None] % BLOCK_SIZE
+                key_scale, value_scale = scale_pointers(
+                    scales, block[:, None], kv_head, place, kv_heads, BLOCK_SIZE, PER_TOKEN
+                )
+                key = decode(key, load_scale(key_scale, wanted[:, None], PER_TOKEN))
+                value = decode(value, load_scale(value_scale, wanted[:, None], PER_TOKEN))
+            key, value = key.to(query.dtype), value.to(query.dtype)
 
             scores = dot(query, tl.trans(key), tl.full((LANES, TILE_KEYS), 0, tl.float32))
             age = position - at[None, :]
@@ -187,11 +199,11 @@ def attention(
 ) -> Tensor:
     canvas_starts = canvases.starts if canvases else None
     window = min(window or NO_WINDOW, NO_WINDOW)
+    queries, out = runtime.align(for_cache(queries, cache.keys)), torch.empty_like(queries)
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
     tilings = tilings_for(tile_dim * queries.itemsize)
     chosen = next((t for t in tilings if batch.max_rows * heads.group <= t.lanes), tilings[-1])
     split = deal(heads, batch, window, chosen.lanes, cdiv(chosen.pool, heads.kv))
-    queries, out = runtime.align(queries), torch.empty_like(queries)
     # The other tiling gets an empty grid, so that the first call compiles all that any call needs.
     for tiling in tilings:
         runtime.launch(
@@ -200,6 +212,7 @@ def attention(
             queries,
             cache.keys,
             cache.values,
+            cache.scales,
             out,
             split.totals,
             split.peaks,
@@ -224,6 +237,7 @@ def attention(
             BLOCK_SIZE=cache.block_size,
             TILE_DIM=tile_dim,
             LANES=tiling.lanes,
+            PER_TOKEN=are_per_token(cache.scales),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.cache_formats import choose_scale, encode
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
@@ -40,6 +42,25 @@ def cache_row(
     """Where a position that this rank holds lies, counted through all the blocks of its cache."""
     block = tl.load(table + position // BLOCK_SIZE, wanted, 0).to(tl.int64)
     return block * (BLOCK_SIZE // ranks) + position % BLOCK_SIZE // ranks
+
+
+@triton.jit
+def scales_of_row(
+    scales: tl.tensor,
+    row: tl.tensor,  # from `cache_row`
+    position: tl.tensor,
+    ranks: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the scales of a latent and of its rotary part lie."""
+    place = position % BLOCK_SIZE // ranks
+    if PER_TOKEN:
+        of_latent = scales + 2 * row - place
+        of_rest = of_latent + BLOCK_SIZE // ranks
+    else:
+        of_latent, of_rest = scales, scales + 1
+    return of_latent, of_rest
 
 
 @triton.jit
@@ -169,19 +190,31 @@ def _cache_keys(
     max_blocks: tl.int32,
     rank: tl.int32,
     ranks: tl.int32,
+    scales: tl.tensor,  # This and LATENT are as in `LatentCache`.
+    LATENT: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     position = tl.load(positions + row).to(tl.int32)
     if position % ranks != rank:
         return
     table = block_tables + tl.load(slots + row) * max_blocks
-    key = tl.load(keys + row * DIM + column, column < DIM).to(tl.float32)
-    target = cache + cache_row(table, position, True, ranks, BLOCK_SIZE) * DIM
-    # An infinite key could score minus infinity and go unnoticed. This makes it NaN.
-    tl.store(target + column, key * 0 + key, column < DIM)
+    key = tl.load(keys + row * DIM + column, column < DIM, 0.0).to(tl.float32)
+    at = cache_row(table, position, True, ranks, BLOCK_SIZE)
+    if scales is None:
+        # An infinite key could score minus infinity and go unnoticed. This makes it NaN, also if
+        # it is rounding to float16 that overflows.
+        stored = key.to(cache.dtype.element_ty).to(tl.float32) * 0 + key
+    else:
+        of_latent, of_rest = scales_of_row(scales, at, position, ranks, BLOCK_SIZE, PER_TOKEN)
+        size, in_latent = tl.abs(key), column < LATENT
+        first = choose_scale(of_latent, tl.max(tl.where(in_latent, size, 0.0)), True, PER_TOKEN)
+        second = choose_scale(of_rest, tl.max(tl.where(in_latent, 0.0, size)), True, PER_TOKEN)
+        stored = encode(key, tl.where(in_latent, first, second))
+    tl.store(cache + at * DIM + column, stored, column < DIM)
 
 
 def cache_keys(keys: Tensor, batch: Batch, cache: LatentCache) -> None:
@@ -191,7 +224,10 @@ def cache_keys(keys: Tensor, batch: Batch, cache: LatentCache) -> None:
         (rows,),
         runtime.align(keys),
         *paging(batch, cache),
+        cache.scales,
+        LATENT=cache.latent_dim,
         DIM=dim,
         BLOCK_SIZE=cache.block_size,
         TILE=triton.next_power_of_2(dim),
+        PER_TOKEN=are_per_token(cache.scales),
     )

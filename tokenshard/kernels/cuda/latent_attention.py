@@ -13,10 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels import latent
+from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.cache_formats import decode, for_cache, load_scale
 from tokenshard.kernels.cuda.indexer import NO_CANDIDATE, SCAN, STRIPES
 from tokenshard.kernels.cuda.keys import key_token
-from tokenshard.kernels.cuda.latent import cache_row, paging, tile_for
+from tokenshard.kernels.cuda.latent import cache_row, paging, scales_of_row, tile_for
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.latent import LatentCache
@@ -54,6 +56,7 @@ def _attend_latents(
     max_blocks: tl.int32,
     rank: tl.int32,
     ranks: tl.int32,
+    scales: tl.tensor,  # as in `LatentCache`
     SCALE: tl.constexpr,
     K: tl.constexpr,
     DIM: tl.constexpr,
@@ -61,6 +64,7 @@ def _attend_latents(
     BLOCK_SIZE: tl.constexpr,
     TILE_VALUE: tl.constexpr,
     TILE_REST: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
 ) -> None:
     head_tiles = tl.cdiv(heads, TILE_HEADS)
     row, stripe = (tl.program_id(0) // head_tiles).to(tl.int64), rank + tl.program_id(1) * ranks
@@ -86,9 +90,17 @@ def _attend_latents(
             position = key_token(tl.load(selected + row * K + place, wanted, 0))
         else:
             position = place * STRIPES + stripe
-        key = cache + cache_row(table, position, wanted, ranks, BLOCK_SIZE)[:, None] * DIM
+        at = cache_row(table, position, wanted, ranks, BLOCK_SIZE)[:, None]
+        key = cache + at * DIM
         value = tl.load(key + i, wanted[:, None] & (i < VALUE), 0.0)
         rest = tl.load(key + j, wanted[:, None] & (j < DIM), 0.0)
+        if scales is not None:
+            of_latent, of_rest = scales_of_row(
+                scales, at, position[:, None], ranks, BLOCK_SIZE, PER_TOKEN
+            )
+            value = decode(value, load_scale(of_latent, wanted[:, None], PER_TOKEN))
+            rest = decode(rest, load_scale(of_rest, wanted[:, None], PER_TOKEN))
+        value, rest = value.to(query.dtype), rest.to(query.dtype)
         scores = dot(query, tl.trans(value), tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32))
         scores = dot(query_rest, tl.trans(rest), scores)
         scores = tl.where(wanted[None, :], scores * SCALE, -float("inf"))
@@ -111,6 +123,7 @@ def attend_latents(
     batch: Batch,
     cache: LatentCache,
 ) -> Tensor:
+    queries = for_cache(queries, cache.keys)
     rows, dim = len(queries), cache.keys.shape[2]
     stripes, heads = STRIPES.value // cache.ranks, queries.shape[1] // dim
     width = stripes * heads * (value_dim + latent.PARTIAL_EXTRA)
@@ -123,6 +136,7 @@ def attend_latents(
         selected,
         heads,
         *paging(batch, cache),
+        cache.scales,
         SCALE=scale * math.log2(math.e),
         K=0 if selected is None else selected.shape[1],
         DIM=dim,
@@ -130,6 +144,7 @@ def attend_latents(
         BLOCK_SIZE=cache.block_size,
         TILE_VALUE=tile_for(value_dim),
         TILE_REST=tile_for(dim - value_dim),
+        PER_TOKEN=are_per_token(cache.scales),
         num_warps=4,
         num_stages=3 if queries.itemsize == 2 else 1,
     )

@@ -5,18 +5,23 @@ infinity. So if a head's key or value holds one, the key is cached as NaN and th
 rows that attend to that position then come out as NaN, and no other row can tell.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.cache_formats import choose_scale, encode, scale_pointers
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.utils import cdiv
 
 TILE_VECTORS = tl.constexpr(16)  # (row, head) pairs
 
 
-def block_shapes(heads: Heads, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def block_shapes(
+    heads: Heads, block_size: int, dtype: torch.dtype
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape = (heads.kv, block_size, heads.dim)
     return shape, shape
 
@@ -43,6 +48,7 @@ def _rope_and_cache(
     queries: tl.tensor,  # [rows, query_heads, 2 * HALF]
     keys: tl.tensor,  # [blocks, kv_heads, block_size, 2 * HALF]; likewise `values`
     values: tl.tensor,
+    scales: tl.tensor,  # as in `KVCache`
     slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
@@ -55,6 +61,7 @@ def _rope_and_cache(
     HALF: tl.constexpr,
     TURNING: tl.constexpr,  # the pairs of dimensions that rotate
     TILE_HALF: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
 ) -> None:
     # A vector is a query or a key. Each key brings its value along.
     rotated_heads = query_heads + kv_heads
@@ -97,19 +104,46 @@ def _rope_and_cache(
         queries + (row * query_heads + head) * (2 * HALF) + j, low, high, inside & is_query, gap
     )
 
-    # The key is checked as the cache will hold it, because rounding to float16 can overflow.
-    low, high = low.to(keys.dtype.element_ty), high.to(keys.dtype.element_ty)
+    if scales is None:
+        # Both are checked as the cache will hold them, because rounding to float16 can overflow.
+        stored: tl.constexpr = keys.dtype.element_ty
+        low, high = low.to(stored), high.to(stored)
+        value_low, value_high = value_low.to(stored), value_high.to(stored)
     finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
     bad = tl.max((in_key & ~finite).to(tl.int32), 1)[:, None] > 0
     low = tl.where(bad, float("nan"), low.to(tl.float32))
     high = tl.where(bad, float("nan"), high.to(tl.float32))
-    value_low, value_high = tl.where(bad, 0.0, value_low), tl.where(bad, 0.0, value_high)
+    value_low = tl.where(bad, 0.0, value_low.to(tl.float32))
+    value_high = tl.where(bad, 0.0, value_high.to(tl.float32))
 
     table = block_tables + tl.load(slots + row, live, 0) * max_blocks
     block = tl.load(table + position // block_size, live, 0)
-    cached = cache_index(block, head - query_heads, position, kv_heads, block_size) * (2 * HALF) + j
+    kv_head, is_key = head - query_heads, live & ~is_query
+    if scales is not None:
+        key_scale, value_scale = scale_pointers(
+            scales, block, kv_head, position % block_size, kv_heads, block_size, PER_TOKEN
+        )
+        low, high = _encode_halves(low, high, key_scale, is_key, in_key, PER_TOKEN)
+        value_low, value_high = _encode_halves(
+            value_low, value_high, value_scale, is_key, in_key, PER_TOKEN
+        )
+    cached = cache_index(block, kv_head, position, kv_heads, block_size) * (2 * HALF) + j
     _store_halves(keys + cached, low, high, in_key, gap)
     _store_halves(values + cached, value_low, value_high, in_key, gap)
+
+
+@triton.jit
+def _encode_halves(
+    low: tl.tensor,
+    high: tl.tensor,
+    scale_pointer: tl.tensor,
+    is_key: tl.tensor,
+    in_key: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    largest = tl.max(tl.where(in_key, tl.maximum(tl.abs(low), tl.abs(high)), 0.0), 1)[:, None]
+    scale = choose_scale(scale_pointer, largest, is_key, PER_TOKEN)
+    return encode(low, scale), encode(high, scale)
 
 
 @triton.jit
@@ -163,6 +197,7 @@ def rope_and_cache(
         queries,
         cache.keys,
         cache.values,
+        cache.scales,
         batch.slots,
         batch.positions,
         cache.block_tables,
@@ -175,5 +210,6 @@ def rope_and_cache(
         HALF=heads.dim // 2,
         TURNING=0 if rotary is None else rotary.shape[1] // 2,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2),
+        PER_TOKEN=are_per_token(cache.scales),
     )
     return queries
