@@ -5,6 +5,7 @@ from functools import partial
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.hybrids import tiny_hybrid
+from tests.kv_caches import with_cache_scales
 from tests.latents import TWO_LAYERS, tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
@@ -24,8 +25,12 @@ MODELS = {  # each writes a tiny checkpoint
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
     "latent-experts": partial(tiny_latent, **TWO_LAYERS),
     "diffusion": tiny_gemma,
+    "scaled-cache-latent-experts": lambda path: with_cache_scales(tiny_latent(path, **TWO_LAYERS)),
+    "scaled-cache-diffusion": lambda path: with_cache_scales(tiny_gemma(path)),
 }
 IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts", "diffusion"}
+# The first two have a scale for each token, and the last is not in the model's dtype.
+CACHE_DTYPES = {"mixed-windows": "fp8", "hybrid": "fp8", "experts": "float16"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")

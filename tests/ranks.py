@@ -14,6 +14,7 @@ from tokenshard.api.errors import WorkerError
 from tokenshard.driver.replicas.core_client import RemoteCore
 from tokenshard.driver.replicas.host import LoneHost, ReplicaHost
 from tokenshard.executors.base import Executor
+from tokenshard.kernels.cache_formats import CODES, NAN_CODE
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.scheduler.core import EngineCore
@@ -105,7 +106,8 @@ class ThreadExecutor(Executor):
         for worker in self._workers:  # what a block held before must never matter
             for pool in worker._states.pools.values():
                 for field in pool.fields:
-                    field.fill_(torch.nan if field.is_floating_point() else 2**30)
+                    bad = NAN_CODE if field.dtype == CODES else 2**30
+                    field.fill_(torch.nan if field.is_floating_point() else bad)
 
     def launch(self, plan):
         self._on_launch(plan)

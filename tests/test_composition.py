@@ -17,7 +17,14 @@ import pytest
 
 from tests.checkpoints import TOKENIZER_SIZE, VOCAB
 from tests.compare import assert_same
-from tests.composition import DIFFUSION, EXTENSIONS, IN_BFLOAT16, MODELS, random_request
+from tests.composition import (
+    CACHE_DTYPES,
+    DIFFUSION,
+    EXTENSIONS,
+    IN_BFLOAT16,
+    MODELS,
+    random_request,
+)
 from tests.driver.faults import settle
 from tests.invariants import assert_complete_and_consistent
 from tests.ranks import PLAINEST, threaded_driver
@@ -28,11 +35,11 @@ from tokenshard.protocol.records import ARRAY_FIELDS
 PER_ENGINE, PATIENCE = 20, 400  # requests
 MAX_REFUSED_SHARE = 0.02  # A random request may contradict itself, but few do.
 # These only repeat kinds of layer that the other models have too.
-SLOW = {"window", "experts", "hybrid"}
+SLOW = {"window", "experts", "hybrid", "scaled-cache-latent-experts", "scaled-cache-diffusion"}
 # These follow from settings that a diffusion model refuses. Only extensions cause errors here.
 NOT_IN_DIFFUSION = {
     *("accepted_drafts", "rejected_drafts", "grammars", "finish error", "error"),
-    *("sampling_mask", "sampling_logprobs"),
+    *("sampling_mask", "sampling_logprobs", "sampling_settings"),
 }
 
 
@@ -142,15 +149,16 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     routed = "experts" in name
     keeps = {"enable_return_routed_experts": routed}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
+    keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
     drafters += [{"method": "mtp"}] if "hybrid" in name else []
     if "latent" in name:  # Even a short run should try its MTP layer under context parallelism.
         drafters = [{"method": "mtp"}, *drafters[::-1]]
     refused = ()
-    if name == "diffusion":
+    if "diffusion" in name:
         drafters, refused = [None], REFUSED_PARAMS
         seen.update(NOT_IN_DIFFUSION)
-    keeps |= DIFFUSION if name == "diffusion" else EXTENSIONS
+    keeps |= DIFFUSION if "diffusion" in name else EXTENSIONS
     with threaded_driver(model, **PLAINEST, **keeps) as plain:
         for seed in itertools.count(first):
             # A short run goes on until it has met everything, or plainly never will.

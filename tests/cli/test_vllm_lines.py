@@ -52,9 +52,11 @@ LINES = {
     "M -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm": [],
     "M --enable-lora --lora-modules sql-lora=adapters/sql": ["--enable-lora:", "--lora-modules"],
     "M --served-model-name qwen3-8b --runner pooling --max-model-len 2048": ["no embedding"],
+    "M --kv-cache-dtype fp8_e4m3 --max-model-len 4096": [],
+    "M --kv-cache-dtype fp8_e5m2": ["fp8_e5m2", "fp8_e4m3"],
+    "M --kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0": ["one --kv-cache-dtype"],
     "M --quantization fp8": ["is not quantised"],
     "M --data-parallel-size 1 --kv-cache-dtype fp8 --attention-backend CUSTOM -pp 2": [
-        "KV cache is never quantised",
         "no pipeline parallelism",
     ],
     "M --speculative-config.method mtp --speculative-config.num_speculative_tokens 1": ["no MTP"],
@@ -168,7 +170,7 @@ def test_a_file_holds_server_options_too_and_flags_win(tmp_path, name, text):
     settings, server, _ = parsed(
         f"--config {name} --seed 2 --kv-cache-dtype auto --disable-log-stats"
     )
-    assert settings == {"model": "M", "max_model_len": 2000, "seed": 2}
+    assert settings == {"model": "M", "max_model_len": 2000, "seed": 2, "kv_cache_dtype": "auto"}
     assert server == ServerConfig(port=1, api_key="123", log_stats_interval=0)
 
 

@@ -9,6 +9,7 @@ from tests.compare import assert_same
 from tests.cuda.replays import Tape
 from tests.gpu import workload
 from tests.gpu.engines import inline_driver
+from tests.kv_caches import with_cache_scales
 from tests.mixtures import GRANITE_MOE
 from tokenshard import SamplingParams
 from tokenshard.kernels import cuda
@@ -65,4 +66,23 @@ def test_a_model_generates_what_it_does_on_the_cpu_and_padding_changes_no_bit(
         assert_same(got.token_ids, expected.token_ids)
         assert_same(got.sampling_mask, expected.sampling_mask)
         assert_same(got.routed_experts, expected.routed_experts)
+        workload.assert_close(got.sample_logits, expected.sample_logits, "float32")
+
+
+@pytest.mark.parametrize("scales", ["stored", "per token"])
+def test_an_fp8_cache_rounds_as_on_the_cpu_in_recordings_and_forks(scales, tmp_path, monkeypatch):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = tiny_checkpoint(tmp_path, hidden_size=32, num_hidden_layers=1, **heads)
+    if scales == "stored":
+        with_cache_scales(model, shape=(2, 1, 1))
+
+    def outputs():
+        with inline_driver(model, "cpu", max_num_seqs=2, kv_cache_dtype="fp8") as driver:
+            return driver.generate(PROMPTS[:1], replace(PARAMS, n=2))[0].outputs
+
+    on_cpu = outputs()
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
+    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    monkeypatch.setattr(cuda, "capturer", lambda device: None)
+    for got, expected in zip(outputs(), on_cpu, strict=True):
         workload.assert_close(got.sample_logits, expected.sample_logits, "float32")

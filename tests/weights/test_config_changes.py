@@ -8,6 +8,7 @@ import pytest
 from tokenshard import ConfigError, EngineConfig
 from tokenshard.driver.startup.architectures import spec_of
 from tokenshard.driver.startup.config_changes import check_same_model
+from tokenshard.protocol.kv_cache import CacheScheme
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "rope_theta": 1e4}
 MISTRAL = LLAMA | {"model_type": "mistral", "sliding_window": None}
@@ -22,7 +23,8 @@ def check(folder, served, given, overrides=None):
     spec = spec_of(served, folder)
     (folder / "config.json").write_text(json.dumps(given))
     config = EngineConfig("", hf_overrides=overrides)
-    check_same_model(folder, SimpleNamespace(spec=spec, max_model_len=64, config=config))
+    setup = SimpleNamespace(spec=spec, max_model_len=64, config=config, kv_cache=CacheScheme())
+    check_same_model(folder, setup)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_modelopts_older_file_serves_when_config_json_says_nothing(source, tmp_p
     ("declared", "not_applied"),
     [
         ({"quant_algo": "W4A16_NVFP4"}, []),
-        ({"kv_cache_scheme": "NVFP4"}, ["input_activations", "kv_cache_scheme"]),
+        ({}, ["input_activations"]),
     ],
 )
 def test_what_modelopt_asks_of_activations_is_reported(declared, not_applied):

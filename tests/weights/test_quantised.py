@@ -258,7 +258,7 @@ def test_a_quantised_folder_serves_as_a_weight_update(checkpoint, tmp_path):
 
 def test_keys_that_quantise_activations_are_named_in_a_warning(folder, caplog):
     group = {"targets": ["Linear"], "input_activations": FP8}
-    asked = declared(config_groups={"group_0": group}, kv_cache_scheme=FP8)
+    asked = declared(config_groups={"group_0": group})
     set_quantisation(folder, lambda _: asked)
     threaded_driver(str(folder), num_kv_blocks=32).close()
-    assert "input_activations, kv_cache_scheme" in caplog.text
+    assert "not applied: input_activations" in caplog.text

@@ -33,6 +33,16 @@ class DType(enum.StrEnum):
     BFLOAT16 = "bfloat16"
 
 
+class KVCacheDType(enum.StrEnum):
+    AUTO = "auto"
+    UNQUANTIZED = "unquantized"
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FP8 = "fp8"
+    FP8_E4M3 = "fp8_e4m3"
+
+
 class LoadFormat(enum.StrEnum):
     AUTO = "auto"
     SAFETENSORS = "safetensors"
@@ -163,6 +173,15 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
             Affects.RESOLVED,
         ),
     ] = DType.AUTO
+    kv_cache_dtype: Annotated[
+        KVCacheDType,
+        doc(
+            "How keys and values are stored. auto follows the checkpoint, and unquantized is "
+            "always the model's dtype.",
+            Heading.DEVICES,
+            Affects.RESOLVED,
+        ),
+    ] = KVCacheDType.AUTO
     numerics: Annotated[
         Numerics,
         doc(

@@ -72,7 +72,8 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
     rounds = not numerics.matches(capture.numerics) or numerics.mode != Numerics.EXACT
     is_unused = leaves_indexer_unused(model.setup.spec, capture.manifest.longest)
     unused = ("the indexer",) if is_unused else ()
-    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds, unused)
+    caches = numerics.kv_cache, capture.numerics.kv_cache
+    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds, unused, *caches)
 
 
 def with_model(engine: Engine, capture: Capture, first: int) -> Compared:

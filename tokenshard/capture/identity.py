@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from tokenshard import __version__
-from tokenshard.api.config import DType
+from tokenshard.api.config import DType, KVCacheDType
 from tokenshard.capture import files
 from tokenshard.capture.manifest import ARITHMETIC_REVISION, Arithmetic, Model, Vocabulary
 from tokenshard.driver.engine import Engine
@@ -54,10 +54,13 @@ def of_tokenizer(tokenizer: Tokenizer) -> Vocabulary:
 def of_numerics(engine: Engine) -> Arithmetic:
     worker, setup = engine.workers[0], engine.model.setup
     dtype = resolve_dtype(setup.config, setup.spec, torch.device(worker.device))
+    name = str(dtype).removeprefix("torch.")
+    is_plain = setup.kv_cache.dtype in (KVCacheDType.UNQUANTIZED, name)
     return Arithmetic(
         mode=setup.config.numerics.value,
-        dtype=DType(str(dtype).removeprefix("torch.")),
+        dtype=DType(name),
         platform=worker.platform,
+        kv_cache=None if is_plain else str(setup.kv_cache),
         revision=ARITHMETIC_REVISION,
         release=__version__,
     )

@@ -65,6 +65,8 @@ class Candidate(msgspec.Struct, frozen=True):
     left_out: tuple[str, ...] = ()  # what the checkpoint quantises besides the weights
     includes_rounding: bool = False  # whether the numerics are not the capture's, or are not exact
     unused: tuple[str, ...] = ()  # the candidate's parts that no window is long enough to use
+    kv_cache: str | None = None  # This and the next are as in `Arithmetic`.
+    reference_kv_cache: str | None = None
 
 
 class FailedCandidate(msgspec.Struct):
@@ -77,12 +79,14 @@ class FailedCandidate(msgspec.Struct):
 class Report(Figures, kw_only=True):
     format_version: int = FORMAT_VERSION
     reference: str
-    candidate: str  # This field and the next five are those of `Candidate`.
+    candidate: str  # This field and the next seven are those of `Candidate`.
     source: Literal["weights", "logits"]
     size_bytes: int | None
     left_out: tuple[str, ...]
     includes_rounding: bool
     unused: tuple[str, ...]
+    kv_cache: str | None = None
+    reference_kv_cache: str | None = None
     min_context: int
     text: Figures | None = None  # This and `generated` are set if there are both kinds of token.
     generated: Figures | None = None

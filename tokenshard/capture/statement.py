@@ -22,11 +22,16 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
 
     if first.source == "logits":
         return [*sentences, "The logits were saved by another run, so all of its error counts."]
+    caches = [("The reference", first.reference_kv_cache)]
+    caches += [(report.candidate, report.kv_cache) for report in reports]
+    rounded = [f"{name} has a KV cache in {cache}." for name, cache in caches if cache]
+    scope = "Weight and KV cache error" if rounded else "Weight error"
     if any(report.includes_rounding for report in reports):
-        scope = "Weight error and rounding, as the numerics are not exactly the capture's"
+        scope += " and rounding, as the numerics are not exactly the capture's"
     else:
-        scope = "Weight error only"
-    sentences.append(f"{scope}: activations and the KV cache are not quantised.")
+        scope += " only"
+    rest = "activations" if rounded else "activations and the KV cache"
+    sentences += [f"{scope}: {rest} are not quantised.", *rounded]
     for part in sorted({part for report in reports for part in report.unused}):
         sentences.append(f"No window is long enough to use {part}, so it is not measured.")
     return sentences + [

@@ -70,6 +70,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         stored = self.manifest.numerics
         if stored and not stored.matches(numerics):
             raise self._refusal(f"its numerics are {stored}, not {numerics}")
+        if stored and stored.kv_cache != numerics.kv_cache:
+            old, new = (each.kv_cache or "unquantized" for each in (stored, numerics))
+            raise self._refusal(f"its kv_cache_dtype is {old}, not {new}")
         self.manifest.numerics = stored or numerics
         self._save()
 

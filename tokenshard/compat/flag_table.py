@@ -62,6 +62,12 @@ def _load_format(value: Any) -> dict[str, Any]:
     return {"load_format": value}
 
 
+def _skipped_layers(layers: Any) -> dict[str, Any]:
+    if layers not in ([], (), ""):  # Unlike the 0 of other flags, this one's names a layer.
+        raise ValueError("all layers have one --kv-cache-dtype; leave it out")
+    return {}
+
+
 def _kernel_choices(config: Any) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError("it must be a JSON object")
@@ -289,7 +295,7 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Passes(
         """prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit=
-        disable-hybrid-kv-cache-manager enable-extensible-kv-cache kv-cache-dtype-skip-layers=
+        disable-hybrid-kv-cache-manager enable-extensible-kv-cache
         mamba-block-size= mamba-cache-mode= enable-mamba-shared-prefix-checkpoint use-replayssm
         replayssm-buffer-len= mamba-cache-philox-rounds=""",
         "it tunes vLLM's cache",
@@ -298,11 +304,12 @@ TABLE: list[Works | Passes | Refused] = [
         "kv-sharing-fast-prefill swa-bounded-replay",
         "no layer leaves out tokens that a result depends on; leave it out",
     ),
-    Passes("kv-cache-dtype=", "the KV cache is kept in --dtype", only=("auto", "bfloat16")),
+    Works("kv-cache-dtype="),
     Refused(
-        "kv-cache-dtype= calculate-kv-scales quantization-param-path=",
-        "the KV cache is never quantised; leave it out",
+        "calculate-kv-scales quantization-param-path=",
+        "an FP8 cache has the checkpoint's scales, or else one for each token; leave it out",
     ),
+    Works("kv-cache-dtype-skip-layers=", _skipped_layers, "it names no layer"),
     Refused(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= enable-mamba-cache-stochastic-rounding",
         "recurrent states stay in float32, which keeps results exact; leave it out",

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
+from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection
 from tokenshard.layers.rotary import Rope
-from tokenshard.layers.state import Field
 from tokenshard.protocol.states import Paged
 from tokenshard.utils import cdiv
 
@@ -60,8 +60,9 @@ class Attention:
         self._pool = pool = context.pools[spec.state]
         assert isinstance(pool.spec, Paged)
         self._window = pool.spec.window
-        shapes = context.kernels.block_shapes(self._heads, pool.block_size, context.model_dtype)
-        self._index = pool.add_layer(*(Field(shape, context.model_dtype) for shape in shapes))
+        self._format = stored = CacheFormat(context, context.kv_cache, name, spec.kv_heads, kv)
+        shapes = context.kernels.block_shapes(self._heads, pool.block_size, stored.dtype)
+        self._index = pool.add_layer(*stored.fields(shapes, pool.block_size))
 
     def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
         """Store the rows' keys and values. Returns their queries, and `x` if a gate needs it."""
@@ -81,8 +82,11 @@ class Attention:
         return self._out(attended)
 
     def _kv_cache(self) -> KVCache:
-        keys, values = self._pool.layer(self._index)
-        return KVCache(keys, values, self._pool.block_tables, self._pool.block_size)
+        pool, fields = self._pool, self._pool.layer(self._index)
+        keys, values = fields[:2]
+        return KVCache(
+            keys, values, pool.block_tables, pool.block_size, self._format.scales(fields)
+        )
 
 
 def head_norm(context: Context, name: str, head_dim: int, eps: float, shift: int = 0) -> HeadNorm:

@@ -13,6 +13,7 @@ from tokenshard.collectives.group import Group
 from tokenshard.kernels.interface import Canvases, Kernels
 from tokenshard.layers.rotary import Rope, rotary_table
 from tokenshard.layers.state import StatePool
+from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.weights.parameters import Parameter, TensorSlice, Vector
 
 P = TypeVar("P", bound=Parameter)
@@ -26,7 +27,7 @@ class Context:
     group: Group
     device: torch.device
     dtype: torch.dtype  # of activations
-    model_dtype: torch.dtype  # of weights, keys and values
+    model_dtype: torch.dtype  # of weights, and of keys and values unless `kv_cache` says otherwise
     numerics: Numerics
     max_length: int
     pools: Mapping[str, StatePool]
@@ -34,6 +35,7 @@ class Context:
     canvases: Canvases | None = None  # of a diffusion model
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
+    kv_cache: CacheScheme = field(default_factory=CacheScheme)
     rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # a cache for `rotary_table`
 
     def add(self, parameter: P) -> P:

@@ -22,10 +22,11 @@ from tokenshard.collectives.group import Subgroup
 from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
 from tokenshard.layers.attention import head_columns
+from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection, replicated_logits
 from tokenshard.layers.rotary import Rope
-from tokenshard.layers.state import Field
+from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.weights.parameters import HeadMatrices, Matrix, TensorSlice
 
 LATENT_STATE, INDEX_STATE = "latent_attention", "indexer"
@@ -59,17 +60,24 @@ class _CachedKeys:
     """One normed and rotated key for each position, in this rank's share of a pool."""
 
     def __init__(
-        self, context: Context, state: str, dim: int, norm: PrefixNorm, rope: PairRope
+        self,
+        context: Context,
+        state: str,
+        dim: int,
+        norm: PrefixNorm,
+        rope: PairRope,
+        stored: CacheFormat,
     ) -> None:
         self._kernels, self._dim, self._norm, self._rope = context.kernels, dim, norm, rope
         self._pool, self.peers = context.pools[state], Subgroup(context.group, context.dcp_size)
-        shape = self._pool.block_size // self.peers.size, dim
-        self._index = self._pool.add_layer(Field(shape, context.model_dtype))
+        self._format, positions = stored, self._pool.block_size // self.peers.size
+        self._index = self._pool.add_layer(*stored.fields([(positions, dim)], positions))
 
     @property
     def cache(self) -> LatentCache:
-        (cached,), peers = self._pool.layer(self._index), self.peers
-        return LatentCache(cached, self._pool.block_tables, peers.rank, peers.size)
+        fields, peers = self._pool.layer(self._index), self.peers
+        scales, tables = self._format.scales(fields), self._pool.block_tables
+        return LatentCache(fields[0], tables, peers.rank, peers.size, scales, self._rope.start)
 
     def store(self, keys: Tensor, batch: Batch) -> None:
         keys = self._kernels.norm_and_rotate(keys, self._dim, self._norm, self._rope, batch)
@@ -99,7 +107,9 @@ class Indexer:
         self._weights = replicated_logits(context, f"{name}.weights_proj", hidden, shape.heads)
         weight, bias = (context.vector(f"{name}.k_norm.{n}", shape.dim) for n in ("weight", "bias"))
         norm = PrefixNorm(weight, bias, _EPS)
-        self._keys = _CachedKeys(context, INDEX_STATE, shape.dim, norm, self._rope)
+        # Neither a checkpoint's scheme for the cache nor vLLM's setting covers the indexer's keys.
+        stored = CacheFormat(context, CacheScheme(), name, 1, slice(0, 1))
+        self._keys = _CachedKeys(context, INDEX_STATE, shape.dim, norm, self._rope, stored)
 
     def cache(self, x: Tensor, batch: Batch) -> None:
         self._keys.store(self._key(x), batch)
@@ -148,7 +158,8 @@ class LatentAttention:
         dim = shape.kv_rank + shape.rotary_dim
         self._latent = _replicated(context, f"{name}.kv_a_proj_with_mqa", hidden, dim, shape.bias)
         key_norm, key_rope = norm("kv_a_layernorm", shape.kv_rank), PairRope(rotary, shape.kv_rank)
-        self._keys = _CachedKeys(context, LATENT_STATE, dim, key_norm, key_rope)
+        stored = CacheFormat(context, context.kv_cache, name, 1, slice(0, 1))
+        self._keys = _CachedKeys(context, LATENT_STATE, dim, key_norm, key_rope, stored)
         up = own_heads("kv_b_proj", shape.plain_dim + shape.value_dim)
         part = TensorSlice.of(f"{up.name}.weight", (up.total, shape.kv_rank), up.own)
         self._up = context.add(HeadMatrices(part, shape.plain_dim, shape.value_dim))

@@ -36,18 +36,19 @@ FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolve
 }
 
 
-def model_names(spec: ModelSpec) -> Rename:
+def model_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> Rename:
     """How the tensors of a checkpoint, or of a weight update, map to those of this model."""
     family = FAMILIES[spec.family]
-    return lambda given: model_name(given, family.renames, family.unused + spec.mtp_prefixes)
+    skipped = family.unused + spec.mtp_prefixes
+    return lambda given: model_name(given, family.renames, skipped, cache_tensors)
 
 
-def draft_layer_names(spec: ModelSpec) -> Rename:
+def draft_layer_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> Rename:
     """Like `model_names`, for the tensors of the checkpoint's first MTP layer alone."""
     family = FAMILIES[spec.family]
 
     def rename(given: str) -> str | None:
-        name = model_name(given, family.renames, family.unused)
+        name = model_name(given, family.renames, family.unused, cache_tensors)
         # Some checkpoints repeat the model's embedding and head there, which the layer shares.
         if name is None or re.search(r"\.(embed_tokens|shared_head\.head)\.", name):
             return None

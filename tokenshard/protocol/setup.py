@@ -7,6 +7,7 @@ from tokenshard.api.params import SamplingParams
 from tokenshard.api.speculation import Method
 from tokenshard.protocol.decode_shape import DecodeShape
 from tokenshard.protocol.diffusion import DiffusionConfig
+from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.probes import ProbeSpec
 from tokenshard.protocol.states import Paged, PerSequence, StateSpec
@@ -21,6 +22,7 @@ class DraftSetup(msgspec.Struct, frozen=True):
     spec: ModelSpec
     checkpoint: str | None  # None if its weights will come from a backup
     revision: str | None
+    kv_cache: CacheScheme = CacheScheme()
 
 
 class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +32,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None  # the hub commit that the driver saw, so that every node loads the same
     max_model_len: int
     undrawable_ids: list[int]  # the head has them and the tokenizer does not
+    kv_cache: CacheScheme = CacheScheme()
     diffusion: DiffusionConfig | None = None
     probe: ProbeSpec | None = None
     draft: DraftSetup | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.quantised import Weight, as_floats
+from tokenshard.weights import cache_scales
 from tokenshard.weights.dummy import DUMMY, dummy_slice
 from tokenshard.weights.experts import place_in_stack, unstack
 from tokenshard.weights.folder import (
@@ -49,6 +50,10 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
     def is_empty(self) -> bool:
         return not self._tensors
 
+    def stored_names(self) -> dict[str, str]:
+        """Each tensor's name in the files, by its name in the model."""
+        return {name: tensor.name for name, tensor in self._tensors.items()}
+
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         """Like `read_stored`, but a quantised matrix comes as float32."""
         return as_floats(self.read_stored(name, shape, part))
@@ -67,6 +72,8 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         self._unread -= {name + suffix for suffix in tensors}
         layer = layer_names((tensors.get("_packed") or tensors[""]).name, self._has_text_config)
         try:
+            if cache_scales.is_one_of(name):
+                return cache_scales.for_each_head(tensors[""][()], *shape)[part]
             shape, part = place_in_stack(tensors.values(), shape, part)
             return format_of(layer, tensors, shape, self._schemes).read(part)
         except ValueError as error:
@@ -138,6 +145,8 @@ class DummyCheckpoint(Checkpoint):
         self.paths, self._stack = [], contextlib.ExitStack()
 
     def read_stored(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Weight:
+        if cache_scales.is_one_of(name):
+            return torch.ones(shape)[part]
         return dummy_slice(name, shape, part)
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:

@@ -6,6 +6,8 @@ Loading and every kind of weight update come through here, so they accept the sa
 import re
 from collections.abc import Callable, Sequence
 
+from tokenshard.weights import cache_scales
+
 Rename = Callable[[str], str | None]
 """Gives the model's name for a tensor, or None if the tensor cannot change the result."""
 
@@ -39,7 +41,7 @@ _UNUSED = [
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
-    # These scales quantise activations and the KV cache, which the engine never does.
+    # These scales quantise activations, which the engine never does.
     r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale(_ub)?|global_scale|zero_point)$",
 ]
 _REFUSED = {
@@ -55,17 +57,24 @@ _REFUSED = {
 
 
 def model_name(
-    given: str, renames: Renames = (), skipped: tuple[str, ...] = ("mtp.",)
+    given: str,
+    renames: Renames = (),
+    skipped: tuple[str, ...] = ("mtp.",),
+    cache_tensors: tuple[str, ...] = (),
 ) -> str | None:
     """The model's name for a tensor, or None if the tensor cannot change the result.
 
     A family's own `renames` follow the common ones. Names that then begin with one of `skipped`
-    are left out, as those of MTP layers are, which change only the speed.
+    are left out, as those of MTP layers are, which change only the speed. Of the tensors that
+    quantise a KV cache, only the kinds in `cache_tensors` are kept.
     Raises ValueError, with the remedy, for a known kind of tensor that cannot be applied.
     """
     name = _unwrapped(given)
-    for pattern, replacement in *_RENAMES, *renames:
+    for pattern, replacement in *_RENAMES, *renames, *cache_scales.RENAMES:
         name = re.sub(pattern, replacement, name)
+    if cache_scales.is_one_of(name, cache_scales.SCALES + cache_scales.BIASES):
+        is_kept = cache_scales.is_one_of(name, cache_tensors) and not name.startswith(skipped)
+        return name if is_kept else None
     if name.startswith(skipped) or any(re.search(pattern, name) for pattern in _UNUSED):
         return None
     for pattern, reason in _REFUSED.items():

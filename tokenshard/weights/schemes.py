@@ -46,7 +46,8 @@ class Schemes(msgspec.Struct, frozen=True):
     means that there should be no such weights.
     """
     not_applied: list[str] = []
-    """The keys that ask for quantised activations or a quantised KV cache."""
+    """The keys that ask for quantised activations."""
+    kv_cache: Any = None  # what the config asks of the KV cache, in its own words
 
     def of_layer(self, names: Collection[str]) -> Scheme | None:
         """The scheme of the layer that goes by these names, if it has one."""
@@ -156,7 +157,9 @@ def _schemes(config: _Config) -> Schemes:
             blocks = [block] if block else [_PER_TENSOR, _PER_CHANNEL, (128, 128)]
             key = "activation_scheme" if config.quant_method == "fp8" else "activation_scale_ub"
             declared = [Scheme("float", 8, block) for block in blocks]
-            return Schemes(config.quant_method, declared, not_applied=[key])
+            return Schemes(
+                config.quant_method, declared, not_applied=[key], kv_cache=config.kv_cache_scheme
+            )
         case "compressed-tensors" | "sparseml":
             return _compressed_tensors(config)
     raise NotImplementedError(config.quant_method)
@@ -182,9 +185,8 @@ def _modelopt(config: _ModelOpt) -> Schemes:
         declared[scheme] = None
         if algorithm not in ("W4A16_NVFP4", "FP8_PB_WO"):
             asked["input_activations"] = None
-    if config.kv_cache_scheme or config.kv_cache_quant_algo:
-        asked["kv_cache_scheme"] = None
-    return Schemes("modelopt", list(declared), not_applied=list(asked))
+    cache = config.kv_cache_scheme or config.kv_cache_quant_algo
+    return Schemes("modelopt", list(declared), not_applied=list(asked), kv_cache=cache)
 
 
 def _compressed_tensors(config: _Config) -> Schemes:
@@ -215,10 +217,17 @@ def _compressed_tensors(config: _Config) -> Schemes:
     asked = {
         "input_activations": any(group.input_activations for group in groups),
         "output_activations": any(group.output_activations for group in groups),
-        "kv_cache_scheme": config.kv_cache_scheme,
     }
     keys = [key for key in asked if asked[key]]
-    return Schemes("compressed-tensors", declared, targets, config.ignore or [], floats, keys)
+    return Schemes(
+        "compressed-tensors",
+        declared,
+        targets,
+        config.ignore or [],
+        floats,
+        keys,
+        config.kv_cache_scheme,
+    )
 
 
 def _scheme(declared: dict[str, Any]) -> Scheme:

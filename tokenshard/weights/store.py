@@ -17,7 +17,7 @@ from torch import Tensor
 from tokenshard.api.errors import WeightUpdateError
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
-from tokenshard.weights import experts
+from tokenshard.weights import cache_scales, experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.parameters import Matrix, Parameter, TensorSlice
@@ -87,6 +87,11 @@ class Weights:
             raise WeightUpdateError(
                 f"the model has no tensor {name!r}{suggestion(own_name, self._parts)}"
             )
+        if cache_scales.is_one_of(own_name):
+            try:
+                tensor = cache_scales.for_each_head(tensor, *next(iter(parts)).shape)
+            except ValueError as error:
+                raise WeightUpdateError(f"{name} {error}") from error
         for part in parts:
             _check_shape(name, tensor, part.shape)
             value = tensor[part.slices]

@@ -30,7 +30,9 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
         return Drafting(NgramDrafter(*lookup) if given.num_speculative_tokens else None)
 
     pools = {name: target.pools[DRAFT_POOL + name] for name in draft.spec.states}
-    context = dataclasses.replace(target, pools=pools, parameters=[], routes=None)
+    context = dataclasses.replace(
+        target, pools=pools, parameters=[], routes=None, kv_cache=draft.kv_cache
+    )
     family, is_mtp = FAMILIES[draft.spec.family], draft.method is Method.MTP
     drafter: Drafter
     if is_mtp:
@@ -45,7 +47,8 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
 
     weights = Weights(context.parameters, aliases, context.device, context.dtype)
     if draft.checkpoint:
-        rename = (draft_layer_names if is_mtp else model_names)(draft.spec)
+        names = draft_layer_names if is_mtp else model_names
+        rename = names(draft.spec, draft.kv_cache.scale_names)
         with open_checkpoint(draft.checkpoint, draft.revision, rename) as checkpoint:
             weights.load(checkpoint)
     return Drafting(drafter, forward, weights)

@@ -67,9 +67,10 @@ class Worker:
             canvases=canvas_table(setup, device),
             routes=self._routes,
             dcp_size=config.decode_context_parallel_size,
+            kv_cache=setup.kv_cache,
         )
         self._model = FAMILIES[setup.spec.family].build(context, setup.spec)
-        rename = model_names(setup.spec)
+        rename = model_names(setup.spec, setup.kv_cache.scale_names)
         self._weights = Weights(context.parameters, self._model.aliases, device, dtype, rename)
         if setup.checkpoint:
             with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:

@@ -11,10 +11,11 @@ from typing import Any
 from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.architectures import spec_of
 from tokenshard.driver.startup.hf_overrides import overridden
+from tokenshard.driver.startup.kv_cache import cache_scheme
 from tokenshard.models import FAMILIES
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.setup import WorkerSetup
-from tokenshard.weights.folder import read_json
+from tokenshard.weights.folder import read_json, read_schemes
 
 
 def check_same_model(folder: Path, setup: WorkerSetup) -> None:
@@ -22,6 +23,7 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
     if not (path := folder / "config.json").exists():
         return
     config = read_json(path)
+    schemes = read_schemes(folder, config)
     if overrides := setup.config.hf_overrides:
         config = overridden(config, overrides)
     # The class that a trainer saved does not matter here, since every tensor is checked by name.
@@ -40,6 +42,13 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
         raise ConfigError(
             f"{path} describes another model than the one being served: {'; '.join(changes)}. "
             "An update replaces only weights, so start a new engine for this one"
+        )
+    cache = cache_scheme(setup.config.kv_cache_dtype, schemes, setup.spec, (str(folder), None))
+    if cache != setup.kv_cache:
+        raise ConfigError(
+            f"the KV cache of {folder} is {cache}, but the engine's is {setup.kv_cache}. An update "
+            "cannot change that, so start a new engine; one with kv_cache_dtype set to unquantized "
+            "takes both"
         )
 
 

@@ -7,6 +7,7 @@ from tokenshard.api.config import EngineConfig, LoadFormat
 from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.architectures import require_transformers, spec_of
 from tokenshard.driver.startup.hf_overrides import check_keys, overridden
+from tokenshard.driver.startup.kv_cache import check_declared
 from tokenshard.models import FAMILIES
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -54,8 +55,7 @@ class ModelFiles:
         config = read_json(self._folder / "config.json")
         if schemes := read_schemes(self._folder, config):
             logger.warning(
-                "%s has quantised weights, but activations and the KV cache are never "
-                "quantised: results show weight error only%s",
+                "%s has quantised weights, but activations are never quantised%s",
                 name,
                 f" (not applied: {', '.join(schemes.not_applied)})" if schemes.not_applied else "",
             )
@@ -69,6 +69,8 @@ class ModelFiles:
                 f"quantization={settings.quantization!r}: the method of {name} is "
                 f"{schemes.method!r}, and weights are not converted; leave the setting out"
             )
+        check_declared(settings.kv_cache_dtype, schemes, name)
+        self.schemes = schemes
         self.not_applied = tuple(schemes.not_applied) if schemes else ()
         if settings.hf_overrides:
             check_keys(config, settings.hf_overrides, self._folder / "config.json")

@@ -15,6 +15,7 @@ from tokenshard.api.validation import check_fields
 from tokenshard.driver.startup import overrides
 from tokenshard.driver.startup.drafts import find_draft
 from tokenshard.driver.startup.generation import given_eos_ids, given_generation_config
+from tokenshard.driver.startup.kv_cache import cache_scheme
 from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.protocol.diffusion import DiffusionConfig
 from tokenshard.protocol.model import ModelSpec
@@ -101,6 +102,9 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     if config.trust_remote_code:
         logger.warning("trust_remote_code changes nothing: code in a checkpoint is never run")
     checkpoint, revision = files.fetch_weights()
+    kv_cache = cache_scheme(
+        config.kv_cache_dtype, files.schemes, files.spec, (checkpoint, revision)
+    )
     setup = WorkerSetup(
         config=config,
         spec=files.spec,
@@ -108,12 +112,17 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         revision=revision,
         max_model_len=config.max_model_len or files.spec.max_positions,
         undrawable_ids=tokenizer.missing_ids(files.spec.vocab_size) if tokenizer else [],
+        kv_cache=kv_cache,
         diffusion=diffusion,
     )
-    setup = msgspec.structs.replace(setup, draft=find_draft(speculation, setup, tokenizer))
+    draft = find_draft(speculation, setup, files.schemes, tokenizer)
+    setup = msgspec.structs.replace(setup, draft=draft)
     eos.update(tokenizer.eos_token_ids if tokenizer else ())
     eos = {token for token in eos if 0 <= token < vocab}
-    return ServedModel(setup, tokenizer, frozenset(eos), generation, given, files.not_applied)
+    not_applied = files.not_applied
+    if files.schemes and files.schemes.kv_cache and not kv_cache.scaling:
+        not_applied += ("kv_cache_scheme",)
+    return ServedModel(setup, tokenizer, frozenset(eos), generation, given, not_applied)
 
 
 def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:

@@ -41,7 +41,7 @@ def is_per_token(scales: np.ndarray) -> bool:
 
 
 @inlined
-def scale_at(scales: np.ndarray, at: tuple[int, int, int, int]) -> float:
+def scale_at(scales: np.ndarray, at: tuple[int, int, int, int]) -> np.float32:
     """`at` is the block, 0 for a key or 1 for a value, the head, and the place in the block."""
     if is_per_token(scales):
         return scales[at]
@@ -63,11 +63,11 @@ def write(
     _encode(out, x, scale_at(scales, at))
 
 
-def read(out: np.ndarray, stored: np.ndarray, scale: float) -> None:
+def read(out: np.ndarray, stored: np.ndarray, scale: np.float32) -> None:
     """Widen `stored` to float32. Only codes have a scale. This exists in compiled code only."""
 
 
-def _encode(out: np.ndarray, x: np.ndarray, scale: float) -> None:
+def _encode(out: np.ndarray, x: np.ndarray, scale: np.float32) -> None:
     """The inverse of `read`. An infinite key could score minus infinity, so it becomes NaN."""
 
 
@@ -105,7 +105,7 @@ def _encode_for(out, x, scale):  # type: ignore[no-untyped-def]
 
 @inlined
 def _nearest_code(value: float) -> int:
-    size = min(abs(value), np.float32(LARGEST))
+    size = np.minimum(abs(value), np.float32(LARGEST))
     bits = simd.float_bits(size)
     # Of a float32's 23 binary places, three are kept. Its exponent's bias is 120 more than E4M3's.
     code = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)

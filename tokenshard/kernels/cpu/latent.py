@@ -63,7 +63,7 @@ def cache_keys(keys: Tensor, batch: Batch, cache: LatentCache) -> None:
 def locate(cache: np.ndarray, table: np.ndarray, position: int, ranks: int) -> tuple[int, int]:
     """The block and the place in it of a position that this rank holds."""
     entry, place = divmod(position // ranks, cache.shape[1])
-    return np.int64(table[entry]), place
+    return table[entry], place
 
 
 @inlined

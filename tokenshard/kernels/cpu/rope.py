@@ -99,7 +99,7 @@ def _rope_and_cache(
         angles = rotary[positions[row]]
         for head in range(query_heads):
             _rotate(queries[row, head], qkv[row, head], angles, query_norm, eps)
-        block = np.int64(tables[slots[row], positions[row] // block_size])
+        block = tables[slots[row], positions[row] // block_size]
         place = positions[row] % block_size
         for head in range(kv_heads):
             _rotate(rotated, qkv[row, query_heads + head], angles, key_norm, eps)
