@@ -25,6 +25,7 @@ from torch import Tensor
 from tokenshard.kernels.latent import LatentKernels
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
+from tokenshard.kernels.rounding import Rounding
 from tokenshard.kernels.sampling import SamplingKernels
 from tokenshard.kernels.tokens import SampledRows, TokenTable
 
@@ -170,7 +171,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """A way to add recordings one by one, if the backend has one. They share their memory."""
 
     def reads_blocks(self, width: int) -> bool:
-        """Whether a `Linear` and the norms also take `x` as [blocks, rows, width].
+        """Whether a `Linear`, `round_inputs` and the norms also take `x` as [blocks, rows, width].
 
         That is how an all-gather leaves the ranks' columns. It gives the bits of the joined `x`.
         The experts' down product then takes [blocks, rows, k * width].
@@ -195,6 +196,21 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """`x @ weight.T + bias`, for a float32, 16-bit or quantised `weight` [out, in].
 
         `bias` is float32 [out], and is read at each call. On CUDA, `x` has the dtype of `weight`.
+        """
+
+    def round_inputs(
+        self,
+        x: Tensor,
+        rounding: Rounding,
+        scales: Tensor,
+        width: int,
+        routes: Routes | None = None,
+    ) -> Tensor:
+        """`x` with the first `width` columns of each row rounded, for a quantised product.
+
+        `scales` (float32 [1, 2]) holds the scale and zero point of `rounding`. With `routes` it has
+        a row for each expert, and the result is [rows, k * width]: each choice's input, rounded for
+        its expert. `x` then has an input for each row, or one for each choice.
         """
 
     def add_rms_norm(
@@ -245,6 +261,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
     ) -> GroupedLinear:
         """`activation(gate) * up` of each choice, from [rows, in] to [rows, k * width].
 
+        It also takes an input for each choice, as [rows, k * in].
         `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
         """
 

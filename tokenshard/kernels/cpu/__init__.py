@@ -27,6 +27,7 @@ from tokenshard.kernels.cpu.recording import (
     run_torch,
 )
 from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
+from tokenshard.kernels.cpu.rounding import round_inputs
 from tokenshard.kernels.cpu.routing import route, scale_routes
 from tokenshard.kernels.cpu.sampler import fused_sampler
 from tokenshard.kernels.cpu.softmax import softmax
@@ -70,6 +71,7 @@ __all__ = [
     "record",
     "rms_norm",
     "rope_and_cache",
+    "round_inputs",
     "route",
     "run_torch",
     "scale_routes",

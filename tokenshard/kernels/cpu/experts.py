@@ -45,7 +45,9 @@ class _GateUp(_PackedStack):
         rows, k = routes.weights.shape
         out = activations(rows, k * self._width)
         by_choice = out.numpy().reshape(rows * k, self._width)
-        launch(_gate_up, rows, by_choice, x.numpy(), k, self._gelu, *self._operands(routes))
+        inputs_per_row = x.shape[1] // self._depth
+        inputs = x.numpy().reshape(rows * inputs_per_row, self._depth), k // inputs_per_row
+        launch(_gate_up, rows, by_choice, *inputs, self._gelu, *self._operands(routes))
         return out
 
 
@@ -72,7 +74,7 @@ def _gate_up(
     rows: int,
     out: np.ndarray,
     x: np.ndarray,
-    k: int,
+    choices_per_input: int,
     gelu: int,
     panels: np.ndarray,
     order: np.ndarray,
@@ -91,7 +93,7 @@ def _gate_up(
             own, place = share(panels.shape[1], place, parts), (place + 1) % parts
             if len(own):
                 for i in range(len(choices)):
-                    to_operands(block[i], x[choices[i] // k], rounds)
+                    to_operands(block[i], x[choices[i] // choices_per_input], rounds)
             tiles = cdiv(len(choices), PANEL_ROWS)
             for panel in own:
                 for index in range(tiles):

@@ -23,6 +23,7 @@ from tokenshard.kernels.cuda.recording import (
     run_torch,
 )
 from tokenshard.kernels.cuda.rope import block_shapes, rope_and_cache
+from tokenshard.kernels.cuda.rounding import round_inputs
 from tokenshard.kernels.cuda.routing import route, scale_routes
 from tokenshard.kernels.cuda.runtime import reads_blocks
 from tokenshard.kernels.cuda.softmax import softmax
@@ -65,6 +66,7 @@ __all__ = [
     "record",
     "rms_norm",
     "rope_and_cache",
+    "round_inputs",
     "route",
     "run_torch",
     "scale_routes",

@@ -177,7 +177,8 @@ class _TiledStack:
 
     def _launch(self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, tiles: int) -> None:
         rows, k = routes.weights.shape
-        per_row = 1 if self._gated else k  # The down product has an input for each choice.
+        # The down product has an input for each choice, and so may the gated one.
+        per_row = x.shape[-1] // self._inputs if self._gated else k
         block_unit = runtime.block_unit(self._inputs)
         runtime.launch(
             _multiply_grouped,
