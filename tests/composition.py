@@ -20,7 +20,9 @@ MODELS = {  # each writes a tiny checkpoint
     "experts-window": partial(
         tiny_checkpoint, family="qwen3_moe", **QWEN3_MOE, use_sliding_window=True, sliding_window=40
     ),
-    "experts-nvfp4": partial(tiny_nvfp4, family="qwen3_moe", **QWEN3_MOE | NVFP4_MIXTURE),
+    "experts-nvfp4": partial(
+        tiny_nvfp4, activations=True, family="qwen3_moe", **QWEN3_MOE | NVFP4_MIXTURE
+    ),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
     "latent-experts": partial(tiny_latent, **TWO_LAYERS),

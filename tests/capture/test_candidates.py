@@ -44,13 +44,16 @@ def test_several_candidates_share_a_table_and_a_plot_though_some_fail(
     assert "missing" in missing["error"] and "hold NaN" in broken["error"]
     assert quantised == kld(w8a8, "--reference", reference)
     assert quantised["size_bytes"] == (w8a8 / "model.safetensors").stat().st_size
-    assert (quantised["left_out"], own["left_out"], own["max_kld"]) == (["activations"], [], 0)
+    assert (quantised["rounds_activations"], own["rounds_activations"]) == (True, False)
+    assert (quantised["left_out"], own["left_out"], own["max_kld"]) == ([], [], 0)
+    alone = kld(w8a8, "--reference", reference, "--no-quantize-activations")
+    assert alone["left_out"] == ["activations"] and alone["mean_kld"] < quantised["mean_kld"]
 
     rows = [line for line in run.out.splitlines() if line.startswith("/")]
     assert ["failed" in row for row in rows[:4]] == [True, False, True, False]
     assert mean_with_error(msgspec.convert(quantised, Report)) in rows[1]
     assert f"{len(IDS) - len(WINDOWS)} tokens in {len(WINDOWS)} windows" in run.out
-    assert r"_$w8a8[red]$\x1b[2J also quantises activations, which is left out" in run.out
+    assert r"_$w8a8[red]$\x1b[2J rounds its activations" in run.out
     assert "\x1b" not in run.out + run.err + files[3].read_text()
 
     reports = msgspec.convert([quantised, own], list[Report])
@@ -59,7 +62,7 @@ def test_several_candidates_share_a_table_and_a_plot_though_some_fail(
     size, mean, error = (quantised[k] for k in ("size_bytes", "mean_kld", "mean_kld_window_stderr"))
     assert point.get_xydata().tolist() == [[size / 1e6, mean]]
     assert bar.get_segments()[0][:, 1] == pytest.approx([mean - error, mean + error])
-    assert "Weight error only" in figure.get_supxlabel().replace("\n", " ")
+    assert "Quantisation error only" in figure.get_supxlabel().replace("\n", " ")
 
 
 def test_the_report_is_written_even_if_every_candidate_fails(reference, tmp_path):

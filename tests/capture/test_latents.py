@@ -83,5 +83,7 @@ def test_fp8_blocks_that_cut_through_heads_load_as_published(glm, tmp_path):
         seed=5, max_tokens=4, ignore_eos=True, return_prompt_logits=True, return_sample_logits=True
     )
     split = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
-    drafted = run(str(fp8), [prompt], params, **split, speculative_config=MTP)
+    drafted = run(
+        str(fp8), [prompt], params, **split, speculative_config=MTP, quantize_activations=False
+    )
     assert_same(drafted, run(widened, [prompt], params))

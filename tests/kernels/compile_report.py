@@ -23,6 +23,7 @@ from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.quantised_launches import QUANTISED, QuantisedRank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
+from tests.kernels.rounding_launches import ROUNDINGS, RoundingRank
 from tokenshard.kernels.cuda import runtime
 
 
@@ -94,6 +95,7 @@ def main(arch, model, dtype, *sizes):
     triton.runtime.driver.set_active(AbsentGPU(int(arch)))
     kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS), (LatentRank, LATENTS)
     kinds += ((DiffusionRank, DIFFUSION_MODELS), (QuantisedRank, QUANTISED), (CacheRank, CACHES))
+    kinds += ((RoundingRank, ROUNDINGS),)
     kind, shapes = next(pair for pair in kinds if model in pair[1])
     used, reported = {}, set()
 

@@ -26,3 +26,12 @@ def test_they_fit_the_gpu_compile_in_the_first_step_and_use_tensor_cores(target)
     assert {binary["kernel"] for binary in products} == {"_multiply", "_multiply_grouped"}
     for binary in products:
         assert binary["tensor_ops"] == [TENSOR_OP[arch]]
+
+
+@pytest.mark.parametrize(
+    "arch", [90, *(pytest.param(arch, marks=pytest.mark.slow) for arch in (80, 100))]
+)
+def test_the_rounding_of_inputs_compiles_once_and_fuses_no_product(arch):
+    binaries = compile_for((arch, "GLM-5-inputs", "bfloat16", 1))
+    assert [binary["kernel"] for binary in binaries] == ["_round_inputs"] * 5
+    assert [b for b in binaries if b["spilled"] or b["late"] or b["fused_multiply_adds"]] == []

@@ -15,6 +15,7 @@ from tests.kernels.expert_launches import MIXTURES, ExpertsRank
 from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
+from tests.kernels.rounding_launches import ROUNDINGS, RoundingRank
 from tokenshard.kernels import cuda
 from tokenshard.kernels.cuda import matmul, runtime
 
@@ -32,6 +33,7 @@ def launches(monkeypatch):
         for step in STEPS:
             rank.run(step)
             experts.run(step)
+            RoundingRank(ROUNDINGS["GLM-5-inputs"], torch.bfloat16, "cuda").run(step)
             RecurrentRank(HYBRIDS["Qwen3.5-35B"], torch.bfloat16, "cuda", size=2).run(step)
             LatentRank(LATENTS["GLM-5"], torch.bfloat16, "cuda", size=8).run(step)
             DiffusionRank(DIFFUSION_MODELS["DiffusionGemma-26B"], torch.bfloat16, "cuda").run(step)

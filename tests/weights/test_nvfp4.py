@@ -15,7 +15,6 @@ from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.nvfp4 import CONFIGS, nvfp4_copy
 from tests.weights.folders import DOWN, read, set_quantisation
 from tokenshard import ConfigError
-from tokenshard.weights.schemes import Scheme, schemes_of
 
 SHAPE = 48, 80
 CUTS = [(slice(7, 30), slice(start, 71)) for start in (0, 16, 24, 35)]
@@ -73,18 +72,6 @@ def test_modelopts_older_file_serves_when_config_json_says_nothing(source, tmp_p
     older = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(older))
     assert_reads_as(tmp_path, expected)
-
-
-@pytest.mark.parametrize(
-    ("declared", "not_applied"),
-    [
-        ({"quant_algo": "W4A16_NVFP4"}, []),
-        ({}, ["input_activations"]),
-    ],
-)
-def test_what_modelopt_asks_of_activations_is_reported(declared, not_applied):
-    schemes = schemes_of({"quantization_config": CONFIGS["modelopt"] | declared}, "config.json")
-    assert (schemes.declared, schemes.not_applied) == ([Scheme("float", 4, (1, 16))], not_applied)
 
 
 @pytest.mark.parametrize("layout", CONFIGS)

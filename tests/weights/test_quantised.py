@@ -256,9 +256,9 @@ def test_a_quantised_folder_serves_as_a_weight_update(checkpoint, tmp_path):
     assert updated.prompt_logits.tobytes() == expected.prompt_logits.tobytes()
 
 
-def test_keys_that_quantise_activations_are_named_in_a_warning(folder, caplog):
+def test_rounded_inputs_of_float_weights_are_refused(folder):
     group = {"targets": ["Linear"], "input_activations": FP8}
     asked = declared(config_groups={"group_0": group})
     set_quantisation(folder, lambda _: asked)
-    threaded_driver(str(folder), num_kv_blocks=32).close()
-    assert "not applied: input_activations" in caplog.text
+    with pytest.raises(ConfigError, match="input_activations of layers whose weights are floats"):
+        threaded_driver(str(folder), num_kv_blocks=32)

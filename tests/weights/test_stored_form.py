@@ -148,7 +148,7 @@ def test_a_backup_shares_no_memory_with_the_weights(old, new, numerics):
         driver.sleep(2)
         driver.update_weights(tensors)
         driver.wake_up()
-        killer.fatal_methods.append(Maintenance.commit_staged)
+        killer.fatal_methods.append(Maintenance.check_staged)
         with pytest.raises(WeightUpdateError, match="send it again"):
             driver.update_weights(new.floats)
         assert_same(answer(driver), expected)

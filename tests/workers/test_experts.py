@@ -209,7 +209,7 @@ def test_quantised_experts_load_as_their_dequantised_values(tmp_path):
     edit_weights(plain, lambda tensors: quantise(tensors, keep=False))
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 16]}
     set_config(quantised, quantization_config=scheme)
-    result = run(quantised, [PROMPT], PARAMS, tensor_parallel_size=3)
+    result = run(quantised, [PROMPT], PARAMS, tensor_parallel_size=3, quantize_activations=False)
     assert_same(result, run(plain, [PROMPT], PARAMS))
 
 
@@ -223,8 +223,8 @@ def set_config(folder, **changes):
     [
         ("qwen3_moe", {"num_experts_per_tok": 8}, "num_experts_per_tok=8 cannot be chosen from 7"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
-        ("qwen3_moe", {"scoring_func": "sigmoid"}, "scoring_func='sigmoid' is not supported"),
-        ("qwen3_moe", {"logits_scaling": 2}, "logits_scaling=2 is not supported"),
+        ("qwen3_moe", {"scoring_func": "sigmoid"}, "scoring_func='sigmoid' changes the maths"),
+        ("qwen3_moe", {"logits_scaling": 2}, "logits_scaling=2 changes the maths"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling"),
         ("granitemoe", {"num_local_experts": 6}, r"router.weight has shape \[7, 72\]"),
     ],

@@ -108,6 +108,14 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
             Affects.NOTHING,
         ),
     ] = None
+    quantize_activations: Annotated[
+        bool,
+        doc(
+            "Round each product's inputs as the checkpoint says. If off, its weights run alone.",
+            Heading.MODEL,
+            Affects.RESOLVED,
+        ),
+    ] = True
     hf_overrides: Annotated[
         dict[str, Any] | None,
         doc("Keys to replace in config.json.", Heading.MODEL, Affects.RESOLVED),

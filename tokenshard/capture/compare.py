@@ -68,12 +68,21 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
     assert model.setup.checkpoint is not None
     with open_checkpoint(model.setup.checkpoint, model.setup.revision) as checkpoint:
         size = sum(path.stat().st_size for path in checkpoint.paths)
-    kinds = {"the KV cache" if "kv_cache" in key else "activations" for key in model.not_applied}
     rounds = not numerics.matches(capture.numerics) or numerics.mode != Numerics.EXACT
     is_unused = leaves_indexer_unused(model.setup.spec, capture.manifest.longest)
     unused = ("the indexer",) if is_unused else ()
-    caches = numerics.kv_cache, capture.numerics.kv_cache
-    return Candidate(name, "weights", size, tuple(sorted(kinds)), rounds, unused, *caches)
+    return Candidate(
+        name,
+        "weights",
+        size,
+        model.left_out,
+        rounds,
+        unused,
+        kv_cache=numerics.kv_cache,
+        reference_kv_cache=capture.numerics.kv_cache,
+        rounds_activations=numerics.rounds_activations,
+        reference_rounds_activations=capture.numerics.rounds_activations,
+    )
 
 
 def with_model(engine: Engine, capture: Capture, first: int) -> Compared:

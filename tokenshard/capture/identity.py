@@ -61,6 +61,7 @@ def of_numerics(engine: Engine) -> Arithmetic:
         dtype=DType(name),
         platform=worker.platform,
         kv_cache=None if is_plain else str(setup.kv_cache),
+        rounds_activations=engine.model.rounds_activations,
         revision=ARITHMETIC_REVISION,
         release=__version__,
     )

@@ -43,12 +43,14 @@ class Arithmetic(msgspec.Struct, frozen=True, kw_only=True):
     dtype: DType
     platform: str
     kv_cache: str | None = None  # how the cache rounds, if it is not simply in `dtype`
+    rounds_activations: bool = False
     revision: int = 1  # Captures of release 0.1.0 lack this field, and are of revision 1.
     release: str  # The release that began the capture is for the record, and is not compared.
 
     def matches(self, other: Self) -> bool:
-        """Whether a model and its kind of cache give the same bits under both, if exact."""
-        return msgspec.structs.replace(other, release=self.release, kv_cache=self.kv_cache) == self
+        """Whether a model that is quantised alike gives the same bits under both, if exact."""
+        compared = "mode", "dtype", "platform", "revision"
+        return all(getattr(self, name) == getattr(other, name) for name in compared)
 
     def __str__(self) -> str:
         return f"{self.mode} {self.dtype} on {self.platform}, revision {self.revision}"

@@ -62,11 +62,13 @@ class Candidate(msgspec.Struct, frozen=True):
     candidate: str
     source: Literal["weights", "logits"]
     size_bytes: int | None = None  # the size of the candidate's weight files
-    left_out: tuple[str, ...] = ()  # what the checkpoint quantises besides the weights
+    left_out: tuple[str, ...] = ()  # what the checkpoint quantises, and the settings turned off
     includes_rounding: bool = False  # whether the numerics are not the capture's, or are not exact
     unused: tuple[str, ...] = ()  # the candidate's parts that no window is long enough to use
-    kv_cache: str | None = None  # This and the next are as in `Arithmetic`.
+    kv_cache: str | None = None  # This and the next three are as in `Arithmetic`.
     reference_kv_cache: str | None = None
+    rounds_activations: bool = False
+    reference_rounds_activations: bool = False
 
 
 class FailedCandidate(msgspec.Struct):
@@ -79,7 +81,7 @@ class FailedCandidate(msgspec.Struct):
 class Report(Figures, kw_only=True):
     format_version: int = FORMAT_VERSION
     reference: str
-    candidate: str  # This field and the next seven are those of `Candidate`.
+    candidate: str  # This field and the next nine are those of `Candidate`.
     source: Literal["weights", "logits"]
     size_bytes: int | None
     left_out: tuple[str, ...]
@@ -87,6 +89,8 @@ class Report(Figures, kw_only=True):
     unused: tuple[str, ...]
     kv_cache: str | None = None
     reference_kv_cache: str | None = None
+    rounds_activations: bool = False
+    reference_rounds_activations: bool = False
     min_context: int
     text: Figures | None = None  # This and `generated` are set if there are both kinds of token.
     generated: Figures | None = None

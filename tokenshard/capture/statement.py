@@ -22,16 +22,17 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
 
     if first.source == "logits":
         return [*sentences, "The logits were saved by another run, so all of its error counts."]
-    caches = [("The reference", first.reference_kv_cache)]
-    caches += [(report.candidate, report.kv_cache) for report in reports]
-    rounded = [f"{name} has a KV cache in {cache}." for name, cache in caches if cache]
-    scope = "Weight and KV cache error" if rounded else "Weight error"
+    models = [("The reference", first.reference_rounds_activations, first.reference_kv_cache)]
+    models += [(r.candidate, r.rounds_activations, r.kv_cache) for r in reports]
+    rounded = [f"{name} rounds its activations." for name, rounds, _ in models if rounds]
+    rounded += [f"{name} has a KV cache in {cache}." for name, _, cache in models if cache]
+    scope = "Quantisation error" if rounded else "Weight error"
     if any(report.includes_rounding for report in reports):
         scope += " and rounding, as the numerics are not exactly the capture's"
     else:
         scope += " only"
-    rest = "activations" if rounded else "activations and the KV cache"
-    sentences += [f"{scope}: {rest} are not quantised.", *rounded]
+    rest = "" if rounded else ": activations and the KV cache are not quantised"
+    sentences += [f"{scope}{rest}.", *rounded]
     for part in sorted({part for report in reports for part in report.unused}):
         sentences.append(f"No window is long enough to use {part}, so it is not measured.")
     return sentences + [

@@ -73,6 +73,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if stored and stored.kv_cache != numerics.kv_cache:
             old, new = (each.kv_cache or "unquantized" for each in (stored, numerics))
             raise self._refusal(f"its kv_cache_dtype is {old}, not {new}")
+        if stored and stored.rounds_activations != numerics.rounds_activations:
+            how = "with" if numerics.rounds_activations else "without"
+            raise self._refusal(f"it was made as {how} --no-quantize-activations")
         self.manifest.numerics = stored or numerics
         self._save()
 

@@ -43,16 +43,16 @@ class Fingerprints:
 
         arithmetic = identity.of_numerics(engine)
         device = engine.workers[0].device.partition(":")[0]
-        # A plain cache adds nothing, so that the files of earlier releases keep their digests.
-        cache = [arithmetic.kv_cache] if arithmetic.kv_cache else []
-        numerics = device, arithmetic.dtype, arithmetic.mode, *cache
+        # What is not quantised adds nothing, so the files of earlier releases keep their digests.
+        quantised = filter(None, [arithmetic.kv_cache, arithmetic.rounds_activations])
+        numerics = device, arithmetic.dtype, arithmetic.mode, *quantised
         extensions = [*config.logits_processors, config.sampler]
         stopping = sorted(model.eos_token_ids), max_new_tokens
         parts = {
             "the weights or config.json": weights,
             "the tokenizer or chat template": model.tokenizer and model.tokenizer.fingerprint(),
             "the EOS ids or max_new_tokens": stopping,
-            "device, dtype, kv_cache_dtype or numerics": numerics,
+            "device, dtype, kv_cache_dtype, quantize_activations or numerics": numerics,
             "logits_processors, sampler or their code": [e and _source(e) for e in extensions],
             " or ".join(_NAMED_APART): [getattr(config, name) for name in _NAMED_APART],
             "max_logprobs, max_output_bytes or another engine setting": _other_settings(config),

@@ -32,8 +32,8 @@ def parser() -> SettingsParser:
     parser = SettingsParser(
         "kld",
         "(MODEL... | --logits PATH) --reference FOLDER [OPTIONS]",
-        f"{SUMMARY} It is taken over the whole vocabulary. Activations and the KV cache are never "
-        "quantised, so it is the error of the weights alone.",
+        f"{SUMMARY} It is taken over the whole vocabulary. Weights, activations and the KV cache "
+        "are rounded as each checkpoint says.",
     )
     parser.add(
         "--reference",

@@ -75,7 +75,7 @@ class DiffusionTransformer(Transformer):
         # sends the others a hidden state for each row in place of all its probabilities.
         whole = TensorSlice.of(EMBEDDING, (spec.vocab_size, spec.hidden_size))
         self.soft_embedding: Layer = context.add(
-            Matrix([whole], lambda table: _Transposed(context.kernels, table))
+            Matrix([whole], lambda table, _: _Transposed(context.kernels, table))
         )
 
     def __call__(self, tokens: Tensor, batch: Batch, *beliefs: Tensor) -> Tensor:

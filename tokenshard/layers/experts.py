@@ -16,8 +16,9 @@ from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ALL, Columns, projection, replicated_logits
 from tokenshard.layers.mlp import GateUp
+from tokenshard.layers.rounding import RoundedExperts, Rounder, check_experts, check_split
 from tokenshard.protocol.model import Routing
-from tokenshard.weights.parameters import Matrix, TensorSlice
+from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice
 
 
 class SigmoidScoring(msgspec.Struct, frozen=True):
@@ -107,9 +108,6 @@ class MixtureOfExperts:
         self._split = split = _DownSplit(context, hidden, width)
         kernels, count, own = context.kernels, router.routing.experts, context.own_columns(width)
 
-        def stack(slices: list[TensorSlice], prepare: Callable[[Weight], GroupedLinear]) -> Matrix:
-            return context.add(Matrix(slices, prepare, takes_quantised=True))
-
         gate_up = [
             TensorSlice.of(f"{name}.{expert}.{part}_proj.weight", (width, hidden), own)
             for expert in range(count)
@@ -120,10 +118,10 @@ class MixtureOfExperts:
             TensorSlice.of(f"{name}.{expert}.down_proj.weight", (hidden, width), *index)
             for expert in range(count)
         ]
-        self._gate_up = stack(
-            gate_up, lambda weight: kernels.prepare_experts_gate_up(weight, count, activation)
+        self._gate_up = _stack(
+            context, gate_up, count, lambda w: kernels.prepare_experts_gate_up(w, count, activation)
         )
-        self._down = stack(down, lambda weight: kernels.prepare_experts_down(weight, count))
+        self._down = _stack(context, down, count, lambda w: kernels.prepare_experts_down(w, count))
 
     def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         routes = self._router(x if router_input is None else router_input)
@@ -132,6 +130,30 @@ class MixtureOfExperts:
         if self._shared:
             mine = self._shared.add_to(mine, x)
         return self._split.join(mine)
+
+
+def _stack(
+    context: Context,
+    parts: list[TensorSlice],
+    experts: int,
+    prepare_product: Callable[[Weight], GroupedLinear],
+) -> Matrix:
+    """The product of all experts' gate and up matrices, or of their down matrices."""
+    is_down = len(parts) == experts
+
+    def prepare(weight: Weight, roundings: Roundings) -> GroupedLinear:
+        product = prepare_product(weight)
+        by_expert = [rounding for rounding in roundings[:: len(parts) // experts] if rounding]
+        if not by_expert:
+            return product
+        rounder = Rounder(context, by_expert, weight.shape[1])
+        return RoundedExperts(product, rounder, by_choice=is_down or len(set(by_expert)) > 1)
+
+    def check(roundings: Roundings) -> None:
+        check_experts(parts, roundings, experts)
+        check_split(context, parts, roundings)
+
+    return context.add(Matrix(parts, prepare, check, takes_quantised=True))
 
 
 class _DownSplit:

@@ -19,13 +19,14 @@ from torch import Tensor
 from tokenshard.api.config import Positive
 from tokenshard.collectives.columns import gather_columns, scatter_columns
 from tokenshard.collectives.group import Subgroup
-from tokenshard.kernels.interface import Batch, Kernels
+from tokenshard.kernels.interface import Batch, Kernels, Layer
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
 from tokenshard.layers.attention import head_columns
 from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection, replicated_logits
 from tokenshard.layers.rotary import Rope
+from tokenshard.layers.rounding import Rounder
 from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.weights.parameters import HeadMatrices, Matrix, TensorSlice
 
@@ -79,9 +80,9 @@ class _CachedKeys:
         scales, tables = self._format.scales(fields), self._pool.block_tables
         return LatentCache(fields[0], tables, peers.rank, peers.size, scales, self._rope.start)
 
-    def store(self, keys: Tensor, batch: Batch) -> None:
+    def store(self, keys: Tensor, batch: Batch, round_keys: Layer | None = None) -> None:
         keys = self._kernels.norm_and_rotate(keys, self._dim, self._norm, self._rope, batch)
-        self._kernels.cache_keys(keys, batch, self.cache)
+        self._kernels.cache_keys(round_keys(keys) if round_keys else keys, batch, self.cache)
 
 
 class Indexer:
@@ -162,7 +163,14 @@ class LatentAttention:
         self._keys = _CachedKeys(context, LATENT_STATE, dim, key_norm, key_rope, stored)
         up = own_heads("kv_b_proj", shape.plain_dim + shape.value_dim)
         part = TensorSlice.of(f"{up.name}.weight", (up.total, shape.kv_rank), up.own)
-        self._up = context.add(HeadMatrices(part, shape.plain_dim, shape.value_dim))
+        self._up = context.add(
+            HeadMatrices(
+                part,
+                shape.plain_dim,
+                shape.value_dim,
+                lambda rounding: Rounder(context, [rounding], shape.kv_rank),
+            )
+        )
 
         peers = self._keys.peers
         self._peer_heads = context.widths(shape.heads)[peers.first : peers.first + peers.size]
@@ -173,7 +181,8 @@ class LatentAttention:
 
     def cache(self, x: Tensor, batch: Batch) -> None:
         """Store the rows' latents, and their keys for the indexer."""
-        self._keys.store(self._latent(x), batch)
+        # A latent is the input of `kv_b_proj`, so it is cached as that layer would round it.
+        self._keys.store(self._latent(x), batch, self._up.round_inputs)
         if self._indexer:
             self._indexer.cache(x, batch)
 

@@ -1,5 +1,7 @@
 """Tensor-parallel projections. Each is made by `projection`."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,8 +12,10 @@ from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import span
 from tokenshard.kernels.interface import Kernels, Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats
+from tokenshard.kernels.rounding import Rounding
 from tokenshard.layers.context import Context
-from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
+from tokenshard.layers.rounding import RoundedLinear, Rounder, SideBySide, check_split
+from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice, Vector
 
 ALL = slice(None)
 
@@ -50,13 +54,29 @@ def projection(
     has_vendor_product = context.dtype == context.model_dtype
     is_fast = context.numerics is Numerics.FAST and has_vendor_product and not exact
 
-    def prepare(weight: Weight) -> Linear:
+    def product(weight: Weight, bias: Tensor | None, rounding: Rounding | None) -> Linear:
         # The vendor's product would need a quantised weight widened in memory.
         if is_fast and not isinstance(weight, QuantisedWeight):
-            return _VendorLinear(kernels, weight, offsets, dtype)
-        return kernels.prepare_linear(weight, offsets, dtype)
+            plain: Linear = _VendorLinear(kernels, weight, bias, dtype)
+        else:
+            plain = kernels.prepare_linear(weight, bias, dtype)
+        if rounding is None:
+            return plain
+        return RoundedLinear(plain, Rounder(context, [rounding], weight.shape[1]))
 
-    return context.add(Matrix(weights, prepare, takes_quantised=not exact))
+    def prepare(weight: Weight, roundings: Roundings) -> Linear:
+        if len(set(roundings)) == 1:
+            return product(weight, offsets, roundings[0])
+        ends = itertools.accumulate(len(part.ranges[0]) for part in weights)
+        spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
+        products = [
+            (own, product(weight[own], None if offsets is None else offsets[own], rounding))
+            for own, rounding in zip(spans, roundings, strict=True)
+        ]
+        return SideBySide(context, products)
+
+    check = functools.partial(check_split, context, weights)
+    return context.add(Matrix(weights, prepare, check, takes_quantised=not exact))
 
 
 def column_parallel(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.quantised import Weight, as_floats
+from tokenshard.kernels.rounding import Rounding
 from tokenshard.weights import cache_scales
 from tokenshard.weights.dummy import DUMMY, dummy_slice
 from tokenshard.weights.experts import place_in_stack, unstack
@@ -20,6 +21,7 @@ from tokenshard.weights.folder import (
     weight_files,
 )
 from tokenshard.weights.formats import SUFFIXES, format_of
+from tokenshard.weights.input_scales import InputScales
 from tokenshard.weights.names import Rename, layer_names, model_name
 from tokenshard.weights.stored import StoredTensor, open_tensors
 
@@ -38,7 +40,9 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         self._has_text_config = bool(config.get("text_config"))
         self.paths = weight_files(folder, config)
         with contextlib.ExitStack() as stack:
-            self._tensors = self._by_model_name(open_tensors(self.paths, stack), rename)
+            stored = open_tensors(self.paths, stack)
+            self._tensors = self._by_model_name(stored, rename)
+            self._input_scales = InputScales(stored, rename)
             self._stack = stack.pop_all()
         self._unread = set(self._tensors)
         self._parts_read: dict[str, list[tuple[tuple[int, ...], tuple[slice, ...]]]] = {}
@@ -78,6 +82,20 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             return format_of(layer, tensors, shape, self._schemes).read(part)
         except ValueError as error:
             raise ConfigError(f"in {self._folder}, {name} {error}") from error
+
+    def input_rounding(self, name: str) -> Rounding | None:
+        """How the layer of this weight rounds its inputs. One without weight scales does not."""
+        scales = self._tensors.get(f"{name}_scale") or self._tensors.get(f"{name}_scale_inv")
+        if self._schemes is None or scales is None:
+            return None
+        stored = self._tensors.get(f"{name}_packed") or self._tensors[name]
+        layer = layer_names(stored.name, self._has_text_config)
+        try:
+            scheme = self._schemes.of_inputs(layer, scales.shape)
+            return scheme and self._input_scales.complete(name, scheme)
+        except ValueError as error:
+            remedy = "--no-quantize-activations runs the weights alone"
+            raise ConfigError(f"in {self._folder}, {name} {error}; {remedy}") from error
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
         """Refuse tensors that nothing has read.
@@ -148,6 +166,9 @@ class DummyCheckpoint(Checkpoint):
         if cache_scales.is_one_of(name):
             return torch.ones(shape)[part]
         return dummy_slice(name, shape, part)
+
+    def input_rounding(self, name: str) -> None:
+        """Random weights are floats."""
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
         """There are no stored tensors, so none can be left unread."""

@@ -41,7 +41,7 @@ _UNUSED = [
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
-    # These scales quantise activations, which the engine never does.
+    # `InputScales` finds the scales of inputs, and only a checkpoint's layers have any.
     r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale(_ub)?|global_scale|zero_point)$",
 ]
 _REFUSED = {

@@ -1,13 +1,38 @@
 """A rank's slices of the checkpoint, as the layers use them. Each can be filled, read and freed."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import GroupedLinear, Linear, Routes
+from tokenshard.kernels.interface import GroupedLinear, Layer, Linear, Routes
 from tokenshard.kernels.quantised import Weight, layout_of
+from tokenshard.kernels.rounding import Rounding
+
+Roundings = tuple[Rounding | None, ...]
+"""How the layer of each of a parameter's parts rounds its inputs."""
+
+
+class RoundedWeight(NamedTuple):
+    """A weight whose layer rounds its inputs. The two are loaded, replaced and saved together."""
+
+    weight: Weight
+    rounding: Rounding
+
+    def clone(self) -> Self:
+        return self._replace(weight=self.weight.clone())
+
+
+Value = Weight | RoundedWeight
+
+
+def pair(weight: Weight, rounding: Rounding | None) -> Value:
+    return RoundedWeight(weight, rounding) if rounding else weight
+
+
+def unpair(value: Value) -> tuple[Weight, Rounding | None]:
+    return value if isinstance(value, RoundedWeight) else (value, None)
 
 
 class TensorSlice(NamedTuple):
@@ -25,23 +50,6 @@ class TensorSlice(NamedTuple):
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(r.start, r.stop) for r in self.ranges)
-
-
-class Parameter(Protocol):
-    """A weight that consists of its `parts`, joined along their first axis."""
-
-    parts: tuple[TensorSlice, ...]
-
-    def fill(self, value: Tensor) -> bool:
-        """Take this value, and say whether it went into the memory of the last one.
-
-        It does unless the parameter was empty, or had another dtype or format. A value on the host
-        may be someone's backup, so it is copied and never written over.
-        """
-
-    def read(self) -> Weight: ...
-
-    def release(self) -> None: ...
 
 
 class Vector:
@@ -99,18 +107,22 @@ class Matrix:
     """The weight of a product, in the layout that `prepare` gives it.
 
     `prepare` gets a quantised weight as such if it `takes_quantised`, and otherwise as floats.
+    `check` raises ValueError for roundings that `prepare` could not apply.
     """
 
     def __init__(
         self,
         parts: Sequence[TensorSlice],
-        prepare: Callable[[Any], Linear | GroupedLinear],
+        prepare: Callable[[Any, Roundings], Linear | GroupedLinear],
+        check: Callable[[Roundings], None] = lambda roundings: None,
         takes_quantised: bool = False,
     ) -> None:
-        self.parts, self._prepare = tuple(parts), prepare
+        self.parts, self._prepare, self.check = tuple(parts), prepare, check
         self._linear: Linear | GroupedLinear | None = None
         self.takes_quantised = takes_quantised
-        self.layout: object = None  # `layout` and `nbytes` describe the last value filled in.
+        # These three describe the last value filled in.
+        self.layout: object = None
+        self.roundings: Roundings = (None,) * len(parts)
         self.nbytes = 0
 
     def __call__(self, x: Tensor, *routes: Routes) -> Tensor:
@@ -122,12 +134,13 @@ class Matrix:
         assert self._linear is not None, "the weights are not on the device"
         return cast(Linear, self._linear).silu_mul(x)
 
-    def fill(self, value: Weight) -> bool:
-        if self._linear is not None and self.layout == layout_of(value):
+    def fill(self, value: Weight, roundings: Roundings) -> bool:
+        is_alike = self.layout == layout_of(value) and self.roundings == roundings
+        if self._linear is not None and is_alike:
             self._linear.fill(value)
             return True
-        self._linear = self._prepare(value)
-        self.layout, self.nbytes = layout_of(value), value.nbytes
+        self._linear = self._prepare(value, roundings)
+        self.layout, self.roundings, self.nbytes = layout_of(value), roundings, value.nbytes
         return False
 
     def read(self) -> Weight:
@@ -144,8 +157,13 @@ class HeadMatrices:
     The key half is used transposed, so a quantised weight is widened as it loads.
     """
 
-    def __init__(self, part: TensorSlice, key_dim: int, value_dim: int) -> None:
+    def __init__(
+        self, part: TensorSlice, key_dim: int, value_dim: int, rounder: Callable[[Rounding], Layer]
+    ) -> None:
         self.parts: tuple[TensorSlice, ...] = (part,)
+        self.roundings: Roundings = (None,)
+        self._rounder = rounder
+        self.round_inputs: Layer | None = None
         self._dims, self._dtype = [key_dim, value_dim], torch.float32
         self._halves: list[Tensor] = []
 
@@ -159,7 +177,7 @@ class HeadMatrices:
         """[heads, latent, value_dim]."""
         return self._halves[1]
 
-    def fill(self, value: Tensor) -> bool:
+    def fill(self, value: Tensor, roundings: Roundings) -> bool:
         keys, values = value.unflatten(0, (-1, sum(self._dims))).split(self._dims, dim=1)
         given, in_place = (keys, values.transpose(1, 2)), bool(self._halves)
         if not in_place:
@@ -168,7 +186,11 @@ class HeadMatrices:
         for target, half in zip(self._halves, given, strict=True):
             target.copy_(half)
         self._dtype = value.dtype
-        return in_place
+        if roundings == self.roundings:
+            return in_place
+        self.roundings = roundings
+        self.round_inputs = self._rounder(roundings[0]) if roundings[0] else None
+        return False
 
     def read(self) -> Tensor:
         joined = torch.cat([self.keys, self.values.transpose(1, 2)], dim=1)
@@ -176,3 +198,12 @@ class HeadMatrices:
 
     def release(self) -> None:
         self._halves = []
+
+
+Parameter = Vector | Table | Matrix | HeadMatrices
+"""A weight that consists of its `parts`, joined along their first axis.
+
+`fill` takes a value, and says whether it went into the memory of the last one. It does unless the
+parameter was empty, or had another dtype, format or rounding. A value on the host may be someone's
+backup, so it is copied and never written over.
+"""

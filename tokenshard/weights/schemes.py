@@ -1,12 +1,15 @@
 """The weight formats that a checkpoint's `quantization_config` may declare."""
 
+import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from tokenshard.api.errors import ConfigError
+from tokenshard.kernels.rounding import Rounding
+from tokenshard.weights import input_schemes
 
 _SUPPORTED = "FP8, NVFP4, and int8 and int4 from compressed-tensors"
 _UNCOMPRESSED = "dense", "fakequant"
@@ -17,6 +20,7 @@ _COMPRESSED = (
 # These keys tell how the scales were found, or repeat a dtype that the file gives.
 _DESCRIPTIVE = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
 _PER_TENSOR, _PER_CHANNEL = (None, None), (1, None)
+_FP8_BLOCK = 128  # transformers assumes blocks of this size where an `fp8` config names none.
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -45,9 +49,31 @@ class Schemes(msgspec.Struct, frozen=True):
     """Whether float weights with scales beside them are final, or have yet to be rounded. None
     means that there should be no such weights.
     """
-    not_applied: list[str] = []
-    """The keys that ask for quantised activations."""
     kv_cache: Any = None  # what the config asks of the KV cache, in its own words
+    inputs: dict[str, Rounding | None] = {}  # by target, without each layer's static numbers
+    unsupported_inputs: str | None = None  # what the config asks of activations, and we cannot do
+
+    @property
+    def quantises_activations(self) -> bool:
+        return bool(self.unsupported_inputs) or any(self.inputs.values())
+
+    def of_inputs(self, names: Collection[str], scales: tuple[int, ...]) -> Rounding | None:
+        """How a quantised layer rounds its inputs. `scales` is the shape of its weight's scales.
+
+        Raises ValueError, with a message that continues a sentence about the weight.
+        """
+        if self.unsupported_inputs:
+            raise ValueError(f"is part of a model with {self.unsupported_inputs}")
+        if not self.quantises_activations or _matching(self.ignore, names):
+            return None
+        found = _matching(self.inputs, names)
+        if not found and len(set(self.inputs.values())) > 1:
+            raise ValueError("matches no target in config.json, so its inputs' scheme is not known")
+        rounding = self.inputs[found[0] if found else next(iter(self.inputs))]
+        has_blocks = self.method == "fp8" and len(scales) == 2 and scales[1] > 1
+        if rounding and has_blocks and not (rounding.group or rounding.is_static):
+            return dataclasses.replace(rounding, group=_FP8_BLOCK)
+        return rounding
 
     def of_layer(self, names: Collection[str]) -> Scheme | None:
         """The scheme of the layer that goes by these names, if it has one."""
@@ -113,6 +139,9 @@ class _ModelOpt(_ModelOptLayer):
 class _Config(msgspec.Struct):
     quant_method: str
     weight_block_size: tuple[Size, Size] | None = None
+    activation_scheme: str | None = None
+    activation_scale_ub: float | None = None
+    scale_fmt: str | None = None
     format: str | None = None
     quantization_status: str | None = None
     config_groups: dict[str, _Group] | None = None
@@ -151,26 +180,40 @@ def schemes_of(config: dict[str, Any], source: object) -> Schemes | None:
 def _schemes(config: _Config) -> Schemes:
     match config.quant_method:
         case "fp8" | "fbgemm_fp8":
-            # Without a block size, vLLM writes scales by tensor or channel, and transformers
-            # assumes blocks of 128. The shape of the scales tells which it is.
+            # Without a block size, vLLM writes scales by tensor or channel, and transformers by
+            # block. The shape of the scales tells which it is.
             block = config.weight_block_size
-            blocks = [block] if block else [_PER_TENSOR, _PER_CHANNEL, (128, 128)]
-            key = "activation_scheme" if config.quant_method == "fp8" else "activation_scale_ub"
+            blocks = [block] if block else [_PER_TENSOR, _PER_CHANNEL, (_FP8_BLOCK, _FP8_BLOCK)]
             declared = [Scheme("float", 8, block) for block in blocks]
-            return Schemes(
-                config.quant_method, declared, not_applied=[key], kv_cache=config.kv_cache_scheme
-            )
+            schemes = Schemes(config.quant_method, declared, kv_cache=config.kv_cache_scheme)
+            return _with_inputs(schemes, lambda: {"Linear": _fp8_inputs(config)})
         case "compressed-tensors" | "sparseml":
             return _compressed_tensors(config)
     raise NotImplementedError(config.quant_method)
 
 
+def _fp8_inputs(config: _Config) -> Rounding:
+    if config.quant_method == "fbgemm_fp8":
+        return input_schemes.of_fbgemm(config.activation_scale_ub)
+    group = config.weight_block_size[1] if config.weight_block_size else None
+    return input_schemes.of_fp8(config.activation_scheme, config.scale_fmt, group)
+
+
+def _with_inputs(schemes: Schemes, read: Callable[[], dict[str, Rounding | None]]) -> Schemes:
+    """A model whose activations cannot be rounded may still run with its weights alone."""
+    try:
+        return msgspec.structs.replace(schemes, inputs=read())
+    except NotImplementedError as error:
+        return msgspec.structs.replace(schemes, unsupported_inputs=str(error))
+
+
 def _modelopt(config: _ModelOpt) -> Schemes:
-    layers: list[_ModelOptLayer] = [config] if config.quant_algo else []
-    if config.quant_algo == "MIXED_PRECISION":
-        layers = list(config.quantized_layers.values())
-    declared, asked = dict[Scheme, None](), dict[str, None]()
-    for layer in layers:
+    layers: dict[str, _ModelOptLayer] = {"Linear": config} if config.quant_algo else {}
+    if config.quant_algo == "MIXED_PRECISION":  # A name may stand for all of a layer's experts.
+        named = config.quantized_layers.items()
+        layers = {rf"re:{re.escape(name)}(\.|$)": layer for name, layer in named}
+    declared, inputs = dict[Scheme, None](), dict[str, Rounding | None]()
+    for target, layer in layers.items():
         match algorithm := str(layer.quant_algo).upper():
             case "NVFP4" | "W4A16_NVFP4":
                 scheme = Scheme("float", 4, (1, layer.group_size or 16))
@@ -183,10 +226,9 @@ def _modelopt(config: _ModelOpt) -> Schemes:
             case _:
                 raise NotImplementedError(f"ModelOpt {layer.quant_algo}")
         declared[scheme] = None
-        if algorithm not in ("W4A16_NVFP4", "FP8_PB_WO"):
-            asked["input_activations"] = None
+        inputs[target] = input_schemes.of_modelopt(algorithm, layer.group_size)
     cache = config.kv_cache_scheme or config.kv_cache_quant_algo
-    return Schemes("modelopt", list(declared), not_applied=list(asked), kv_cache=cache)
+    return Schemes("modelopt", list(declared), kv_cache=cache, inputs=inputs)
 
 
 def _compressed_tensors(config: _Config) -> Schemes:
@@ -214,20 +256,22 @@ def _compressed_tensors(config: _Config) -> Schemes:
         floats = "final"
     elif config.quantization_status == "compressed":
         floats = "final" if storages.issubset(_UNCOMPRESSED) else None
-    asked = {
-        "input_activations": any(group.input_activations for group in groups),
-        "output_activations": any(group.output_activations for group in groups),
-    }
-    keys = [key for key in asked if asked[key]]
-    return Schemes(
-        "compressed-tensors",
-        declared,
-        targets,
-        config.ignore or [],
-        floats,
-        keys,
-        config.kv_cache_scheme,
-    )
+    ignore, cache = config.ignore or [], config.kv_cache_scheme
+    schemes = Schemes("compressed-tensors", declared, targets, ignore, floats, cache)
+    return _with_inputs(schemes, lambda: _inputs_by_target(groups))
+
+
+def _inputs_by_target(groups: list[_Group]) -> dict[str, Rounding | None]:
+    inputs: dict[str, Rounding | None] = {}
+    for group in groups:
+        if group.output_activations:
+            raise NotImplementedError("output_activations")
+        if group.input_activations and not group.weights:
+            raise NotImplementedError("input_activations of layers whose weights are floats")
+        asked = group.input_activations
+        rounding = input_schemes.of_compressed_tensors(asked) if asked else None
+        inputs |= dict.fromkeys(group.targets, rounding)
+    return inputs
 
 
 def _scheme(declared: dict[str, Any]) -> Scheme:

@@ -14,13 +14,23 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tokenshard.api.errors import WeightUpdateError
+from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
 from tokenshard.weights import cache_scales, experts
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
-from tokenshard.weights.parameters import Matrix, Parameter, TensorSlice
+from tokenshard.weights.parameters import (
+    HeadMatrices,
+    Matrix,
+    Parameter,
+    RoundedWeight,
+    Roundings,
+    TensorSlice,
+    Value,
+    pair,
+    unpair,
+)
 
 
 class Weights:
@@ -31,21 +41,25 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         rename: Rename = model_name,
+        rounds_inputs: bool = True,
     ) -> None:
-        """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet."""
+        """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet.
+
+        With `rounds_inputs`, a checkpoint's layers round their inputs as it says.
+        """
         self._parameters, self._aliases, self.rename = parameters, aliases, rename
-        self._device, self._dtype = device, dtype
+        self._device, self._dtype, self._rounds_inputs = device, dtype, rounds_inputs
         self._parts: dict[str, set[TensorSlice]] = {}
         for parameter in parameters:
             for part in parameter.parts:
                 self._parts.setdefault(part.name, set()).add(part)
         shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
         self._stacks = experts.stacked_shapes(shapes)
-        self._staged: dict[TensorSlice, Weight] = {}
+        self._staged: dict[TensorSlice, Value] = {}
         self._room: _GPURoom | None = None
         # The weights while they are parked on the host. It is None while the device holds them, and
         # empty if nobody does.
-        self._parked: dict[TensorSlice, Weight] | None = {}
+        self._parked: dict[TensorSlice, Value] | None = {}
 
     @property
     def on_device(self) -> bool:
@@ -53,15 +67,14 @@ class Weights:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the first weights straight to the device, with no staging."""
-        self._fill(self._parameters, lambda p: checkpoint.read_stored(p.name, p.shape, p.slices))
+        self._fill(self._parameters, lambda part: self._read(checkpoint, part))
         self._parked = None
         checkpoint.check_all_read(self._aliases)
 
     def stage_checkpoint(self, checkpoint: Checkpoint) -> None:
         for parts in self._parts.values():
             for part in parts:
-                value = checkpoint.read_stored(part.name, part.shape, part.slices)
-                self._stage(part.name, part, value)
+                self._stage(part.name, part, self._read(checkpoint, part))
         checkpoint.check_all_read(self._aliases)
 
     def offer_gpu_memory(self, size: int) -> None:
@@ -120,6 +133,11 @@ class Weights:
                     f"the engine holds no weights, so it needs every tensor; {len(missing)} are "
                     f"missing, such as {missing[0]}"
                 )
+        known = (self._parked or {}) | self._staged
+        for matrix in (p for p in self._parameters if isinstance(p, Matrix)):
+            now = zip(matrix.parts, matrix.roundings, strict=True)
+            roundings = tuple(unpair(known[part])[1] if part in known else own for part, own in now)
+            _check_roundings(matrix, roundings, WeightUpdateError)
 
     def check_room(self, free_bytes: int) -> None:
         """Floats that replace quantised weights take more of the device than those did."""
@@ -140,11 +158,11 @@ class Weights:
     def names(self, staged_only: bool) -> list[str]:
         return list({part.name for part in self._staged} if staged_only else self._parts)
 
-    def export_staged(self, name: str) -> dict[TensorSlice, Weight]:
+    def export_staged(self, name: str) -> dict[TensorSlice, Value]:
         """A tensor's staged slices, which no later update will change."""
         return {part: _on_host(self._staged[part]) for part in self._parts.get(name, ())}
 
-    def stage_exported(self, part: TensorSlice, value: Weight) -> None:
+    def stage_exported(self, part: TensorSlice, value: Value) -> None:
         """Stage a slice from `export_staged`, with no check. It replaces any staged before."""
         self._staged[part] = value.clone()
 
@@ -186,9 +204,13 @@ class Weights:
             self._fill(self._parameters, self._parked.__getitem__)
             self._parked = None
 
+    def _read(self, checkpoint: Checkpoint, part: TensorSlice) -> Value:
+        weight = checkpoint.read_stored(part.name, part.shape, part.slices)
+        return pair(weight, checkpoint.input_rounding(part.name) if self._rounds_inputs else None)
+
     def _growth(self, matrix: Matrix) -> int:
         """How many more bytes a quantised matrix will take once what is staged is committed."""
-        staged = [self._staged.get(part) for part in matrix.parts]
+        staged = [unpair(self._staged[p])[0] if p in self._staged else None for p in matrix.parts]
         layouts = {matrix.layout if value is None else layout_of(value) for value in staged}
         if layouts == {matrix.layout}:
             return 0
@@ -197,14 +219,16 @@ class Weights:
         count = sum(math.prod(map(len, part.ranges)) for part in matrix.parts)
         return count * self._dtype.itemsize - matrix.nbytes
 
-    def _stage(self, name: str, part: TensorSlice, value: Weight) -> None:
+    def _stage(self, name: str, part: TensorSlice, value: Value) -> None:
         # Each rank checks its own slices, in the dtype that it will use.
         limit = torch.finfo(self._dtype).max
-        floats = as_floats(value)
+        floats = as_floats(unpair(value)[0])
         if not all(math.fabs(bound) <= limit for bound in floats.aminmax()):
             raise WeightUpdateError(f"{name} holds NaN, infinity or a value beyond {self._dtype}")
-        earlier = as_floats(self._staged[part]).to(floats.device) if part in self._staged else None
-        if earlier is not None and not torch.equal(earlier.float(), floats.float()):
+        earlier = as_floats(unpair(self._staged[part])[0]) if part in self._staged else None
+        if earlier is not None and not torch.equal(
+            earlier.to(floats.device).float(), floats.float()
+        ):
             tied = (
                 " (the model ties it to another tensor)"
                 if part.name in self._aliases.values()
@@ -214,19 +238,25 @@ class Weights:
         self._staged[part] = self._room.keep(value) if self._room else _on_host(value)
 
     @torch.inference_mode()
-    def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Weight]) -> bool:
+    def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Value]) -> bool:
         uses = Counter(parameter.parts for parameter in parameters)
         # On one rank, a tied head is the embedding.
-        shared: dict[tuple[TensorSlice, ...], Weight] = {}
+        shared: dict[tuple[TensorSlice, ...], tuple[Weight, Roundings]] = {}
         in_place = True
         for parameter in parameters:
-            value = shared.get(parameter.parts)
-            if value is None:
-                value = _join([self._place(read(part)) for part in parameter.parts])
+            if parameter.parts in shared:
+                value, roundings = shared[parameter.parts]
+            else:
+                weights, roundings = zip(*(unpair(read(p)) for p in parameter.parts), strict=True)
+                value = _join([self._place(weight) for weight in weights])
             if uses[parameter.parts] > 1:
-                shared[parameter.parts] = value
-            if isinstance(parameter, Matrix) and parameter.takes_quantised:
-                in_place &= parameter.fill(value)
+                shared[parameter.parts] = value, roundings
+            if isinstance(parameter, Matrix):
+                _check_roundings(parameter, roundings, ConfigError)
+                value = value if parameter.takes_quantised else _widen(value)
+                in_place &= parameter.fill(value, roundings)
+            elif isinstance(parameter, HeadMatrices):
+                in_place &= parameter.fill(_widen(value), roundings)
             else:
                 in_place &= parameter.fill(_widen(value))
         return in_place
@@ -252,17 +282,27 @@ def _widen(value: Weight) -> Tensor:
     return value.dequantise().to(value.dtype) if isinstance(value, QuantisedWeight) else value
 
 
+def _check_roundings(matrix: Matrix, roundings: Roundings, refusal: type[Exception]) -> None:
+    try:
+        matrix.check(roundings)
+    except ValueError as error:
+        raise refusal(f"{error}; --no-quantize-activations runs the weights alone") from error
+
+
 def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         shapes = f"{list(tensor.shape)}, but the model's has {list(shape)}"
         raise WeightUpdateError(f"{name} has shape {shapes}")
 
 
-def _export(parameter: Parameter) -> dict[TensorSlice, Weight]:
+def _export(parameter: Parameter) -> dict[TensorSlice, Value]:
     whole = parameter.read().cpu()
     ends = itertools.accumulate(len(part.ranges[0]) for part in parameter.parts)
-    spans = zip(parameter.parts, itertools.pairwise([0, *ends]), strict=True)
-    return {part: whole[start:stop] for part, (start, stop) in spans}
+    roundings: Roundings = (None,) * len(parameter.parts)
+    if isinstance(parameter, Matrix | HeadMatrices):
+        roundings = parameter.roundings
+    spans = zip(parameter.parts, itertools.pairwise([0, *ends]), roundings, strict=True)
+    return {part: pair(whole[start:stop], rounding) for part, (start, stop), rounding in spans}
 
 
 class _GPURoom:
@@ -271,7 +311,7 @@ class _GPURoom:
     def __init__(self, size: int) -> None:
         self._bytes = size
 
-    def keep(self, value: Weight) -> Weight:
+    def keep(self, value: Value) -> Value:
         """A value on the GPU is copied, and the copy stays there if there is room."""
         if isinstance(value, Tensor) and value.is_cuda and value.nbytes <= self._bytes:
             with contextlib.suppress(torch.OutOfMemoryError):  # Another process took the room.
@@ -281,7 +321,9 @@ class _GPURoom:
         return _on_host(value)
 
 
-def _on_host(value: Weight) -> Weight:
+def _on_host(value: Value) -> Value:
+    if isinstance(value, RoundedWeight):
+        return value._replace(weight=unpair(_on_host(value.weight))[0])
     if not isinstance(value, Tensor) or not value.is_cuda:
         return value
     # Pinned memory crosses the bus several times as fast, both ways.

@@ -45,7 +45,13 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
         forward, aliases = Forward(small, context, setup), dict(small.aliases)
         drafter = DraftModel(forward, small.head, setup)
 
-    weights = Weights(context.parameters, aliases, context.device, context.dtype)
+    weights = Weights(
+        context.parameters,
+        aliases,
+        context.device,
+        context.dtype,
+        rounds_inputs=setup.config.quantize_activations,
+    )
     if draft.checkpoint:
         names = draft_layer_names if is_mtp else model_names
         rename = names(draft.spec, draft.kv_cache.scale_names)

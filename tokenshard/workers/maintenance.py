@@ -9,12 +9,11 @@ import torch
 
 from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.collectives import broadcast
-from tokenshard.kernels.quantised import QuantisedWeight
 from tokenshard.protocol.grammars import GrammarUpdate
 from tokenshard.protocol.weight_transfer import HostTensor, TransferContents, WeightBroadcast
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.host_tensors import from_host, to_host
-from tokenshard.weights.parameters import TensorSlice
+from tokenshard.weights.parameters import TensorSlice, Value
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
 from tokenshard.workers.drafting import Drafting
@@ -26,7 +25,7 @@ from tokenshard.workers.states import States
 DRAFTER = "draft:"  # This precedes the names of a drafter's tensors in backups.
 
 P = ParamSpec("P")
-Exported = dict[TensorSlice, HostTensor | QuantisedWeight]  # a rank's slices of one tensor
+Exported = dict[TensorSlice, HostTensor | Value]  # a rank's slices of one tensor
 
 
 def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
@@ -106,7 +105,7 @@ class Maintenance:
     def stage_exported(self, tensors: Iterable[Exported]) -> None:
         for slices in tensors:
             for part, value in slices.items():
-                weight = value if isinstance(value, QuantisedWeight) else from_host(value)
+                weight = from_host(value) if isinstance(value, HostTensor) else value
                 weights, name = self._holder_of(part.name)
                 weights.stage_exported(part._replace(name=name), weight)
 
@@ -121,7 +120,7 @@ class Maintenance:
         weights, own_name = self._holder_of(name)
         return {
             part._replace(name=name): (
-                value if isinstance(value, QuantisedWeight) else to_host(name, value)
+                to_host(name, value) if isinstance(value, torch.Tensor) else value
             )
             for part, value in weights.export_staged(own_name).items()
         }

@@ -71,7 +71,14 @@ class Worker:
         )
         self._model = FAMILIES[setup.spec.family].build(context, setup.spec)
         rename = model_names(setup.spec, setup.kv_cache.scale_names)
-        self._weights = Weights(context.parameters, self._model.aliases, device, dtype, rename)
+        self._weights = Weights(
+            context.parameters,
+            self._model.aliases,
+            device,
+            dtype,
+            rename,
+            config.quantize_activations,
+        )
         if setup.checkpoint:
             with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:
                 self._weights.load(checkpoint)

@@ -53,13 +53,13 @@ class ModelFiles:
                 "not read, so give a copy in that of transformers"
             )
         config = read_json(self._folder / "config.json")
-        if schemes := read_schemes(self._folder, config):
-            logger.warning(
-                "%s has quantised weights, but activations are never quantised%s",
-                name,
-                f" (not applied: {', '.join(schemes.not_applied)})" if schemes.not_applied else "",
+        schemes = read_schemes(self._folder, config)
+        if schemes and schemes.unsupported_inputs and settings.quantize_activations:
+            raise ConfigError(
+                f"{name} has {schemes.unsupported_inputs}, which cannot be applied; "
+                "--no-quantize-activations runs its weights alone"
             )
-        elif settings.quantization:
+        if settings.quantization and not schemes:
             raise ConfigError(
                 f"quantization={settings.quantization!r}: {name} is not quantised, and weights are "
                 "not quantised as they load; leave the setting out, or give a quantised checkpoint"
@@ -71,7 +71,6 @@ class ModelFiles:
             )
         check_declared(settings.kv_cache_dtype, schemes, name)
         self.schemes = schemes
-        self.not_applied = tuple(schemes.not_applied) if schemes else ()
         if settings.hf_overrides:
             check_keys(config, settings.hf_overrides, self._folder / "config.json")
             config = overridden(config, settings.hf_overrides)

@@ -37,7 +37,9 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]
     given_generation_config: dict[str, Any]  # the part of it that the operator's settings gave
-    not_applied: tuple[str, ...] = ()  # config keys that quantise activations or the KV cache
+    rounds_activations: bool = False
+    # What the checkpoint quantises and the settings have turned off, in words.
+    left_out: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -119,10 +121,15 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     setup = msgspec.structs.replace(setup, draft=draft)
     eos.update(tokenizer.eos_token_ids if tokenizer else ())
     eos = {token for token in eos if 0 <= token < vocab}
-    not_applied = files.not_applied
-    if files.schemes and files.schemes.kv_cache and not kv_cache.scaling:
-        not_applied += ("kv_cache_scheme",)
-    return ServedModel(setup, tokenizer, frozenset(eos), generation, given, not_applied)
+    schemes = files.schemes
+    asks_for_activations = bool(schemes and schemes.quantises_activations)
+    rounds = asks_for_activations and config.quantize_activations
+    turned_off = {
+        "activations": asks_for_activations and not rounds,
+        "the KV cache": schemes and schemes.kv_cache and not kv_cache.scaling,
+    }
+    left_out = tuple(part for part in turned_off if turned_off[part])
+    return ServedModel(setup, tokenizer, frozenset(eos), generation, given, rounds, left_out)
 
 
 def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
