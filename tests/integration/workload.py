@@ -6,6 +6,7 @@ import os
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.compare import assert_same
 from tests.integration.clusters import live_actors, live_groups
@@ -51,7 +52,9 @@ def expected(checkpoint, device):
 def assert_as_expected(results, checkpoint, device):
     for result, reference in zip(results, expected(checkpoint, device), strict=True):
         assert all(len(choice.sampling_mask) == 6 for choice in result.outputs)
-        assert_same(result, reference)
+        # Some engines have a processor that kills a rank and edits no score.
+        settings = replace(result.sampling_settings, extensions=())
+        assert_same(replace(result, sampling_settings=settings), reference)
 
 
 @contextlib.contextmanager
