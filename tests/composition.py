@@ -9,6 +9,7 @@ from tests.kv_caches import with_cache_scales
 from tests.latents import TWO_LAYERS, tiny_latent
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
+from tests.transposed import AWQ, tiny_transposed
 from tokenshard import SamplingParams
 from tokenshard.api.params import LogprobsMode
 
@@ -16,6 +17,7 @@ MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_la
 MODELS = {  # each writes a tiny checkpoint
     "window": partial(tiny_checkpoint, family="mistral", sliding_window=40),
     "mixed-windows": partial(tiny_checkpoint, family="qwen2", **MIXED_WINDOWS),
+    "awq": partial(tiny_transposed, declared=AWQ, **NVFP4_MIXTURE),
     "experts": partial(tiny_checkpoint, family="granitemoe", **GRANITE_MOE),
     "experts-window": partial(
         tiny_checkpoint, family="qwen3_moe", **QWEN3_MOE, use_sliding_window=True, sliding_window=40

@@ -35,7 +35,14 @@ from tokenshard.protocol.records import ARRAY_FIELDS
 PER_ENGINE, PATIENCE = 20, 400  # requests
 MAX_REFUSED_SHARE = 0.02  # A random request may contradict itself, but few do.
 # These only repeat kinds of layer that the other models have too.
-SLOW = {"window", "experts", "hybrid", "scaled-cache-latent-experts", "scaled-cache-diffusion"}
+SLOW = {
+    "window",
+    "experts",
+    "hybrid",
+    "awq",
+    "scaled-cache-latent-experts",
+    "scaled-cache-diffusion",
+}
 # These follow from settings that a diffusion model refuses. Only extensions cause errors here.
 NOT_IN_DIFFUSION = {
     *("accepted_drafts", "rejected_drafts", "grammars", "finish error", "error"),

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from examples.quantisation import quantise, save
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.ranks import run, threaded_driver
+from tests.transposed import AWQ, GPTQ
 from tests.weights.folders import DOWN, read, set_quantisation
 from tokenshard import ConfigError, Driver, EngineConfig
-from tokenshard.weights.stored import StoredTensor
 
 INT4, INT8 = ({"type": "int", "num_bits": bits} for bits in (4, 8))
 FP8 = {"type": "float", "num_bits": 8}
@@ -49,20 +49,6 @@ def assert_runs_as_the_library_does(folder, oracle):
     (result,) = run(str(folder), [ids], params, tensor_parallel_size=2, num_kv_blocks=32)
     expected = oracle(torch.tensor([ids])).logits[0, :-1]
     torch.testing.assert_close(torch.tensor(result.prompt_logits), expected, atol=1e-4, rtol=0)
-
-
-@pytest.fixture
-def fetched(monkeypatch):
-    """How many elements of each stored tensor have been read."""
-    counts, index = {}, StoredTensor.__getitem__
-
-    def counted(self, part):
-        tensor = index(self, part)
-        counts[self.name] = counts.get(self.name, 0) + tensor.numel()
-        return tensor
-
-    monkeypatch.setattr(StoredTensor, "__getitem__", counted)
-    return counts
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -224,9 +210,17 @@ def declared(storage="pack-quantized", weights=INT4, **more):
 
 
 REFUSED = {
-    "gptq": {"quant_method": "gptq", "bits": 4},
+    "gptq with 3 bits": GPTQ | {"dynamic": {"+:.*": {"bits": 3}}},
+    "gptq with group_size 0": GPTQ | {"group_size": 0},
+    "gptq in the format marlin": GPTQ | {"is_marlin_format": True},
+    "gptq in the format bitblas": GPTQ | {"checkpoint_format": "bitblas"},
+    "gptq with pack_dtype int16": GPTQ | {"pack_dtype": "int16"},
+    "gptq with rotation": GPTQ | {"rotation": "hadamard"},
+    "awq with 8 bits": AWQ | {"bits": 8},
+    "awq in the format gemv": AWQ | {"version": "GEMV"},
+    "awq in the format llm-awq": AWQ | {"backend": "llm-awq"},
     "bitsandbytes": {"quant_method": "bitsandbytes"},
-    "compressed-tensors mxfp4-pack-quantized": declared("mxfp4-pack-quantized"),
+    "compressed-tensors mxfp8-quantized": declared("mxfp8-quantized"),
     "ModelOpt NVFP4_AWQ": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"},
     "compressed-tensors weights with dynamic": declared(weights={"dynamic": True}),
     "compressed-tensors weights with rotation": declared(weights={"rotation": "hadamard"}),

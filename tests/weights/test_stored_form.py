@@ -13,14 +13,11 @@ from tests.driver.faults import Killer
 from tests.mixtures import tiny_mixture
 from tests.nvfp4 import NVFP4_MIXTURE, nvfp4_copy, tiny_nvfp4
 from tests.ranks import executor_of, threaded_driver
-from tests.updates import unversioned
-from tokenshard import SamplingParams, WeightUpdateError
-from tokenshard.kernels.quantised import QuantisedWeight
-from tokenshard.weights.parameters import Matrix
+from tests.weights.folders import answer, quantised_products
+from tokenshard import WeightUpdateError
 from tokenshard.workers import devices
 from tokenshard.workers.maintenance import Maintenance
 
-PARAMS = SamplingParams(seed=1, max_tokens=3, return_prompt_logits=True, return_sample_logits=True)
 K_PROJ = "model.layers.0.self_attn.k_proj.weight"
 PRODUCTS = 3 * 4  # in each layer: qkv, o, and the gate with up and down of experts or an MLP
 
@@ -49,17 +46,6 @@ def new(tmp_path_factory):
 
 def engine(model, ranks=1, **settings):
     return threaded_driver(model, tensor_parallel_size=ranks, num_kv_blocks=32, **settings)
-
-
-def answer(driver):
-    return unversioned(driver.generate([list(range(5, 25))], PARAMS))
-
-
-def quantised_products(driver):
-    """The prepared products of the last rank that hold codes."""
-    parameters = executor_of(driver)._workers[-1]._weights._parameters
-    matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
-    return [m._linear for m in matrices if isinstance(m.read(), QuantisedWeight)]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

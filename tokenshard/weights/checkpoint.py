@@ -20,7 +20,7 @@ from tokenshard.weights.folder import (
     refuse_adapter,
     weight_files,
 )
-from tokenshard.weights.formats import SUFFIXES, format_of
+from tokenshard.weights.formats import SUFFIXES, VALUES, format_of, values_of
 from tokenshard.weights.input_scales import InputScales
 from tokenshard.weights.names import Rename, layer_names, model_name
 from tokenshard.weights.stored import StoredTensor, open_tensors
@@ -74,7 +74,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             raise self._missing(name)
         tensors = {s: self._tensors[name + s] for s in SUFFIXES if name + s in self._tensors}
         self._unread -= {name + suffix for suffix in tensors}
-        layer = layer_names((tensors.get("_packed") or tensors[""]).name, self._has_text_config)
+        layer = layer_names(values_of(tensors).name, self._has_text_config)
         try:
             if cache_scales.is_one_of(name):
                 return cache_scales.for_each_head(tensors[""][()], *shape)[part]
@@ -109,10 +109,10 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         for alias, name in aliases.items():
             if self._has(alias) and self._has(name):
                 self._check_tie(alias, name)
-        if self._unread:
-            example = self._tensors[min(self._unread)].name
+        if unread := [name for name in self._unread if not self._is_placeholder(name)]:
+            example = self._tensors[min(unread)].name
             raise ConfigError(
-                f"the checkpoint in {self._folder} holds {len(self._unread)} tensors that its "
+                f"the checkpoint in {self._folder} holds {len(unread)} tensors that its "
                 f"config.json does not account for, such as {example}"
             )
 
@@ -142,8 +142,14 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                     "differ; set tie_word_embeddings to false in config.json"
                 )
 
+    def _is_placeholder(self, name: str) -> bool:
+        """AutoGPTQ writes a bias of zeros for each quantised layer that has none."""
+        layer, _, kind = name.rpartition(".")
+        is_gptq = f"{layer}.weight_qweight" in self._tensors
+        return kind == "bias" and is_gptq and not self._tensors[name][()].any()
+
     def _has(self, name: str) -> bool:
-        return name in self._tensors or f"{name}_packed" in self._tensors
+        return any(name + suffix in self._tensors for suffix in VALUES)
 
     def _missing(self, name: str) -> ConfigError:
         message = f"the checkpoint in {self._folder} has no tensor {name}"

@@ -18,7 +18,9 @@ from tokenshard.weights.stored import open_tensors
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARDS = "model*-of-*.safetensors"
 _PICKLES = "pytorch_model*.bin"
-_MODELOPT = "hf_quant_config.json"
+_GPTQ = "quantize_config.json"
+# Older releases of these methods' tools declare the scheme only in a file of their own.
+_SCHEME_FILES = {"hf_quant_config.json": "modelopt", _GPTQ: "gptq", "quant_config.json": "awq"}
 _OTHER_FORMATS = "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.safetensors"
 
 
@@ -47,14 +49,14 @@ def download(
 
 def download_weights(name: str, revision: str, cache: str | None = None) -> Path:
     """Like `download`, for the files that hold a hub model's weights, whatever their names."""
-    folder = download(name, ["config.json", _INDEX, _MODELOPT], revision, cache)
+    folder = download(name, ["config.json", _INDEX, *_SCHEME_FILES], revision, cache)
     named = read_json(folder / "config.json").get("transformers_weights")
     if named:
         download(name, [glob.escape(str(named))], revision, cache)
     index = folder / str(named or _INDEX)
     if index.suffix != ".json":
         return folder
-    shards = [_SHARDS]
+    shards = [_SHARDS, *map(glob.escape, _autogptq_file(folder))]
     if index.exists():
         shards = [glob.escape(str(path.relative_to(folder))) for path in _indexed(index)]
     return download(name, shards if named else [_SINGLE, *shards], revision, cache)
@@ -105,9 +107,10 @@ def read_schemes(folder: Path, config: dict[str, Any]) -> Schemes | None:
     for part in config, text if isinstance(text, dict) else {}:
         if schemes := schemes_of(part, folder / "config.json"):
             return schemes
-    if (path := folder / _MODELOPT).exists():  # Older ModelOpt writes only this file.
-        declared = {"quant_method": "modelopt"} | read_json(path)
-        return schemes_of({"quantization_config": declared}, path)
+    for name, method in _SCHEME_FILES.items():
+        if (path := folder / name).exists():
+            declared = {"quant_method": method} | read_json(path)
+            return schemes_of({"quantization_config": declared}, path)
     return None
 
 
@@ -130,6 +133,8 @@ def weight_files(folder: Path, config: dict[str, Any]) -> list[Path]:
     if not single.exists():
         if index.exists():
             return _indexed(index)
+        if own := [folder / name for name in _autogptq_file(folder) if (folder / name).exists()]:
+            return own
         others = {path for pattern in _OTHER_FORMATS for path in folder.glob(pattern)}
         raise ConfigError(
             f"{folder} has no {_SINGLE} or {_INDEX}; only safetensors are read, under those names"
@@ -169,6 +174,13 @@ def check_newest(folder: Path, paths: Sequence[Path]) -> None:
             f"the weights of {folder} are read from {_listed(paths)}, but it also holds the "
             f"newer {_listed(newer)}, with other bytes. Delete the stale set"
         )
+
+
+def _autogptq_file(folder: Path) -> list[str]:
+    """The name that AutoGPTQ gave the weights' file, if it wrote this folder."""
+    declared = read_json(path) if (path := folder / _GPTQ).exists() else {}
+    base = declared.get("model_file_base_name")
+    return [f"{Path(str(base)).name}.safetensors"] if base else []
 
 
 def _indexed(index: Path) -> list[Path]:

@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.quantised import Weight
+from tokenshard.utils import cdiv
 from tokenshard.weights.quantised import FLOAT_TYPES, Quantised, Tensors, block_of
-from tokenshard.weights.schemes import Schemes
-from tokenshard.weights.stored import StoredTensor
+from tokenshard.weights.schemes import Layout, Schemes
+from tokenshard.weights.stored import StoredTensor, View
+from tokenshard.weights.transposed import Transposed
+
+VALUES = "_packed", "_qweight", "_blocks", ""
+"""What follows a weight's name in the name of the tensor that holds its values or codes."""
 
 SUFFIXES = (
-    *("", "_packed", "_scale", "_scale_inv", "_scale_2", "_global_scale"),
-    *("_zero_point", "_g_idx", "_shape"),
+    *(*VALUES, "_scale", "_scales", "_scale_inv", "_scale_2", "_global_scale"),
+    *("_zero_point", "_qzeros", "_g_idx", "_shape"),
 )
 """What follows a weight's name in the names of the tensors that make it up."""
 
@@ -37,7 +42,9 @@ def format_of(
         raise ValueError(f"is stored as {found}, but config.json has no quantization_config")
 
     targeted = schemes.of_layer(layer)
-    if "_packed" not in tensors and tensors[""].dtype in FLOAT_TYPES:
+    if "_blocks" in tensors:
+        tensors = _from_blocks(tensors, found)
+    if values_of(tensors) is tensors.get("") and tensors[""].dtype in FLOAT_TYPES:
         if schemes.floats == "unrounded" and not schemes.mentions(layer):
             raise ValueError(
                 f"is stored as {found}, but neither the targets nor the ignore list in config.json "
@@ -56,7 +63,10 @@ def format_of(
         # zero.
         tensors = {key: tensor for key, tensor in tensors.items() if key != "_zero_point"}
 
-    fitting = [scheme for scheme in candidates if Quantised.fits(tensors, shape, scheme)]
+    is_transposed = "_qweight" in tensors
+    kind = Transposed if is_transposed else Quantised
+    candidates = [s for s in candidates if (s.layout is not Layout.ROWS) == is_transposed]
+    fitting = [scheme for scheme in candidates if kind.fits(tensors, shape, scheme)]
     if targeted and targeted in fitting:
         fitting = [targeted]
     if len({scheme._replace(block=block_of(scheme, shape)) for scheme in fitting}) != 1:
@@ -64,7 +74,25 @@ def format_of(
             f"is stored as {found}, which fits {'several' if fitting else 'none'} of the schemes "
             f"that config.json declares for a {list(shape)} matrix"
         )
-    return Quantised(tensors, shape, fitting[0])
+    return kind(tensors, shape, fitting[0])
+
+
+def values_of(tensors: Tensors) -> StoredTensor:
+    return next(tensors[suffix] for suffix in VALUES if suffix in tensors)
+
+
+def _from_blocks(tensors: Tensors, found: str) -> Tensors:
+    """MXFP4's `_blocks` are [rows, groups, 16], which is a packed matrix with one more axis."""
+    blocks = tensors["_blocks"]
+    if tensors.keys() != {"_blocks", "_scales"} or blocks.shape[2:] != (16,):
+        raise ValueError(f"is stored as {found}, and not as blocks of 16 bytes with their scales")
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        whole = blocks[rows, slice(columns.start // 16, cdiv(columns.stop, 16))].flatten(1)
+        return whole[:, columns.start % 16 :][:, : columns.stop - columns.start]
+
+    packed = View(blocks, (blocks.shape[0], 16 * blocks.shape[1]), read)
+    return {"_packed": packed, "_scale": tensors["_scales"]}
 
 
 class Floats:

@@ -34,7 +34,11 @@ _ADDITIONS = [
 # of transformers save several times. A decoder that is saved without its head has neither level.
 _OUTER = r"^((model|language_model)\.)*"
 _DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
-_RENAMES = [(_DECODER, "model."), (_OUTER + r"(?=(lm_head|mtp|visual)\.)", "")]
+_RENAMES = [
+    (_DECODER, "model."),
+    (_OUTER + r"(?=(lm_head|mtp|visual)\.)", ""),
+    (r"\.(?=(qweight|qzeros|scales|g_idx)$)", ".weight_"),  # the parts of a weight in AWQ and GPTQ
+]
 _UNUSED = [
     r"^(v_head|value_head)\.",
     r"^visual\.",  # Images are refused, so a vision tower never runs.
@@ -89,7 +93,7 @@ def layer_names(stored: str, has_text_config: bool) -> set[str]:
     One is the checkpoint's own. The other is the one that transformers gives the layer in memory,
     which depends on whether config.json describes a wrapper around the decoder.
     """
-    own = re.sub(r"\.weight(_packed)?$", "", _unwrapped(stored))
+    own = re.sub(r"\.q?weight(_packed)?$", "", _unwrapped(stored))
     prefix = "model.language_model." if has_text_config and "language_model." in own else "model."
     return {own, re.sub(_DECODER, prefix, f"{own}.").removesuffix(".")}
 

@@ -44,7 +44,9 @@ class Quantised:
     def fits(tensors: Tensors, shape: tuple[int, ...], scheme: Scheme) -> bool:
         """Whether the tensors have the dtypes and shapes that `scheme` gives such a matrix."""
         scale, zero = _scale(tensors), tensors.get("_zero_point")
-        if len(shape) != 2 or scale is None or not scale.dtype.is_floating_point:
+        if len(shape) != 2 or scale is None:
+            return False
+        if not (scale.dtype.is_floating_point or (scheme.is_mx and scale.dtype == torch.uint8)):
             return False
         values, is_fp4 = _values(tensors), _ENCODINGS[scheme.type, scheme.bits] is Encoding.E2M1
         if "_packed" in tensors or values.dtype == torch.uint8:
@@ -61,7 +63,8 @@ class Quantised:
             height = cdiv(grid[0] * scheme.bits, 32) if zero.dtype == torch.int32 else grid[0]
             zero_fits = not scheme.symmetric and _same_but_for_ones(zero.shape, (height, grid[1]))
         global_sizes = [math.prod(t.shape) for t in _global_scales(tensors)]
-        scales_fit = _same_but_for_ones(scale.shape, grid) and global_sizes == [1] * is_fp4
+        is_nvfp4 = is_fp4 and not scheme.is_mx
+        scales_fit = _same_but_for_ones(scale.shape, grid) and global_sizes == [1] * is_nvfp4
         return typed and values.shape == expected and scales_fit and zero_fits
 
     def __init__(self, tensors: Tensors, shape: tuple[int, ...], scheme: Scheme) -> None:
@@ -123,6 +126,10 @@ class Quantised:
         scales = _gather(stored, self._grid, *blocks)
         if stored.dtype == torch.float8_e4m3fn:
             _check_finite(scales, Encoding.E4M3, "has a weight_scale that is NaN")
+        elif stored.dtype == torch.uint8:  # MXFP4's exponents. bfloat16 holds each power exactly.
+            scales = scales.view(torch.float8_e8m0fnu).bfloat16()
+            if scales.isnan().any():
+                raise ValueError("has a weight_scale that is NaN")
         elif stored.dtype not in FLOAT_TYPES:
             scales = scales.view(stored.dtype).float()
         global_scales = None

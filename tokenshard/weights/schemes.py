@@ -1,6 +1,7 @@
 """The weight formats that a checkpoint's `quantization_config` may declare."""
 
 import dataclasses
+import enum
 import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple
@@ -11,11 +12,11 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.weights import input_schemes
 
-_SUPPORTED = "FP8, NVFP4, and int8 and int4 from compressed-tensors"
+_SUPPORTED = "FP8, NVFP4, MXFP4, AWQ, GPTQ, and int8 and int4 from compressed-tensors"
 _UNCOMPRESSED = "dense", "fakequant"
 _COMPRESSED = (
     *("int-quantized", "float-quantized", "naive-quantized"),
-    *("pack-quantized", "nvfp4-pack-quantized"),
+    *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 )
 # These keys tell how the scales were found, or repeat a dtype that the file gives.
 _DESCRIPTIVE = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
@@ -25,10 +26,20 @@ _FP8_BLOCK = 128  # transformers assumes blocks of this size where an `fp8` conf
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
+class Layout(enum.Enum):
+    """How a matrix is stored. All but the first have inputs on the first axis."""
+
+    ROWS = enum.auto()
+    AWQ = enum.auto()
+    GPTQ_V2 = enum.auto()
+    GPTQ = enum.auto()  # Each zero point is stored less one.
+    GPTQ_MODEL = enum.auto()  # The same, but a zero point of 0 borrows from the next in its word.
+
+
 class Scheme(NamedTuple):
     """A weight is `(value - zero point) * scale`, with a scale for each block of the matrix.
 
-    4-bit floats are NVFP4, whose scales also have one global scale for the matrix.
+    4-bit floats are NVFP4, whose scales also have one global scale for the matrix, or MXFP4.
     """
 
     type: Literal["int", "float"]
@@ -36,6 +47,11 @@ class Scheme(NamedTuple):
     block: tuple[int | None, int | None]  # rows and columns; None is all of them
     symmetric: bool = True  # so there are no zero points
     reordered: bool = False  # so `g_idx` gives each column's group
+    is_mx: bool = False  # so scales are powers of two, and there is no global scale
+    layout: Layout = Layout.ROWS
+
+
+_MXFP4 = Scheme("float", 4, (1, 32), is_mx=True)
 
 
 class Schemes(msgspec.Struct, frozen=True):
@@ -91,6 +107,8 @@ class Schemes(msgspec.Struct, frozen=True):
         fits = {
             self.method: True,
             self.method.replace("-", "_"): True,
+            f"{self.method}_marlin": self.method in ("awq", "gptq"),
+            "moe_wna16": self.method in ("awq", "gptq"),
             "modelopt_fp4": is_modelopt and ("float", 4) in kinds,
             "modelopt_fp8": is_modelopt and is_fp8,
             "modelopt_mixed": is_modelopt and len(kinds) > 1,
@@ -136,6 +154,26 @@ class _ModelOpt(_ModelOptLayer):
     kv_cache_scheme: Any = None
 
 
+class _Transposed(msgspec.Struct):
+    """AWQ's or GPTQ's settings."""
+
+    bits: int
+    group_size: int = 128
+    sym: bool = True
+    zero_point: bool = True
+    desc_act: bool = False
+    static_groups: bool = False
+    # Each of these four may name the layout.
+    version: str | None = None
+    format: str | None = None
+    checkpoint_format: str | None = None
+    is_marlin_format: bool = False
+    backend: str | None = None
+    pack_dtype: str = "int32"
+    dynamic: dict[str, dict[str, Any] | None] | None = None  # other settings for some layers
+    meta: dict[str, Any] | None = None
+
+
 class _Config(msgspec.Struct):
     quant_method: str
     weight_block_size: tuple[Size, Size] | None = None
@@ -167,6 +205,8 @@ def schemes_of(config: dict[str, Any], source: object) -> Schemes | None:
         if str(method).startswith("modelopt"):
             declared |= msgspec.convert(declared.get("quantization") or {}, dict[str, Any])
             return _modelopt(msgspec.convert(declared, _ModelOpt, strict=False))
+        if str(method).lower() in ("awq", "gptq"):
+            return _transposed(str(method).lower(), declared)
         return _schemes(msgspec.convert(declared, _Config, strict=False))
     except (msgspec.ValidationError, re.error) as error:
         raise ConfigError(f"cannot use the {key} of {source}: {error}") from error
@@ -187,6 +227,8 @@ def _schemes(config: _Config) -> Schemes:
             declared = [Scheme("float", 8, block) for block in blocks]
             schemes = Schemes(config.quant_method, declared, kv_cache=config.kv_cache_scheme)
             return _with_inputs(schemes, lambda: {"Linear": _fp8_inputs(config)})
+        case "mxfp4":
+            return Schemes("mxfp4", [_MXFP4])
         case "compressed-tensors" | "sparseml":
             return _compressed_tensors(config)
     raise NotImplementedError(config.quant_method)
@@ -205,6 +247,46 @@ def _with_inputs(schemes: Schemes, read: Callable[[], dict[str, Rounding | None]
         return msgspec.structs.replace(schemes, inputs=read())
     except NotImplementedError as error:
         return msgspec.structs.replace(schemes, unsupported_inputs=str(error))
+
+
+def _transposed(method: str, declared: dict[str, Any]) -> Schemes:
+    for key in "rotation", "adapter", "activation":  # GPTQModel's additions to the maths
+        if declared.get(key):
+            raise NotImplementedError(f"{method} with {key}")
+    old_keys = {"w_bit": "bits", "q_group_size": "group_size"}  # of AWQ's quant_config.json
+    declared = {old_keys.get(key, key): value for key, value in declared.items()}
+    config = msgspec.convert(declared, _Transposed, strict=False)
+
+    names = [config.format, config.checkpoint_format, "marlin" * config.is_marlin_format]
+    if method == "awq":
+        names += [config.version, "llm-awq" * (config.backend == "llm-awq")]
+    given = {name.lower() for name in names if name}
+    if unknown := given - ({"gemm"} if method == "awq" else {"gptq", "gptq_v2"}):
+        raise NotImplementedError(f"{method} in the format {min(unknown)}")
+    if len(given) > 1:
+        raise NotImplementedError("gptq whose format and checkpoint_format differ")
+    if config.pack_dtype != "int32":
+        raise NotImplementedError(f"{method} with pack_dtype {config.pack_dtype}")
+    if method == "awq":
+        layout, symmetric = Layout.AWQ, not config.zero_point
+    elif "gptq_v2" in given:
+        layout, symmetric = Layout.GPTQ_V2, config.sym
+    else:
+        is_gptqmodel = "gptqmodel" in str((config.meta or {}).get("quantizer")).lower()
+        layout, symmetric = Layout.GPTQ_MODEL if is_gptqmodel else Layout.GPTQ, config.sym
+
+    # The shapes of a layer's tensors tell which of these sizes it has.
+    schemes = dict[Scheme, None]()
+    for changes in {}, *(config.dynamic or {}).values():
+        own = msgspec.convert(declared | (changes or {}), _Transposed, strict=False)
+        if own.bits not in ((4,) if method == "awq" else (4, 8)):
+            raise NotImplementedError(f"{method} with {own.bits} bits")
+        if own.group_size < 1 and own.group_size != -1:
+            raise NotImplementedError(f"{method} with group_size {own.group_size}")
+        block = _PER_CHANNEL if own.group_size == -1 else (1, own.group_size)
+        reordered = config.desc_act and not config.static_groups and block != _PER_CHANNEL
+        schemes[Scheme("int", own.bits, block, symmetric, reordered, layout=layout)] = None
+    return Schemes(method, list(schemes))
 
 
 def _modelopt(config: _ModelOpt) -> Schemes:
@@ -300,6 +382,8 @@ def _scheme(declared: dict[str, Any]) -> Scheme:
     match weights.type.lower(), weights.num_bits, has_global_scale:
         case "int", 4 | 8, False:
             return Scheme("int", weights.num_bits, block, weights.symmetric, reordered)
+        case "float", 4, False if block == _MXFP4.block and weights.symmetric:
+            return _MXFP4._replace(reordered=reordered)
         case ("float", 8, False) | ("float", 4, True):
             return Scheme("float", weights.num_bits, block, weights.symmetric, reordered)
     raise NotImplementedError(

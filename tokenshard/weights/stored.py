@@ -1,6 +1,7 @@
 """The tensors of a safetensors file, which are read a slice at a time."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,21 @@ class StoredTensor:
         """Whether both have the same bits. This reads both whole."""
         return (self.shape, self.dtype) == (other.shape, other.dtype) and torch.equal(
             self[()].flatten().view(torch.uint8), other[()].flatten().view(torch.uint8)
+        )
+
+
+class View(StoredTensor):
+    """A stored tensor seen as a matrix of `shape`. `read` gets slices with explicit bounds."""
+
+    def __init__(
+        self, stored: StoredTensor, shape: tuple[int, ...], read: Callable[[slice, slice], Tensor]
+    ) -> None:
+        self.path, self.name, self.shape, self._read = stored.path, stored.name, shape, read
+
+    def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
+        padded = (*part, slice(None), slice(None))[:2]
+        return self._read(
+            *(slice(*i.indices(n)[:2]) for i, n in zip(padded, self.shape, strict=True))
         )
 
 
