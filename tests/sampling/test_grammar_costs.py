@@ -142,6 +142,16 @@ def test_a_lexer_that_other_sequences_have_filled_ends_none(driver, checkpoint, 
     assert renew.call_count > 1 and not any(choice.error for choice in expected)
 
 
+def test_a_long_output_is_caught_up_with_no_mask_in_between(driver, monkeypatch):
+    """A preempted sequence is caught up so, and each character here needs a new lexer state."""
+    monkeypatch.setattr("tokenshard.sampling.matching._LEXER_FUEL", 20_000)
+    matcher = Compiler(driver.engine.admission.grammars.vocabulary).compile("start: /x{9000}y/")
+    matcher.mask()
+    for token in TOKENIZER.encode("x" * 9000):
+        matcher.consume(token)
+    assert takes(matcher, "y")
+
+
 def test_a_rejected_draft_leaves_no_mask_behind(driver):
     compiler = Compiler(driver.engine.admission.grammars.vocabulary)
     matcher = compiler.compile('start: "a" T "1" | "i" T "2"\nT: /t+/')
@@ -168,6 +178,19 @@ def test_a_request_with_slow_masks_rests_while_another_runs_and_keeps_its_output
         rested, _ = engine.generate(["hi", "ho"], [slow, plain])
     assert_same(rested.outputs, expected)
     assert steps.count(2) == 2 and len(steps) == 48
+
+
+def test_choices_with_slow_masks_take_turns_so_that_no_step_is_long(
+    driver, checkpoint, monkeypatch
+):
+    many, steps = {"n": 12, "max_tokens": 6, "min_tokens": 6}, []
+    expected = outputs(driver, {"regex": "[a-z]+"}, **many)
+    hours = SimpleNamespace(thread_time=itertools.count(step=3600).__next__)
+    monkeypatch.setattr("tokenshard.workers.grammars.time", hours)
+    with threaded_driver(checkpoint, lambda plan: steps.append(len(plan.readouts))) as engine:
+        assert_same(outputs(engine, {"regex": "[a-z]+"}, **many), expected)
+    # Each step is planned before the one ahead of it has shown its cost.
+    assert steps[:2] == [12, 12] and max(steps[2:]) == 2 and sum(steps) == 72
 
 
 def test_a_new_grammar_gets_its_turn_among_busy_ones(checkpoint):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tokenshard.protocol.grammars import GrammarUpdate, Vocabulary
-from tokenshard.scheduler.sequence import SequenceGroup
+from tokenshard.scheduler.sequence import RunningSequence, SequenceGroup
 
 LARGE_GRAMMAR_BYTES = 2**19
 ROOM_FOR_LARGE_GRAMMARS = 2**28  # In bytes. It is more than any one grammar may take.
@@ -15,6 +15,7 @@ MOST_UNUSED = 16  # A grammar's lexer grows as it is used, so few are kept for l
 
 _REST_FACTOR = 4  # Beside other requests, slow masks get at most a quarter of the time.
 _GRACE = 0.1  # Rests of up to this many seconds are waived, as when a lexer's cache is cold.
+_SLOW_MASKS_A_STEP = 0.05  # In seconds, beside the one that has waited longest.
 
 
 @dataclass(eq=False)
@@ -140,20 +141,23 @@ class GrammarGate:
 
 
 class MaskPacer:
-    """A whole step waits for its slowest mask, so a request rests for the time that its masks took.
+    """A whole step waits for its masks, so a request rests for the time that its slow ones took.
 
     The budget of a mask has to admit large schemas, and so cannot alone keep steps quick.
     """
 
     def __init__(self) -> None:
         self._rests_until: dict[SequenceGroup, float] = {}
+        self._due: dict[RunningSequence, float] = {}  # the seconds of a last mask, oldest first
 
-    def charge(self, slow_masks: Sequence[tuple[SequenceGroup, float]]) -> None:
+    def charge(self, slow_masks: Sequence[tuple[RunningSequence, float]]) -> None:
         """Takes the seconds of one step's slow masks, whose requests all share one allowance."""
-        sharers, now = len({*self.resting(), *dict(slow_masks)}), time.monotonic()
-        for group, seconds in slow_masks:
+        groups = [running.sequence.group for running, _ in slow_masks]
+        sharers, now = len({*self.resting(), *groups}), time.monotonic()
+        for group, (running, seconds) in zip(groups, slow_masks, strict=True):
             since = max(self._rests_until.get(group, 0), now - _GRACE)
             self._rests_until[group] = since + _REST_FACTOR * sharers * seconds
+            self._due[running] = seconds
 
     def resting(self) -> Collection[SequenceGroup]:
         if not self._rests_until:
@@ -165,3 +169,17 @@ class MaskPacer:
     def forgive(self) -> None:
         """Nothing else wants to run, so nobody has waited for the requests that rest."""
         self._rests_until = dict.fromkeys(self._rests_until, time.monotonic())
+
+    def select(
+        self, sequences: Iterable[RunningSequence], resting: Collection[SequenceGroup]
+    ) -> list[RunningSequence]:
+        """Those that run in the next step. Slow ones take turns, so that no step gets long."""
+        if not (self._due or resting):
+            return list(sequences)
+        self._due = {running: cost for running, cost in self._due.items() if running.is_current}
+        awake = [running for running in self._due if running.sequence.group not in resting]
+        room = _SLOW_MASKS_A_STEP + (self._due[awake[0]] if awake else 0)
+        for running in awake:
+            if self._due[running] <= room:
+                room -= self._due.pop(running)
+        return [r for r in sequences if r not in self._due and r.sequence.group not in resting]

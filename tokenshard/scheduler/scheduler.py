@@ -60,13 +60,12 @@ class Scheduler:
 
     def plan(self, in_flight: Collection[Step]) -> Step | None:
         """The next step. Requests with slow masks sit it out, unless there is no other work."""
-        everyone = list(self.running.values())
-        if resting := self._pacer.resting():
-            others = [running for running in everyone if running.sequence.group not in resting]
-            if (step := self._plan(others, in_flight)) or in_flight:
-                return step
-            self._pacer.forgive()
-        return self._plan(everyone, in_flight)
+        resting = self._pacer.resting()
+        step = self._plan(self._pacer.select(self.running.values(), resting), in_flight)
+        if step or in_flight or not resting:
+            return step
+        self._pacer.forgive()
+        return self._plan(self._pacer.select(self.running.values(), ()), in_flight)
 
     def _plan(self, sequences: list[RunningSequence], in_flight: Iterable[Step]) -> Step | None:
         """Running sequences go first, oldest first, and then as many new ones as fit."""
@@ -89,7 +88,7 @@ class Scheduler:
         """Take in a step's results: extend its sequences, cache their blocks, and end some."""
         advanced, finished, unkept_rows, not_finite = self.outputs.add(step, results)
         if slow := [each for result in results for each in result.slow_masks]:
-            self._pacer.charge([(step.readers[i].sequence.group, seconds) for i, seconds in slow])
+            self._pacer.charge([(step.readers[i], seconds) for i, seconds in slow])
         for running, rows in unkept_rows:
             running.planned -= rows
         for running in not_finite:
