@@ -17,7 +17,7 @@ attention = importlib.import_module("tokenshard.kernels.cuda.attention")
 pytestmark = pytest.mark.parametrize("kernels", ["triton"], indirect=True)
 
 LLAMA = Heads(queries=32, kv=8, dim=128, group=4, offset=0)
-DECODE = attention.tilings_for(256)[0]
+DECODE = attention.tilings_for(256, False)[0]
 
 
 def deal_decode(lengths, window=attention.NO_WINDOW):
@@ -53,11 +53,11 @@ def test_split_and_whole_sequences_have_the_same_bits_in_both_tilings(kernels, m
     qkvs = sequences(heads, [3, 1060])
     layer = PagedLayer(kernels, heads, qkvs, window=window, stale=NO_BLOCK)
     layer.skip([2, 1015])
-    tilings = attention.tilings_for(64)
+    tilings = attention.tilings_for(64, False)
 
     def attend(first, end, pool):
         pooled = tuple(dataclasses.replace(tiling, pool=pool) for tiling in tilings)
-        monkeypatch.setattr(attention, "tilings_for", lambda _: pooled)
+        monkeypatch.setattr(attention, "tilings_for", lambda *_: pooled)
         layer.fed = [2, first]
         short, long = layer.step([1, end - first])[1]
         assert_near(short, expected(layer, qkvs[0])[1][2:])

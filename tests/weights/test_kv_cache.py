@@ -16,6 +16,7 @@ from tests.mixtures import oracle
 from tests.ranks import executor_of, run, threaded_driver
 from tests.updates import SOURCES, assert_serves, tensors_of
 from tokenshard import ConfigError, WeightUpdateError
+from tokenshard.api.errors import WorkerError
 
 IDS = [(7 * i * i + 3 * i) % 277 + 2 for i in range(40)]
 PARAMS = {"return_prompt_logits": True, "max_tokens": 1}
@@ -187,6 +188,25 @@ def test_an_update_brings_new_scales_and_sleep_keeps_them(copy, source):
         driver.sleep(level=1)
         driver.wake_up()
         assert_serves(driver, second)
+        driver.sleep(level=2)
+        driver.wake_up(["weights"])
+        driver.update_weights(SOURCES[source](first, 2))
+        driver.wake_up()
+        assert_serves(driver, first)
+
+
+def test_rebuilt_ranks_have_the_scales_of_the_last_update(copy):
+    def fail(plan):
+        if failures:
+            raise failures.pop()
+
+    second, failures = copy(seed=1), []
+    scales = {name: t for name, t in tensors_of(second).items() if name.endswith("_scale")}
+    with threaded_driver(copy(), fail, tensor_parallel_size=2, num_kv_blocks=16) as driver:
+        driver.update_weights(scales)
+        failures.append(WorkerError("rank 1 died"))
+        assert_serves(driver, second)
+        assert driver.stats().restarts == 1
 
 
 def test_an_update_keeps_the_scales_that_it_lacks_and_cannot_change_the_scheme(copy, checkpoint):

@@ -48,7 +48,7 @@ class Tiling:
     pool: int  # Long sequences are split until the batch has about this many programs.
 
 
-def tilings_for(head_bytes: int) -> tuple[Tiling, ...]:
+def tilings_for(head_bytes: int, scales_per_token: bool) -> tuple[Tiling, ...]:
     """The tilings for heads of this size. A batch takes the first that holds each sequence's lanes.
 
     A batch that fits none takes the last.
@@ -57,8 +57,10 @@ def tilings_for(head_bytes: int) -> tuple[Tiling, ...]:
         return (Tiling(32, 8, 1, 512),)
     # With fewer than 64 lanes, Triton would not use the wide instruction that prefill uses.
     decode_lanes = 64 if runtime.has_wide_tensor_cores() else 32
+    # Without that instruction, 128 lanes leave no registers for the scales of a tile's tokens.
+    prefill_lanes = 64 if scales_per_token and not runtime.has_wide_tensor_cores() else 128
     # Five stages load keys and values two tiles ahead, and their block ids two tiles before that.
-    return Tiling(decode_lanes, 4, 5, 1024), Tiling(128, 8, 5, 256)
+    return Tiling(decode_lanes, 4, 5, 1024), Tiling(prefill_lanes, 8, 5, 256)
 
 
 @triton.jit
@@ -201,7 +203,7 @@ def attention(
     window = min(window or NO_WINDOW, NO_WINDOW)
     queries, out = runtime.align(for_cache(queries, cache.keys)), torch.empty_like(queries)
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
-    tilings = tilings_for(tile_dim * queries.itemsize)
+    tilings = tilings_for(tile_dim * queries.itemsize, are_per_token(cache.scales))
     chosen = next((t for t in tilings if batch.max_rows * heads.group <= t.lanes), tilings[-1])
     split = deal(heads, batch, window, chosen.lanes, cdiv(chosen.pool, heads.kv))
     # The other tiling gets an empty grid, so that the first call compiles all that any call needs.

@@ -145,7 +145,7 @@ def attend_latents(
         TILE_VALUE=tile_for(value_dim),
         TILE_REST=tile_for(dim - value_dim),
         PER_TOKEN=are_per_token(cache.scales),
-        num_warps=4,
+        num_warps=4 if cache.scales is None else 8,  # Widening codes takes more registers.
         num_stages=3 if queries.itemsize == 2 else 1,
     )
     return out
