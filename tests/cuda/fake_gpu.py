@@ -169,6 +169,9 @@ class Blank:
     def read_stored(self, name, shape, part):
         return torch.empty(shape, dtype=torch.bfloat16)[part]
 
+    def input_rounding(self, name):
+        return None
+
     def check_all_read(self, aliases):
         pass
 
