@@ -9,7 +9,7 @@ import pytest
 from tokenshard import InvalidRequestError, SamplingParams, StructuredOutputsParams
 from tokenshard.api import validation
 from tokenshard.api.limits import LIMITS
-from tokenshard.api.prompts import Prompt
+from tokenshard.api.prompts import Prompt, TokenLimit
 
 USER = {"role": "user", "content": "hi"}
 ROWS = [[5] * 2**16] * (2**10 + 1)
@@ -98,6 +98,19 @@ def test_names_ids_and_characters_are_limited(driver):
         admit("hi", None, "i" * (2**16 + 1))
     with pytest.raises(InvalidRequestError, match="characters, and the limit is 8,388,608"):
         admit("a" * (2**23 + 1), {"truncate_prompt_tokens": 5})
+
+
+def test_a_text_well_past_a_long_context_is_refused_a_block_at_a_time(driver, monkeypatch):
+    renderer, sizes = driver.engine.admission.renderer, []
+    encode = renderer.tokenizer.encode
+    monkeypatch.setattr(
+        renderer.tokenizer, "encode", lambda t, s: sizes.append(len(t)) or encode(t, s)
+    )
+    limit = TokenLimit(2**17, "max_model_len")
+    with pytest.raises(InvalidRequestError, match="over 147456 tokens"):
+        renderer.render("語" * 60_000, limit)  # Each character is three tokens.
+    assert max(sizes) <= 2**15
+    assert len(renderer.render("語" * 43_000, limit).token_ids) == 129_000
 
 
 def test_inputs_at_their_limits_are_admitted(driver):

@@ -51,13 +51,18 @@ PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, An
 
 
 class TokenLimit(NamedTuple):
-    """Bounds the cost of reading a prompt, by refusing early one that is over twice as long."""
+    """Bounds the cost of reading a prompt, by refusing early one that is well past the limit."""
 
     tokens: int
     name: str  # What an error calls the limit.
+    margin: int = 2**14
+
+    @property
+    def most(self) -> int:
+        return self.tokens + min(self.tokens, self.margin)
 
     def refusal(self) -> InvalidRequestError:
-        found = f"the prompt has over {2 * self.tokens} tokens"
+        found = f"the prompt has over {self.most} tokens"
         return InvalidRequestError(f"{found}, far more than {self.name} {self.tokens}", "prompt")
 
 
@@ -75,7 +80,7 @@ def is_single(prompts: Any) -> bool:
 
 def parse_prompt(prompt: PromptLike | Prompt, limit: TokenLimit | None = None) -> Prompt:
     with reading("prompt"):
-        if limit is not None and _count(prompt) > 2 * limit.tokens:
+        if limit is not None and _count(prompt) > limit.most:
             raise limit.refusal()
         parsed = prompt if isinstance(prompt, Prompt) else _typed(prompt)
     if [parsed.prompt, parsed.token_ids, parsed.messages].count(None) != 2:

@@ -138,9 +138,8 @@ class Admission:
         """The first step of `admit`, for a caller whose parameters depend on the reply's form."""
         limit = TokenLimit(self._max_length, "max_model_len")
         if will_truncate:
-            limit = TokenLimit(
-                max(limit.tokens, _LONGEST_TO_TRUNCATE), "the limit for truncating of"
-            )
+            tokens = max(limit.tokens, _LONGEST_TO_TRUNCATE)
+            limit = TokenLimit(tokens, "the limit for truncating of", margin=tokens)
         return self.renderer.render(prompt, limit)
 
     def _for_reply(
@@ -228,7 +227,7 @@ class Admission:
         for word in dict.fromkeys(words):
             if (tokenizer := self._model.tokenizer) is None:
                 raise InvalidRequestError("bad_words needs a tokenizer", "bad_words")
-            if tokenizer.is_far_longer(word, self._max_length):
+            if tokenizer.is_far_longer(word, 2 * self._max_length):
                 continue  # No output is long enough to hold this word.
             bare = word.lstrip()
             for text in (bare, " " + bare) if bare else (word,):

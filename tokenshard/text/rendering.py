@@ -88,7 +88,7 @@ class Renderer:
 def _check_length(text: str, limit: TokenLimit, tokenizer: Tokenizer) -> None:
     """Counting tokens takes time, so of a text with too many characters only the start is read."""
     most = max(_FEWEST_CHARACTERS, _CHARACTERS_A_TOKEN * limit.tokens)
-    if tokenizer.is_far_longer(text if len(text) <= most else text[:_START], limit.tokens):
+    if tokenizer.is_far_longer(text if len(text) <= most else text[:_START], limit.most):
         raise limit.refusal()
     if len(text) > most:
         message = f"the prompt has {len(text):,} characters, and the limit is {most:,}"

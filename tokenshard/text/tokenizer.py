@@ -82,17 +82,18 @@ class Tokenizer:
         return encoded.ids
 
     def is_far_longer(self, text: str, tokens: int) -> bool:
-        """Whether the text has over `2 * tokens` tokens. The cost is bounded by `tokens`.
+        """Whether the text surely has over `tokens` tokens. The cost is bounded by `tokens`.
 
         Tokenising takes about 100 bytes a character, so this counts a block at a time and stops
-        early. A cut changes the tokens beside it, which is why the count leaves such a margin.
+        early. A cut changes the tokens beside it, which is why a caller should leave a margin.
         """
-        if len(text) <= max(_BLOCK, 4 * tokens):
+        most_bytes = len(text) if text.isascii() else 4 * len(text)
+        if len(text) <= _BLOCK or most_bytes <= tokens:
             return False
         count = 0
         for start in range(0, len(text), _BLOCK):
             count += len(self.encode(text[start : start + _BLOCK], False)) - _TOKENS_PER_CUT
-            if count > 2 * tokens:
+            if count > tokens:
                 return True
         return False
 
