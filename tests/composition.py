@@ -35,6 +35,7 @@ MODELS = {  # each writes a tiny checkpoint
 IN_BFLOAT16 = {"window", "experts-window", "hybrid", "latent-experts", "diffusion"}
 # The first two have a scale for each token, and the last is not in the model's dtype.
 CACHE_DTYPES = {"mixed-windows": "fp8", "hybrid": "fp8", "experts": "float16"}
+QUANTISED_ON_LOAD = {"window": "int8", "hybrid-experts": "fp8"}
 EXTENSIONS = {
     "logits_processors": tuple(
         f"tests.extensions:{name}" for name in ("Echo", "Favour", "Misbehave")

@@ -23,6 +23,7 @@ from tests.composition import (
     EXTENSIONS,
     IN_BFLOAT16,
     MODELS,
+    QUANTISED_ON_LOAD,
     random_request,
 )
 from tests.driver.faults import settle
@@ -157,6 +158,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps = {"enable_return_routed_experts": routed}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
+    keeps["quantization"] = QUANTISED_ON_LOAD.get(name)
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
     drafters += [{"method": "mtp"}] if "hybrid" in name else []
     if "latent" in name:  # Even a short run should try its MTP layer under context parallelism.

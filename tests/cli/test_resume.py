@@ -48,6 +48,7 @@ def test_a_flag_that_changes_replies_is_refused_by_name(tokenshard, tmp_path):
         "--numerics=fast": "numerics",
         "--kv-cache-dtype=fp8": "kv_cache_dtype",
         "--kv-cache-dtype=bfloat16": "kv_cache_dtype",
+        "--quantization=int8": "quantization",
         "--max-model-len=41": "max_model_len",
         "--num-kv-blocks=2": "num_kv_blocks",
         "--max-logprobs=3": "max_logprobs",

@@ -55,7 +55,7 @@ LINES = {
     "M --kv-cache-dtype fp8_e4m3 --max-model-len 4096": [],
     "M --kv-cache-dtype fp8_e5m2": ["fp8_e5m2", "fp8_e4m3"],
     "M --kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0": ["one --kv-cache-dtype"],
-    "M --quantization fp8": ["is not quantised"],
+    "M --quantization awq": ["is not quantised"],
     "M --data-parallel-size 1 --kv-cache-dtype fp8 --attention-backend CUSTOM -pp 2": [
         "no pipeline parallelism",
     ],

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from tokenshard.kernels import transfer
 from tokenshard.kernels.cuda import runtime
+from tokenshard.weights.checkpoint import DummyCheckpoint
 from tokenshard.workers import forward, worker
 
 DEVICE = torch.device("cuda", 0)
@@ -163,17 +164,11 @@ class LoneRank:
         return result
 
 
-class Blank:
+class Blank(DummyCheckpoint):
     """A checkpoint of any shape."""
 
     def read_stored(self, name, shape, part):
         return torch.empty(shape, dtype=torch.bfloat16)[part]
-
-    def input_rounding(self, name):
-        return None
-
-    def check_all_read(self, aliases):
-        pass
 
 
 @contextlib.contextmanager

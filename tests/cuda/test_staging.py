@@ -35,8 +35,9 @@ def start(checkpoint, monkeypatch):
     monkeypatch.setattr(store, "math", mock.Mock(math, fabs=fabs))
     monkeypatch.setattr(broadcast, "receive", arriving)
 
-    def start(unclaimed):
+    def start(unclaimed, quantization=None):
         setup = setup_of(checkpoint, dtype="bfloat16", gpu_memory_utilization=1 - unclaimed / 80)
+        setup = replace(setup, quantization=quantization)
         return fake_worker(replace(setup, spec=replace(setup.spec, vocab_size=VOCAB)))
 
     return start
@@ -87,3 +88,20 @@ def test_sleeping_and_waking_move_an_open_update_out_of_the_way(start):
         assert gpu.allocated < GIB / 2
         rank.maintenance.discard_staged()
         assert stage(gpu, rank.maintenance) == 0
+
+
+@pytest.mark.parametrize("method", ["fp8", "int8"])
+def test_weights_are_quantised_on_the_gpu_and_leave_it_only_without_room(start, method):
+    name = "model.layers.0.mlp.down_proj.weight"
+    with start(unclaimed=5, quantization=method) as (gpu, rank):
+        weights = rank._weights
+        tensor = torch.empty(HIDDEN, 101, dtype=torch.bfloat16, device=DEVICE)
+        weights.offer_gpu_memory(0)
+        weights.stage_tensor(name, tensor)
+        [value] = weights._staged.values()
+        assert value.weight.codes.pinned and value.weight.scales.pinned
+        weights.discard_staged()
+        weights.offer_gpu_memory(GIB)
+        weights.stage_tensor(name, tensor)
+        with gpu.never_waiting():
+            assert weights.commit()

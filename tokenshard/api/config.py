@@ -103,9 +103,10 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
     quantization: Annotated[
         str | None,
         doc(
-            "Refuse a checkpoint that is not quantised by this method.",
+            "fp8 or int8 quantises a float model as it loads, and in each weight update. A "
+            "quantised checkpoint is refused unless this is its method.",
             Heading.MODEL,
-            Affects.NOTHING,
+            Affects.RESOLVED,
         ),
     ] = None
     quantize_activations: Annotated[

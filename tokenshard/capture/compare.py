@@ -20,7 +20,9 @@ from tokenshard.capture.saved_logits import SavedLogits
 from tokenshard.capture.windows import Window
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.models import model_names
 from tokenshard.text.tokenizer import Tokenizer
+from tokenshard.weights import on_load
 from tokenshard.weights.checkpoint import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -68,6 +70,8 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
     assert model.setup.checkpoint is not None
     with open_checkpoint(model.setup.checkpoint, model.setup.revision) as checkpoint:
         size = sum(path.stat().st_size for path in checkpoint.paths)
+    if model.setup.quantization:
+        size -= on_load.bytes_saved(checkpoint.paths, model_names(model.setup.spec))
     rounds = not numerics.matches(capture.numerics) or numerics.mode != Numerics.EXACT
     is_unused = leaves_indexer_unused(model.setup.spec, capture.manifest.longest)
     unused = ("the indexer",) if is_unused else ()
@@ -82,6 +86,8 @@ def describe(engine: Engine, capture: Capture, name: str) -> Candidate:
         reference_kv_cache=capture.numerics.kv_cache,
         rounds_activations=numerics.rounds_activations,
         reference_rounds_activations=capture.numerics.rounds_activations,
+        quantization=model.setup.quantization,
+        reference_quantization=capture.manifest.model.quantization,
     )
 
 

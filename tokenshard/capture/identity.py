@@ -42,6 +42,7 @@ def of_model(model: ServedModel) -> Model:
         fingerprint=fingerprint,
         vocab_size=setup.spec.vocab_size,
         hidden_size=setup.spec.hidden_size,
+        quantization=setup.quantization,
     )
 
 

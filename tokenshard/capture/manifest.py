@@ -29,6 +29,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str  # a hub model's commit, or the SHA-256 of a folder's shape and weights
     vocab_size: Positive
     hidden_size: Positive
+    quantization: str | None = None  # what float weights were rounded to as they loaded
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):

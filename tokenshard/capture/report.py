@@ -61,7 +61,7 @@ class Candidate(msgspec.Struct, frozen=True):
 
     candidate: str
     source: Literal["weights", "logits"]
-    size_bytes: int | None = None  # the size of the candidate's weight files
+    size_bytes: int | None = None  # of the candidate's weight files, as `quantization` leaves them
     left_out: tuple[str, ...] = ()  # what the checkpoint quantises, and the settings turned off
     includes_rounding: bool = False  # whether the numerics are not the capture's, or are not exact
     unused: tuple[str, ...] = ()  # the candidate's parts that no window is long enough to use
@@ -69,6 +69,8 @@ class Candidate(msgspec.Struct, frozen=True):
     reference_kv_cache: str | None = None
     rounds_activations: bool = False
     reference_rounds_activations: bool = False
+    quantization: str | None = None  # These two are as in `Model`.
+    reference_quantization: str | None = None
 
 
 class FailedCandidate(msgspec.Struct):
@@ -81,7 +83,7 @@ class FailedCandidate(msgspec.Struct):
 class Report(Figures, kw_only=True):
     format_version: int = FORMAT_VERSION
     reference: str
-    candidate: str  # This field and the next nine are those of `Candidate`.
+    candidate: str  # This field and the next eleven are those of `Candidate`.
     source: Literal["weights", "logits"]
     size_bytes: int | None
     left_out: tuple[str, ...]
@@ -91,6 +93,8 @@ class Report(Figures, kw_only=True):
     reference_kv_cache: str | None = None
     rounds_activations: bool = False
     reference_rounds_activations: bool = False
+    quantization: str | None = None
+    reference_quantization: str | None = None
     min_context: int
     text: Figures | None = None  # This and `generated` are set if there are both kinds of token.
     generated: Figures | None = None

@@ -32,7 +32,11 @@ def what_was_measured(reports: Sequence[Report]) -> list[str]:
     else:
         scope += " only"
     rest = "" if rounded else ": activations and the KV cache are not quantised"
-    sentences += [f"{scope}{rest}.", *rounded]
+    sentences.append(f"{scope}{rest}.")
+    loaded = [("The reference", first.reference_quantization)]
+    loaded += [(report.candidate, report.quantization) for report in reports]
+    sentences += [f"{name} is quantised to {kind} as it loads." for name, kind in loaded if kind]
+    sentences += rounded
     for part in sorted({part for report in reports for part in report.unused}):
         sentences.append(f"No window is long enough to use {part}, so it is not measured.")
     return sentences + [

@@ -130,6 +130,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 def _differences(found: Manifest, wanted: Manifest) -> Iterator[str]:
     if found.model.fingerprint != wanted.model.fingerprint:
         yield f"it is of other weights, from {found.model.name}"
+    if found.model.quantization != wanted.model.quantization:
+        old, new = (each.model.quantization or "unset" for each in (found, wanted))
+        yield f"its quantization is {old}, not {new}"
     if found.tokenizer != wanted.tokenizer:
         yield "it has another tokenizer"
     for name in Recipe.__struct_fields__:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
 
 _NAMED_APART = "return_sampling_mask", "logprobs_mode"  # These settings have their own digest.
+_NUMERICS = "device, dtype, quantization, kv_cache_dtype, quantize_activations or numerics"
 
 
 class Fingerprints:
@@ -44,7 +45,8 @@ class Fingerprints:
         arithmetic = identity.of_numerics(engine)
         device = engine.workers[0].device.partition(":")[0]
         # What is not quantised adds nothing, so the files of earlier releases keep their digests.
-        quantised = filter(None, [arithmetic.kv_cache, arithmetic.rounds_activations])
+        on_load = model.setup.quantization and f"{model.setup.quantization} weights"
+        quantised = filter(None, [arithmetic.kv_cache, arithmetic.rounds_activations, on_load])
         numerics = device, arithmetic.dtype, arithmetic.mode, *quantised
         extensions = [*config.logits_processors, config.sampler]
         stopping = sorted(model.eos_token_ids), max_new_tokens
@@ -52,7 +54,7 @@ class Fingerprints:
             "the weights or config.json": weights,
             "the tokenizer or chat template": model.tokenizer and model.tokenizer.fingerprint(),
             "the EOS ids or max_new_tokens": stopping,
-            "device, dtype, kv_cache_dtype, quantize_activations or numerics": numerics,
+            _NUMERICS: numerics,
             "logits_processors, sampler or their code": [e and _source(e) for e in extensions],
             " or ".join(_NAMED_APART): [getattr(config, name) for name in _NAMED_APART],
             "max_logprobs, max_output_bytes or another engine setting": _other_settings(config),

@@ -181,7 +181,7 @@ TABLE: list[Works | Passes | Refused] = [
         use-tqdm-on-load max-parallel-loading-workers= allow-deprecated-quantization""",
         "each rank reads just its own slices of the safetensors files",
     ),
-    Refused("quantization-config=", "weights are not quantised here; load a quantised checkpoint"),
+    Refused("quantization-config=", "give --quantization fp8 or int8, or a quantised checkpoint"),
     Refused("disable-sliding-window", "windows follow the config; change it with --hf-overrides"),
     Refused(
         "runner= task= convert= pooler-config= override-pooler-config= io-processor-plugin=",

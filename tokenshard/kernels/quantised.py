@@ -91,6 +91,10 @@ class QuantisedWeight:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
+    def is_cuda(self) -> bool:
+        return self.codes.is_cuda
+
+    @property
     def layout(self) -> tuple[object, ...]:
         """Matrices with equal layouts differ only in their rows."""
         dtypes = [(name, tensor.dtype) for name, tensor in self.tensors.items()]

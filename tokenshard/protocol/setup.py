@@ -33,6 +33,7 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     undrawable_ids: list[int]  # the head has them and the tokenizer does not
     kv_cache: CacheScheme = CacheScheme()
+    quantization: str | None = None  # the setting, if it rounds a float model as that loads
     diffusion: DiffusionConfig | None = None
     probe: ProbeSpec | None = None
     draft: DraftSetup | None = None

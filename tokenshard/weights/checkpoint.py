@@ -54,6 +54,10 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
     def is_empty(self) -> bool:
         return not self._tensors
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self._schemes and self._schemes.declared)
+
     def stored_names(self) -> dict[str, str]:
         """Each tensor's name in the files, by its name in the model."""
         return {name: tensor.name for name, tensor in self._tensors.items()}
@@ -163,7 +167,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
 class DummyCheckpoint(Checkpoint):
     """It has no files, and holds whatever tensor is asked for."""
 
-    is_empty = False
+    is_empty = is_quantised = False
 
     def __init__(self) -> None:
         self.paths, self._stack = [], contextlib.ExitStack()

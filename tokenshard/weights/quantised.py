@@ -104,8 +104,7 @@ class Quantised:
             weight = dataclasses.replace(weight, zero_points=small if is_small else zero)
             if not is_small:
                 return weight.dequantise()
-        has_form = group >= _MIN_GROUP and (group % 2 == 0 or group == len(columns))
-        return weight if has_form else weight.dequantise()
+        return in_kernel_form(weight)
 
     def _groups(self, columns: range) -> tuple[int, Tensor]:
         """How many of these columns share each scale, and which stored scale each group has."""
@@ -191,16 +190,27 @@ class Quantised:
         values = floats / scales[:, groups]
         if zero is not None:
             values += zero[:, groups]
-        if self._encoding is Encoding.E4M3:
-            limit = torch.finfo(torch.float8_e4m3fn).max
-            codes = values.clamp_(-limit, limit).to(torch.float8_e4m3fn).view(torch.uint8)
-        elif self._encoding is Encoding.E2M1:
-            codes = _nearest_e2m1(values)
-        else:
-            limit = 2 ** (self._scheme.bits - 1)
-            codes = values.clamp_(-limit, limit - 1).round_().add_(limit).to(torch.uint8)
-        packed = pack_nibbles(codes) if self._scheme.bits == 4 else codes
-        return dataclasses.replace(weight, codes=packed.contiguous())
+        return dataclasses.replace(weight, codes=nearest_codes(values, self._encoding))
+
+
+def nearest_codes(values: Tensor, encoding: Encoding) -> Tensor:
+    """The packed codes of a matrix that has been divided by its scales. This overwrites it."""
+    if encoding is Encoding.E4M3:
+        limit = torch.finfo(torch.float8_e4m3fn).max
+        codes = values.clamp_(-limit, limit).to(torch.float8_e4m3fn).view(torch.uint8)
+    elif encoding is Encoding.E2M1:
+        codes = _nearest_e2m1(values)
+    else:
+        limit = 2 ** (encoding.bits - 1)
+        codes = values.clamp_(-limit, limit - 1).round_().add_(limit).to(torch.uint8)
+    return (pack_nibbles(codes) if encoding.bits == 4 else codes).contiguous()
+
+
+def in_kernel_form(weight: QuantisedWeight) -> Weight:
+    """The weight itself, or as float32 if the kernels have no form for its groups."""
+    group = weight.group
+    has_form = group >= _MIN_GROUP and (group % 2 == 0 or group == weight.columns)
+    return weight if has_form else weight.dequantise()
 
 
 def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:

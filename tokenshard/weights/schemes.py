@@ -109,6 +109,7 @@ class Schemes(msgspec.Struct, frozen=True):
             self.method.replace("-", "_"): True,
             f"{self.method}_marlin": self.method in ("awq", "gptq"),
             "moe_wna16": self.method in ("awq", "gptq"),
+            "int8": kinds == {("int", 8)} and self.quantises_activations,
             "modelopt_fp4": is_modelopt and ("float", 4) in kinds,
             "modelopt_fp8": is_modelopt and is_fp8,
             "modelopt_mixed": is_modelopt and len(kinds) > 1,

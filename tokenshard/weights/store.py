@@ -17,14 +17,14 @@ from torch import Tensor
 from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
-from tokenshard.weights import cache_scales, experts
+from tokenshard.kernels.rounding import Rounding
+from tokenshard.weights import cache_scales, experts, on_load
 from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.names import Rename, model_name
 from tokenshard.weights.parameters import (
     HeadMatrices,
     Matrix,
     Parameter,
-    RoundedWeight,
     Roundings,
     TensorSlice,
     Value,
@@ -42,13 +42,16 @@ class Weights:
         dtype: torch.dtype,
         rename: Rename = model_name,
         rounds_inputs: bool = True,
+        quantization: str | None = None,
     ) -> None:
         """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet.
 
-        With `rounds_inputs`, a checkpoint's layers round their inputs as it says.
+        With `rounds_inputs`, a checkpoint's layers round their inputs as it says. `quantization`
+        names the scheme that a float model is rounded to, however its weights arrive.
         """
         self._parameters, self._aliases, self.rename = parameters, aliases, rename
         self._device, self._dtype, self._rounds_inputs = device, dtype, rounds_inputs
+        self._encoding = on_load.ENCODINGS[quantization] if quantization else None
         self._parts: dict[str, set[TensorSlice]] = {}
         for parameter in parameters:
             for part in parameter.parts:
@@ -107,6 +110,9 @@ class Weights:
                 raise WeightUpdateError(f"{name} {error}") from error
         for part in parts:
             _check_shape(name, tensor, part.shape)
+            if self._quantises(part):
+                self._stage(name, part, self._quantise(part, tensor[part.slices[0]]))
+                continue
             value = tensor[part.slices]
             if not value.is_cuda:
                 value = value.clone(memory_format=torch.contiguous_format)
@@ -205,8 +211,19 @@ class Weights:
             self._parked = None
 
     def _read(self, checkpoint: Checkpoint, part: TensorSlice) -> Value:
+        if self._quantises(part) and not checkpoint.is_quantised:
+            rows = checkpoint.read(part.name, part.shape, (part.slices[0], slice(None)))
+            return self._quantise(part, rows)
         weight = checkpoint.read_stored(part.name, part.shape, part.slices)
         return pair(weight, checkpoint.input_rounding(part.name) if self._rounds_inputs else None)
+
+    def _quantises(self, part: TensorSlice) -> bool:
+        return self._encoding is not None and on_load.is_rounded(part.name, part.shape)
+
+    def _quantise(self, part: TensorSlice, rows: Tensor) -> Value:
+        assert self._encoding is not None
+        weight = on_load.quantise(rows, part.ranges[1], self._encoding)
+        return pair(weight, Rounding(self._encoding) if self._rounds_inputs else None)
 
     def _growth(self, matrix: Matrix) -> int:
         """How many more bytes a quantised matrix will take once what is staged is committed."""
@@ -313,18 +330,22 @@ class _GPURoom:
 
     def keep(self, value: Value) -> Value:
         """A value on the GPU is copied, and the copy stays there if there is room."""
-        if isinstance(value, Tensor) and value.is_cuda and value.nbytes <= self._bytes:
+        weight = unpair(value)[0]
+        if weight.is_cuda and weight.nbytes <= self._bytes:
             with contextlib.suppress(torch.OutOfMemoryError):  # Another process took the room.
-                kept = value.clone(memory_format=torch.contiguous_format)
-                self._bytes -= kept.nbytes
+                kept = _map(value, lambda t: t.clone(memory_format=torch.contiguous_format))
+                self._bytes -= weight.nbytes
                 return kept
         return _on_host(value)
 
 
 def _on_host(value: Value) -> Value:
-    if isinstance(value, RoundedWeight):
-        return value._replace(weight=unpair(_on_host(value.weight))[0])
-    if not isinstance(value, Tensor) or not value.is_cuda:
+    if not unpair(value)[0].is_cuda:
         return value
     # Pinned memory crosses the bus several times as fast, both ways.
-    return torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value)
+    return _map(value, lambda t: torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t))
+
+
+def _map(value: Value, change: Callable[[Tensor], Tensor]) -> Value:
+    weight, rounding = unpair(value)
+    return pair(change(weight) if isinstance(weight, Tensor) else weight.map(change), rounding)

@@ -12,6 +12,7 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.architectures import spec_of
 from tokenshard.driver.startup.hf_overrides import overridden
 from tokenshard.driver.startup.kv_cache import cache_scheme
+from tokenshard.driver.startup.quantization import rounding_on_load
 from tokenshard.models import FAMILIES
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.setup import WorkerSetup
@@ -24,6 +25,7 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
         return
     config = read_json(path)
     schemes = read_schemes(folder, config)
+    rounding_on_load(setup.quantization, schemes, folder)  # This refuses another kind of weights.
     if overrides := setup.config.hf_overrides:
         config = overridden(config, overrides)
     # The class that a trainer saved does not matter here, since every tensor is checked by name.

@@ -8,6 +8,7 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.driver.startup.architectures import require_transformers, spec_of
 from tokenshard.driver.startup.hf_overrides import check_keys, overridden
 from tokenshard.driver.startup.kv_cache import check_declared
+from tokenshard.driver.startup.quantization import rounding_on_load
 from tokenshard.models import FAMILIES
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -59,16 +60,7 @@ class ModelFiles:
                 f"{name} has {schemes.unsupported_inputs}, which cannot be applied; "
                 "--no-quantize-activations runs its weights alone"
             )
-        if settings.quantization and not schemes:
-            raise ConfigError(
-                f"quantization={settings.quantization!r}: {name} is not quantised, and weights are "
-                "not quantised as they load; leave the setting out, or give a quantised checkpoint"
-            )
-        if schemes and settings.quantization not in (None, "", *schemes.method_names):
-            raise ConfigError(
-                f"quantization={settings.quantization!r}: the method of {name} is "
-                f"{schemes.method!r}, and weights are not converted; leave the setting out"
-            )
+        self.quantization = rounding_on_load(settings.quantization, schemes, name)
         check_declared(settings.kv_cache_dtype, schemes, name)
         self.schemes = schemes
         if settings.hf_overrides:

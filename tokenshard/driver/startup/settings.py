@@ -115,6 +115,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
         max_model_len=config.max_model_len or files.spec.max_positions,
         undrawable_ids=tokenizer.missing_ids(files.spec.vocab_size) if tokenizer else [],
         kv_cache=kv_cache,
+        quantization=files.quantization,
         diffusion=diffusion,
     )
     draft = find_draft(speculation, setup, files.schemes, tokenizer)
@@ -122,7 +123,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     eos.update(tokenizer.eos_token_ids if tokenizer else ())
     eos = {token for token in eos if 0 <= token < vocab}
     schemes = files.schemes
-    asks_for_activations = bool(schemes and schemes.quantises_activations)
+    asks_for_activations = bool(files.quantization or (schemes and schemes.quantises_activations))
     rounds = asks_for_activations and config.quantize_activations
     turned_off = {
         "activations": asks_for_activations and not rounds,
