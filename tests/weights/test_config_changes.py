@@ -23,7 +23,9 @@ def check(folder, served, given, overrides=None):
     spec = spec_of(served, folder)
     (folder / "config.json").write_text(json.dumps(given))
     config = EngineConfig("", hf_overrides=overrides)
-    setup = SimpleNamespace(spec=spec, max_model_len=64, config=config, kv_cache=CacheScheme())
+    setup = SimpleNamespace(
+        spec=spec, max_model_len=64, config=config, kv_cache=CacheScheme(), quantization=None
+    )
     check_same_model(folder, setup)
 
 

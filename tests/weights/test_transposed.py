@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter
 from safetensors.torch import load_file, save_file
@@ -122,6 +123,25 @@ def test_a_config_may_lie_in_the_tools_own_file(source, tmp_path):
         prepare({"model": str(folder), "quantization": declared["quant_method"]})
     (folder / "model.safetensors").rename(folder / "gptq-4bit.safetensors")
     assert torch.equal(read(folder, shape=SHAPE), expected)
+
+
+@pytest.mark.parametrize(
+    ("declared", "config"),
+    [
+        (AWQ, transformers.AwqConfig(bits=4, group_size=16, desc_act=True)),
+        (GPTQ, transformers.GPTQConfig(bits=4, group_size=16, sym=False)),
+    ],
+    ids=["awq", "gptq"],
+)
+def test_the_configs_that_transformers_saves_read_the_same(declared, config, source, tmp_path):
+    expected = transposed_copy(source, tmp_path, declared)[DOWN]
+    edit_config(tmp_path, quantization_config=config.to_dict())
+    assert torch.equal(read(tmp_path, shape=SHAPE), expected)
+
+
+def test_another_tools_file_beside_float_weights_is_passed_over(folder):
+    (folder / "quant_config.json").write_text(json.dumps({"algorithm": "smoothquant"}))
+    assert prepare({"model": str(folder), "quantization": "fp8"}).setup.quantization == "fp8"
 
 
 def test_dynamic_gives_some_layers_other_sizes(source, tmp_path):

@@ -21,6 +21,7 @@ _PICKLES = "pytorch_model*.bin"
 _GPTQ = "quantize_config.json"
 # Older releases of these methods' tools declare the scheme only in a file of their own.
 _SCHEME_FILES = {"hf_quant_config.json": "modelopt", _GPTQ: "gptq", "quant_config.json": "awq"}
+_BITS_KEYS = {"bits", "w_bit"}
 _OTHER_FORMATS = "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.safetensors"
 
 
@@ -110,7 +111,9 @@ def read_schemes(folder: Path, config: dict[str, Any]) -> Schemes | None:
     for name, method in _SCHEME_FILES.items():
         if (path := folder / name).exists():
             declared = {"quant_method": method} | read_json(path)
-            return schemes_of({"quantization_config": declared}, path)
+            # Other tools leave files with the last two names beside float weights.
+            if method == "modelopt" or declared.keys() & _BITS_KEYS:
+                return schemes_of({"quantization_config": declared}, path)
     return None
 
 

@@ -276,6 +276,7 @@ def _transposed(method: str, declared: dict[str, Any]) -> Schemes:
         is_gptqmodel = "gptqmodel" in str((config.meta or {}).get("quantizer")).lower()
         layout, symmetric = Layout.GPTQ_MODEL if is_gptqmodel else Layout.GPTQ, config.sym
 
+    has_order = method == "gptq" and config.desc_act and not config.static_groups
     # The shapes of a layer's tensors tell which of these sizes it has.
     schemes = dict[Scheme, None]()
     for changes in {}, *(config.dynamic or {}).values():
@@ -285,7 +286,7 @@ def _transposed(method: str, declared: dict[str, Any]) -> Schemes:
         if own.group_size < 1 and own.group_size != -1:
             raise NotImplementedError(f"{method} with group_size {own.group_size}")
         block = _PER_CHANNEL if own.group_size == -1 else (1, own.group_size)
-        reordered = config.desc_act and not config.static_groups and block != _PER_CHANNEL
+        reordered = has_order and block != _PER_CHANNEL
         schemes[Scheme("int", own.bits, block, symmetric, reordered, layout=layout)] = None
     return Schemes(method, list(schemes))
 

@@ -21,11 +21,11 @@ from tokenshard.weights.folder import read_json, read_schemes
 
 def check_same_model(folder: Path, setup: WorkerSetup) -> None:
     """Raises ConfigError if the folder's weights were made for other maths than `setup` has."""
-    if not (path := folder / "config.json").exists():
-        return
-    config = read_json(path)
+    config = read_json(path) if (path := folder / "config.json").exists() else {}
     schemes = read_schemes(folder, config)
     rounding_on_load(setup.quantization, schemes, folder)  # This refuses another kind of weights.
+    if not path.exists():
+        return
     if overrides := setup.config.hf_overrides:
         config = overridden(config, overrides)
     # The class that a trainer saved does not matter here, since every tensor is checked by name.
