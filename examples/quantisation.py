@@ -32,6 +32,12 @@ SCHEMES = {
     "int4": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64},
     "nvfp4": NVFP4,
 }
+# How each scheme is usually served. int4 leaves its activations alone.
+ACTIVATIONS = {
+    "int8": {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True},
+    "fp8": {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True},
+    "nvfp4": NVFP4 | {"dynamic": "local"},
+}
 
 
 def sample_text(characters: int) -> str:
@@ -39,25 +45,46 @@ def sample_text(characters: int) -> str:
 
 
 def quantise(
-    source: str, folder: Path, weights: dict[str, Any], storage: str | None = None
+    source: str,
+    folder: Path,
+    weights: dict[str, Any],
+    storage: str | None = None,
+    activations: dict[str, Any] | None = None,
 ) -> None:
-    """Round every linear layer but the head to nearest, with no calibration data."""
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    """Round every linear layer but the head to nearest."""
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    groups = {"group_0": group}
     save(source, folder, QuantizationConfig(config_groups=groups, ignore=["lm_head"]), storage)
 
 
 @torch.no_grad()
 def save(source: str, folder: Path, config: QuantizationConfig, storage: str | None = None) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     apply_quantization_config(model, config)
     for layer in model.modules():
         if hasattr(layer, "weight_scale"):
             _set_scales(layer)
+    if layers := [layer for layer in model.modules() if hasattr(layer, "input_global_scale")]:
+        _calibrate(model, layers, tokenizer(topics["types"][:4000]).input_ids[:512])
     compressor = ModelCompressor.from_pretrained_model(model, storage)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
-    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _calibrate(model: Any, layers: list[Any], tokens: list[int]) -> None:
+    """NVFP4 needs the range of each layer's inputs. Each is set just before its layer uses it."""
+
+    def set_scale(layer: Any, inputs: tuple[torch.Tensor]) -> None:
+        layer.input_global_scale.copy_(generate_gparam(*inputs[0].float().aminmax()))
+
+    hooks = [layer.register_forward_pre_hook(set_scale) for layer in layers]
+    with torch.compiler.set_stance("force_eager"):
+        model(torch.tensor([tokens]))
+    for hook in hooks:
+        hook.remove()
 
 
 def _set_scales(layer: Any) -> None:
@@ -93,9 +120,10 @@ def main() -> None:
     (args.folder / "text.txt").write_text(sample_text(args.characters), encoding="utf-8")
     tokenshard("capture", model, "--text=text.txt", "--output=reference")
     for name, weights in SCHEMES.items():
-        quantise(model, args.folder / name, weights)
-    tokenshard("kld", *SCHEMES, "--reference=reference", "--json=all.json", "--plot=all.png")
-    tokenshard("kld", "int4", "--reference=reference", "--plot=int4.png")
+        quantise(model, args.folder / name, weights, activations=ACTIVATIONS.get(name))
+    against = "--reference=reference", "--breakdown", "--overwrite"
+    tokenshard("kld", *SCHEMES, *against, "--json=all.json", "--plot=all.png")
+    tokenshard("kld", "fp8", *against, "--kv-cache-dtype=fp8", "--plot=fp8.png")
 
 
 if __name__ == "__main__":

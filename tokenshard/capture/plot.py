@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tokenshard.capture.report import Report, Tally, window_stderr
+from tokenshard.capture.report import PART_NAMES, Part, Report, Tally, window_stderr
 from tokenshard.capture.statement import mean_with_error, what_was_measured
 
 _BARS, _POINTS = 60, 32
@@ -20,16 +20,22 @@ _LINE_HEIGHT = 0.17  # inches
 
 def one_candidate(report: Report, tally: Tally) -> Figure:
     figure = _page(f"{report.candidate} against {report.reference}", [report], height=3.3)
-    _distribution(figure.add_subplot(1, 2, 1), report, tally.all.klds)
-    _along_window(figure.add_subplot(1, 2, 2), tally)
+    widths = [3, 3, 2] if report.breakdown else [1, 1]
+    axes = figure.subplots(1, len(widths), width_ratios=widths)
+    _distribution(axes[0], report, tally.all.klds)
+    _along_window(axes[1], tally)
+    if report.breakdown:
+        _parts(axes[2], report.breakdown)
     return figure
 
 
 def against_size(reports: Sequence[Report], failed: Sequence[str]) -> Figure:
     labels = [f"{textwrap.fill(r.candidate, 44)}\nKL {mean_with_error(r)}" for r in reports]
     height = max(4, 1 + _LINE_HEIGHT * sum(label.count("\n") + 2 for label in labels))
-    missing = [f"{name} failed, and is not shown." for name in failed]
-    figure = _page(f"KL from {reports[0].reference}, against size", reports, height, missing)
+    remarks = [f"{name} failed, and is not shown." for name in failed]
+    if any(_earlier_parts(report) for report in reports):
+        remarks.append("Hollow marks give the KL with only some parts rounded.")
+    figure = _page(f"KL from {reports[0].reference}, against size", reports, height, remarks)
     axes = figure.add_subplot()
     unit, scale = ("GB", 1e9) if max(r.size_bytes or 0 for r in reports) >= 1e9 else ("MB", 1e6)
     handles = []
@@ -42,10 +48,25 @@ def against_size(reports: Sequence[Report], failed: Sequence[str]) -> Figure:
             # Zero has no place on a logarithmic axis, so only the size is marked.
             else axes.axvline(size, color=colour, linestyle=":")
         )
+        if earlier := _earlier_parts(report):
+            path = [*earlier.values(), mean]
+            axes.plot([size] * len(path), path, color=colour, linewidth=0.6, linestyle=":")
+        for part, value in earlier.items():
+            axes.plot(size, value, marker, color=colour, markerfacecolor="white", markersize=5)
+            axes.annotate(
+                PART_NAMES[part],
+                (size, value),
+                xytext=(-7, 0),
+                textcoords="offset points",
+                ha="right",
+                va="center",
+                color=colour,
+                fontsize="x-small",
+            )
     if any(report.mean_kld for report in reports):
         axes.set_yscale("log")
     axes.set(xlabel=f"size of the weight files ({unit})", ylabel="mean KL divergence (nats)")
-    axes.margins(0.1)
+    axes.margins(0.15, 0.1)
     axes.grid(color="#e5e5e5")
     legend = axes.legend(
         handles, labels, frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
@@ -59,6 +80,19 @@ def save(figure: Figure, file: BinaryIO, suffix: str) -> None:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, format=suffix[1:].lower(), dpi=100)
+
+
+def _earlier_parts(report: Report) -> dict[Part, float]:
+    """The breakdown without its last part, which is the mean itself, and without zeros."""
+    return {part: mean for part, mean in list((report.breakdown or {}).items())[:-1] if mean}
+
+
+def _parts(axes: Axes, breakdown: dict[Part, float]) -> None:
+    names = [textwrap.fill(PART_NAMES[part], 8, break_long_words=False) for part in breakdown]
+    bars = axes.bar(names, list(breakdown.values()), color="#b4c7dc")
+    axes.bar_label(bars, fmt="%.2g", fontsize="small")
+    axes.set(ylabel="mean KL divergence (nats)")
+    axes.tick_params(axis="x", labelsize="x-small")
 
 
 def _page(title: str, reports: Sequence[Report], height: float, more: Sequence[str] = ()) -> Figure:

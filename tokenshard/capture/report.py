@@ -56,6 +56,14 @@ class Position(msgspec.Struct, kw_only=True):
     candidate_top: Token
 
 
+Part = Literal["weights", "activations", "kv_cache"]
+PART_NAMES: dict[Part, str] = {
+    "weights": "weights alone",
+    "activations": "with activations",
+    "kv_cache": "with the KV cache",
+}
+
+
 class Candidate(msgspec.Struct, frozen=True):
     """What was compared with the reference."""
 
@@ -99,6 +107,8 @@ class Report(Figures, kw_only=True):
     text: Figures | None = None  # This and `generated` are set if there are both kinds of token.
     generated: Figures | None = None
     worst: list[Position]
+    # The mean KL with only the weights rounded, and then with each further part rounded too.
+    breakdown: dict[Part, float] | None = None
 
 
 class Totals:

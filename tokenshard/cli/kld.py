@@ -65,6 +65,12 @@ def parser() -> SettingsParser:
         help="How many of the worst positions to report. [default: %(default)s]",
     )
     parser.add(
+        "--breakdown",
+        action="store_true",
+        help="Also give the KL of the weights alone, and then with activations, where a model "
+        "rounds more than its weights. Each takes another run.",
+    )
+    parser.add(
         "--json",
         type=or_standard(output_file()),
         metavar="FILE",
@@ -102,7 +108,7 @@ def run(options: Namespace) -> int:
             "tokens, so nothing is left to score"
         )
 
-    comparison = Comparison(capture, options.min_context, options.worst)
+    comparison = Comparison(capture, options.min_context, options.worst, options.breakdown)
     with Outputs(options.json, options.plot, options.overwrite) as outputs:
         if len(options.positionals) > 1:
             return _several(comparison, options.positionals, options.engine, outputs)
@@ -170,6 +176,8 @@ def _check_usage(options: Namespace) -> None:
             raise ConfigError(f"{option} does not go with --logits, which runs no model")
         if len(options.positionals) > 1 and name in ("served_model_name", "profile"):
             raise ConfigError(f"{flag_of(name)} goes with one MODEL only")
+    if options.logits and options.breakdown:
+        raise ConfigError("--breakdown does not go with --logits, which runs no model")
     if not options.logits and "model" not in given:
         raise ConfigError("MODEL is missing: give a hub name or a folder, or --logits")
     paths = [path.resolve() for path in (options.logits, options.json, options.plot) if path]

@@ -10,9 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from tokenshard.api.config import KVCacheDType
 from tokenshard.api.errors import ConfigError, TokenshardError
 from tokenshard.capture.reader import Capture
-from tokenshard.capture.report import Candidate, FailedCandidate, Report, Tally, spell_ids
+from tokenshard.capture.report import (
+    PART_NAMES,
+    Candidate,
+    FailedCandidate,
+    Part,
+    Report,
+    Tally,
+    spell_ids,
+)
 from tokenshard.capture.statement import mean_with_error
 from tokenshard.cli.meter import meter
 from tokenshard.cli.terminal import stderr
@@ -30,6 +41,7 @@ class Comparison:
     capture: Capture
     min_context: int
     worst: int
+    has_breakdown: bool
 
     def of_models(
         self, names: Sequence[str], settings: Mapping[str, Any]
@@ -54,6 +66,32 @@ class Comparison:
             yield model if isinstance(model, FailedCandidate) else self._attempt(model)
 
     def of_model(self, model: "ServedModel") -> tuple[Report, Tally]:
+        report, tally = self._run(model)
+        if self.has_breakdown:
+            report.breakdown = self._breakdown(model, report)
+        return report, tally
+
+    def _breakdown(self, model: "ServedModel", whole: Report) -> dict[Part, float]:
+        """Runs the model again for each part but the last, with the later parts unrounded."""
+        from tokenshard.driver.startup.settings import prepare
+
+        # Each part's settings turn off those after it.
+        plain_cache = {"kv_cache_dtype": KVCacheDType.UNQUANTIZED}
+        parts: dict[Part, dict[str, Any]] = {
+            "weights": plain_cache | {"quantize_activations": False}
+        }
+        if whole.rounds_activations:
+            parts["activations"] = plain_cache
+        if whole.kv_cache:
+            parts["kv_cache"] = {}
+        *earlier, last = parts
+        breakdown = {}
+        for part in earlier:
+            config = msgspec.structs.replace(model.setup.config, **parts[part])
+            breakdown[part] = self._run(prepare(config), f", {PART_NAMES[part]}")[0].mean_kld
+        return breakdown | {last: whole.mean_kld}
+
+    def _run(self, model: "ServedModel", remark: str = "") -> tuple[Report, Tally]:
         from tokenshard.capture import compare
 
         with contextlib.ExitStack() as stack:
@@ -61,7 +99,7 @@ class Comparison:
                 engine = stack.enter_context(compare.candidate_engine(model, self.capture))
             candidate = compare.describe(engine, self.capture, _encodable(model.name))
             compared = compare.with_model(engine, self.capture, self.min_context)
-            return self._sum_up(candidate, compared, model.tokenizer)
+            return self._sum_up(candidate, compared, model.tokenizer, remark)
 
     def of_logits(self, path: Path, tokenizer: str | None) -> tuple[Report, Tally]:
         from tokenshard.capture import compare, saved_logits
@@ -81,11 +119,15 @@ class Comparison:
         return report
 
     def _sum_up(
-        self, candidate: Candidate, compared: "Compared", tokenizer: "Tokenizer | None"
+        self,
+        candidate: Candidate,
+        compared: "Compared",
+        tokenizer: "Tokenizer | None",
+        remark: str = "",
     ) -> tuple[Report, Tally]:
         tally = Tally(self.min_context, self.worst, tokenizer.decode if tokenizer else spell_ids)
         manifest = self.capture.manifest
-        with meter(f"Comparing {candidate.candidate}") as progress:
+        with meter(f"Comparing {candidate.candidate}{remark}") as progress:
             for window, columns in compared:
                 progress(window.index, manifest.windows)
                 tally.add(window, columns)

@@ -1,5 +1,7 @@
 """KL reports on the terminal."""
 
+import functools
+import textwrap
 from collections.abc import Callable, Sequence
 
 from rich import box, filesize
@@ -7,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenshard.capture.report import FailedCandidate, Figures, Position, Report
+from tokenshard.capture.report import PART_NAMES, FailedCandidate, Figures, Part, Position, Report
 from tokenshard.capture.statement import mean_with_error, what_was_measured
 from tokenshard.cli.terminal import printable
 
@@ -56,15 +58,29 @@ def show_several(reference: str, results: Sequence[Report | FailedCandidate]) ->
     console.print(f"Reference  {_line(reference)}\n", soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Candidate", overflow="fold")
-    for title in _COLUMNS:
+    reports = [result for result in results if isinstance(result, Report)]
+    columns = _COLUMNS | _breakdown_columns(reports)
+    for title in columns:
         table.add_column(title, justify="right", no_wrap=True)
     for result in results:
-        cells = [c(result) for c in _COLUMNS.values()] if isinstance(result, Report) else ["failed"]
+        cells = [c(result) for c in columns.values()] if isinstance(result, Report) else ["failed"]
         table.add_row(Text(_line(result.candidate)), *cells)
     if not console.is_terminal:  # A file or a pipe has room for whole names.
         console.width = _UNLIMITED_WIDTH
     console.print(table)
-    _state(console, [result for result in results if isinstance(result, Report)])
+    _state(console, reports)
+
+
+def _breakdown_columns(reports: Sequence[Report]) -> dict[str, Callable[[Report], str]]:
+    def cell(part: Part, report: Report) -> str:
+        mean = (report.breakdown or {}).get(part)
+        return "" if mean is None else f"{mean:.4g}"
+
+    return {
+        textwrap.fill(f"KL, {name}", 12): functools.partial(cell, part)
+        for part, name in PART_NAMES.items()
+        if any(part in (report.breakdown or {}) for report in reports)
+    }
 
 
 def _state(console: Console, reports: Sequence[Report]) -> None:
@@ -83,6 +99,10 @@ def _table(report: Report) -> Table:
         table.add_column(title, justify="right", overflow="fold")
     for label, cell in _ROWS.items():
         table.add_row(label, *map(cell, columns.values()))
+    if report.breakdown:
+        table.add_row("Mean KL by what is rounded")
+        for part, mean in report.breakdown.items():
+            table.add_row(f"  {PART_NAMES[part]}", f"{mean:.4g}")
     return table
 
 
