@@ -120,10 +120,21 @@ INPUTS = {
     "source": "Der Hund schläft.",
     "enunciado": "Suma dos y dos",
     "题目": "一加一等于几",
+    "options": [12, 13, 15],
+    "nums": [3, 7],
+    "A": "Paris",
+    "code": "print(x+1)",
+    "expression": "2+3*4",
+    "comment": "This film was dreadful.",
+    "task": "Translate into French",
+    "system_info": "You are a pirate.",
 }
 ANSWERS = {
     **dict.fromkeys(["response", "outputs", "gold_answer", "answer_text", "label"], "B"),
     "target": 42,
+    "ground_truth": 42,
+    "answerKey": "B",
+    "completion_ids": [5, 6, 7],
     "chosen": [{"role": "assistant", "content": "Hi"}],
     "solution": "It is so.",
 }
@@ -164,7 +175,8 @@ def test_no_column_that_holds_part_of_an_example_is_dropped(captured):
 def test_a_column_may_be_left_out_by_name_and_a_resume_compares_that(tokenshard, tmp_path):
     row = {"prompt": "a", "context": "b", "sampling_params": {"max_tokens": 1}}
     (tmp_path / "in").write_text(json.dumps(row))
-    assert tokenshard("--input=in").status == 1
+    status, _, err = tokenshard("--input=in", "--output=out")
+    assert status == 2 and "line 1: the column 'context'" in err and not (tmp_path / "out").exists()
     flags = "--input=in", "--output=out", "--resume", "--ignore-column=context"
     assert tokenshard(*flags).status == tokenshard(*flags, "--ignore-column=hint").status == 0
     assert "cannot resume" in tokenshard(*flags, "--ignore-column=sampling_params").err

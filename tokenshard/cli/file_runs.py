@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,14 +66,18 @@ def open_output(options: Namespace, output: Path) -> ReplyFile:
     return ReplyFile(output, resume=options.resume, overwrite=options.overwrite)
 
 
-def count_lines(source: Path) -> int | None:
+def count_lines(source: Path, check: Callable[[str], None] = lambda line: None) -> int | None:
+    """`check` refuses the whole file before any reply is stored, since a resume would keep it."""
     if source == STANDARD or not source.is_file():  # A pipe can be read only once.
         return None
+    count, place = 0, ""
     with source.open("rb") as file:
         try:
-            count = sum(1 for _ in read_lines(file))
+            for number, line in read_lines(file):
+                count, place = count + 1, f"line {number}: "
+                check(line)
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"{source}: {error}") from error
+            raise InvalidRequestError(f"{source}: {place}{error}") from error
     if not count:
         logger.warning("%s holds no requests", source)
     return count

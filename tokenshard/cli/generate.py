@@ -1,6 +1,7 @@
 """`tokenshard generate`."""
 
 import contextlib
+import functools
 import logging
 import sys
 from argparse import Namespace
@@ -18,7 +19,7 @@ from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.flags import flags_of
 from tokenshard.cli.parser import flag_of
 from tokenshard.cli.reply_files import Kept, generate_layout, write_reply
-from tokenshard.cli.request_files import Entry, GenerateEntry, read_entries
+from tokenshard.cli.request_files import Entry, GenerateEntry, check_columns, read_entries
 from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.values import STANDARD, input_file, or_standard, output_stream
 from tokenshard.cli.view import View
@@ -86,7 +87,8 @@ def run(options: Namespace) -> int:
     file_runs.check_output(options, source, output)
     if "spaces_between_special_tokens" in defaults:
         logger.warning("--spaces-between-special-tokens has no effect: no space is ever added")
-    lines = file_runs.count_lines(source) if source else 0
+    check = functools.partial(check_columns, ignored=options.ignored_columns)
+    lines = file_runs.count_lines(source, check) if source else 0
     total = None if lines is None else len(prompts) + lines
 
     with contextlib.ExitStack() as stack:

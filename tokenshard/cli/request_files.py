@@ -15,6 +15,9 @@ from tokenshard.utils import without_nulls
 
 T = TypeVar("T")
 
+# A column that names a sampling parameter is kept, so that validation says where it belongs.
+_FIELDS = {*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__}
+
 
 @dataclass(frozen=True)
 class Entry(Generic[T]):
@@ -51,8 +54,7 @@ def read_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
 
 
 def read_entries(file: BinaryIO, ignored: Collection[str] = ()) -> Iterator[GenerateEntry]:
-    # A column that names a sampling parameter is kept, so that validation says where it belongs.
-    columns = ExtraColumns({*GenerateRequest.__struct_fields__, *SamplingParams.__struct_fields__})
+    columns = ExtraColumns(_FIELDS)
     for number, line in read_lines(file):
         place, request_id = f"line {number}", f"line-{number}"
         request: GenerateRequest | InvalidRequestError
@@ -68,6 +70,16 @@ def read_entries(file: BinaryIO, ignored: Collection[str] = ()) -> Iterator[Gene
             request = error
         params = request.sampling_params if isinstance(request, GenerateRequest) else None
         yield Entry(place, request_id, request, line, bool(params and params.get("max_tokens")))
+
+
+def check_columns(line: str, ignored: Collection[str]) -> None:
+    """Raises InvalidRequestError if a column holds part of the example, and for no other fault."""
+    try:
+        row = _parse_row(line, ignored)
+    except InvalidRequestError:
+        return  # Such a line gets its own error reply.
+    if has_input(row):
+        ExtraColumns(_FIELDS).labels(row)
 
 
 def _parse_row(line: str, ignored: Collection[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Tells the parts of an example from the labels that data sets and clients keep beside it.
 
 A label may be left out of a prompt, and a part may not. The words of a field's name decide where
-they can. Under any other name, prose counts as a part, and a number or a single word as a label.
+they can. Under any other name, a number or a single word is a label, and the rest is a part.
 """
 
 import math
@@ -22,7 +22,7 @@ _LABELS = {
     *("token", "mask", "logprob"),
 }
 # These hold remarks about the example, of any length.
-_REMARKS = {"meta", "metadata", "info", "note", "comment", "title", "annotation", "citation"}
+_REMARKS = {"meta", "metadata", "info", "note", "title", "annotation", "citation"}
 _MEDIA = {"image", "audio", "video", "attachment"}
 _INPUTS = {
     *("input", "context", "instruction", "question", "query", "prompt", "system", "problem"),
@@ -39,11 +39,17 @@ _ANSWERS = {
 }
 _TEXTS = {"text", "content", "body"}  # `answer_text` is an answer, and `text` alone is an input.
 # A number under one of these is no row number or class.
-_NUMERIC_PARTS = {"input", "answer", "response", "output", "completion", "solution", "target"}
+_NUMERIC_PARTS = {
+    *("input", "answer", "response", "output", "completion", "solution", "target", "truth"),
+    *("gold", "expected"),
+}
+# These are labels in some data sets. In others they hold a text to translate or an instruction.
+_SOMETIMES_TEXTS = {"source", "task"}
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Two words, or a phrase in a script that has no spaces, from Thai to the CJK ideographs.
 _PROSE = re.compile(r"[^\W\d]\W{0,3}\s[\W\d]{0,20}[^\W\d]|[\u0e00-\u109f\u3040-\u9fff]{4}")
+_FORMULA = re.compile(r"\w[()\[\]{}*=<>^;]|[=<>^*]\w")  # Code and sums may have no space.
 _LONGEST_LABEL = 80
 _CHARACTERS_READ = 1000
 
@@ -57,20 +63,27 @@ def is_example_part(name: str, value: Any, with_answers: bool = True) -> bool:
     words = [_singular(word.lower()) for word in _WORD.findall(name[:_LONGEST_LABEL])] or [""]
     leaves = [leaf for leaf in _leaves(value) if not is_empty(leaf)]
     texts = [leaf[:_CHARACTERS_READ].strip() for leaf in leaves if isinstance(leaf, str)]
-    if words[-1] in _REMARKS or words[0] in ("meta", "metadata"):
-        return False
-    if _MEDIA.intersection(words) and words[-1] != "id":
+    last, is_input = words[-1], not _INPUTS.isdisjoint(words)
+    is_answer, is_list = not _ANSWERS.isdisjoint(words), isinstance(value, list) and len(leaves) > 1
+    if last in _REMARKS or words[0] in ("meta", "metadata"):
+        return is_input and any(map(_is_sentence, texts))
+    if _MEDIA.intersection(words) and last != "id":
         return bool(texts)
-    is_input = not _INPUTS.isdisjoint(words)
-    if _ANSWERS.intersection(words) and not (is_input or with_answers):
+    if is_answer and not (is_input or with_answers):
         return False
-    if words[-1] in _LABELS:
-        return any(_is_sentence(text) for text in texts)
-    if words[-1] in _NUMERIC_PARTS and not name.startswith(("num_", "n_", "is_", "has_")):
+    if is_answer and (last == "key" or (is_list and last in ("id", "token"))):
         return bool(leaves)
-    if is_input or not (_ANSWERS | _TEXTS).isdisjoint(words):
-        return any(texts)
-    return any(_PROSE.search(text) for text in texts)
+    if last in _SOMETIMES_TEXTS and any(len(text.split()) > 2 for text in texts):
+        return True
+    if last in _LABELS:
+        return any(map(_is_sentence, texts))
+    if last in _NUMERIC_PARTS and not name.startswith(("num_", "n_", "is_", "has_")):
+        return bool(leaves)
+    # A single letter names one of a question's options.
+    if is_input or is_answer or _TEXTS.intersection(words) or len(name) == 1:
+        return is_list or any(texts)
+    is_numbers = is_list and not texts
+    return is_numbers or any(_PROSE.search(text) or _FORMULA.search(text) for text in texts)
 
 
 def _is_sentence(text: str) -> bool:

@@ -69,20 +69,27 @@ class ExtraColumns:
 
         Raises InvalidRequestError for a column that holds part of the example.
         """
-        kept = {}
+        labels = self.labels(row)
+        for name in labels:
+            if name not in self._named and len(self._named) < _MOST_WARNINGS:
+                self._named.add(name)
+                logger.warning("%s: the column %s is not used", place, reprlib.repr(name))
+        return without_columns(row, set(labels))
+
+    def labels(self, row: Mapping[str, Any]) -> list[str]:
+        """The columns that `drop` would drop. This raises as that does."""
+        labels = []
         for name, value in row.items():
             if name in self._fields or (not is_empty(value) and self._seems_meant(name, row)):
-                kept[name] = value
-            elif self._is_part(name, value):
+                continue
+            if self._is_part(name, value):
                 raise InvalidRequestError(
                     f"the column {reprlib.repr(name)} seems to hold part of the example, and would "
                     "be left out; put it in the prompt or messages, or name it in --ignore-column",
                     name,
                 )
-            elif name not in self._named and len(self._named) < _MOST_WARNINGS:
-                self._named.add(name)
-                logger.warning("%s: the column %s is not used", place, reprlib.repr(name))
-        return kept
+            labels.append(name)
+        return labels
 
     def _seems_meant(self, name: str, row: Mapping[str, Any]) -> bool:
         # Flattening a table gives columns such as `sampling_params.top_k`.

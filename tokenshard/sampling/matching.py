@@ -140,7 +140,8 @@ class Matcher:
         if _PAST_THE_BUDGET.search(message):
             return MaskBudgetError(
                 "a mask takes more than its budget of work, as it does if the grammar is ambiguous "
-                f"or deeply right-recursive ({message})"
+                "or deeply right-recursive, or offers over about 500 optional properties or 2,000 "
+                f"alternatives at one place ({message})"
             )
         return GrammarError(message)
 

@@ -66,8 +66,9 @@ class ServerState:
         # Tokenising megabytes takes seconds and much memory, so large bodies queue on their own.
         self.small_bodies = ThreadPoolExecutor(4, "tokenshard-admit")
         self.large_bodies = ThreadPoolExecutor(1, "tokenshard-admit-large")
-        # So do requests with a grammar, which may take seconds to compile.
-        self.grammars = ThreadPoolExecutor(4, "tokenshard-admit-grammar")
+        # So do requests with a grammar. Few new ones are tried at once, and their threads only
+        # wait, so there are enough that a grammar which is known finds one free.
+        self.grammars = ThreadPoolExecutor(128, "tokenshard-admit-grammar")
 
 
 class Call:
@@ -89,7 +90,8 @@ class Call:
 
     def expect_grammar(self) -> None:
         """Do the rest of this call's work where it cannot hold up calls without a grammar."""
-        self._threads = self.server.grammars
+        if self._threads is self.server.small_bodies:
+            self._threads = self.server.grammars
 
     async def parse(self, read: Callable[[dict[str, Any]], T]) -> T:
         """What `read` makes of the JSON body. No body counts as an empty object."""

@@ -31,8 +31,9 @@ class GrammarChecker:
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._sandbox = sandbox = GrammarSandbox(lambda: self.vocabulary)
-        self._run_once = functools.lru_cache(64)(lambda text: sandbox.run(Trial(text, [])))
+        self._sandbox = GrammarSandbox(lambda: self.vocabulary)
+        # Refusals are raised and so not cached, since a deadline may have passed by ill luck.
+        self._run_once = functools.lru_cache(64)(self._run)
 
     def grammar_of(self, params: SamplingParams) -> tuple[str | None, int]:
         """The request's grammar and its bytes once compiled, if it compiles and fits any trace."""
@@ -61,10 +62,14 @@ class GrammarChecker:
         if self._tokenizer is None or not self._eos_ids:
             raise _refusal("the checkpoint needs a tokenizer and an EOS token")
         _check_size(text)
-        result = self._sandbox.run(Trial(text, trace)) if trace else self._run_once(text)
+        result = self._run(text, trace) if trace else self._run_once(text)
+        _check_size(result.lark)
+        return result
+
+    def _run(self, text: str, trace: list[int] | None = None) -> TrialResult:
+        result = self._sandbox.run(Trial(text, trace or []))
         if result.refusal is not None:
             raise _refusal(result.refusal)
-        _check_size(result.lark)
         return result
 
 

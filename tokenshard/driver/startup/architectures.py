@@ -94,8 +94,8 @@ def _refuse_own_code(raw: dict[str, Any], family: Family, path: Path) -> None:
             if _MODEL_CLASSES.fullmatch(key) and not is_built_in:
                 raise ConfigError(
                     f"{path} names code of its own in auto_map ({code}), and code in a checkpoint "
-                    f"is never run. If it computes what {family.architectures[0]} does, set "
-                    'hf_overrides to {"auto_map": null}'
+                    f"is never run. If it computes what {family.architectures[0]} does, remove "
+                    'auto_map, or for the main model set hf_overrides to {"auto_map": null}'
                 )
 
 
