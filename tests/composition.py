@@ -4,6 +4,7 @@ from functools import partial
 
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
+from tests.eight_bits import tiny_w8a8
 from tests.hybrids import tiny_hybrid
 from tests.kv_caches import with_cache_scales
 from tests.latents import TWO_LAYERS, tiny_latent
@@ -25,6 +26,7 @@ MODELS = {  # each writes a tiny checkpoint
     "experts-nvfp4": partial(
         tiny_nvfp4, activations=True, family="qwen3_moe", **QWEN3_MOE | NVFP4_MIXTURE
     ),
+    "experts-int8": partial(tiny_w8a8, family="qwen3_moe", **QWEN3_MOE),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
     "latent-experts": partial(tiny_latent, **TWO_LAYERS),

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.cuda.replays import Tape
+from tests.eight_bits import tiny_w8a8
 from tests.gpu import workload
 from tests.gpu.engines import inline_driver
 from tests.kv_caches import with_cache_scales
-from tests.mixtures import GRANITE_MOE
+from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tokenshard import SamplingParams
 from tokenshard.kernels import cuda
 from tokenshard.workers import worker
@@ -86,3 +87,28 @@ def test_an_fp8_cache_rounds_as_on_the_cpu_in_recordings_and_forks(scales, tmp_p
     monkeypatch.setattr(cuda, "capturer", lambda device: None)
     for got, expected in zip(outputs(), on_cpu, strict=True):
         workload.assert_close(got.sample_logits, expected.sample_logits, "float32")
+
+
+@pytest.mark.parametrize("kind", ["int", pytest.param("float", marks=pytest.mark.slow)])
+def test_a_w8a8_model_multiplies_codes_in_every_layer_and_recording(kind, tmp_path, monkeypatch):
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = tiny_w8a8(
+        tmp_path, kind, family="qwen3_moe", **QWEN3_MOE | shape, num_key_value_heads=1
+    )
+    round_inputs, dtypes = cuda.round_inputs, set()
+
+    def spy(*arguments):
+        dtypes.add((rounded := round_inputs(*arguments)).dtype)
+        return rounded
+
+    def logits():
+        with inline_driver(model, "cpu", max_num_seqs=1) as driver:
+            return driver.generate(PROMPTS[:1], PARAMS)[0].outputs[0].sample_logits
+
+    on_cpu = logits()
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
+    monkeypatch.setattr(cuda, "round_inputs", spy)
+    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    monkeypatch.setattr(cuda, "capturer", lambda device: None)
+    workload.assert_close(logits(), on_cpu, "float32")
+    assert dtypes == {torch.uint8}

@@ -79,6 +79,8 @@ def describe(binary):
         "spills_in_hot_loops": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in loops],
         "shared": binary.metadata.shared,
         "tensor_ops": sorted(tensor_ops),
+        # The 8-bit types that those instructions name. sm_100's name a family of types.
+        "byte_operands": sorted(set(re.findall(r"mma\S*[.:](s8|i8|e4m3|f8f6f4)\b", ptx))),
         # The operation with which each reduction across threads joins two elements.
         "reductions": sorted(set(re.findall(r'"tt\.reduce".*\n.*\n.* = arith\.(\w+)', ir))),
         "vector_loads": len(re.findall(r"\bld\.global\.v4\.b32", ptx)),

@@ -28,14 +28,16 @@ MIXTURES = {
 class ExpertsRank:
     """One rank's share of a layer of experts, in exact numerics."""
 
-    def __init__(self, mixture, dtype, device, size=1, index=0):
+    def __init__(self, mixture, dtype, device, size=1, index=0, codes=None):
         self.mixture, self.dtype, self.device = mixture, dtype, device
         width, hidden = (split(total, size)[index] for total in (mixture.width, mixture.hidden))
         count = mixture.experts
         self.gate_up = cuda.prepare_experts_gate_up(
-            self.weight(count * 2 * width, mixture.hidden), count, Activation.SILU
+            self.weight(count * 2 * width, mixture.hidden), count, Activation.SILU, codes=codes
         )
-        self.down = cuda.prepare_experts_down(self.weight(count * hidden, mixture.width), count)
+        self.down = cuda.prepare_experts_down(
+            self.weight(count * hidden, mixture.width), count, codes=codes
+        )
 
     def new(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -43,11 +45,14 @@ class ExpertsRank:
     def weight(self, rows, columns):
         return self.new(rows, columns)
 
+    def inputs(self, rows, width, routes=None):
+        return self.new(rows, (self.mixture.k if routes else 1) * width)
+
     def run(self, step):
         mixture, rows = self.mixture, step.sequences * step.rows_each
         logits = self.new(rows, mixture.experts, dtype=torch.float32)
         log = self.new(rows, mixture.k, dtype=torch.int32)
         routes = cuda.route(logits, mixture.k, mixture.renormalise, log)
-        self.gate_up(self.new(rows, mixture.hidden), routes)
-        out = self.down(self.new(rows, mixture.k * mixture.width), routes)
+        self.gate_up(self.inputs(rows, mixture.hidden), routes)
+        out = self.down(self.inputs(rows, mixture.width, routes), routes)
         cuda.add_gated(out, out, self.new(rows, 1, dtype=torch.float32))

@@ -13,6 +13,7 @@ FORMS = {  # encoding, group, dtype of the scales, and what else there is
     "nvfp4-compressed-tensors": (Encoding.E2M1, 16, torch.uint8, "divides"),
     "int4-zero-points": (Encoding.INT4, 24, torch.float16, "zero_points"),
     "int8-channel": (Encoding.INT8, None, torch.bfloat16, None),
+    "fp8-channel": (Encoding.E4M3, None, torch.float32, None),
     "fp8-fnuz": (Encoding.E4M3_FNUZ, None, torch.float32, None),
     "mxfp4": (Encoding.E2M1, 32, torch.bfloat16, None),
     "fp8-e5m2": (Encoding.E5M2, None, torch.float16, None),

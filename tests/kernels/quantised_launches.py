@@ -8,7 +8,8 @@ from tests.kernels.expert_launches import ExpertsRank, Mixture
 from tests.kernels.quantised import FORMS
 from tokenshard.collectives.columns import split
 from tokenshard.kernels import cuda
-from tokenshard.kernels.quantised import QuantisedWeight
+from tokenshard.kernels.quantised import Encoding, QuantisedWeight
+from tokenshard.kernels.rounding import Rounding
 
 GLM_EXPERTS = Mixture(hidden=6144, width=2048, experts=256, k=8)
 # The inputs and outputs of the dense MLP's gate and up, its down, the query's and the attention's.
@@ -19,18 +20,30 @@ GLM_PROJECTIONS = (6144, 2 * 12288), (12288, 6144), (2048, 64 * 256), (64 * 256,
 class Quantised:
     form: str
     projections: tuple[tuple[int, int], ...] = GLM_PROJECTIONS
+    codes: Rounding | None = None
 
 
 QUANTISED = {f"GLM-5-{form}": Quantised(form) for form in FORMS}
 QUANTISED |= {f"GLM-5-{form}-mlp": Quantised(form, GLM_PROJECTIONS[:1]) for form in FORMS}
+QUANTISED |= {
+    f"GLM-5-{name}": Quantised(form, GLM_PROJECTIONS[:1], codes)
+    for name, form, codes in (
+        ("int8-codes", "int8-channel", Rounding(Encoding.INT8)),
+        ("int8-asymmetric-codes", "int8-channel", Rounding(Encoding.INT8, symmetric=False)),
+        ("fp8-codes", "fp8-channel", Rounding(Encoding.E4M3)),
+        ("fp8-block-codes", "fp8-block", Rounding(Encoding.E4M3, group=128)),
+    )
+}
 
 
 class QuantisedRank(ExpertsRank):
     def __init__(self, model, dtype, device, size=1, index=0):
-        self._form = model.form
-        super().__init__(GLM_EXPERTS, dtype, device, size, index)
+        self._form, self._codes = model.form, model.codes
+        super().__init__(GLM_EXPERTS, dtype, device, size, index, model.codes)
         self._linears = [
-            cuda.prepare_linear(self.weight(split(outputs, size)[index], inputs), None, dtype)
+            cuda.prepare_linear(
+                self.weight(split(outputs, size)[index], inputs), None, dtype, codes=model.codes
+            )
             for inputs, outputs in model.projections
         ]
 
@@ -48,7 +61,14 @@ class QuantisedRank(ExpertsRank):
             encoding, columns, group, codes, scales, **optional, dtype=self.dtype
         )
 
+    def inputs(self, rows, width, routes=None):
+        x = super().inputs(rows, width, routes)
+        if not self._codes:
+            return x
+        scales = self.new(self.mixture.experts, 2, dtype=torch.float32)
+        return cuda.round_inputs(x, self._codes, scales, width, routes, as_codes=True)
+
     def run(self, step):
         super().run(step)
         for linear in self._linears:
-            linear(self.new(step.sequences * step.rows_each, linear.inputs))
+            linear(self.inputs(step.sequences * step.rows_each, linear.inputs))

@@ -35,3 +35,24 @@ def test_the_rounding_of_inputs_compiles_once_and_fuses_no_product(arch):
     binaries = compile_for((arch, "GLM-5-inputs", "bfloat16", 1))
     assert [binary["kernel"] for binary in binaries] == ["_round_inputs"] * 5
     assert [b for b in binaries if b["spilled"] or b["late"] or b["fused_multiply_adds"]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "scheme", "operands"),
+    [
+        (80, "int8", "s8"),
+        (90, "int8-asymmetric", "s8"),
+        (90, "fp8", "e4m3"),
+        (100, "int8", "i8"),
+        (100, "fp8-block", "f8f6f4"),
+    ],
+)
+def test_products_on_codes_use_the_8_bit_tensor_cores_in_every_tiling(arch, scheme, operands):
+    binaries = compile_for((arch, f"GLM-5-{scheme}-codes", "bfloat16", 8))
+    assert [b for b in binaries if b["shared"] > SHARED_MEMORY[arch]] == []
+    assert [b for b in binaries if any(b["spills_in_hot_loops"]) or b["late"]] == []
+    products = [binary for binary in binaries if binary["constants"].get("INPUT_GROUP")]
+    assert {binary["kernel"] for binary in products} == {"_multiply", "_multiply_grouped"}
+    for binary in products:
+        assert (binary["tensor_ops"], binary["byte_operands"]) == ([TENSOR_OP[arch]], [operands])

@@ -12,7 +12,7 @@ from tokenshard.kernels import cpu
 from tokenshard.kernels.cpu.matmul import Precision
 from tokenshard.kernels.interface import Activation
 
-RARE = "fp8-fnuz", "fp8-e5m2", "int8-channel", "int4-zero-points", "mxfp4"
+RARE = "fp8-fnuz", "fp8-e5m2", "int8-channel", "int4-zero-points", "mxfp4", "fp8-channel"
 EACH = [pytest.param(form, marks=[pytest.mark.slow] * (form in RARE)) for form in FORMS]
 
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.latent import LatentKernels
-from tokenshard.kernels.quantised import Weight
+from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.kernels.sampling import SamplingKernels
@@ -190,12 +190,25 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         a cache but not advance a state. A replay looks at the list anew.
         """
 
+    def multiplies_codes(self, weight: QuantisedWeight, roundings: Sequence[Rounding]) -> bool:
+        """Whether this processor has a product of the weight's codes with those of its inputs.
+
+        `roundings` are one layer's, or each expert's. The weight's row count plays no part.
+        """
+
     def prepare_linear(
-        self, weight: Weight, bias: Tensor | None, output_dtype: torch.dtype
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        output_dtype: torch.dtype,
+        *,
+        codes: Rounding | None = None,
     ) -> Linear:
         """`x @ weight.T + bias`, for a float32, 16-bit or quantised `weight` [out, in].
 
         `bias` is float32 [out], and is read at each call. On CUDA, `x` has the dtype of `weight`.
+        With `codes`, which `multiplies_codes` must allow, `x` is what `round_inputs` gives
+        `as_codes` for that scheme. The same goes for the experts' products.
         """
 
     def round_inputs(
@@ -205,12 +218,15 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         scales: Tensor,
         width: int,
         routes: Routes | None = None,
+        as_codes: bool = False,
     ) -> Tensor:
         """`x` with the first `width` columns of each row rounded, for a quantised product.
 
         `scales` (float32 [1, 2]) holds the scale and zero point of `rounding`. With `routes` it has
         a row for each expert, and the result is [rows, k * width]: each choice's input, rounded for
         its expert. `x` then has an input for each row, or one for each choice.
+        `as_codes`, an input becomes its codes and scales, in a layout of the backend's own. All its
+        columns must then be rounded.
         """
 
     def add_rms_norm(
@@ -257,7 +273,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """Each choice's weight times its expert's entry of float32 `scales`. Consumes `routes`."""
 
     def prepare_experts_gate_up(
-        self, weight: Weight, experts: int, activation: Activation
+        self, weight: Weight, experts: int, activation: Activation, *, codes: Rounding | None = None
     ) -> GroupedLinear:
         """`activation(gate) * up` of each choice, from [rows, in] to [rows, k * width].
 
@@ -265,7 +281,9 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
         """
 
-    def prepare_experts_down(self, weight: Weight, experts: int) -> GroupedLinear:
+    def prepare_experts_down(
+        self, weight: Weight, experts: int, *, codes: Rounding | None = None
+    ) -> GroupedLinear:
         """The weighted sum of each row's `k` products, from [rows, k * in] to [rows, out].
 
         `weight` is [experts * out, in]. The order of a row's sum follows from its own routes.

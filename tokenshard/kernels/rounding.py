@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenshard.kernels.quantised import Encoding
+from tokenshard.kernels.quantised import Encoding, QuantisedWeight
 
 
 class Grid(NamedTuple):
@@ -34,6 +35,8 @@ _FLOATS = {Encoding.E2M1: (6.0, 1, 0), Encoding.E4M3: (448.0, 3, -6)}
 E4M3 = Grid.of(Encoding.E4M3)
 # As in compressed-tensors, these take the place of a scale of zero: one in float32, one in E4M3.
 LEAST_SCALE, LEAST_E4M3_SCALE = 2.0**-23, 0.125
+# An input less its zero point has a magnitude of at most 255, so a sum this long fits int32.
+MAX_INT8_DEPTH = (2**31 - 1) // (255 * 128)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -66,3 +69,20 @@ class Rounding:
             edge % group == 0 or edge == total for edge in (columns.start, columns.stop)
         )
         return not (self.is_static or is_aligned)
+
+
+def are_int8_by_row(weight: QuantisedWeight, roundings: Sequence[Rounding]) -> bool:
+    """Whether a product with inputs so rounded is an int32 sum, times a scale of each side.
+
+    Weights with zero points are left out. Their values decide whether a rank's slice loads as
+    floats, so the TP size would decide the product.
+    """
+    has_only_scales = weight.zero_points is None and weight.global_scales is None
+    return (
+        weight.encoding is Encoding.INT8
+        and has_only_scales
+        and weight.columns <= min(weight.group, MAX_INT8_DEPTH)
+        and all(each.encoding is Encoding.INT8 for each in roundings)
+        and all(each.is_static or each.group is None for each in roundings)
+        and all(each.zero_point in range(-128, 128) for each in roundings)
+    )

@@ -5,6 +5,7 @@ depends on the routes, and in exact numerics nothing is added across the wire.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from torch import Tensor
@@ -16,7 +17,13 @@ from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ALL, Columns, projection, replicated_logits
 from tokenshard.layers.mlp import GateUp
-from tokenshard.layers.rounding import RoundedExperts, Rounder, check_experts, check_split
+from tokenshard.layers.rounding import (
+    RoundedExperts,
+    Rounder,
+    check_experts,
+    check_split,
+    code_scheme,
+)
 from tokenshard.protocol.model import Routing
 from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice
 
@@ -118,10 +125,9 @@ class MixtureOfExperts:
             TensorSlice.of(f"{name}.{expert}.down_proj.weight", (hidden, width), *index)
             for expert in range(count)
         ]
-        self._gate_up = _stack(
-            context, gate_up, count, lambda w: kernels.prepare_experts_gate_up(w, count, activation)
-        )
-        self._down = _stack(context, down, count, lambda w: kernels.prepare_experts_down(w, count))
+        prepare_gate_up = partial(kernels.prepare_experts_gate_up, activation=activation)
+        self._gate_up = _stack(context, gate_up, count, prepare_gate_up)
+        self._down = _stack(context, down, count, kernels.prepare_experts_down)
 
     def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         routes = self._router(x if router_input is None else router_input)
@@ -136,17 +142,18 @@ def _stack(
     context: Context,
     parts: list[TensorSlice],
     experts: int,
-    prepare_product: Callable[[Weight], GroupedLinear],
+    prepare_product: Callable[..., GroupedLinear],
 ) -> Matrix:
     """The product of all experts' gate and up matrices, or of their down matrices."""
     is_down = len(parts) == experts
 
     def prepare(weight: Weight, roundings: Roundings) -> GroupedLinear:
-        product = prepare_product(weight)
         by_expert = [rounding for rounding in roundings[:: len(parts) // experts] if rounding]
+        codes = code_scheme(context, weight, by_expert)
+        product = prepare_product(weight, experts, codes=codes)
         if not by_expert:
             return product
-        rounder = Rounder(context, by_expert, weight.shape[1])
+        rounder = Rounder(context, by_expert, weight.shape[1], bool(codes))
         return RoundedExperts(product, rounder, by_choice=is_down or len(set(by_expert)) > 1)
 
     def check(roundings: Roundings) -> None:

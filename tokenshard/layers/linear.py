@@ -14,7 +14,7 @@ from tokenshard.kernels.interface import Kernels, Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.layers.context import Context
-from tokenshard.layers.rounding import RoundedLinear, Rounder, SideBySide, check_split
+from tokenshard.layers.rounding import RoundedLinear, Rounder, SideBySide, check_split, code_scheme
 from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice, Vector
 
 ALL = slice(None)
@@ -55,14 +55,15 @@ def projection(
     is_fast = context.numerics is Numerics.FAST and has_vendor_product and not exact
 
     def product(weight: Weight, bias: Tensor | None, rounding: Rounding | None) -> Linear:
+        codes = code_scheme(context, weight, [rounding] if rounding else [])
         # The vendor's product would need a quantised weight widened in memory.
         if is_fast and not isinstance(weight, QuantisedWeight):
             plain: Linear = _VendorLinear(kernels, weight, bias, dtype)
         else:
-            plain = kernels.prepare_linear(weight, bias, dtype)
+            plain = kernels.prepare_linear(weight, bias, dtype, codes=codes)
         if rounding is None:
             return plain
-        return RoundedLinear(plain, Rounder(context, [rounding], weight.shape[1]))
+        return RoundedLinear(plain, Rounder(context, [rounding], weight.shape[1], bool(codes)))
 
     def prepare(weight: Weight, roundings: Roundings) -> Linear:
         if len(set(roundings)) == 1:

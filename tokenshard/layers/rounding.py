@@ -19,13 +19,25 @@ P = TypeVar("P", Linear, GroupedLinear)
 class Rounder:
     """Rounds the first `width` columns of a row, by one rounding or by each expert's."""
 
-    def __init__(self, context: Context, roundings: Sequence[Rounding], width: int) -> None:
+    def __init__(
+        self, context: Context, roundings: Sequence[Rounding], width: int, as_codes: bool = False
+    ) -> None:
         self._kernels, self._scheme, self._width = context.kernels, roundings[0].scheme, width
+        self._as_codes = as_codes
         numbers = [[rounding.scale, rounding.zero_point] for rounding in roundings]
         self._scales = torch.tensor(numbers, dtype=torch.float32, device=context.device)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        return self._kernels.round_inputs(x, self._scheme, self._scales, self._width, routes)
+        return self._kernels.round_inputs(
+            x, self._scheme, self._scales, self._width, routes, self._as_codes
+        )
+
+
+def code_scheme(context: Context, weight: Weight, roundings: Sequence[Rounding]) -> Rounding | None:
+    """The scheme of the codes that this weight's product takes, or None if it takes floats."""
+    if not roundings or not isinstance(weight, QuantisedWeight):
+        return None
+    return roundings[0].scheme if context.kernels.multiplies_codes(weight, roundings) else None
 
 
 class _Rounded(Generic[P]):

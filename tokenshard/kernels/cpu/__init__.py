@@ -12,6 +12,7 @@ from tokenshard.kernels.cpu.draw import bitmap_ids, draw
 from tokenshard.kernels.cpu.experts import prepare_experts_down, prepare_experts_gate_up
 from tokenshard.kernels.cpu.gated_delta import gated_delta
 from tokenshard.kernels.cpu.indexer import index_candidates, keep_best
+from tokenshard.kernels.cpu.integer_tiles import multiplies_codes
 from tokenshard.kernels.cpu.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cpu.latent_attention import attend_latents, finish_partials, merge_partials
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision, prepare_linear
@@ -57,6 +58,7 @@ __all__ = [
     "keep_read_rows",
     "merge_partials",
     "mix_rows",
+    "multiplies_codes",
     "multiply_heads",
     "next_rows",
     "noise",

@@ -7,25 +7,31 @@ from tokenshard.kernels.cpu import simd
 from tokenshard.kernels.cpu.activation import activate
 from tokenshard.kernels.cpu.bfloat16 import to_operands
 from tokenshard.kernels.cpu.jit import cdiv, helper, share
-from tokenshard.kernels.cpu.matmul import FLOAT32, PackedMatrices, Precision
+from tokenshard.kernels.cpu.matmul import FLOAT32, ON_CODES, PackedMatrices, Precision
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
 from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
+from tokenshard.kernels.rounding import Rounding
 
 
 def prepare_experts_gate_up(
-    weight: Weight, experts: int, activation: Activation, precision: Precision = FLOAT32
+    weight: Weight,
+    experts: int,
+    activation: Activation,
+    precision: Precision = FLOAT32,
+    *,
+    codes: Rounding | None = None,
 ) -> GroupedLinear:
-    return _GateUp(weight, experts, activation is Activation.GELU, precision)
+    return _GateUp(weight, experts, activation is Activation.GELU, ON_CODES if codes else precision)
 
 
 def prepare_experts_down(
-    weight: Weight, experts: int, precision: Precision = FLOAT32
+    weight: Weight, experts: int, precision: Precision = FLOAT32, *, codes: Rounding | None = None
 ) -> GroupedLinear:
-    return _Down(weight, experts, precision)
+    return _Down(weight, experts, ON_CODES if codes else precision)
 
 
 class _PackedStack(PackedMatrices):
@@ -45,8 +51,8 @@ class _GateUp(_PackedStack):
         rows, k = routes.weights.shape
         out = activations(rows, k * self._width)
         by_choice = out.numpy().reshape(rows * k, self._width)
-        inputs_per_row = x.shape[1] // self._depth
-        inputs = x.numpy().reshape(rows * inputs_per_row, self._depth), k // inputs_per_row
+        inputs_per_row = x.shape[1] // self._input_width
+        inputs = x.numpy().reshape(rows * inputs_per_row, self._input_width), k // inputs_per_row
         launch(_gate_up, rows, by_choice, *inputs, self._gelu, *self._operands(routes))
         return out
 
@@ -54,7 +60,8 @@ class _GateUp(_PackedStack):
 class _Down(_PackedStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
-        out, by_choice = activations(rows, self._width), x.numpy().reshape(rows * k, self._depth)
+        out = activations(rows, self._width)
+        by_choice = x.numpy().reshape(rows * k, self._input_width)
         launch(_down, rows, out.numpy(), by_choice, routes.weights.numpy(), *self._operands(routes))
         return out
 

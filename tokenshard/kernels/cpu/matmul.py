@@ -10,12 +10,14 @@ from tokenshard import utils
 from tokenshard.kernels.cpu import memory, quantised
 from tokenshard.kernels.cpu.activation import activate, silu_mul
 from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
+from tokenshard.kernels.cpu.integer_tiles import row_words
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, two_panel_row
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
+from tokenshard.kernels.rounding import Rounding
 
 # A block of input rows has this size, so that it stays in L2 while the panels stream past.
 _BLOCK_BYTES = 384 * 1024
@@ -27,10 +29,11 @@ _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: n
 
 @dataclass(frozen=True)
 class Precision:
-    """What a product does to its operands before it multiplies them. Sums are always float32."""
+    """What a product does to its operands before it multiplies them."""
 
     rounds: bool = False  # whether operands are rounded to bfloat16
     pairs: bool = False  # whether they are held as pairs, for the bfloat16 instructions
+    on_codes: bool = False  # whether they stay int8 codes, which are summed in int32, not float32
 
     def weights(self, weight: Tensor) -> Tensor:
         return weight.bfloat16() if self.rounds else weight
@@ -39,14 +42,20 @@ class Precision:
 FLOAT32 = Precision()
 # Without bfloat16 instructions, rounded floats give the same products for less work than pairs.
 BFLOAT16 = Precision(rounds=True, pairs=HAS_BFLOAT16)
+ON_CODES = Precision(on_codes=True)
 
 
 def prepare_linear(
-    weight: Weight, bias: Tensor | None, output_dtype: torch.dtype, precision: Precision = FLOAT32
+    weight: Weight,
+    bias: Tensor | None,
+    output_dtype: torch.dtype,
+    precision: Precision = FLOAT32,
+    *,
+    codes: Rounding | None = None,
 ) -> Linear:
     if output_dtype != torch.float32:
         raise ValueError(f"the CPU's activations are float32, not {output_dtype}")
-    return PackedLinear(weight, bias, precision)
+    return PackedLinear(weight, bias, ON_CODES if codes else precision)
 
 
 class PackedMatrices:
@@ -55,6 +64,7 @@ class PackedMatrices:
     def __init__(self, weight: Weight, count: int, precision: Precision) -> None:
         self._count, self._precision = count, precision
         self._width, self._depth = len(weight) // count, weight.shape[1]
+        self._input_width = row_words(self._depth) if precision.on_codes else self._depth
         self._like = weight[:0].clone()  # The layout, without any of the rows.
         self._panels = self._pack(weight)  # [count * panels in each, ...]
 
@@ -63,7 +73,9 @@ class PackedMatrices:
 
     def unpack(self) -> Weight:
         if isinstance(self._like, QuantisedWeight):
-            return quantised.unpack(self._panels, self._like).map(self._unpad)
+            return quantised.unpack(self._panels, self._like, self._precision.on_codes).map(
+                self._unpad
+            )
         return self._unpad(unpack(self._panels)[:, : self._depth])
 
     def _scratch(self) -> tuple[int, np.ndarray, np.ndarray]:
@@ -74,7 +86,7 @@ class PackedMatrices:
         for a gate and an up projection.
         """
         rounds, pairs = self._precision.rounds, self._precision.pairs
-        words = (utils.cdiv(self._depth, LANES * (1 + pairs)) | 1) * LANES
+        words = (utils.cdiv(self._input_width, LANES * (1 + pairs)) | 1) * LANES
         rows = max(_MIN_TILES, _BLOCK_BYTES // (4 * PANEL_ROWS * words)) * PANEL_ROWS
         blocks = activations(threads() * rows, words).numpy()
         sums = activations(threads() * 2 * PANEL_ROWS, PANEL_WIDTH).numpy()
@@ -87,7 +99,8 @@ class PackedMatrices:
     def _pack(self, weight: Weight, into: np.ndarray | None = None) -> np.ndarray:
         precision = self._precision
         if isinstance(weight, QuantisedWeight):
-            return quantised.pack(weight.map(self._pad), precision.rounds, precision.pairs, into)
+            flags = precision.rounds, precision.pairs, precision.on_codes
+            return quantised.pack(weight.map(self._pad), *flags, into)
         return pack(self._pad(weight), precision, into)
 
     def _pad(self, rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Panels of quantised weights, as `quantised_tiles` reads them."""
+"""Panels of quantised weights, as `quantised_tiles` and `integer_tiles` read them."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import memory
+from tokenshard.kernels.cpu import integer_tiles, memory
 from tokenshard.kernels.cpu.quantised_tiles import FIRST_GROUP, HEADER, Format, compiled_tile
 from tokenshard.kernels.cpu.tiles import PANEL_WIDTH
 from tokenshard.kernels.quantised import (
@@ -19,7 +19,7 @@ from tokenshard.utils import cdiv
 
 
 def pack(
-    weight: QuantisedWeight, rounds: bool, pairs: bool, into: np.ndarray | None = None
+    weight: QuantisedWeight, rounds: bool, pairs: bool, on_codes: bool, into: np.ndarray | None
 ) -> np.ndarray:
     """uint8 [panels, 1, bytes] for a matrix of whole panels. `Precision` explains the flags."""
     count, groups, depth = len(weight) // PANEL_WIDTH, weight.scales.shape[1], _group_depth(weight)
@@ -27,7 +27,8 @@ def pack(
     packed = memory.floats(count * size // 4).view(np.uint8) if into is None else into
     header, global_scales, scales, zero_points, codes = _sections(packed, weight, count)
 
-    header[:, :3] = torch.tensor([compiled_tile(form).address, weight.columns, depth])
+    tile = integer_tiles.compiled_tile(form) if on_codes else compiled_tile(form)
+    header[:, :3] = torch.tensor([tile.address, weight.columns, depth])
     if weight.global_scales is not None:
         global_scales.copy_(weight.global_scales.view(count, PANEL_WIDTH))
     for section, tensor in (scales, weight.scales), (zero_points, weight.zero_points):
@@ -40,19 +41,20 @@ def pack(
     stream = codes
     if weight.encoding.bits == 4:
         stream = codes.new_zeros(count, groups, 2 * codes.shape[2])
-    in_place = _by_row(stream, form, depth)
+    in_place = _by_row(stream, form, depth, on_codes)
     in_place.copy_(by_row.view(in_place.shape))
     if weight.encoding.bits == 4:
         codes.copy_(pack_nibbles(stream.flatten(0, 1)).view(codes.shape))
     return packed.reshape(count, 1, size)
 
 
-def unpack(packed: np.ndarray, like: QuantisedWeight) -> QuantisedWeight:
+def unpack(packed: np.ndarray, like: QuantisedWeight, on_codes: bool) -> QuantisedWeight:
     """The inverse of `pack`, for a matrix that had the layout of `like`."""
     _, global_scales, scales, zero_points, codes = _sections(packed, like, len(packed))
     stream = unpack_nibbles(codes) if like.encoding.bits == 4 else codes
-    in_place = _by_row(stream, Format.of(like), _group_depth(like))
-    by_row = in_place.flatten(-2).flatten(0, -2)[:, : like.columns]
+    in_place = _by_row(stream, Format.of(like), _group_depth(like), on_codes)
+    padded_depth = like.scales.shape[1] * _group_depth(like)
+    by_row = in_place.reshape(len(packed) * PANEL_WIDTH, padded_depth)[:, : like.columns]
     found = {
         "codes": pack_nibbles(by_row) if like.encoding.bits == 4 else by_row,
         "scales": scales.mT.flatten(0, 1),
@@ -65,10 +67,12 @@ def unpack(packed: np.ndarray, like: QuantisedWeight) -> QuantisedWeight:
     return dataclasses.replace(like, **own)
 
 
-def _by_row(stream: Tensor, form: Format, depth: int) -> Tensor:
-    """View the groups' codes, one to an element, as [panels, *columns, groups, depth]."""
+def _by_row(stream: Tensor, form: Format, depth: int, on_codes: bool) -> Tensor:
+    """View the groups' codes, one to an element, as [panels, *columns, groups, *depth]."""
     start = int(form.is_staggered)
     steps = stream[:, :, start : start + depth * PANEL_WIDTH]
+    if on_codes:
+        return steps.unflatten(2, (depth // 2, PANEL_WIDTH, 2)).permute(0, 3, 1, 2, 4)
     if form.is_staggered:
         return steps.unflatten(2, (depth, 4, 2, 4)).permute(0, 4, 5, 3, 1, 2)
     per_byte = 8 // form.encoding.bits

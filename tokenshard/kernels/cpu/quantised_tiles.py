@@ -140,15 +140,15 @@ def _walk(builder: Any, panels: list[Any], form: Format) -> Iterator[tuple[Any, 
 
 def _widener(builder: Any, form: Format, panel: Any, group: Any) -> Callable[[Any], list[Any]]:
     """Decode a group's scales. The result emits the weights of the step whose codes it is given."""
-    scales = _load_scales(builder, group, form.scale_dtype)
+    scales = load_scales(builder, group, form.scale_dtype)
     if form.is_staggered:
         return _staggered_widener(builder, tiles.vectors_of(builder, scales))
     if form.has_global_scales:
-        overall = _read(builder, builder.gep(panel, [I64(HEADER)]), F32)
+        overall = read(builder, builder.gep(panel, [I64(HEADER)]), F32)
         scales = (builder.fdiv if form.divides else builder.fmul)(scales, overall)
     if form.has_zero_points:
         after_scales = builder.gep(group, [I64(PANEL_WIDTH * form.scale_dtype.itemsize)])
-        zero_points = builder.sitofp(_read(builder, after_scales, _I8), _ROW)
+        zero_points = builder.sitofp(read(builder, after_scales, _I8), _ROW)
 
     def widen(codes: Any) -> list[Any]:
         values = _load_values(builder, codes, form.encoding)
@@ -177,7 +177,7 @@ def _staggered_widener(builder: Any, scales: list[Any]) -> Callable[[Any], list[
     def widen(codes: Any) -> list[Any]:
         vectors = []
         for index, (scale, offset) in enumerate(zip(scales, offsets, strict=True)):
-            words = _read(builder, builder.gep(codes, [I64(2 * index)]), I32, 4)
+            words = read(builder, builder.gep(codes, [I64(2 * index)]), I32, 4)
             lanes = builder.shuffle_vector(words, words, simd.INTS([0, 1, 2, 3] * 4))
             sums = builder.bitcast(builder.or_(builder.and_(lanes, masks), exponents), FLOATS)
             vectors.append(simd.call(builder, "llvm.fma.v16f32", FLOATS, sums, scale, offset))
@@ -186,7 +186,7 @@ def _staggered_widener(builder: Any, scales: list[Any]) -> Callable[[Any], list[
     return widen
 
 
-def _read(builder: Any, pointer: Any, element: Any, count: int = PANEL_WIDTH) -> Any:
+def read(builder: Any, pointer: Any, element: Any, count: int = PANEL_WIDTH) -> Any:
     vector = ir.VectorType(element, count)
     return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
 
@@ -200,24 +200,24 @@ def _join(builder: Any, first: Any, second: Any) -> Any:
     return builder.shuffle_vector(first, second, both)
 
 
-def _load_scales(builder: Any, pointer: Any, dtype: torch.dtype) -> Any:
+def load_scales(builder: Any, pointer: Any, dtype: torch.dtype) -> Any:
     if dtype == torch.uint8:
         return _load_values(builder, pointer, Encoding.E4M3)
     if dtype == torch.float16:
-        return builder.fpext(_read(builder, pointer, ir.HalfType()), _ROW)
+        return builder.fpext(read(builder, pointer, ir.HalfType()), _ROW)
     if dtype == torch.bfloat16:
-        bits = builder.zext(_read(builder, pointer, I16), ir.VectorType(I32, PANEL_WIDTH))
+        bits = builder.zext(read(builder, pointer, I16), ir.VectorType(I32, PANEL_WIDTH))
         return builder.bitcast(builder.shl(bits, _each(I32(16))), _ROW)
-    return _read(builder, pointer, F32)
+    return read(builder, pointer, F32)
 
 
 def _load_values(builder: Any, pointer: Any, encoding: Encoding) -> Any:
     """What one depth step of a panel's codes stand for, as float32."""
     bits, word = encoding.bits, I32 if encoding.is_integer or _looks_up(encoding) else I16
     if bits == 8:
-        codes = builder.zext(_read(builder, pointer, _I8), ir.VectorType(word, PANEL_WIDTH))
+        codes = builder.zext(read(builder, pointer, _I8), ir.VectorType(word, PANEL_WIDTH))
     else:
-        packed = builder.zext(_read(builder, pointer, _I8, _HALF), ir.VectorType(word, _HALF))
+        packed = builder.zext(read(builder, pointer, _I8, _HALF), ir.VectorType(word, _HALF))
         high = builder.lshr(packed, spread(builder, word(4), _HALF))
         if _looks_up(encoding):
             table, permute = FLOATS(encoding.values().tolist()), "llvm.x86.avx512.permvar.sf.512"

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numba import types
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.integer_tiles import FIRST_VALUE, SCALE, TOTAL, row_words
 from tokenshard.kernels.cpu.jit import helper, inlined, share
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, VECTOR, above, first, load, store, where
@@ -19,22 +21,29 @@ _NO_EXPERTS = np.zeros(0, np.int32)
 
 
 def round_inputs(
-    x: Tensor, rounding: Rounding, scales: Tensor, width: int, routes: Routes | None = None
+    x: Tensor,
+    rounding: Rounding,
+    scales: Tensor,
+    width: int,
+    routes: Routes | None = None,
+    as_codes: bool = False,
 ) -> Tensor:
     rows, k = routes.weights.shape if routes else (len(x), 1)
     columns = width if routes else x.shape[1]
-    out = activations(rows, k * columns)
+    words = row_words(width) if as_codes else columns
+    out = activations(rows, k * words)
     launch(
         _round_inputs,
         rows,
-        out.numpy().reshape(rows * k, columns),
+        out.numpy().reshape(rows * k, words),
         x.numpy().reshape(rows * x.shape[1] // columns, columns),
         scales.numpy(),
         routes.experts.numpy().reshape(-1) if routes else _NO_EXPERTS,
         k,
         k * columns // x.shape[1],
         width,
-        rounding.group or width,
+        int(as_codes),
+        width if as_codes else rounding.group or width,
         _method(rounding),
         float(rounding.max_magnitude),
         *Grid.of(rounding.encoding),
@@ -56,6 +65,15 @@ def _method(rounding: Rounding) -> int:
 def _power_of_two_below(builder: Any, x: Any) -> Any:
     exponents = simd.spread(builder, simd.I32(0x7F800000))
     return builder.bitcast(builder.and_(builder.bitcast(x, simd.INTS), exponents), simd.FLOATS)
+
+
+@simd.operation(types.void, types.Array, types.int64, VECTOR)
+def _store_int16(builder: Any, words: Any, index: Any, values: Any) -> None:
+    """Write 16 whole numbers into 8 words."""
+    shifted = builder.fadd(values, simd.spread(builder, simd.F32(simd.ROUNDER)))
+    shorts = builder.trunc(builder.bitcast(shifted, simd.INTS), simd.SHORTS)
+    pointer = builder.bitcast(builder.gep(words, [index]), simd.SHORTS.as_pointer())
+    builder.store(shorts, pointer, align=4)
 
 
 @inlined
@@ -99,18 +117,39 @@ def _dynamic_scale(
     return where(above(scale, 0.0), scale, LEAST_SCALE), simd.splat(0.0)
 
 
+@inlined
+def _write_codes(
+    target: np.ndarray,
+    source: np.ndarray,
+    scale: simd.Vector,
+    zero: simd.Vector,
+    grid: tuple[float, float, float, float],
+) -> None:
+    """A row as `integer_tiles` reads it. No code stands for NaN, so the row's scale carries it."""
+    totals = simd.splat(0.0)
+    for i in range(0, len(source), LANES):
+        values = _nearest(load(source, i, first(len(source) - i), 0.0) / scale + zero, grid) - zero
+        _store_int16(target, FIRST_VALUE + i // 2, values)
+        totals = totals + values
+    total = simd.lane_sum(totals)
+    target[SCALE], target[TOTAL] = simd.lane_max(scale), total
+    if np.isnan(total):
+        target[SCALE], target[TOTAL] = total, 0
+
+
 @helper
 def _round_inputs(
     part: int,
     parts: int,
     rows: int,
-    out: np.ndarray,  # [rows * k, columns]
+    out: np.ndarray,  # [rows * k, columns], or as wide as a row of codes
     x: np.ndarray,  # [rows * k / copies, columns]
     scales: np.ndarray,
     experts: np.ndarray,
     k: int,
     copies: int,
     width: int,
+    as_codes: int,
     group: int,
     method: int,
     max_magnitude: float,
@@ -119,7 +158,7 @@ def _round_inputs(
     factor: float,
     least: float,
 ) -> None:
-    grid, columns = (low, high, factor, least), out.shape[1]
+    grid, columns = (low, high, factor, least), x.shape[1]
     for choice in share(rows * k, part, parts):
         source, target = x[choice // copies], out[choice]
         own = scales[experts[choice] if len(experts) else 0]
@@ -128,6 +167,9 @@ def _round_inputs(
             scale, zero = simd.splat(own[0]), simd.splat(own[1])
             if method != _STATIC:
                 scale, zero = _dynamic_scale(source[start:stop], method, max_magnitude, scale, grid)
+            if as_codes:
+                _write_codes(target, source, scale, zero, grid)
+                continue
             for i in range(start, stop, LANES):
                 lanes = first(stop - i)
                 codes = _nearest(load(source, i, lanes, 0.0) / scale + zero, grid)

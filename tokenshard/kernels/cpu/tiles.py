@@ -71,6 +71,7 @@ def emit_tile(
     c: tuple[Any, Any],
     vectors: int,
     accumulate: Any,
+    multiply_add: Callable[[Any, Any, Any, Any], Any] = multiply_add,
 ) -> None:
     """Emit `c (+)= a @ b`, unrolled once for each row count.
 

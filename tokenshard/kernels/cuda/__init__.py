@@ -4,6 +4,7 @@ from tokenshard.kernels.cuda.activation import gelu_mul, sigmoid_mul, silu_mul, 
 from tokenshard.kernels.cuda.add import add, add_gated, mix_rows
 from tokenshard.kernels.cuda.attention import attention
 from tokenshard.kernels.cuda.bitmaps import bitmap_ids
+from tokenshard.kernels.cuda.codes import multiplies_codes
 from tokenshard.kernels.cuda.conv import causal_conv
 from tokenshard.kernels.cuda.draw import draw, fused_sampler
 from tokenshard.kernels.cuda.experts import prepare_experts_down, prepare_experts_gate_up
@@ -52,6 +53,7 @@ __all__ = [
     "keep_read_rows",
     "merge_partials",
     "mix_rows",
+    "multiplies_codes",
     "multiply_heads",
     "next_rows",
     "noise",

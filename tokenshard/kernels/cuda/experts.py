@@ -13,11 +13,14 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.activation import gated
-from tokenshard.kernels.cuda.matmul import STEP_BYTES, STORE_WIDTH
+from tokenshard.kernels.cuda.codes import multiply_codes
+from tokenshard.kernels.cuda.matmul import STORE_WIDTH
+from tokenshard.kernels.cuda.operands import Operands
 from tokenshard.kernels.cuda.runtime import dot
-from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
+from tokenshard.kernels.cuda.weights import load_weights, pointers
 from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
+from tokenshard.kernels.rounding import Rounding
 from tokenshard.utils import cdiv
 
 ROW_TILE = tl.constexpr(512)
@@ -34,8 +37,9 @@ class Tiling(NamedTuple):
 # up are two sums, so their widest tile has half the columns.
 GATE_UP_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
 DOWN_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 3))
-# A shard of odd width is stored element by element, and the addresses need more registers.
-ODD_WIDTH_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 8, 3), Tiling(128, 64, 8, 3))
+# A shard of odd width is stored element by element, and the addresses need more registers. So do
+# the unscaled sums of a product on codes.
+NARROW_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 8, 3), Tiling(128, 64, 8, 3))
 
 
 @triton.jit
@@ -89,6 +93,8 @@ def _multiply_grouped(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     DIVIDES: tl.constexpr,
+    INPUT_GROUP: tl.constexpr,  # None, unless `x` is rows of codes for `multiply_codes`
+    HAS_ZERO_POINT: tl.constexpr,
 ) -> None:
     outputs, block = units * UNIT, block_units * BLOCK_UNIT
     column_tiles = tl.cdiv(outputs, TILE_COLUMNS)
@@ -103,24 +109,35 @@ def _multiply_grouped(
     row = (expert * (2 if GATED else 1) * outputs + column).to(tl.int64)
 
     # As in the linear layer, the weights are on the left, so all tilings use one instruction.
-    total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    up = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    for step in range(0, INPUTS, STEP):
-        k = step + tl.arange(0, STEP)
-        # Only the down product follows an all-gather, and so has more than one block.
-        skipped = 0 if GATED else (step // block * (x_rows - 1)).to(tl.int64) * block
-        right = tl.load(x + skipped + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
-        left = load_weights(
-            weight, scales, zero_points, global_scales, row, column < outputs,
-            step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+    if INPUT_GROUP is not None:
+        total = multiply_codes(
+            weight, scales, row, column < outputs, x, place < end, 0, INPUTS, INPUTS,
+            SHIFT is None, GROUP, INPUT_GROUP, HAS_ZERO_POINT,
         )  # fmt: skip
-        total = dot(left.to(right.dtype), right, total)
         if GATED:
+            up = multiply_codes(
+                weight, scales, row + outputs, column < outputs, x, place < end, 0, INPUTS, INPUTS,
+                SHIFT is None, GROUP, INPUT_GROUP, HAS_ZERO_POINT,
+            )  # fmt: skip
+    else:
+        total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        up = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        for step in range(0, INPUTS, STEP):
+            k = step + tl.arange(0, STEP)
+            # Only the down product follows an all-gather, and so has more than one block.
+            skipped = 0 if GATED else (step // block * (x_rows - 1)).to(tl.int64) * block
+            right = tl.load(x + skipped + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
             left = load_weights(
-                weight, scales, zero_points, global_scales, row + outputs, column < outputs,
+                weight, scales, zero_points, global_scales, row, column < outputs,
                 step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
             )  # fmt: skip
-            up = dot(left.to(right.dtype), right, up)
+            total = dot(left.to(right.dtype), right, total)
+            if GATED:
+                left = load_weights(
+                    weight, scales, zero_points, global_scales, row + outputs, column < outputs,
+                    step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+                )  # fmt: skip
+                up = dot(left.to(right.dtype), right, up)
     if GATED:
         total = gated(total, up, GELU)
     out += choice.to(tl.int64) * outputs + column
@@ -145,26 +162,23 @@ def _sum_choices(
     tl.store(out + row * width + column, total, column < width)
 
 
-class _TiledStack:
-    def __init__(self, weight: Weight, experts: int, gated: bool, gelu: bool = False) -> None:
-        self._weight, self._experts, self._gated = aligned(weight), experts, gated
+class _TiledStack(Operands):
+    def __init__(
+        self, weight: Weight, experts: int, codes: Rounding | None, gated: bool, gelu: bool = False
+    ) -> None:
+        super().__init__(weight, codes)
+        self._experts, self._gated = experts, gated
         self._outputs, self._inputs = len(weight) // experts // (1 + gated), weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings = GATE_UP_TILINGS if gated else DOWN_TILINGS
-        if self._unit == 1:
-            self._tilings = ODD_WIDTH_TILINGS
+        if self._unit == 1 or codes:
+            self._tilings = NARROW_TILINGS
         self._gelu, self._compiled = gelu, False
-
-    def fill(self, weight: Weight) -> None:
-        self._weight.copy_(weight)  # type: ignore[arg-type]
-
-    def unpack(self) -> Weight:
-        return self._weight
 
     def _multiply(self, x: Tensor, routes: Routes) -> Tensor:
         """[rows, k * outputs]: each choice's product."""
         (rows, k), x = routes.weights.shape, runtime.align(x)
-        out, choices = x.new_empty(rows, k * self._outputs), rows * k
+        out, choices = x.new_empty(rows, k * self._outputs, dtype=self.weight.dtype), rows * k
         if not self._compiled:  # The first call compiles every tiling, so that no later one waits.
             self._compiled = True
             for tiling in self._tilings:
@@ -178,13 +192,13 @@ class _TiledStack:
     def _launch(self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, tiles: int) -> None:
         rows, k = routes.weights.shape
         # The down product has an input for each choice, and so may the gated one.
-        per_row = x.shape[-1] // self._inputs if self._gated else k
-        block_unit = runtime.block_unit(self._inputs)
+        per_row = x.shape[-1] // self.input_width if self._gated else k
+        block_unit = runtime.block_unit(self.input_width)
         runtime.launch(
             _multiply_grouped,
             (tiles * cdiv(self._outputs, tiling.columns),),
             x,
-            *pointers(self._weight),
+            *pointers(self.weight),
             out,
             routes.order,
             routes.ends,
@@ -201,8 +215,8 @@ class _TiledStack:
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
-            STEP=STEP_BYTES // x.itemsize,
-            **constants(self._weight, STEP_BYTES // x.itemsize),
+            STEP=self.step,
+            **self.constants,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=255,
@@ -217,7 +231,7 @@ class _GateUp(_TiledStack):
 class _Down(_TiledStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
-        out = x.new_empty(rows, self._outputs)
+        out = x.new_empty(rows, self._outputs, dtype=self.weight.dtype)
         runtime.launch(
             _sum_choices,
             (rows, cdiv(self._outputs, ROW_TILE.value)),
@@ -231,9 +245,13 @@ class _Down(_TiledStack):
         return out
 
 
-def prepare_experts_gate_up(weight: Weight, experts: int, activation: Activation) -> GroupedLinear:
-    return _GateUp(weight, experts, gated=True, gelu=activation is Activation.GELU)
+def prepare_experts_gate_up(
+    weight: Weight, experts: int, activation: Activation, *, codes: Rounding | None = None
+) -> GroupedLinear:
+    return _GateUp(weight, experts, codes, gated=True, gelu=activation is Activation.GELU)
 
 
-def prepare_experts_down(weight: Weight, experts: int) -> GroupedLinear:
-    return _Down(weight, experts, gated=False)
+def prepare_experts_down(
+    weight: Weight, experts: int, *, codes: Rounding | None = None
+) -> GroupedLinear:
+    return _Down(weight, experts, codes, gated=False)

@@ -15,15 +15,17 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.activation import gated, silu_mul
+from tokenshard.kernels.cuda.codes import multiply_codes
+from tokenshard.kernels.cuda.operands import Operands
 from tokenshard.kernels.cuda.runtime import dot
-from tokenshard.kernels.cuda.weights import aligned, constants, load_weights, pointers
+from tokenshard.kernels.cuda.weights import load_weights, pointers
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import Weight
+from tokenshard.kernels.rounding import Rounding
 from tokenshard.utils import cdiv
 
 MIN_SEGMENT = 1024
 MAX_SEGMENTS = 8
-STEP_BYTES = 128  # Each turn of the inner loop reads this much of each row.
 STORE_WIDTH = 8
 ENOUGH_PROGRAMS = 128  # This is about one for each SM of an A100, H100 or B200.
 BAND = tl.constexpr(8)  # This many row tiles run together, and so share a weight tile in L2.
@@ -40,15 +42,19 @@ class Tiling:
 
 
 TILINGS = (Tiling(16, 64, 4, 4, 256), Tiling(64, 64, 4, 4, 256), Tiling(128, 128, 8, 3, 96))
+# A product on codes needs registers for its unscaled sums too.
+CODE_TILINGS = (*TILINGS[:2], Tiling(128, 64, 8, 4, 192))
 
 
-def choose_grid(rows: int, outputs: int, segments: int) -> tuple[Tiling, tuple[int, int]]:
+def choose_grid(
+    rows: int, outputs: int, segments: int, tilings: tuple[Tiling, ...] = TILINGS
+) -> tuple[Tiling, tuple[int, int]]:
     """The largest tiling that can fill the GPU, or else the smallest, and its (tiles, splits).
 
     Larger tiles read less for each product, but none is used if a smaller one holds all the rows.
     """
-    tiling = TILINGS[0]
-    for smaller, larger in pairwise(TILINGS):
+    tiling = tilings[0]
+    for smaller, larger in pairwise(tilings):
         programs = cdiv(rows, larger.rows) * cdiv(outputs, larger.columns) * segments
         if rows > smaller.rows and programs >= ENOUGH_PROGRAMS:
             tiling = larger
@@ -83,6 +89,8 @@ def _multiply(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     DIVIDES: tl.constexpr,
+    INPUT_GROUP: tl.constexpr,  # None, unless `x` is rows of codes for `multiply_codes`
+    HAS_ZERO_POINT: tl.constexpr,
 ) -> None:
     outputs, block = units * UNIT, block_units * BLOCK_UNIT
     band_programs = BAND * tl.cdiv(outputs, TILE_COLUMNS)
@@ -96,18 +104,27 @@ def _multiply(
     # so with the weights on the left, one row and a thousand get the same kind.
     total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     for segment in range(tl.program_id(1), SEGMENTS, tl.num_programs(1)):
-        partial = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-        for step in range(0, SEGMENT, STEP):
-            start = segment * SEGMENT + step
-            k, skipped = start + tl.arange(0, STEP), (start // block * (rows - 1)).to(tl.int64)
-            left = load_weights(
-                weight, scales, zero_points, global_scales, column.to(tl.int64), column < outputs,
-                start, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+        if INPUT_GROUP is not None:
+            partial = multiply_codes(
+                weight, scales, column.to(tl.int64), column < outputs, x, row < rows,
+                segment * SEGMENT, SEGMENT, INPUTS, SHIFT is None, GROUP, INPUT_GROUP,
+                HAS_ZERO_POINT,
             )  # fmt: skip
-            right = tl.load(
-                x + skipped * block + k[:, None], (row < rows) & (k[:, None] < INPUTS), 0.0
-            )
-            partial = dot(left.to(right.dtype), right, partial)
+        else:
+            partial = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+            for step in range(0, SEGMENT, STEP):
+                start = segment * SEGMENT + step
+                k = start + tl.arange(0, STEP)
+                skipped = (start // block * (rows - 1)).to(tl.int64)
+                left = load_weights(
+                    weight, scales, zero_points, global_scales, column.to(tl.int64),
+                    column < outputs, start, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN,
+                    DIVIDES,
+                )  # fmt: skip
+                right = tl.load(
+                    x + skipped * block + k[:, None], (row < rows) & (k[:, None] < INPUTS), 0.0
+                )
+                partial = dot(left.to(right.dtype), right, partial)
         total += partial
 
     at = (tl.program_id(1) * rows + row).to(tl.int64) * outputs + column
@@ -167,34 +184,30 @@ def _store_unit(width: int) -> int:
     return 1 if width % STORE_WIDTH else STORE_WIDTH
 
 
-class TiledLinear:
-    def __init__(self, weight: Weight, bias: Tensor | None, output_dtype: torch.dtype) -> None:
-        self.weight = aligned(weight)
+class TiledLinear(Operands):
+    def __init__(
+        self, weight: Weight, bias: Tensor | None, output_dtype: torch.dtype, codes: Rounding | None
+    ) -> None:
+        super().__init__(weight, codes)
         self.bias = bias
         self.output_dtype = output_dtype
         self.outputs, self.inputs = weight.shape
-        self.step = STEP_BYTES // weight.dtype.itemsize
         self.segments = min(cdiv(self.inputs, MIN_SEGMENT), MAX_SEGMENTS)
         self.segment = cdiv(self.inputs, self.segments * self.step) * self.step
         self._has_gated = False
+        self.tilings = CODE_TILINGS if codes else TILINGS
         # Compile every tiling now, so that no batch size meets the compiler later.
-        self._no_rows = pointers(weight)[0].new_empty(0, self.inputs, dtype=weight.dtype)
-        for tiling in TILINGS:
+        self._no_rows = pointers(weight)[0].new_empty(0, self.input_width, dtype=self.input_dtype)
+        for tiling in self.tilings:
             self._multiply(self._no_rows, tiling, (0, self.segments))
         self._add_segments(self._no_partials(), is_gated=False)
 
-    def fill(self, weight: Weight) -> None:
-        self.weight.copy_(weight)  # type: ignore[arg-type]
-
-    def unpack(self) -> Weight:
-        return self.weight
-
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments))
+        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings))
         return self._add_segments(y, is_gated=False) if y.dim() == 3 else y
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments))
+        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings))
         if not self._has_gated:  # The first call compiles both ways.
             self._add_segments(self._no_partials(), is_gated=True)
             silu_mul(x.new_empty(0, self.outputs, dtype=self.output_dtype))
@@ -204,7 +217,7 @@ class TiledLinear:
     def _multiply(self, x: Tensor, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
         """The product, or if the grid splits it, each segment's: [segments, rows, outputs]."""
         rows, split = x.shape[-2], grid[1] > 1
-        unit, block_unit = _store_unit(self.outputs), runtime.block_unit(self.inputs)
+        unit, block_unit = _store_unit(self.outputs), runtime.block_unit(self.input_width)
         out = x.new_empty(0 if split else rows, self.outputs, dtype=self.output_dtype)
         partials = x.new_empty(grid[1] if split else 0, rows, self.outputs, dtype=torch.float32)
         runtime.launch(
@@ -226,7 +239,7 @@ class TiledLinear:
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
             STEP=self.step,
-            **constants(self.weight, self.step),
+            **self.constants,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=255,  # Otherwise the assembler spills a little, to fit one more program.
@@ -253,5 +266,7 @@ class TiledLinear:
         return self._no_rows.new_empty(self.segments, 0, self.outputs, dtype=torch.float32)
 
 
-def prepare_linear(weight: Weight, bias: Tensor | None, output_dtype: torch.dtype) -> Linear:
-    return TiledLinear(weight, bias, output_dtype)
+def prepare_linear(
+    weight: Weight, bias: Tensor | None, output_dtype: torch.dtype, *, codes: Rounding | None = None
+) -> Linear:
+    return TiledLinear(weight, bias, output_dtype, codes)

@@ -1,11 +1,15 @@
 """Rounds a product's inputs. A program takes one long group of a row, or many short ones."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenshard.kernels import rounding as definition
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.codes import input_group, numbers_of, row_bytes
+from tokenshard.kernels.cuda.weights import E4M3_FACTOR as FLOAT16_FACTOR
+from tokenshard.kernels.cuda.weights import E4M3_SHIFT
 from tokenshard.kernels.interface import Routes
 from tokenshard.kernels.quantised import Encoding
 from tokenshard.kernels.rounding import Grid, Rounding
@@ -49,16 +53,28 @@ def _load(
     return tl.load(x + skipped + column, inside, 0.0).to(tl.float32)
 
 
+@triton.jit
+def _encode(values: tl.tensor, IS_INT8: tl.constexpr) -> tl.tensor:
+    """The bytes of values that int8 or E4M3 holds exactly."""
+    if IS_INT8:
+        bits = values.to(tl.int32)
+    else:
+        half = (values * (1 / FLOAT16_FACTOR)).to(tl.float16).to(tl.uint16, bitcast=True)
+        bits = (half >> 15 << 7) | (half >> E4M3_SHIFT & 127)
+    return bits.to(tl.uint8)
+
+
 @runtime.kernel("x", "out")
 def _round_inputs(
     x: tl.tensor,  # [blocks, choices / COPIES, block_units * UNIT], with COLUMNS in all
-    out: tl.tensor,  # [choices, COLUMNS]
+    out: tl.tensor,  # [choices, COLUMNS], or uint8 [choices, ROW_BYTES]
     scales: tl.tensor,  # float32 [experts, 2]
     experts: tl.tensor,  # int32 [choices], or None
     block_units: tl.int32,
     UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROW_BYTES: tl.constexpr,  # None, unless the result is codes
     COPIES: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -106,25 +122,43 @@ def _round_inputs(
         if not SYMMETRIC:
             zero = _nearest(_divide(negated_low, scale) + LOW, LOW, HIGH, FACTOR, LEAST)
 
+    nans = tl.zeros((GROUPS, SPAN), tl.float32)
     for step in range(0, GROUP, SPAN):
         within = step + tl.arange(0, SPAN)[None, :]
         column = starts + within
         inside = (within < GROUP) & (column < COLUMNS)
         values = _load(x, column, inside, block, x_rows)
         codes = _nearest(_divide(values, scale) + zero, LOW, HIGH, FACTOR, LEAST)
-        rounded = tl.where(column < WIDTH, (codes - zero) * scale, values)
-        tl.store(out + choice * COLUMNS + column, rounded, inside)
+        if ROW_BYTES is None:
+            rounded = tl.where(column < WIDTH, (codes - zero) * scale, values)
+            tl.store(out + choice * COLUMNS + column, rounded, inside)
+        else:
+            tl.store(out + choice * ROW_BYTES + column, _encode(codes, FACTOR == 0), inside)
+            nans += codes * 0
+
+    if ROW_BYTES is not None:
+        # int8 has no code for NaN, so the group's scale carries it.
+        numbers = numbers_of(out + choice * ROW_BYTES, WIDTH) + starts // GROUP
+        tl.store(numbers, scale + tl.sum(nans, 1, keep_dims=True), starts < WIDTH)
+        if not SYMMETRIC:
+            tl.store(numbers + 1, zero, starts < WIDTH)
 
 
 def round_inputs(
-    x: Tensor, rounding: Rounding, scales: Tensor, width: int, routes: Routes | None = None
+    x: Tensor,
+    rounding: Rounding,
+    scales: Tensor,
+    width: int,
+    routes: Routes | None = None,
+    as_codes: bool = False,
 ) -> Tensor:
     rows, given = x.shape[-2], x.shape[-1] * (len(x) if x.dim() == 3 else 1)
     k, columns = (routes.weights.shape[1], width) if routes else (1, given)
     inputs_per_row, unit = given // columns, runtime.block_unit(columns)
-    group = TILE if rounding.is_static else min(rounding.group or width, width)
+    group = TILE if rounding.is_static and not as_codes else input_group(rounding, width)
     span = min(triton.next_power_of_2(group), TILE)
-    out, grid = x.new_empty(rows, k * columns), Grid.of(rounding.encoding)
+    size, dtype = (row_bytes(rounding, width), torch.uint8) if as_codes else (columns, x.dtype)
+    out, grid = x.new_empty(rows, k * size, dtype=dtype), Grid.of(rounding.encoding)
     runtime.launch(
         _round_inputs,
         (rows * k, cdiv(columns, TILE // span * group)),
@@ -136,6 +170,7 @@ def round_inputs(
         UNIT=unit,
         COLUMNS=columns,
         WIDTH=width,
+        ROW_BYTES=size if as_codes else None,
         COPIES=k // inputs_per_row,
         GROUP=group,
         GROUPS=TILE // span,

@@ -62,6 +62,10 @@ def has_wide_tensor_cores() -> bool:
     return triton.runtime.driver.active.get_current_target().arch in WIDE_ARCHITECTURES
 
 
+def has_fp8_tensor_cores() -> bool:
+    return bool(INTERPRETED) or triton.runtime.driver.active.get_current_target().arch >= 89
+
+
 def launch(
     function: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any
 ) -> None:

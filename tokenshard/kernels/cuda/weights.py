@@ -11,7 +11,7 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.quantised import AS_FLOAT16, Encoding, QuantisedWeight, Weight
 from tokenshard.utils import cdiv
 
-_E4M3_SHIFT, _E4M3_FACTOR = map(tl.constexpr, AS_FLOAT16[Encoding.E4M3])
+E4M3_SHIFT, E4M3_FACTOR = map(tl.constexpr, AS_FLOAT16[Encoding.E4M3])
 
 
 def aligned(weight: Weight) -> Weight:
@@ -44,7 +44,7 @@ def constants(weight: Weight, step: int) -> dict[str, Any]:
 
 
 @triton.jit
-def _decode(
+def decode(
     codes: tl.tensor, BITS: tl.constexpr, SHIFT: tl.constexpr, FACTOR: tl.constexpr
 ) -> tl.tensor:
     """The float32 values of uint8 codes. No instruction here needs a GPU that knows FP8."""
@@ -90,13 +90,13 @@ def load_weights(
         codes = tl.load(weight + row * ROW_BYTES + byte, is_row & (byte < ROW_BYTES), 0)
         if BITS == 4:
             codes = tl.interleave(codes & 15, codes >> 4)
-        values = _decode(codes, BITS, SHIFT, FACTOR).reshape(row.shape[0], STEP // SPAN, SPAN)
+        values = decode(codes, BITS, SHIFT, FACTOR).reshape(row.shape[0], STEP // SPAN, SPAN)
 
         group = (start + tl.arange(0, STEP // SPAN)[None, :] * SPAN) // GROUP
         at, inside = row * GROUPS + group, is_row & (group < GROUPS)
         stored = tl.load(scales + at, inside, 0)
         if stored.dtype == tl.uint8:
-            scale = _decode(stored, 8, _E4M3_SHIFT, _E4M3_FACTOR)
+            scale = decode(stored, 8, E4M3_SHIFT, E4M3_FACTOR)
         else:
             scale = stored.to(tl.float32)
         if global_scales is not None:
