@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tokenshard import ConfigError, EngineConfig
+from tokenshard.driver.control.config_changes import check_same_model
 from tokenshard.driver.startup.architectures import spec_of
-from tokenshard.driver.startup.config_changes import check_same_model
 from tokenshard.protocol.kv_cache import CacheScheme
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "rope_theta": 1e4}

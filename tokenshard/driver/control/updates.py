@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError
+from tokenshard.driver.control.config_changes import check_same_model
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.tensors import buckets
 from tokenshard.driver.replicas.saved_weights import CheckpointFiles
 from tokenshard.driver.replicas.worker_groups import UPDATE, Operation, WorkerGroups, ended
-from tokenshard.driver.startup.config_changes import check_same_model
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.weight_transfer import WeightBroadcast
 from tokenshard.utils import shown
