@@ -244,6 +244,7 @@ MIXED = {
         ({"quant_method": "fbgemm_fp8"}, Rounding(E4M3, max_magnitude=1200)),
         (MODELOPT | {"quant_algo": "NVFP4"}, Rounding(Encoding.E2M1, group=16, scale=4)),
         (MODELOPT | {"quant_algo": "W4A16_NVFP4"}, None),
+        (MODELOPT | {"quant_algo": "NVFP4", "config_groups": {"a": {"weights": NVFP4}}}, None),
         (MODELOPT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, Rounding(E4M3)),
         (
             MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED},

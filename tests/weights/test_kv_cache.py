@@ -66,6 +66,8 @@ def test_logits_are_those_of_compressed_tensors_on_any_ranks(family, scheme, sha
     config = QuantizationConfig(config_groups={}, kv_cache_scheme=FP8 | scheme)
     apply_quantization_config(model, config)
     scales = {name: t for name, t in tensors_of(folder).items() if name.endswith("_scale")}
+    if is_latent:  # The library would give the rotary part the value's scale.
+        scales = {name: scales[name.replace("v_scale", "k_scale")] for name in scales}
     model.load_state_dict(scales, strict=False)
     expected = model(torch.tensor([IDS])).logits[0, :-1].numpy()
 

@@ -186,6 +186,15 @@ def test_an_engine_with_dummy_weights_rounds_those_that_replace_them(policies):
         assert quantised_products(driver) == products
 
 
+def test_an_engine_that_starts_from_an_export_rounds_the_floats_that_follow(checkpoint, tmp_path):
+    scheme = preset_name_to_scheme(PRESETS["fp8"], ["Linear"])
+    config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    save(tiny_checkpoint(tmp_path / "other", seed=1), tmp_path / "export", config)
+    with engine(tmp_path / "export", quantization="fp8") as driver:
+        driver.update_weights(tensors_of(checkpoint), "default")
+        assert_same(answer(driver), answer_of(checkpoint, quantization="fp8"))
+
+
 def test_a_rank_with_part_of_a_row_takes_the_whole_rows_scale(checkpoint):
     weights_only = {"quantization": "int8", "quantize_activations": False}
     with engine(checkpoint, 3, numerics="fast", **weights_only) as driver:

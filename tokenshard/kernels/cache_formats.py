@@ -15,10 +15,12 @@ A latent cache counts as one head, with the latent as its key and the rotary par
 import torch
 from torch import Tensor
 
+from tokenshard.kernels import rounding
+
 CODES = torch.uint8  # Few operations take torch's FP8 types, and older GPUs take none.
-LARGEST = 448.0
+LARGEST = rounding.E4M3.high
 NAN_CODE = 0x7F
-SCALE_OF_ZEROS = 2.0**-23  # as in compressed-tensors
+SCALE_OF_ZEROS = rounding.LEAST_SCALE
 
 
 def are_per_token(scales: Tensor | None) -> bool:

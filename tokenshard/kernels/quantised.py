@@ -38,6 +38,12 @@ class Encoding(enum.IntEnum):
         return codes.view(FP8_DTYPES[self]).float()
 
 
+ENCODINGS = {  # by the type and the bits that a config names
+    ("int", 4): Encoding.INT4,
+    ("int", 8): Encoding.INT8,
+    ("float", 4): Encoding.E2M1,
+    ("float", 8): Encoding.E4M3,
+}
 FP8_DTYPES = {
     Encoding.E4M3: torch.float8_e4m3fn,
     Encoding.E4M3_FNUZ: torch.float8_e4m3fnuz,

@@ -8,19 +8,13 @@ from typing import Any
 
 import msgspec
 
-from tokenshard.kernels.quantised import Encoding
+from tokenshard.kernels.quantised import ENCODINGS, Encoding
 from tokenshard.kernels.rounding import Rounding
 
 _NVFP4_GROUP = 16
 _FBGEMM_MAX_MAGNITUDE = 1200.0
 # These keys tell how static scales were found, or repeat what follows from the others.
 _DESCRIPTIVE = "observer", "observer_kwargs", "zp_dtype", "actorder"
-_ENCODINGS = {
-    ("int", 4): Encoding.INT4,
-    ("int", 8): Encoding.INT8,
-    ("float", 4): Encoding.E2M1,
-    ("float", 8): Encoding.E4M3,
-}
 
 
 class _Activations(msgspec.Struct):
@@ -41,7 +35,7 @@ def of_compressed_tensors(declared: dict[str, Any]) -> Rounding:
     given = msgspec.convert(declared, _Activations, strict=False)
     size = given.group_size if (given.group_size or 0) > 0 else None
     strategy = (given.strategy or ("group" if size else "tensor")).lower()
-    encoding = _ENCODINGS.get((given.type.lower(), given.num_bits))
+    encoding = ENCODINGS.get((given.type.lower(), given.num_bits))
     scale_dtype = (given.scale_dtype or "").removeprefix("torch.")
 
     if encoding is Encoding.E2M1:

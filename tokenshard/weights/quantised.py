@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.quantised import (
+    ENCODINGS,
     FP8_DTYPES,
     Encoding,
     QuantisedWeight,
@@ -29,12 +30,6 @@ FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16
 
 _MIN_GROUP = 8  # With fewer columns to a scale, the scales would outweigh what the codes save.
 _FP8_ENCODINGS = {dtype: encoding for encoding, dtype in FP8_DTYPES.items()}
-_ENCODINGS = {
-    ("int", 4): Encoding.INT4,
-    ("int", 8): Encoding.INT8,
-    ("float", 4): Encoding.E2M1,
-    ("float", 8): Encoding.E4M3,
-}
 
 
 class Quantised:
@@ -48,7 +43,7 @@ class Quantised:
             return False
         if not (scale.dtype.is_floating_point or (scheme.is_mx and scale.dtype == torch.uint8)):
             return False
-        values, is_fp4 = _values(tensors), _ENCODINGS[scheme.type, scheme.bits] is Encoding.E2M1
+        values, is_fp4 = _values(tensors), ENCODINGS[scheme.type, scheme.bits] is Encoding.E2M1
         if "_packed" in tensors or values.dtype == torch.uint8:
             word = torch.uint8 if is_fp4 else torch.int32 if scheme.type == "int" else None
             typed = values.dtype == word
@@ -71,7 +66,7 @@ class Quantised:
         self._tensors, self._shape, self._scheme = tensors, shape, scheme
         self._grid, self._block = _grid(scheme, shape), block_of(scheme, shape)
         self._values = _values(tensors)
-        declared = _ENCODINGS[scheme.type, scheme.bits]
+        declared = ENCODINGS[scheme.type, scheme.bits]
         self._encoding = _FP8_ENCODINGS.get(self._values.dtype, declared)
         # GPTQ may group the columns by their activations. A g_idx of all -1 was never filled in.
         groups = tensors["_g_idx"][()].long() if "_g_idx" in tensors else None

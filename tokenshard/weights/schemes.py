@@ -151,6 +151,7 @@ class _ModelOptLayer(msgspec.Struct):
 
 class _ModelOpt(_ModelOptLayer):
     quantized_layers: dict[str, _ModelOptLayer] = {}
+    config_groups: dict[str, _Group] | None = None
     kv_cache_quant_algo: Any = None
     kv_cache_scheme: Any = None
 
@@ -311,6 +312,10 @@ def _modelopt(config: _ModelOpt) -> Schemes:
                 raise NotImplementedError(f"ModelOpt {layer.quant_algo}")
         declared[scheme] = None
         inputs[target] = input_schemes.of_modelopt(algorithm, layer.group_size)
+    # Some exports of weights alone name the algorithm that rounds inputs too.
+    groups = (config.config_groups or {}).values()
+    if groups and not any(group.input_activations for group in groups):
+        inputs = {}
     cache = config.kv_cache_scheme or config.kv_cache_quant_algo
     return Schemes("modelopt", list(declared), kv_cache=cache, inputs=inputs)
 

@@ -47,11 +47,11 @@ class Weights:
         """`aliases` maps the second name of a tied tensor to its first. Nothing is loaded yet.
 
         With `rounds_inputs`, a checkpoint's layers round their inputs as it says. `quantization`
-        names the scheme that a float model is rounded to, however its weights arrive.
+        may name a scheme that floats are rounded to, unless a quantised checkpoint holds them.
         """
         self._parameters, self._aliases, self.rename = parameters, aliases, rename
         self._device, self._dtype, self._rounds_inputs = device, dtype, rounds_inputs
-        self._encoding = on_load.ENCODINGS[quantization] if quantization else None
+        self._encoding = on_load.ENCODINGS.get(quantization or "")
         self._parts: dict[str, set[TensorSlice]] = {}
         for parameter in parameters:
             for part in parameter.parts:

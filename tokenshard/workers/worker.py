@@ -78,7 +78,7 @@ class Worker:
             dtype,
             rename,
             config.quantize_activations,
-            setup.quantization,
+            config.quantization,
         )
         if setup.checkpoint:
             with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:

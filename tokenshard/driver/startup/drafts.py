@@ -50,6 +50,7 @@ def _other_model(name: str, setup: WorkerSetup, tokenizer: Tokenizer | None) -> 
         download_dir=config.download_dir,
         load_format=config.load_format,
         kv_cache_dtype=config.kv_cache_dtype,
+        quantize_activations=config.quantize_activations,
     )
     files, subject = ModelFiles(name, shared), f"speculative_config: the draft model {name}"
     spec, vocab = files.spec, setup.spec.vocab_size

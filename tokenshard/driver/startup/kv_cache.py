@@ -76,9 +76,9 @@ def cache_scheme(
         is_cast = declared and method == "modelopt"
         return CacheScheme(KVCacheDType.FP8, Scaling.UNIT, SCALES) if is_cast else _PER_TOKEN
     key, value = (BOTH, BOTH) if stored.keys() == {BOTH} else (KEY, VALUE)
-    # compressed-tensors rounds a latent as the key and its rotary part as the value. Other tools
-    # leave that to the server, and vLLM gives both parts the key's scale.
-    if spec.has_latent_cache and method != "compressed-tensors":
+    # As in vLLM, a latent and its rotary part share the key's scale. Most exports calibrated the
+    # value's scale on the expanded values, where it may be far too small for either.
+    if spec.has_latent_cache:
         value = key
     return CacheScheme(KVCacheDType.FP8, Scaling.STORED, (key, value))
 
