@@ -143,3 +143,14 @@ def test_an_ending_that_the_core_learns_late_cuts_every_output_alike(tmp_path, r
     assert_same(cut.sample_logits, whole.sample_logits[:count])
     assert_same(cut.routed_experts, whole.routed_experts[: len(PROMPT) + count - 1])
     assert cut.sampling_mask.tolist() == whole.sampling_mask.tolist()[:count]
+
+
+def test_no_choice_of_a_trace_is_reported_before_its_prompt_is_scored(tmp_path):
+    """The first choice scores the prompt. The others could reuse more of the cache, and pass it."""
+    prompt = list(range(10, 62))
+    params = replace(PARAMS, n=3, prompt_logprobs=1, trace_decode_token_ids=[5, 6])
+    model = MODELS["hybrid"](tmp_path)
+    with threaded_driver(model) as driver:
+        for _ in range(2):
+            driver.generate(prompt, replace(PARAMS, max_tokens=1))
+        assert_same(driver.generate(prompt, params), run(model, prompt, params, **PLAINEST))

@@ -95,7 +95,7 @@ def trainer(monkeypatch):
             raise torch.OutOfMemoryError("the trainer has it")
 
     monkeypatch.setattr(States, "resize", lambda s, n: (n and claim("kv_cache")) or resize(s, n))
-    monkeypatch.setattr(Matrix, "fill", lambda m, value: claim("weights") or fill(m, value))
+    monkeypatch.setattr(Matrix, "fill", lambda m, *value: claim("weights") or fill(m, *value))
     return blocked
 
 

@@ -14,7 +14,7 @@ from tests.server.harness import (
 )
 from tokenshard.api.errors import ConfigError
 from tokenshard.server.config import ServerConfig
-from tokenshard.server.routes import admin, chat, completions, generate, rl, status, tokens
+from tokenshard.server.routes import admin, chat, completions, generate, status, tokens
 from tokenshard.server.security import check_access
 from tokenshard.server.server import Server
 
@@ -22,7 +22,7 @@ LONG = {"max_tokens": 50, "ignore_eos": True}
 
 
 def test_the_key_guards_every_route_but_health(engine):
-    modules = admin, chat, completions, generate, rl, status, tokens
+    modules = admin, chat, completions, generate, status, tokens
     routes = [(min(r.methods), r.path) for m in modules for r in m.ROUTES if r.path != "/health"]
     with serving(engine, api_key="secret", enable_admin_routes=True) as client:
         assert client.get("/health").status_code == 200
@@ -37,7 +37,7 @@ def test_the_key_guards_every_route_but_health(engine):
 
 def test_admin_routes_are_off_by_default(engine):
     with serving(engine) as client:
-        for route in admin.ROUTES + rl.ROUTES:
+        for route in admin.ROUTES:
             assert client.request(min(route.methods), route.path).status_code == 404
 
 

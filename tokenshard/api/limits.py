@@ -77,7 +77,8 @@ def _check(name: str, given: Any, limit: Limit) -> None:
             values += math.prod(value.shape)
         elif members := _members(value):
             values += len(members)
-            if values <= limit.values and (value is given or not limit.holds_ids):
+            is_outermost = values == len(members)
+            if values <= limit.values and (is_outermost or not limit.holds_ids):
                 pending += _not_scalars(members)
                 pending += _not_scalars(value) if isinstance(value, Mapping) else ()
         if values > limit.values:

@@ -228,6 +228,8 @@ class Scheduler:
                 return
             if sequence.running or (key is not None and key in prefilling):
                 continue  # The sequence was forked just now, or will be after the prefill.
+            if sequence.index and sequence.group.next_prompt_row is not None:
+                continue  # The prompt's scores must all be there before any choice has a token.
             if any(key in prefilled for prefilled in pending):
                 return  # The prompt will be in the prefix cache one step from now.
             tokens = sequence.max_planned
