@@ -80,7 +80,7 @@ def test_a_sliding_window_releases_its_blocks_in_time(tmp_path, reports, copies)
     with threaded_driver(model, num_kv_blocks=4 * copies) as driver:
         driver.generate(PROMPT, replace(PARAMS, n=copies))
         assert driver.stats().preemptions == 0
-    assert (sum(reports), len(reports), max(reports)) == (150 * copies, 4 * copies, 64)
+    assert (sum(reports), len(reports), max(reports)) == (150 * copies, 3 * copies, 127)
 
 
 def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint, copies):
@@ -98,7 +98,7 @@ def test_tokens_that_were_waiting_keep_the_version_that_made_them(checkpoint, co
 
 
 def test_sequences_that_begin_together_are_not_all_reported_in_one_step(driver, reports):
-    driver.generate(PROMPT, replace(PARAMS, n=4, max_tokens=70))
+    driver.generate(PROMPT, replace(PARAMS, n=4, max_tokens=140))
     assert reports[:4] == [1] * 4 and len(set(reports[4:8])) == 4
 
 
@@ -115,7 +115,7 @@ def test_wide_records_are_reported_sooner(driver, reports):
     with threaded_driver(driver.config.model, max_logprobs=-1) as wide:
         [choice] = wide.generate(PROMPT, params)[0].outputs
     row_bytes = 4 * choice.sample_logits[0].nbytes  # Each id also has its id, score and rank.
-    assert max(reports) < 64 and max(reports) * row_bytes <= 2**18
+    assert max(reports) < 127 and max(reports) * row_bytes <= 2**18
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

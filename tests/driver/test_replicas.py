@@ -683,7 +683,7 @@ def test_the_server_has_only_its_streams_reported_at_every_step(pool):
         for stream in False, True:
             body = {"token_ids": PROMPTS[0], "stream": stream, "sampling_params": {"max_tokens": 3}}
             client.post(GENERATE, json=body).raise_for_status()
-    assert [request.report_every for (request,) in sent(pool, 0, "add")] == [64, 1]
+    assert [request.report_every for (request,) in sent(pool, 0, "add")] == [128, 1]
 
 
 def test_replicas_close_when_no_thread_can_start_as_at_exit(checkpoint, monkeypatch):

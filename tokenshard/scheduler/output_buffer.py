@@ -148,9 +148,10 @@ class OutputBuffer:
             _attach_routes(sequence, output)
         self._choices.append(output)
         sequence.rows, sequence.reported = PackedRecords(), len(tokens)
-        # The slot staggers the reports, or sequences that began together would be due together.
-        every, slot = request.report_every, running.slot if running else 0
-        sequence.due_at = len(tokens) + every - (len(tokens) + slot) % every
+        sequence.due_at = len(tokens) + request.report_every
+        if running and sequence.due_at < sequence.max_tokens:
+            # The slot staggers the reports, or sequences that began together would be due together.
+            sequence.due_at -= (len(tokens) + running.slot) % request.report_every
 
     def _note_statuses(
         self,

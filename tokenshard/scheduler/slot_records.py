@@ -14,7 +14,7 @@ from tokenshard.protocol.states import Paged
 from tokenshard.scheduler.sequence import RunningSequence
 from tokenshard.utils import LastResult
 
-_MAX_RECORDS, _MAX_RECORD_WORDS = 64, 256  # These bound a slot's memory at 64 KiB.
+_MAX_RECORDS, _MAX_RECORD_WORDS = 128, 256  # These bound a slot's memory at 128 KiB.
 _MIN_SEQUENCES = 8  # For fewer, the array operations take longer than the Python that they save.
 
 

@@ -25,7 +25,7 @@ from tokenshard.protocol.records import output_format, prompt_format
 
 # A request that nobody streams is reported after this many tokens a choice, or fewer if that many
 # records could exceed the bytes below. If a core's process dies, they are generated again.
-_REPORT_TOKENS, _REPORT_BYTES = 64, 2**18
+_REPORT_TOKENS, _REPORT_BYTES = 128, 2**18
 
 
 class Request:
