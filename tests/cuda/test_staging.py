@@ -36,8 +36,8 @@ def start(checkpoint, monkeypatch):
     monkeypatch.setattr(broadcast, "receive", arriving)
 
     def start(unclaimed, quantization=None):
-        setup = setup_of(checkpoint, dtype="bfloat16", gpu_memory_utilization=1 - unclaimed / 80)
-        setup = replace(setup, quantization=quantization)
+        settings = {"gpu_memory_utilization": 1 - unclaimed / 80, "quantization": quantization}
+        setup = setup_of(checkpoint, dtype="bfloat16", **settings)
         return fake_worker(replace(setup, spec=replace(setup.spec, vocab_size=VOCAB)))
 
     return start

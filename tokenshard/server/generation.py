@@ -31,6 +31,7 @@ from tokenshard.utils import without_nulls
 
 # Streams read deltas. A whole result does not depend on the kind, so every request asks for them.
 DELTAS = {"output_kind": RequestOutputKind.DELTA}
+_MASKS_OVERFLOW = "the server is full: masks exceed max_pending_bytes"
 _LONGEST_ID = 512  # The id is limited because every message of a stream repeats it.
 
 
@@ -122,6 +123,8 @@ async def respond(
     for handle in handles:
         outputs.append(output := await handle)
         _check_succeeded(call.engine, output)  # The other prompts need not finish first.
+        if call.quota.has_overflowed:
+            raise HttpError(500, _MASKS_OVERFLOW)
     call.quota.request_ids = ()  # They have all ended, so there is nothing left to abort.
     return whole_reply(call, requests, outputs, reply_format)
 
@@ -180,7 +183,8 @@ def _watcher(call: Call, request: Request) -> Watcher:
         if (more := request.progress.growing_bytes - counted) > 0:
             counted += more
             if not pending.add_masks(quota, more):
-                call.engine.fail(request, "the server is full: masks exceed max_pending_bytes")
+                quota.has_overflowed = True
+                call.engine.fail(request, _MASKS_OVERFLOW)
 
     return watch
 

@@ -21,6 +21,8 @@ class Quota:
     # A client's own id is only a name for the engine's ids, so two clients may choose the same.
     names: Collection[str] = ()
     request_ids: Collection[str] = ()
+    # The masks that pass the limit may come with a request's end, too late to fail that request.
+    has_overflowed: bool = False
 
 
 class Pending:
