@@ -85,7 +85,7 @@ def test_a_checkpoint_runs_alike_or_its_refusal_names_the_release_that_it_takes(
     release, (folder, found) = other[0], other[1][name]
     expected = reading(folder)
     assert isinstance(expected, dict), expected
-    if release < (5, 15) and name in ("diffusion", "tekken"):
+    if release < (5, 15) and name.endswith(("diffusion", "tekken")):
         assert "takes transformers 5.15 or later" in found
     else:
         assert found == expected

@@ -74,6 +74,11 @@ def test_a_capture_or_reply_file_is_not_resumed_with_other_activations(w8a8, tex
 @torch.no_grad()
 def library_logprobs(folder, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def widen(module, _):
+        torch.nn.Module.float(module)  # transformers refuses this for a quantised model.
+
+    model.register_forward_pre_hook(widen)  # The library's own hook makes NVFP4 bfloat16 first.
     with torch.compiler.set_stance("force_eager"):
         return model(ids).logits[:, :-1].log_softmax(-1)
 
