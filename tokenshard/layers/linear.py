@@ -1,7 +1,6 @@
 """Tensor-parallel projections. Each is made by `projection`."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -68,8 +67,8 @@ def projection(
     def prepare(weight: Weight, roundings: Roundings) -> Linear:
         if len(set(roundings)) == 1:
             return product(weight, offsets, roundings[0])
-        ends = itertools.accumulate(len(part.ranges[0]) for part in weights)
-        spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
+        heights = [len(part.ranges[0]) for part in weights]
+        spans = [span(heights, index) for index in range(len(heights))]
         products = [
             (own, product(weight[own], None if offsets is None else offsets[own], rounding))
             for own, rounding in zip(spans, roundings, strict=True)
