@@ -79,7 +79,7 @@ class Transformer:
         soft_cap: float | None = None,
     ) -> None:
         vocab, hidden = spec.vocab_size, spec.hidden_size
-        self._kernels, self._blocks, self._norm = context.kernels, blocks, norm
+        self._kernels, self.blocks, self._norm = context.kernels, blocks, norm
         self.embedding = Embedding(context, EMBEDDING, vocab, hidden)
         self._embedding_scale = embedding_scale
         # Scaling before the head keeps the logits a plain product, which captures rely on.
@@ -93,17 +93,23 @@ class Transformer:
 
         The result may hold only `batch.read_rows`: see `Kernels.keep_read_rows`.
         """
-        return self._run_blocks(
-            ResidualStream(self.embedding(tokens), scale=self._embedding_scale), batch
-        )
+        return self._run_blocks(self.embed(tokens, batch), batch)
+
+    def embed(self, tokens: Tensor, batch: Batch) -> ResidualStream:
+        """All that precedes `blocks`. A trainer calls this, each block and `hidden_states`."""
+        return ResidualStream(self.embedding(tokens), scale=self._embedding_scale)
+
+    def hidden_states(self, stream: ResidualStream) -> Tensor:
+        """All that lies between the last block and the head."""
+        return self._scale(_final_norm(self._norm, stream))
 
     def _run_blocks(self, stream: ResidualStream, batch: Batch) -> Tensor:
-        *earlier, last = self._blocks
+        *earlier, last = self.blocks
         for block in earlier:
             stream = block.finish(block.cache(stream, batch), batch)
         # Most rows of a prompt pass through the last block only to leave their state there.
         batch, cached = self._kernels.keep_read_rows(batch, *last.cache(stream, batch))
-        return self._scale(_final_norm(self._norm, last.finish(cached, batch)))
+        return self.hidden_states(last.finish(cached, batch))
 
 
 @dataclass(frozen=True)
