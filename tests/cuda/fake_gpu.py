@@ -2,10 +2,13 @@
 
 torch's fake tensors already raise when they are read, or are mixed with host tensors. This adds the
 quieter waits: blocking copies, copies from pageable memory, and host values in an indexing.
-It also lists what is launched, inside graphs and outside them.
+It also lists what is launched, inside graphs and outside them, deals out streams as torch does, and
+counts the memory that is allocated and pinned.
 """
 
+import collections
 import contextlib
+import itertools
 import weakref
 from typing import NamedTuple
 from unittest import mock
@@ -19,16 +22,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tokenshard.kernels import transfer
-from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda import recording, runtime
 from tokenshard.weights.checkpoint import DummyCheckpoint
 from tokenshard.workers import forward, worker
 
 DEVICE = torch.device("cuda", 0)
 MEMORY = 80 << 30
+STREAMS = 32  # of each priority
 aten = torch.ops.aten
 
 
 class HiddenWait(AssertionError):
+    pass
+
+
+class StreamClash(AssertionError):
     pass
 
 
@@ -47,18 +55,21 @@ class FakeGPU:
         self.generator = _Generator(state="the default")
         self.allocated = self.peak = 0
         self._storages = weakref.WeakSet()
+        self.pinned = 0  # bytes, in use or kept for reuse
+        self._free_pinned = collections.Counter()  # blocks, by their size
+        self.reads = None  # of a flag by the host, if `answering`
+        self.stream = self._default_stream = _Stream(self)
+        self._pools = {p: itertools.cycle([_Stream(self) for _ in range(STREAMS)]) for p in (0, -1)}
 
     @contextlib.contextmanager
     def installed(self):
-        stream = mock.create_autospec(torch.cuda.Stream, instance=True)
-        stream.synchronize.side_effect = self._synchronize
-        stream.record_event.return_value.synchronize = self._synchronize
         with (
+            _without_kept_streams(),
             mock.patch.multiple(
                 torch.cuda,
-                Stream=lambda device: stream,
-                current_stream=lambda device: stream,
-                stream=contextlib.nullcontext,
+                Stream=lambda device, priority=0: next(self._pools[priority]),
+                current_stream=lambda device: self.stream,
+                stream=lambda stream: mock.patch.object(self, "stream", stream),
                 CUDAGraph=lambda: _Graph(self),
                 default_generators=(self.generator,),
                 graph_pool_handle=object,
@@ -68,8 +79,7 @@ class FakeGPU:
                 memory_reserved=lambda device: self.peak,
                 mem_get_info=lambda device: (MEMORY - self.peak, MEMORY),
             ),
-            mock.patch.object(torch._C, "_host_emptyCache", create=True),
-            mock.patch.object(transfer, "_download_stream", lambda device: stream),
+            mock.patch.object(torch._C, "_host_emptyCache", self._unpin, create=True),
             mock.patch.object(runtime, "launch", self._launch),
             mock.patch.object(runtime, "has_wide_tensor_cores", lambda: True),
             FakeTensorMode(allow_non_fake_inputs=True),
@@ -82,6 +92,29 @@ class FakeGPU:
     def never_waiting(self):
         with mock.patch.object(self, "strict", True):
             yield
+
+    @contextlib.contextmanager
+    def answering(self):
+        """The host may read flags, which are all true. `reads` counts how often it waits so."""
+        with mock.patch.object(self, "reads", 0):
+            yield
+
+    def use_stream(self, job):
+        """torch records events on a download's stream at any time, which breaks a capture."""
+        if self.stream is not self._default_stream:
+            self.stream.jobs.add(job)
+            if len(self.stream.jobs) > 1:
+                raise StreamClash("graphs are captured on the stream of downloads")
+
+    def pin(self, tensor):
+        """torch rounds a pinned block up to a power of two, and keeps it once it is freed."""
+        tensor.pinned, size = True, 1 << (tensor.nbytes - 1).bit_length()
+        if self._free_pinned[size]:
+            self._free_pinned[size] -= 1
+        else:
+            self.pinned += size
+        weakref.finalize(tensor.untyped_storage(), self._free_pinned.update, [size])
+        return tensor
 
     def forget_peak(self):
         self.peak = self.allocated
@@ -101,6 +134,10 @@ class FakeGPU:
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
 
+    def _unpin(self):
+        self.pinned -= sum(self._free_pinned.elements())
+        self._free_pinned.clear()
+
     def _synchronize(self, *_):
         self.check(True, "synchronize")
 
@@ -113,12 +150,36 @@ class FakeGPU:
             self.launches.append(Launch(kernel.fn.__name__, grid))
 
 
+@contextlib.contextmanager
+def _without_kept_streams():
+    kept = transfer._download_stream, recording._capture_stream
+    try:
+        yield
+    finally:
+        for stream_of in kept:
+            stream_of.cache_clear()
+
+
+class _Stream:
+    """It also stands for its events."""
+
+    def __init__(self, gpu):
+        self.synchronize, self.jobs = gpu._synchronize, set()
+
+    def wait_stream(self, other):
+        pass
+
+    def record_event(self):
+        return self
+
+
 class _Graph:
     def __init__(self, gpu):
         self._gpu, self._launches = gpu, []
 
     def capture_begin(self, pool, capture_error_mode):
         gpu = self._gpu
+        gpu.use_stream("capture")
         self.generator_state = gpu.generator.state  # torch locks this until the capture ends
         self._outside, gpu.launches, gpu.capturing = gpu.launches, self._launches, True
 
@@ -214,7 +275,10 @@ class _Operators(TorchDispatchMode):
             return result
         if operator.overloadpacket in (aten.to, aten._to_copy):
             flags = [(kwargs or {}).get("non_blocking"), *args[1:]]
-            self._check_copy(args[0], result, any(flag is True for flag in flags))
+            self._check_copy(args[0], result, non_blocking := any(flag is True for flag in flags))
+            if non_blocking and result.is_cpu and not args[0].is_cpu:
+                self._gpu.use_stream("download")
+                self._gpu.pin(result)
         elif operator.overloadpacket is aten.copy_:
             self._check_copy(args[1], args[0], args[2:] == (True,))
         if _launches_something(operator, (args, kwargs), result):
@@ -243,9 +307,10 @@ class _Methods(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if function is Tensor.pin_memory or kwargs.pop("pin_memory", False):
             like = args[0] if function is Tensor.pin_memory else function(*args, **kwargs)
-            pinned = torch.empty(like.shape, dtype=like.dtype)
-            pinned.pinned = True
-            return pinned
+            return self._gpu.pin(torch.empty(like.shape, dtype=like.dtype))
+        if function is Tensor.__bool__ and self._gpu.reads is not None and _on_device(args):
+            self._gpu.reads += 1
+            return True
         if function is Tensor.numpy and args[0].is_cpu:
             return np.zeros(args[0].shape, str(args[0].dtype).removeprefix("torch."))
         if name not in self.NEED_A_DEVICE or not (tensors := _on_device(args)):

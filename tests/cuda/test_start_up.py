@@ -1,6 +1,7 @@
 """Memory, dtype, updates and launch counts of a worker on a fake GPU."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -9,14 +10,15 @@ from msgspec.structs import replace
 from benchmarks import gpu_counts
 from benchmarks.gpu_models import MODELS
 from tests.compare import assert_same
-from tests.cuda.fake_gpu import DEVICE, MEMORY, FakeGPU, fake_worker
+from tests.cuda.fake_gpu import DEVICE, MEMORY, STREAMS, FakeGPU, StreamClash, fake_worker
 from tests.cuda.plans import setup_of
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams
+from tokenshard.kernels import transfer
 from tokenshard.kernels.cuda import recording
 from tokenshard.protocol.plan import RowKind
 from tokenshard.protocol.setup import WorkerSetup
-from tokenshard.workers import worker
+from tokenshard.workers import devices, worker
 from tokenshard.workers.warmup import heaviest_plans
 
 
@@ -94,6 +96,39 @@ def test_a_capture_leaves_the_random_state_to_other_threads(fails):
         seen.append(recording.capturer(DEVICE)(work).graph.generator_state != "the default")
     assert seen == ["the default", True][: 2 - fails]
     assert not gpu.capturing
+
+
+def capture_and_download(streams_of_others):
+    for _ in range(STREAMS):
+        transfer.Download(torch.zeros(1, device=DEVICE))
+        for _ in range(streams_of_others):
+            torch.cuda.Stream(DEVICE)
+        recording.capturer(DEVICE)(lambda: None)
+
+
+@pytest.mark.parametrize("streams_of_others", [0, STREAMS - 1])
+def test_no_graph_is_captured_on_the_stream_of_downloads(streams_of_others):
+    with FakeGPU().installed():
+        capture_and_download(streams_of_others)
+
+
+def test_the_fake_gpu_deals_out_a_stream_twice(monkeypatch):
+    downloads = functools.cache(lambda device: torch.cuda.Stream(device))
+    monkeypatch.setattr(transfer, "_download_stream", downloads)
+    with FakeGPU().installed(), pytest.raises(StreamClash):
+        capture_and_download(STREAMS - 1)
+
+
+def test_the_fake_gpu_counts_pinned_memory_as_torch_keeps_it():
+    with FakeGPU().installed() as gpu:
+        on_device = torch.empty(5 << 20, dtype=torch.uint8, device=DEVICE)
+        slices = [on_device.to("cpu", non_blocking=True) for _ in range(3)]
+        assert gpu.pinned == 24 << 20
+        slices[:] = slices[:1]
+        slices.append(torch.empty(7 << 20, dtype=torch.uint8, pin_memory=True))
+        assert gpu.pinned == 24 << 20
+        devices.return_free_memory(DEVICE)
+        assert gpu.pinned == 16 << 20
 
 
 @pytest.mark.parametrize(

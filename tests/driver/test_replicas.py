@@ -328,7 +328,7 @@ def test_an_update_reaches_every_replica_and_outlives_one(checkpoint, newer, sol
 
 
 @pytest.mark.parametrize(
-    "last_call", [Maintenance.stage_tensors, Maintenance.check_staged, Maintenance.staged_names]
+    "last_call", [Maintenance.stage_tensors, Maintenance.check_staged, Maintenance.staged_bytes]
 )
 def test_an_update_in_which_a_replica_dies_leaves_all_on_the_old_weights(
     pool, checkpoint, newer, solo, last_call
@@ -384,8 +384,8 @@ def test_a_replica_whose_backup_is_lost_takes_that_of_another_node(pool, newer, 
     workers = workers_of(pool, 1)
     workers.executor.workers = [replace(workers.infos[0], node="elsewhere")]
     pool.update_weights(tensors_of(newer))
-    own, stage = workers.saved.backups, workers.executor.stage_backups
-    workers.executor.stage_backups = lambda kept: ["lost"] if kept is own else stage(kept)
+    own, stage = workers.saved.backups[NORM], workers.executor.stage_backups
+    workers.executor.stage_backups = lambda kept: ["lost"] if kept[0][0] is own else stage(kept)
     Killer(pool, 1).kill()
     eventually(lambda: pool.stats().restarts)
     assert_all_serve(pool, solo[newer])

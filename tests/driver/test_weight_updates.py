@@ -23,6 +23,7 @@ from tests.updates import (
 from tokenshard import ConfigError, EngineError, WeightUpdateError
 from tokenshard.api.errors import WorkerError
 from tokenshard.collectives import broadcast
+from tokenshard.protocol import weight_transfer
 from tokenshard.training import WeightSender
 from tokenshard.workers.maintenance import Maintenance
 
@@ -32,6 +33,13 @@ def newer(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("newer"), seed=1, dtype=torch.bfloat16)
 
 
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """Some tensors share a buffer, and others are too large for one."""
+    monkeypatch.setattr(weight_transfer, "BUFFER_BYTES", 20_000)
+
+
+@pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("kind", [*SOURCES, "broadcast"])
 def test_an_update_gives_the_bits_of_a_fresh_engine(checkpoint, newer, kind, size):
@@ -45,6 +53,25 @@ def test_an_update_gives_the_bits_of_a_fresh_engine(checkpoint, newer, kind, siz
             assert driver.update_weights(source) == driver.weight_version == version
             sender.wait()
             assert_serves(driver, folder)
+
+
+def test_ranks_are_called_for_each_buffer_and_not_for_each_tensor(checkpoint, newer):
+    with threaded_driver(checkpoint) as driver:
+        executor = executor_of(driver)
+        with mock.patch.object(executor, "call", wraps=executor.call) as call:
+            driver.update_weights(SOURCES["generator"](newer, 1))
+        methods = [each.args[0] for each in call.call_args_list]
+        assert methods.count(Maintenance.stage_tensors) == 1
+        assert methods.count(Maintenance.export_staged) == 1
+
+
+def test_tensors_of_mixed_dtypes_and_odd_sizes_share_a_buffer(tmp_path):
+    dtypes = itertools.cycle([torch.bfloat16, torch.float32, torch.float16])
+    old, new = (tiny_checkpoint(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    edit_weights(new, lambda t: t.update({name: t[name].to(next(dtypes)) for name in t}))
+    with threaded_driver(old, tensor_parallel_size=2) as driver:
+        driver.update_weights({"v_head.bias": torch.ones(1).half()} | tensors_of(new))
+        assert_serves(driver, new)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -145,12 +172,10 @@ def test_nobody_waits_for_a_sender_that_has_given_up(checkpoint, newer):
         assert_serves(driver, checkpoint)
 
 
+@pytest.mark.usefixtures("small_buffers")
 def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatch):
-    def dying(init, offer, tensors, *rest):
-        send(init, offer, interrupted_values(tensors), *rest)
-
-    def interrupted_values(tensors):
-        return (tensor for _, tensor in interrupted(dict(enumerate(tensors))))
+    def dying(init, offer, buffers, *rest):
+        send(init, offer, (data for _, data in interrupted(dict(enumerate(buffers)))), *rest)
 
     sender, send = WeightSender(2, timeout=20), broadcast.send
     with threaded_driver(checkpoint, tensor_parallel_size=2, step_timeout=20) as driver:
@@ -164,7 +189,7 @@ def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatc
         with pytest.raises(WeightUpdateError, match="gave up"):
             sender.wait()
         assert_serves(driver, checkpoint)
-        monkeypatch.undo()
+        monkeypatch.setattr(broadcast, "send", send)
         driver.update_weights(sender.send(tensors_of(newer)))
         assert_serves(driver, newer)
 
@@ -249,7 +274,7 @@ def test_ranks_whose_backups_are_lost_read_the_folder_and_back_it_up_again(
     executor, lost = executor_of(driver), workers_of(driver).saved.backups[V_PROJ]
     stage = executor.stage_backups
     monkeypatch.setattr(
-        executor, "stage_backups", lambda b: ["lost"] if b[V_PROJ] is lost else stage(b)
+        executor, "stage_backups", lambda b: ["lost"] if b[0][0] is lost else stage(b)
     )
     fail()
     assert_serves(driver, newer)
@@ -305,6 +330,7 @@ def test_a_folder_that_changes_as_the_ranks_start_is_refused(checkpoint, tmp_pat
         threaded_driver(str(folder))
 
 
+@pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("kind", ["dict", "generator", "broadcast"])
 def test_rebuilt_ranks_get_weights_that_came_from_memory_and_need_no_folder(fragile, newer, kind):
     driver, fail = fragile
@@ -429,6 +455,7 @@ def test_rebuilt_ranks_never_load_a_folder_that_has_changed(fragile, newer, chan
     assert_needs_weights(driver, newer)
 
 
+@pytest.mark.usefixtures("small_buffers")
 def test_an_update_that_spans_a_rebuild_is_refused(fragile, checkpoint, newer):
     driver, fail = fragile
 

@@ -1,17 +1,19 @@
-"""Whole tensors from a trainer to the workers, over a process group made for one transfer.
+"""Buffers of weights from a trainer to the workers, over a process group made for one transfer.
 
 A group per transfer costs a little time, and in return a dead peer or a rebuilt rank leaves
 nothing behind that the next transfer could trip over. Neither side's default group is touched.
 """
 
 import contextlib
+import logging
+import math
 import os
 import socket
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -19,10 +21,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tokenshard.api.errors import WeightUpdateError
-from tokenshard.protocol.weight_transfer import WEIGHT_DTYPES, TransferContents, TransferInit
+from tokenshard.collectives.torch_group import is_nccl_on_loopback
+from tokenshard.protocol.weight_transfer import (
+    BufferLayout,
+    TransferContents,
+    TransferInit,
+    lay_out,
+)
 from tokenshard.utils import environment
 
-_OFFER_KEY = "offer"  # Its value is empty once the sender is done, or has given up.
+logger = logging.getLogger(__name__)
+
+_OFFER_KEY = "buffers"  # Its value is empty once the sender is done, or has given up.
 _POLL_SECONDS = 0.005
 _CONNECT_TIMEOUT = timedelta(seconds=10)  # the sender's store is up before anyone is told of it
 
@@ -34,6 +44,14 @@ class Offer(msgspec.Struct, frozen=True):
     cuda: bool
     world_size: int
     contents: TransferContents
+    buffer_bytes: list[int]
+
+
+class _Member(NamedTuple):
+    """What each process tells the others before they form a group."""
+
+    address: str
+    is_nccl_on_loopback: bool
 
 
 def open_store(init: TransferInit) -> dist.Store:
@@ -46,7 +64,7 @@ def open_store(init: TransferInit) -> dist.Store:
 
 
 def publish(store: dist.Store, contents: TransferContents, cuda: bool, world_size: int) -> Offer:
-    offer = Offer(uuid.uuid4().hex, cuda, world_size, contents)
+    offer = Offer(uuid.uuid4().hex, cuda, world_size, contents, _sizes(lay_out(contents)))
     store.set(_OFFER_KEY, msgspec.json.encode(offer).decode())
     return offer
 
@@ -56,35 +74,31 @@ def withdraw(store: dist.Store) -> None:
     store.set(_OFFER_KEY, "")
 
 
-def send(
-    init: TransferInit,
-    offer: Offer,
-    tensors: Iterable[Tensor],
-    device: torch.device,
-    timeout: float,
-) -> None:
+def send(init: TransferInit, offer: Offer, buffers: Iterable[Tensor], timeout: float) -> None:
     store = open_store(init)
     try:
-        with _joined(store, init, offer, 0, timeout) as broadcast:
-            for tensor in tensors:
-                broadcast(tensor.to(device).contiguous())
+        with _joined(store, init, offer, 0, timeout) as (broadcast, is_nccl):
+            for buffer in buffers:
+                broadcast(buffer if is_nccl else buffer.cpu())
     finally:
         withdraw(store)
 
 
 def receive(
     init: TransferInit, contents: TransferContents, device: torch.device, timeout: float
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a broadcast, one at a time."""
+) -> Iterator[tuple[BufferLayout, Tensor]]:
+    """The buffers of a broadcast. Each is valid until the next is asked for."""
+    layouts = lay_out(contents)
     with as_update_error("reaching the sender"):
         store = open_store(init)
         offered = _standing_offer(store)
-    if not offered or (offered.contents, offered.world_size) != (contents, init.world_size):
-        raise WeightUpdateError("the sender is not offering these tensors to this many ranks")
+    expected = contents, _sizes(layouts), init.world_size
+    if not offered or (offered.contents, offered.buffer_bytes, offered.world_size) != expected:
+        raise WeightUpdateError(
+            "the sender is not offering these tensors to this many ranks, or runs another release"
+        )
     if offered.cuda and device.type != "cuda":
         raise WeightUpdateError("the sender uses NCCL, but the workers are on the CPU")
-    if unknown := set(contents.dtype_names).difference(WEIGHT_DTYPES):
-        raise WeightUpdateError(f"weights cannot be {min(unknown)}")
     # Every receiver gets the same tensors, so they take their ranks in the order in which they
     # come. Separate engines then need not know of each other.
     with as_update_error("reaching the sender"):
@@ -93,15 +107,12 @@ def receive(
         raise WeightUpdateError(
             f"more ranks came than the sender's {offered.world_size - 1} receivers"
         )
-    with _joined(store, init, offered, rank, timeout) as broadcast:
-        for name, dtype, shape in zip(
-            contents.names, contents.dtype_names, contents.shapes, strict=True
-        ):
-            tensor = torch.empty(
-                shape, dtype=getattr(torch, dtype), device=device if offered.cuda else "cpu"
-            )
-            broadcast(tensor)
-            yield name, tensor
+    with _joined(store, init, offered, rank, timeout) as (broadcast, is_nccl):
+        size = max(offered.buffer_bytes, default=0)
+        data = torch.empty(size, dtype=torch.uint8, device=device if is_nccl else "cpu")
+        for layout in layouts:
+            broadcast(buffer := data[: layout.nbytes])
+            yield layout, buffer
 
 
 def call_off(init: TransferInit, contents: TransferContents) -> None:
@@ -112,42 +123,67 @@ def call_off(init: TransferInit, contents: TransferContents) -> None:
             withdraw(store)
 
 
+def _sizes(layouts: list[BufferLayout]) -> list[int]:
+    return [layout.nbytes for layout in layouts]
+
+
 def _standing_offer(store: dist.Store) -> Offer | None:
     text = store.get(_OFFER_KEY) if store.check([_OFFER_KEY]) else b""
     return msgspec.json.decode(text, type=Offer) if text else None
 
 
-def _meet(store: dist.Store, offer: Offer, rank: int, timeout: float) -> None:
+def _meet(
+    store: dist.Store, offer: Offer, rank: int, own: _Member, timeout: float
+) -> list[_Member]:
     """Wait for all the ranks. Gloo would wait far longer for a missing one, and NCCL for ever."""
     keys = [f"{offer.id}/present/{peer}" for peer in range(offer.world_size)]
-    store.set(keys[rank], "")
+    store.set(keys[rank], msgspec.json.encode(own).decode())
     deadline = time.monotonic() + timeout
     while not store.check(keys):
         if time.monotonic() > deadline or _standing_offer(store) != offer:
             came = sum(store.check([key]) for key in keys[1:])
             raise RuntimeError(f"{came} of its {len(keys) - 1} receivers came in time")
         time.sleep(_POLL_SECONDS)
+    return [msgspec.json.decode(store.get(key), type=_Member) for key in keys]
+
+
+def _can_use_nccl(members: list[_Member]) -> bool:
+    """NCCL picks its interface once in a process, and on loopback it would wait for ever."""
+    is_one_machine = len({member.address for member in members}) == 1
+    if is_one_machine or not any(member.is_nccl_on_loopback for member in members):
+        return True
+    logger.warning(
+        "the weights travel over gloo, which is slow, because NCCL is on loopback and the trainer "
+        "is on another machine; set NCCL_SOCKET_IFNAME to their network on both sides"
+    )
+    return False
 
 
 @contextlib.contextmanager
 def _joined(
     store: dist.Store, init: TransferInit, offer: Offer, rank: int, timeout: float
-) -> Iterator[Callable[[Tensor], None]]:
+) -> Iterator[tuple[Callable[[Tensor], None], bool]]:
+    """Gives a function that broadcasts bytes, and whether they must be on a GPU, for NCCL."""
     limit = timedelta(seconds=timeout)
     store.set_timeout(limit)
     own = dist.PrefixStore(offer.id, store)
     with as_update_error("joining the broadcast"):
-        _meet(store, offer, rank, timeout)
+        address = _own_address(init)
+        members = _meet(store, offer, rank, _Member(address, is_nccl_on_loopback()), timeout)
+        is_nccl = offer.cuda and _can_use_nccl(members)
         group = (
-            _nccl(own, rank, offer, limit) if offer.cuda else _gloo(own, rank, offer, limit, init)
+            _nccl(own, rank, offer, limit) if is_nccl else _gloo(own, rank, offer, limit, address)
         )
 
-    def broadcast(tensor: Tensor) -> None:
-        with as_update_error("the broadcast"):
-            group.broadcast([tensor.view(-1).view(torch.uint8)]).wait(limit)
+    # NCCL connects in the first broadcast, for which torch would wait 30 minutes by default.
+    patience = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(timeout))} if is_nccl else {}
+
+    def broadcast(data: Tensor) -> None:
+        with as_update_error("the broadcast"), environment(patience):
+            group.broadcast([data]).wait(limit)
 
     try:
-        yield broadcast
+        yield broadcast, is_nccl
         with as_update_error("the broadcast"):  # No rank may hang up while data is in transit.
             group.barrier().wait(limit)
     finally:
@@ -159,16 +195,17 @@ def _joined(
 def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = limit
+    options.config.blocking = 0  # A blocking NCCL that cannot reach a peer never returns.
     # By default a watchdog ends this process when a peer dies. A group that is built with blocking
     # waits has none, and raises from `wait`. torch offers no option for it but the variable.
     with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
         return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
 
 
-def _gloo(store: dist.Store, rank: int, offer: Offer, limit: timedelta, init: TransferInit) -> Any:
+def _gloo(store: dist.Store, rank: int, offer: Offer, limit: timedelta, address: str) -> Any:
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()
-    options._devices = [backend.create_device(hostname=_own_address(init))]
+    options._devices = [backend.create_device(hostname=address)]
     options._timeout = limit
     return backend(store, rank, offer.world_size, options)
 

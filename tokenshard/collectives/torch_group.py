@@ -146,18 +146,23 @@ def _open_store(url: str, size: int, timeout: timedelta) -> dist.Store:
 
 
 def _choose_interface(host: str) -> None:
-    """Keep both backends on the interface that has `host`; they would each guess their own."""
+    """Keep both backends on the interface that has `host`; they would each guess their own.
+
+    To NCCL a bare name is a prefix, and "=name" an exact match.
+    """
     loopback = _is_loopback(host)
     wanted = "127.0.0.1" if loopback else host
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == wanted for address in addresses):
-            # To NCCL a bare name is a prefix, and "=name" an exact match.
-            choice = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-            for variable, value in choice.items():
-                # An operator may know a faster network, but a loopback node stays on loopback.
-                if loopback or variable not in os.environ:
-                    os.environ[variable] = value
+            # An operator may know a faster network, or need NCCL to reach a trainer elsewhere.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+            if loopback or "GLOO_SOCKET_IFNAME" not in os.environ:
+                os.environ["GLOO_SOCKET_IFNAME"] = name
             return
+
+
+def is_nccl_on_loopback() -> bool:
+    return os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=") == "lo"
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,6 +1,6 @@
 """What the engine needs from a group of workers, wherever they run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from tokenshard.protocol.plan import StepPlan, StepResult
@@ -9,6 +9,7 @@ from tokenshard.workers.maintenance import Maintenance
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Backups = Sequence[tuple[Any, Collection[str]]]  # each with the names of the tensors to take
 
 
 class Executor(Protocol):
@@ -38,16 +39,16 @@ class Executor(Protocol):
     ) -> list[T]:
         """Each rank's answer to a method of its `Maintenance`. No step may be in flight."""
 
-    def back_up(self, names: Iterable[str]) -> dict[str, Any]:
+    def back_up(self, names: Sequence[str]) -> Any:
         """Keep each rank's staged slices of these tensors where they outlive the rank.
 
         A backup takes memory until the caller drops it. By default, that of the caller's process.
         """
-        return {name: self.call(Maintenance.export_staged, name) for name in names}
+        return self.call(Maintenance.export_staged, names)
 
-    def stage_backups(self, backups: Mapping[str, Any]) -> list[str | None]:
+    def stage_backups(self, backups: Backups) -> list[str | None]:
         """Stage backups, over anything that is staged already. Returns each rank's refusal."""
-        return self.call(_stage_own_slices, list(backups.values()))
+        return self.call(_stage_own_slices, backups)
 
     def restart(self, setup: WorkerSetup | None = None) -> None:
         """Replace all workers with fresh ones, on the same resources, perhaps with a new setup."""
@@ -56,5 +57,6 @@ class Executor(Protocol):
         """End the workers and release what they held. Safe to call again."""
 
 
-def _stage_own_slices(maintenance: Maintenance, backups: list[Any]) -> str | None:
-    return maintenance.stage_exported(by_rank[maintenance.rank] for by_rank in backups)
+def _stage_own_slices(maintenance: Maintenance, backups: Backups) -> str | None:
+    own = ((by_rank[maintenance.rank], names) for by_rank, names in backups)
+    return maintenance.stage_exported(own)

@@ -1,11 +1,14 @@
-"""Copies between host and device that never wait for the device."""
+"""Copies between host and device. Those of a step never wait for the device."""
 
+import collections
 import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_PINNED_BYTES = 32 << 20  # in each of the two buffers that large copies pass through
 
 
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
@@ -40,6 +43,36 @@ class Download:
         return self._host.numpy().view(np.uint8).data
 
 
+def to_host(flat: Tensor) -> Tensor:
+    """A flat tensor in pageable memory. This waits for the device.
+
+    torch keeps all the memory that it has once pinned, so the bytes pass through two small
+    buffers. The GPU fills one while the host's threads empty the other.
+    """
+    if not flat.is_cuda:
+        return flat
+    host, size = torch.empty(len(flat), dtype=flat.dtype), _PINNED_BYTES // flat.itemsize
+    buffers = [torch.empty(size, dtype=flat.dtype, pin_memory=True) for _ in range(2)]
+    stream = torch.cuda.current_stream(flat.device)
+    in_flight = collections.deque[tuple[Any, Tensor, Tensor]]()
+
+    def finish() -> None:
+        done, pinned, target = in_flight.popleft()
+        done.synchronize()
+        target.copy_(pinned)
+
+    for turn, (source, target) in enumerate(zip(flat.split(size), host.split(size), strict=True)):
+        if len(in_flight) == len(buffers):
+            finish()
+        pinned = buffers[turn % 2][: len(source)].copy_(source, non_blocking=True)
+        in_flight.append((stream.record_event(), pinned, target))
+    while in_flight:
+        finish()
+    return host
+
+
 @functools.cache
 def _download_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    # torch deals out 32 streams of each priority in turn. So with a priority of its own, this is
+    # never the stream that graphs are captured on, however many streams a trainer has taken.
+    return torch.cuda.Stream(device, priority=-1)

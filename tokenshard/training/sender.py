@@ -15,14 +15,16 @@ from tokenshard.api.errors import TokenshardError, WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.collectives.torch_group import Rendezvous
 from tokenshard.protocol.weight_transfer import (
-    WEIGHT_DTYPES,
     TransferContents,
     TransferInit,
     WeightBroadcast,
+    check_dtype,
 )
 from tokenshard.training.remote import RemoteServer
+from tokenshard.weights.buffers import pack
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Pairs = Iterable[tuple[str, Tensor]]
 TensorMetadata = tuple[str, str | torch.dtype, Sequence[int]]  # a name, a dtype and a shape
 
 
@@ -72,9 +74,8 @@ class WeightSender:
         offer = self._publish(_contents(_metadata(pairs)))
         if offer.cuda:  # The sending thread reads the tensors on another CUDA stream.
             torch.cuda.synchronize(self._device)
-        detached = [tensor.detach() for _, tensor in pairs]
         pool = ThreadPoolExecutor(1, "tokenshard-sender")
-        self._sending = pool.submit(self._broadcast, offer, detached)
+        self._sending = pool.submit(self._broadcast, offer, pairs)
         pool.shutdown(wait=False)
         return WeightBroadcast(init_info=self._init, update_info=offer.contents)
 
@@ -88,11 +89,11 @@ class WeightSender:
     ) -> None:
         """Update these servers with one broadcast. No server commits until all have staged.
 
-        With `metadata`, which gives each tensor's name, dtype and shape in order, a tensor is sent
-        before the next is taken. A sharded trainer can then gather them one at a time.
+        With `metadata`, which gives each tensor's name, dtype and shape in order, a tensor is
+        copied before the next is taken. A sharded trainer can then gather them one at a time.
         """
         self.wait()
-        pairs: Iterable[tuple[str, Tensor]] = _pairs(tensors)
+        pairs: Pairs = _pairs(tensors)
         if metadata is None:
             metadata = _metadata(pairs := list(pairs))
         contents = _contents(metadata)
@@ -136,7 +137,7 @@ class WeightSender:
             )
 
     def _stage(
-        self, servers: list[RemoteServer], contents: TransferContents, tensors: Iterable[Tensor]
+        self, servers: list[RemoteServer], contents: TransferContents, tensors: Pairs
     ) -> None:
         """Sends from the caller's thread, where `tensors` may run the trainer's collectives."""
         offer, failures = self._publish(contents), list[TokenshardError]()
@@ -152,7 +153,7 @@ class WeightSender:
         with ThreadPoolExecutor(len(servers), "tokenshard-sender") as pool, on_device:
             receiving = [pool.submit(receive, server) for server in servers]
             try:
-                broadcast.send(self._init, offer, tensors, self._device, self._timeout)
+                self._send(offer, tensors)
             except WeightUpdateError as error:
                 failures.append(error)
         for call in receiving:
@@ -160,11 +161,15 @@ class WeightSender:
         if failures:  # One failure causes the others, but may show last, so all are reported.
             raise WeightUpdateError("; ".join(map(str, failures))) from failures[0]
 
-    def _broadcast(self, offer: broadcast.Offer, tensors: list[Tensor]) -> None:
+    def _broadcast(self, offer: broadcast.Offer, tensors: Pairs) -> None:
         if offer.cuda:
             torch.cuda.set_device(self._device)
         with broadcast.as_update_error("sending"):
-            broadcast.send(self._init, offer, tensors, self._device, self._timeout)
+            self._send(offer, tensors)
+
+    def _send(self, offer: broadcast.Offer, tensors: Pairs) -> None:
+        buffers = (buffer.data for buffer in pack(tensors, self._device, sum(offer.buffer_bytes)))
+        broadcast.send(self._init, offer, buffers, self._timeout)
 
 
 def _commit(servers: list[RemoteServer], version: str | None) -> None:
@@ -214,18 +219,13 @@ def _metadata(pairs: list[tuple[str, Tensor]]) -> list[TensorMetadata]:
 def _contents(metadata: Iterable[TensorMetadata]) -> TransferContents:
     contents = TransferContents(names=[], dtype_names=[], shapes=[])
     for name, dtype, shape in metadata:
-        if (dtype_name := str(dtype).removeprefix("torch.")) not in WEIGHT_DTYPES:
-            kinds = ", ".join(WEIGHT_DTYPES)
-            raise WeightUpdateError(f"{name} is {dtype_name}; weights are {kinds}")
+        contents.dtype_names.append(check_dtype(name, dtype))
         contents.names.append(name)
-        contents.dtype_names.append(dtype_name)
         contents.shapes.append(list(shape))
     return contents
 
 
-def _as_declared(
-    pairs: Iterable[tuple[str, Tensor]], contents: TransferContents
-) -> Iterator[Tensor]:
+def _as_declared(pairs: Pairs, contents: TransferContents) -> Iterator[tuple[str, Tensor]]:
     """Receivers size their buffers from `contents`, so no other size may reach the wire."""
     given = iter(pairs)
     for name, dtype, shape in zip(
@@ -235,6 +235,6 @@ def _as_declared(
         if tensor is None or (found, list(tensor.shape)) != (name, shape):
             came = "nothing" if tensor is None else f"{found} {list(tensor.shape)}"
             raise WeightUpdateError(f"the metadata has {name} {shape} next, but {came} came")
-        yield tensor.detach().to(getattr(torch, dtype))
+        yield name, tensor.detach().to(getattr(torch, dtype))
     if extra := next(given, None):
         raise WeightUpdateError(f"{extra[0]} is not in the metadata")

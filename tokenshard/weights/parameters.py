@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.kernels.interface import GroupedLinear, Layer, Linear, Routes
-from tokenshard.kernels.quantised import Weight, layout_of
+from tokenshard.kernels.quantised import QuantisedWeight, Weight, layout_of
 from tokenshard.kernels.rounding import Rounding
 
 Roundings = tuple[Rounding | None, ...]
@@ -33,6 +33,12 @@ def pair(weight: Weight, rounding: Rounding | None) -> Value:
 
 def unpair(value: Value) -> tuple[Weight, Rounding | None]:
     return value if isinstance(value, RoundedWeight) else (value, None)
+
+
+def map_tensors(value: Value, change: Callable[[Any], Any]) -> Value:
+    weight, rounding = unpair(value)
+    changed = weight.map(change) if isinstance(weight, QuantisedWeight) else change(weight)
+    return pair(changed, rounding)
 
 
 class TensorSlice(NamedTuple):

@@ -1,22 +1,22 @@
 """Loads a rank's parameters, and replaces them all or not at all.
 
-An update is checked and staged slice by slice wherever it arrives, as far as a GPU has room.
+An update is checked and staged wherever it arrives, as far as a GPU has room.
 Committing writes each parameter into the memory that it already has, so a recorded forward pass
 stays valid. Only a parameter whose dtype or format changes has to move.
 """
 
-import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.api.validation import suggestion
-from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
+from tokenshard.kernels.quantised import QuantisedWeight, Weight, layout_of
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.weights import cache_scales, experts, on_load
 from tokenshard.weights.checkpoint import Checkpoint
@@ -28,9 +28,11 @@ from tokenshard.weights.parameters import (
     Roundings,
     TensorSlice,
     Value,
+    map_tensors,
     pair,
     unpair,
 )
+from tokenshard.weights.staging import Arrival, Exported, Staging
 
 
 class Weights:
@@ -58,8 +60,7 @@ class Weights:
                 self._parts.setdefault(part.name, set()).add(part)
         shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
         self._stacks = experts.stacked_shapes(shapes)
-        self._staged: dict[TensorSlice, Value] = {}
-        self._room: _GPURoom | None = None
+        self._staging = Staging(dtype, tied=set(aliases.values()))
         # The weights while they are parked on the host. It is None while the device holds them, and
         # empty if nobody does.
         self._parked: dict[TensorSlice, Value] | None = {}
@@ -75,48 +76,21 @@ class Weights:
         checkpoint.check_all_read(self._aliases)
 
     def stage_checkpoint(self, checkpoint: Checkpoint) -> None:
-        for parts in self._parts.values():
-            for part in parts:
-                self._stage(part.name, part, self._read(checkpoint, part))
+        parts = (part for parts in self._parts.values() for part in parts)
+        self._staging.add(
+            (Arrival(p.name, p, self._read(checkpoint, p)) for p in parts), copy=False
+        )
         checkpoint.check_all_read(self._aliases)
 
     def offer_gpu_memory(self, size: int) -> None:
         """Let the open update keep up to this many bytes of what arrives on the GPU there."""
-        if self._room is None and self.on_device:  # A sleeping engine leaves its GPU to others.
-            self._room = _GPURoom(size)
+        if self._staging.gpu_bytes is None and self.on_device:  # Asleep, the GPU is for others.
+            self._staging.gpu_bytes = size
 
-    def stage_tensor(self, name: str, tensor: Tensor) -> None:
-        """Keep a copy of this rank's slices of a whole tensor."""
-        try:
-            own_name = self.rename(name)
-        except ValueError as error:
-            raise WeightUpdateError(str(error)) from error
-        if own_name is None:
-            return
-        if shape := self._stacks.get(own_name):
-            _check_shape(name, tensor, shape)
-            for member in experts.members(own_name, shape):
-                self.stage_tensor(member.name, tensor[member.expert, member.rows])
-            return
-        parts = self._parts.get(self._aliases.get(own_name, own_name))
-        if parts is None:
-            raise WeightUpdateError(
-                f"the model has no tensor {name!r}{suggestion(own_name, self._parts)}"
-            )
-        if cache_scales.is_one_of(own_name):
-            try:
-                tensor = cache_scales.for_each_head(tensor, *next(iter(parts)).shape)
-            except ValueError as error:
-                raise WeightUpdateError(f"{name} {error}") from error
-        for part in parts:
-            _check_shape(name, tensor, part.shape)
-            if self._quantises(part):
-                self._stage(name, part, self._quantise(part, tensor[part.slices[0]]))
-                continue
-            value = tensor[part.slices]
-            if not value.is_cuda:
-                value = value.clone(memory_format=torch.contiguous_format)
-            self._stage(name, part, value)
+    def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Keep a copy of this rank's slices of whole tensors, which stay unchanged meanwhile."""
+        arrivals = (each for name, tensor in tensors for each in self._slices(name, tensor))
+        self._staging.add(arrivals, copy=True)
 
     def stage_current(self) -> None:
         """Stage the present value of each slice that is not staged, so that it can be exported."""
@@ -125,7 +99,7 @@ class Weights:
             if missing := set(parameter.parts) - self._staged.keys():
                 values = _export(parameter) if self.on_device else held
                 # On the CPU, an exported value may be a view of the parameter itself.
-                self._staged |= {part: values[part].clone() for part in missing}
+                self._staged.update({part: values[part].clone() for part in missing})
 
     def check_staged(self) -> None:
         """An update may name only some tensors, if this rank still has the others."""
@@ -161,37 +135,43 @@ class Weights:
                 "MiB free; send a folder in the model's own format, or use a smaller KV cache"
             )
 
-    def names(self, staged_only: bool) -> list[str]:
-        return list({part.name for part in self._staged} if staged_only else self._parts)
+    def names(self) -> list[str]:
+        return list(self._parts)
 
-    def export_staged(self, name: str) -> dict[TensorSlice, Value]:
-        """A tensor's staged slices, which no later update will change."""
-        return {part: _on_host(self._staged[part]) for part in self._parts.get(name, ())}
+    def staged_bytes(self) -> dict[str, int]:
+        """The size of what is staged of each tensor, in the order of arrival."""
+        sizes = Counter[str]()
+        for part, value in self._staged.items():
+            sizes[part.name] += unpair(value)[0].nbytes
+        return sizes
 
-    def stage_exported(self, part: TensorSlice, value: Value) -> None:
-        """Stage a slice from `export_staged`, with no check. It replaces any staged before."""
-        self._staged[part] = value.clone()
+    def export_staged(self, names: Iterable[str]) -> Exported:
+        parts = (part for name in names for part in self._parts.get(name, ()))
+        return self._staging.export(parts)
+
+    def stage_exported(self, part: TensorSlice, value: Any) -> None:
+        self._staging.restore(part, value)
 
     def discard_staged(self) -> None:
-        self._staged, self._room = {}, None
+        self._staging.take()
 
     def move_staged_to_host(self) -> None:
-        self._staged = {part: _on_host(value) for part, value in self._staged.items()}
-        self._room = None
+        self._staging.move_to_host()
 
     def commit(self) -> bool:
         """Apply what is staged, and say whether every parameter stayed in its memory.
 
         Matrices stay in the format that they come in, and on the CPU in their dtype too.
         """
-        staged, self._staged, self._room = self._staged, {}, None
+        staged = self._staging.take()
         if self._parked is not None:
             self._parked |= staged
             return True
         touched = [p for p in self._parameters if not staged.keys().isdisjoint(p.parts)]
         for parameter in touched:
             if not staged.keys() >= set(parameter.parts):
-                staged = _export(parameter) | staged
+                for part, value in _export(parameter).items():
+                    staged.setdefault(part, value)
         return self._fill(touched, staged.__getitem__)
 
     def park(self, keep: bool) -> None:
@@ -209,6 +189,40 @@ class Weights:
         if self._parked:
             self._fill(self._parameters, self._parked.__getitem__)
             self._parked = None
+
+    @property
+    def _staged(self) -> dict[TensorSlice, Value]:
+        return self._staging.values
+
+    def _slices(self, name: str, tensor: Tensor) -> Iterator[Arrival]:
+        """This rank's slices of a whole tensor, which may be views of it."""
+        try:
+            own_name = self.rename(name)
+        except ValueError as error:
+            raise WeightUpdateError(str(error)) from error
+        if own_name is None:
+            return
+        if shape := self._stacks.get(own_name):
+            _check_shape(name, tensor, shape)
+            for member in experts.members(own_name, shape):
+                yield from self._slices(member.name, tensor[member.expert, member.rows])
+            return
+        parts = self._parts.get(self._aliases.get(own_name, own_name))
+        if parts is None:
+            raise WeightUpdateError(
+                f"the model has no tensor {name!r}{suggestion(own_name, self._parts)}"
+            )
+        if cache_scales.is_one_of(own_name):
+            try:
+                tensor = cache_scales.for_each_head(tensor, *next(iter(parts)).shape)
+            except ValueError as error:
+                raise WeightUpdateError(f"{name} {error}") from error
+        for part in parts:
+            _check_shape(name, tensor, part.shape)
+            if self._quantises(part):
+                yield Arrival(name, part, self._quantise(part, tensor[part.slices[0]]))
+            else:
+                yield Arrival(name, part, tensor[part.slices])
 
     def _read(self, checkpoint: Checkpoint, part: TensorSlice) -> Value:
         if self._quantises(part) and not checkpoint.is_quantised:
@@ -235,24 +249,6 @@ class Weights:
             return sum(value.nbytes for value in staged if value is not None) - matrix.nbytes
         count = sum(math.prod(map(len, part.ranges)) for part in matrix.parts)
         return count * self._dtype.itemsize - matrix.nbytes
-
-    def _stage(self, name: str, part: TensorSlice, value: Value) -> None:
-        # Each rank checks its own slices, in the dtype that it will use.
-        limit = torch.finfo(self._dtype).max
-        floats = as_floats(unpair(value)[0])
-        if not all(math.fabs(bound) <= limit for bound in floats.aminmax()):
-            raise WeightUpdateError(f"{name} holds NaN, infinity or a value beyond {self._dtype}")
-        earlier = as_floats(unpair(self._staged[part])[0]) if part in self._staged else None
-        if earlier is not None and not torch.equal(
-            earlier.to(floats.device).float(), floats.float()
-        ):
-            tied = (
-                " (the model ties it to another tensor)"
-                if part.name in self._aliases.values()
-                else ""
-            )
-            raise WeightUpdateError(f"{name} was given two different values{tied}")
-        self._staged[part] = self._room.keep(value) if self._room else _on_host(value)
 
     @torch.inference_mode()
     def _fill(self, parameters: Sequence[Parameter], read: Callable[[TensorSlice], Value]) -> bool:
@@ -288,11 +284,17 @@ class Weights:
 def _join(values: list[Weight]) -> Weight:
     """One product has one format, so parts that differ in theirs are joined as floats."""
     if len(values) == 1:
-        return values[0]
+        return unpair(map_tensors(values[0], _with_own_memory))[0]
     quantised = [value for value in values if isinstance(value, QuantisedWeight)]
     if len(quantised) == len(values) and len({value.layout for value in quantised}) == 1:
         return QuantisedWeight.cat(quantised)
     return torch.cat([_widen(value) for value in values])
+
+
+def _with_own_memory(tensor: Tensor) -> Tensor:
+    """A parameter on a GPU may keep the tensor that it is given, and must not keep a buffer."""
+    is_in_a_buffer = tensor.is_cuda and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.clone() if is_in_a_buffer else tensor
 
 
 def _widen(value: Weight) -> Tensor:
@@ -320,32 +322,3 @@ def _export(parameter: Parameter) -> dict[TensorSlice, Value]:
         roundings = parameter.roundings
     spans = zip(parameter.parts, itertools.pairwise([0, *ends]), roundings, strict=True)
     return {part: pair(whole[start:stop], rounding) for part, (start, stop), rounding in spans}
-
-
-class _GPURoom:
-    """The GPU memory that an update may still take."""
-
-    def __init__(self, size: int) -> None:
-        self._bytes = size
-
-    def keep(self, value: Value) -> Value:
-        """A value on the GPU is copied, and the copy stays there if there is room."""
-        weight = unpair(value)[0]
-        if weight.is_cuda and weight.nbytes <= self._bytes:
-            with contextlib.suppress(torch.OutOfMemoryError):  # Another process took the room.
-                kept = _map(value, lambda t: t.clone(memory_format=torch.contiguous_format))
-                self._bytes -= weight.nbytes
-                return kept
-        return _on_host(value)
-
-
-def _on_host(value: Value) -> Value:
-    if not unpair(value)[0].is_cuda:
-        return value
-    # Pinned memory crosses the bus several times as fast, both ways.
-    return _map(value, lambda t: torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t))
-
-
-def _map(value: Value, change: Callable[[Tensor], Tensor]) -> Value:
-    weight, rounding = unpair(value)
-    return pair(change(weight) if isinstance(weight, Tensor) else weight.map(change), rounding)

@@ -1,8 +1,7 @@
 """What the driver does to a rank between steps: updating its weights, and freeing its memory."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ParamSpec
 
 import torch
@@ -10,10 +9,10 @@ import torch
 from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.protocol.grammars import GrammarUpdate
-from tokenshard.protocol.weight_transfer import HostTensor, TransferContents, WeightBroadcast
+from tokenshard.protocol.weight_transfer import HostBuffer, WeightBroadcast, lay_out
+from tokenshard.weights.buffers import Buffer, from_array
 from tokenshard.weights.checkpoint import open_checkpoint
-from tokenshard.weights.host_tensors import from_host, to_host
-from tokenshard.weights.parameters import TensorSlice, Value
+from tokenshard.weights.staging import Exported
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
 from tokenshard.workers.drafting import Drafting
@@ -25,7 +24,6 @@ from tokenshard.workers.states import States
 DRAFTER = "draft:"  # This precedes the names of a drafter's tensors in backups.
 
 P = ParamSpec("P")
-Exported = dict[TensorSlice, HostTensor | Value]  # a rank's slices of one tensor
 
 
 def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
@@ -40,13 +38,6 @@ def _refusable(method: Callable[P, None]) -> Callable[P, str | None]:
         return None
 
     return call
-
-
-def _largest_bytes(contents: TransferContents) -> int:
-    pairs = zip(contents.shapes, contents.dtype_names, strict=False)  # `receive` checks them.
-    return max(
-        (math.prod(shape) * (4 if name == "float32" else 2) for shape, name in pairs), default=0
-    )
 
 
 class Maintenance:
@@ -78,36 +69,29 @@ class Maintenance:
             self._weights.stage_checkpoint(checkpoint)
 
     @_refusable
-    def stage_tensors(self, tensors: Sequence[HostTensor]) -> None:
-        for tensor in tensors:
-            self._weights.stage_tensor(tensor.name, from_host(tensor))
+    def stage_tensors(self, buffer: HostBuffer) -> None:
+        self._stage_buffers([Buffer(buffer.layout, from_array(buffer.data))])
 
     @_refusable
     def stage_broadcast(self, source: WeightBroadcast) -> None:
-        refusal = None
         if self._device.type == "cuda":
-            # One whole tensor arrives while the last is still held.
+            # The buffer that arrives takes room, and so does the copy of this rank's slices of it.
+            largest = max((layout.nbytes for layout in lay_out(source.update_info)), default=0)
             room = self._unclaimed_bytes(self._states.num_blocks > 0)
-            self._weights.offer_gpu_memory(room - 2 * _largest_bytes(source.update_info))
+            self._weights.offer_gpu_memory(room - 2 * largest)
         arriving = broadcast.receive(
             source.init_info, source.update_info, self._device, self._timeout
         )
-        # Receive every tensor even after a refusal, or the peers would wait.
-        for name, tensor in arriving:
-            try:
-                self._weights.stage_tensor(name, tensor)
-            except WeightUpdateError as error:
-                refusal = refusal or error
-        if refusal:
-            raise refusal
+        self._stage_buffers(Buffer(layout, data) for layout, data in arriving)
 
     @_refusable
-    def stage_exported(self, tensors: Iterable[Exported]) -> None:
-        for slices in tensors:
+    def stage_exported(self, backups: Iterable[tuple[Exported, Collection[str]]]) -> None:
+        """Each backup comes with the names of those of its tensors that are still current."""
+        for slices, names in backups:
             for part, value in slices.items():
-                weight = from_host(value) if isinstance(value, HostTensor) else value
-                weights, name = self._holder_of(part.name)
-                weights.stage_exported(part._replace(name=name), weight)
+                if part.name in names:
+                    weights, name = self._holder_of(part.name)
+                    weights.stage_exported(part._replace(name=name), value)
 
     def stage_current(self) -> None:
         self._weights.stage_current()
@@ -116,21 +100,19 @@ class Maintenance:
         if self._draft_weights:
             self._draft_weights.stage_current()
 
-    def export_staged(self, name: str) -> Exported:
-        weights, own_name = self._holder_of(name)
-        return {
-            part._replace(name=name): (
-                to_host(name, value) if isinstance(value, torch.Tensor) else value
-            )
-            for part, value in weights.export_staged(own_name).items()
-        }
+    def export_staged(self, names: Sequence[str]) -> Exported:
+        """This rank's slices of these tensors, which are all the model's or all the drafter's."""
+        weights = self._holder_of(names[0])[0]
+        given = {self._holder_of(name)[1]: name for name in names}
+        slices = weights.export_staged(given)
+        return {part._replace(name=given[part.name]): value for part, value in slices.items()}
 
     def tensor_names(self) -> list[str]:
-        return self._weights.names(staged_only=False)
+        return self._weights.names()
 
-    def staged_names(self) -> list[str]:
-        drafted = self._draft_weights.names(staged_only=True) if self._draft_weights else []
-        return self._weights.names(staged_only=True) + [DRAFTER + name for name in drafted]
+    def staged_bytes(self) -> dict[str, int]:
+        drafted = self._draft_weights.staged_bytes() if self._draft_weights else {}
+        return {**self._weights.staged_bytes(), **{DRAFTER + n: b for n, b in drafted.items()}}
 
     @_refusable
     def check_staged(self) -> None:
@@ -192,6 +174,17 @@ class Maintenance:
     def drop_recordings(self) -> None:
         for part in self._recorded:
             part.drop_recordings()
+
+    def _stage_buffers(self, buffers: Iterable[Buffer]) -> None:
+        """Takes every buffer even after a refusal, or the other receivers would wait."""
+        refusal = None
+        for buffer in buffers:
+            try:
+                self._weights.stage_tensors(() if refusal else buffer.tensors())
+            except WeightUpdateError as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     def _holder_of(self, name: str) -> tuple[Weights, str]:
         """The model's weights or the drafter's, and what they call this tensor."""

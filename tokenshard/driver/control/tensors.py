@@ -1,4 +1,4 @@
-"""Turns a trainer's tensors, in any of the forms that an update takes, into messages for ranks."""
+"""Turns a trainer's tensors, in any of the forms that an update takes, into buffers for ranks."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,29 +9,28 @@ import torch
 
 from tokenshard.api.errors import WeightUpdateError
 from tokenshard.driver.requests.handle import RequestHandle
-from tokenshard.protocol.weight_transfer import HostTensor
-from tokenshard.weights.host_tensors import to_host
+from tokenshard.protocol.weight_transfer import HostBuffer, check_dtype
+from tokenshard.weights.buffers import from_array, pack
 
-_BUCKET_BYTES = 256 * 2**20  # of tensors on their way at once
 _MAX_NESTING = 32  # so that a list which holds itself is refused
 _NOT_PAIRS = str | np.ndarray | torch.Tensor | RequestHandle  # although they can be iterated
 
 
-def buckets(source: Any, timeout: float) -> Iterator[list[HostTensor]]:
-    """A bucket is sent before the next tensor is asked for, unless the tensors are all at hand.
+def host_buffers(source: Any, timeout: float) -> Iterator[HostBuffer]:
+    """Each buffer is valid until the next is asked for."""
+    pairs = _pairs(source, timeout, _MAX_NESTING)
+    tensors = ((name, _as_tensor(name, value)) for name, value in pairs)
+    for layout, data in pack(tensors, torch.device("cpu")):
+        yield HostBuffer(layout, data.numpy())
 
-    A generator may reuse one buffer for them, as trainers that gather shards do.
-    """
-    at_hand = isinstance(source, Mapping | list | tuple)
-    bucket, size = [], 0
-    for name, tensor in _pairs(source, timeout, _MAX_NESTING):
-        bucket.append(to_host(name, tensor))
-        size += bucket[-1].data.nbytes
-        if size >= _BUCKET_BYTES or not at_hand:
-            yield bucket
-            bucket, size = [], 0
-    if bucket:
-        yield bucket
+
+def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    if not isinstance(value, np.ndarray):
+        raise WeightUpdateError(f"{name} is a {type(value).__name__}, not a tensor")
+    dtype = getattr(torch, check_dtype(name, value.dtype))
+    return from_array(np.ascontiguousarray(value).view(f"i{value.itemsize}")).view(dtype)
 
 
 def _pairs(source: Any, timeout: float, levels: int) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError
 from tokenshard.driver.control.config_changes import check_same_model
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.pause import Controls
-from tokenshard.driver.control.tensors import buckets
+from tokenshard.driver.control.tensors import host_buffers
 from tokenshard.driver.replicas.saved_weights import CheckpointFiles
 from tokenshard.driver.replicas.worker_groups import UPDATE, Operation, WorkerGroups, ended
 from tokenshard.protocol.setup import WorkerSetup
@@ -75,8 +75,8 @@ class Updates:
             elif isinstance(source, WeightBroadcast):
                 self._run(update, self._workers.stage_broadcast(source))
             else:
-                for bucket in buckets(source, self._config.startup_timeout):
-                    self._run(update, self._workers.stage(Maintenance.stage_tensors, bucket))
+                for buffer in host_buffers(source, self._config.startup_timeout):
+                    self._run(update, self._workers.stage(Maintenance.stage_tensors, buffer))
 
     def finish(self, version: str | None) -> str:
         with self._open_update() as update:

@@ -35,7 +35,7 @@ class SavedWeights:
     """Two copies of the weights. Each has every tensor, and either may be absent or get lost."""
 
     files: CheckpointFiles | None = None
-    # These come from `Executor.back_up` at each update, since a trainer deletes its folders.
+    # The backup that holds each tensor. Every update makes some, as a trainer deletes its folders.
     backups: Mapping[str, Any] = field(default_factory=dict)
     drafter: Mapping[str, Any] = field(default_factory=dict)  # the backups of a model drafter
 

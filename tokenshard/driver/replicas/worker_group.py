@@ -15,7 +15,7 @@ from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError, W
 from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
 from tokenshard.executors.base import Executor
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
-from tokenshard.protocol.weight_transfer import Memory
+from tokenshard.protocol.weight_transfer import Memory, in_buffers
 from tokenshard.utils import cdiv
 from tokenshard.workers.maintenance import DRAFTER, Maintenance
 
@@ -97,7 +97,7 @@ class WorkerGroup:
         return set().union(*self.executor.call(Maintenance.tensor_names))
 
     def staged_names(self) -> set[str]:
-        return set().union(*self.executor.call(Maintenance.staged_names))
+        return set().union(*self.executor.call(Maintenance.staged_bytes))
 
     def save_staged(self, files: CheckpointFiles | None) -> SavedWeights:
         """Back up the weights as they will be once what is staged is committed.
@@ -111,8 +111,11 @@ class WorkerGroup:
             self.executor.call(Maintenance.stage_current)
         if self._setup.draft and not self.saved.drafter:
             self.executor.call(Maintenance.stage_current_drafter)
-        new = self.executor.back_up(self.staged_names())
-        drafter = {name: new.pop(name) for name in list(new) if name.startswith(DRAFTER)}
+        sizes = {
+            n: b for own in self.executor.call(Maintenance.staged_bytes) for n, b in own.items()
+        }
+        new = self._back_up({n: b for n, b in sizes.items() if not n.startswith(DRAFTER)})
+        drafter = self._back_up({n: b for n, b in sizes.items() if n.startswith(DRAFTER)})
         return SavedWeights(files, {**self.saved.backups, **new}, drafter or self.saved.drafter)
 
     def serve_staged(self) -> None:
@@ -150,6 +153,13 @@ class WorkerGroup:
             self.sleep(keep_weights=True)
             raise EngineError(f"the engine is still asleep: {refusal}; free some and wake it again")
         self.asleep -= waking
+
+    def _back_up(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """Tensors share a backup, which is freed once later updates have replaced them all."""
+        backups: dict[str, Any] = {}
+        for names in in_buffers(sizes, sizes.__getitem__):
+            backups |= dict.fromkeys(names, self.executor.back_up(names))
+        return backups
 
     def _restart_from_files(self) -> bool:
         """The quick way, which reads straight to the device. False if the files will not do."""
@@ -211,7 +221,10 @@ class WorkerGroup:
     def _restore(self, backups: Mapping[str, Any]) -> str | None:
         """Like `_read`, stages weights in place of any that are staged, or says why it cannot."""
         self.discard_staged()
-        return _first(self.executor.stage_backups(backups))
+        current: dict[int, tuple[Any, set[str]]] = {}
+        for name, backup in backups.items():
+            current.setdefault(id(backup), (backup, set()))[1].add(name)
+        return _first(self.executor.stage_backups(list(current.values())))
 
     def _read(self, files: CheckpointFiles) -> str | None:
         self.discard_staged()

@@ -22,6 +22,7 @@ from tokenshard.api.config import Device
 from tokenshard.api.errors import ConfigError
 from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.torch_group import CollectiveError, Rendezvous, TorchGroup
+from tokenshard.executors.base import Backups
 from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus, Ready
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
@@ -167,10 +168,10 @@ class RankActor:
         args, kwargs = arguments
         return method(self._worker.maintenance, *args, **kwargs)
 
-    def export_staged(self, name: str) -> object:
+    def export_staged(self, names: list[str]) -> object:
         """Not encoded, so that Ray stores the arrays as they are. The next call shows a fault."""
         try:
-            return self._worker.maintenance.export_staged(name)
+            return self._worker.maintenance.export_staged(names)
         except Exception as error:
             self._fault = self._fault or _describe(error)
             return None
@@ -194,10 +195,11 @@ class RankActor:
         return encode(status)
 
 
-def stage_from_object_store(maintenance: Maintenance, backups: list[list[Any]]) -> str | None:
+def stage_from_object_store(maintenance: Maintenance, backups: Backups) -> str | None:
     """Each backup has a reference for each rank."""
     try:
-        return maintenance.stage_exported(ray.get(refs[maintenance.rank]) for refs in backups)
+        own = ((ray.get(refs[maintenance.rank]), names) for refs, names in backups)
+        return maintenance.stage_exported(own)
     except ray.exceptions.RayError as error:  # their node has gone
         return f"Ray has lost the backup of an update ({type(error).__name__})"
 

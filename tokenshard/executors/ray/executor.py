@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, Self, TypeVar
 
@@ -11,6 +11,7 @@ import ray
 
 from tokenshard.api.codec import encode
 from tokenshard.api.errors import ConfigError
+from tokenshard.executors.base import Backups
 from tokenshard.executors.placement import Placement
 from tokenshard.executors.ray.actor import stage_from_object_store
 from tokenshard.executors.ray.connection import connect
@@ -76,17 +77,17 @@ class RayExecutor:
         anything: Any = Any
         return self._ranks.wait(replies, anything, self._startup_deadline(), self.check_health)
 
-    def back_up(self, names: Iterable[str]) -> dict[str, Replies]:
+    def back_up(self, names: Sequence[str]) -> Replies:
         """A call's result stays in its node's object store for as long as the caller refers to it.
 
         So the slices cross no network, outlive the rank, and go when the driver does.
         """
-        backups = {name: self._ranks.call("export_staged", name) for name in names}
-        self.call(Maintenance.staged_names)  # calls run in order, so this waits for the exports
-        return backups
+        backup = self._ranks.call("export_staged", names)
+        self.call(_nothing)  # Calls run in order, so this waits for the export.
+        return backup
 
-    def stage_backups(self, backups: Mapping[str, Replies]) -> list[str | None]:
-        return self.call(stage_from_object_store, list(backups.values()))
+    def stage_backups(self, backups: Backups) -> list[str | None]:
+        return self.call(stage_from_object_store, backups)
 
     def restart(self, setup: WorkerSetup | None = None) -> None:
         self._setup = setup or self._setup
@@ -125,6 +126,10 @@ class RayExecutor:
 
     def _step_deadline(self) -> Deadline:
         return Deadline.after("step_timeout", self._config.step_timeout)
+
+
+def _nothing(maintenance: Maintenance) -> None:
+    pass
 
 
 def thread_counts(

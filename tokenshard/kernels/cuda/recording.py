@@ -1,6 +1,7 @@
 """Recordings as CUDA graphs. torch's allocator plans their buffers, in a pool of their own."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ class _GraphPool:
 
     def __init__(self, device: torch.device) -> None:
         self._pool, self._device = torch.cuda.graph_pool_handle(), device
-        self.stream = torch.cuda.Stream(device)
+        self.stream = _capture_stream(device)
 
     def __call__(self, work: Work) -> Replay:
         # Unlike `torch.cuda.graph`, this never waits for the device.
@@ -40,6 +41,12 @@ class _GraphPool:
                 return _Graph(graph, work())
             finally:
                 graph.capture_end()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch deals out 32 streams in turn, so a new one at each wake would soon be someone's."""
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
