@@ -24,6 +24,7 @@ from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.quantised_launches import QUANTISED, QuantisedRank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tests.kernels.rounding_launches import ROUNDINGS, RoundingRank
+from tests.kernels.variant_launches import VARIANTS, VariantRank
 from tokenshard.kernels.cuda import runtime
 
 
@@ -97,7 +98,7 @@ def main(arch, model, dtype, *sizes):
     triton.runtime.driver.set_active(AbsentGPU(int(arch)))
     kinds = (Rank, MODELS), (ExpertsRank, MIXTURES), (RecurrentRank, HYBRIDS), (LatentRank, LATENTS)
     kinds += ((DiffusionRank, DIFFUSION_MODELS), (QuantisedRank, QUANTISED), (CacheRank, CACHES))
-    kinds += ((RoundingRank, ROUNDINGS),)
+    kinds += ((RoundingRank, ROUNDINGS), (VariantRank, VARIANTS))
     kind, shapes = next(pair for pair in kinds if model in pair[1])
     used, reported = {}, set()
 

@@ -40,7 +40,7 @@ class DiffusionRank:
             queries = cuda.rope_and_cache(qkv, new(64, heads.dim), norm, heads, batch, cache)
             cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, 1024, canvases)
         cuda.mix_rows(x, cuda.rms_norm(x, new(HIDDEN), 1e-6), new(4), batch, canvases)
-        cuda.gelu_mul(new(rows, 2 * MLP_WIDTH // self.size, dtype=dtype))
+        cuda.activate(new(rows, 2 * MLP_WIDTH // self.size, dtype=dtype), Activation.GELU)
         routes = cuda.route(new(rows, EXPERTS), 8, True, None)
         cuda.scale_routes(routes, new(EXPERTS))
         self.gate_up(x, routes)

@@ -28,7 +28,7 @@ class PagedLayer:
     The cache starts as NaN and its blocks are shuffled. The block table is stale past a sequence's
     end and before its window. There it points at another sequence's blocks, or with `stale` at that
     one block. The cache has the sequences' `dtype` unless it is given. One of codes has static
-    `scales`, or else a scale for each token.
+    `scales`, or else a scale for each token. `scoring` holds attention's sinks and cap.
     """
 
     def __init__(
@@ -43,10 +43,11 @@ class PagedLayer:
         stale=None,
         dtype=None,
         scales=None,
+        **scoring,
     ):
         self.kernels, self.heads, self.sequences = kernels, heads, sequences
         self.norm, self.window, self.stale = norm, window, stale
-        self.scale = heads.dim**-0.5
+        self.scale, self.scoring = heads.dim**-0.5, scoring
         self.fed = [0] * len(sequences)
         longest = max(map(len, sequences))
         self.rotary = rotary_table(longest, heads.dim)
@@ -93,7 +94,7 @@ class PagedLayer:
         outputs = queries
         if attend:
             outputs = kernels.attention(
-                queries, heads, self.scale, batch, cache, self.window, both_ways
+                queries, heads, self.scale, batch, cache, self.window, both_ways, **self.scoring
             )
         return queries.split(counts), outputs.split(counts)
 
@@ -115,4 +116,5 @@ def sequences(heads, lengths, dtype=torch.float32):
 
 def expected(layer, qkv):
     queries, keys, values = reference.rope(qkv, layer.rotary, layer.norm, layer.heads)
-    return queries.flatten(1), reference.attention(queries, keys, values, layer.heads, layer.window)
+    outputs = reference.attention(queries, keys, values, layer.heads, layer.window, **layer.scoring)
+    return queries.flatten(1), outputs

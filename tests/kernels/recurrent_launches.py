@@ -3,6 +3,7 @@
 import torch
 
 from tokenshard.kernels import cuda
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 
@@ -52,6 +53,5 @@ class RecurrentRank:
         norm, rotary = HeadNorm(new(HEAD_DIM), new(HEAD_DIM), 1e-6), new(step.length, ROTARY_DIM)
         cuda.rope_and_cache(qkv, None, norm, heads, batch, cache)
         queries = cuda.rope_and_cache(qkv, rotary, norm, heads, batch, cache)
-        cuda.sigmoid_mul(
-            queries, cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)
-        )
+        attended = cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)
+        cuda.activate(queries, Activation(Curve.SIGMOID), attended)

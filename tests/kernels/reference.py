@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.sampling import BITMAP_WORD, MASS_BITS
 from tokenshard.utils import cdiv
 
@@ -15,19 +16,26 @@ def linear(x, weight, bias):
     return x.double() @ weight.double().T + (0 if bias is None else bias.double())
 
 
-def rms_norm(x, weight, eps):
-    x = x.double()
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
+def rms_norm(x, weight, eps, bias=None, groups=1):
+    x = x.double().unflatten(-1, (groups, -1))
+    x = x if bias is None else x - x.mean(-1, keepdim=True)
+    normed = (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight.double()
+    return normed if bias is None else normed + bias.double()
 
 
-def silu_mul(gate_up):
-    gate, up = gate_up.double().chunk(2, dim=-1)
-    return gate * gate.sigmoid() * up
-
-
-def gelu_mul(gate_up):
-    gate, up = gate_up.double().chunk(2, dim=-1)
-    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+def activate(x, activation):
+    curve = {
+        Curve.IDENTITY: lambda x: x,
+        Curve.SIGMOID: torch.sigmoid,
+        Curve.SILU: lambda x: x * (activation.slope * x).sigmoid(),
+        Curve.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+        Curve.GELU_ERF: torch.nn.functional.gelu,
+        Curve.SQUARED_RELU: lambda x: x.relu().square(),
+    }[activation.curve]
+    if not activation.gated:
+        return curve(x.double())
+    (gate, up), limit = x.double().chunk(2, dim=-1), activation.limit
+    return curve(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + activation.shift)
 
 
 def route(logits, k, renormalise):
@@ -36,15 +44,17 @@ def route(logits, k, renormalise):
     return ids, weights / weights.sum(1, keepdim=True) if renormalise else weights
 
 
-def experts_gate_up(x, weight, ids):
-    """`weight` is [experts, 2 * width, hidden]."""
-    return silu_mul(torch.einsum("ri,rkoi->rko", x.double(), weight.double()[ids])).flatten(1)
+def experts_gate_up(x, weight, ids, activation=Activation.SILU, bias=None):
+    """`weight` is [experts, activation.inputs * width, hidden], and `bias` lacks the last axis."""
+    products = torch.einsum("ri,rkoi->rko", x.double(), weight.double()[ids])
+    return activate(products + (0 if bias is None else bias[ids]), activation).flatten(1)
 
 
-def experts_down(x, weight, ids, shares):
-    """`weight` is [experts, hidden, width]."""
-    by_choice = x.double().unflatten(1, (ids.shape[1], -1)) * shares.double()[:, :, None]
-    return torch.einsum("rki,rkoi->ro", by_choice, weight.double()[ids])
+def experts_down(x, weight, ids, shares, bias=None):
+    """`weight` is [experts, hidden, width], and `bias` [experts, hidden]."""
+    by_choice = x.double().unflatten(1, (ids.shape[1], -1))
+    products = torch.einsum("rki,rkoi->rko", by_choice, weight.double()[ids])
+    return ((products + (0 if bias is None else bias[ids])) * shares[:, :, None]).sum(1)
 
 
 def rotate(x, rotary):
@@ -68,13 +78,16 @@ def rope(qkv, rotary, norm, heads):
     return rotate(queries, rotary[: len(qkv)]), rotate(keys, rotary[: len(qkv)]), values
 
 
-def attention(queries, keys, values, heads, window, scale=None):
+def attention(queries, keys, values, heads, window, scale=None, sinks=None, soft_cap=None):
     """[rows, queries * dim] for one whole sequence, given as `rope` returns it."""
     kv_head = (torch.arange(heads.queries) + heads.offset) // heads.group
     scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) * (scale or heads.dim**-0.5)
+    scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
     age = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
     scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[:, kv_head]).flatten(1)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks.double()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - total).exp(), values[:, kv_head]).flatten(1)
 
 
 def float32(x):

@@ -5,10 +5,10 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
-from tests.kernels.paged import NO_BLOCK, PagedLayer, expected, sequences
+from tests.kernels.paged import NO_BLOCK, PagedLayer, expected, rotary_table, sequences
 from tests.kernels.sweeps import sweep
 from tokenshard.kernels import kernels_for
-from tokenshard.kernels.interface import HeadNorm, Heads
+from tokenshard.kernels.interface import Batch, HeadNorm, Heads
 
 SMALL = Heads(queries=2, kv=1, dim=24, group=2, offset=0)
 
@@ -44,6 +44,45 @@ def test_scores_take_the_given_scale_with_or_without_a_rotation(kernels, rotates
     layer.scale, layer.rotary = 0.07, layer.rotary if rotates else None
     parts = reference.rope(qkv, layer.rotary, layer.norm, SMALL)
     assert_near(layer.run([12], [7])[0], reference.attention(*parts, SMALL, None, scale=0.07))
+
+
+@pytest.mark.parametrize("soft_cap", [None, 1.5])
+def test_sinks_and_capped_scores_match_reference_under_any_chunking(swept_kernels, soft_cap):
+    (kernels, dtype), heads = swept_kernels, Heads(queries=4, kv=2, dim=24, group=3, offset=2)
+    [qkv], sinks = sequences(heads, [23], dtype), torch.tensor([-200, 0.5, 3, 200])
+    whole, chunked = (
+        PagedLayer(kernels, heads, [qkv], window=5, sinks=sinks, soft_cap=soft_cap) for _ in "ab"
+    )
+    [outputs] = whole.run()
+    assert_near(outputs, expected(whole, qkv)[1])
+    assert_same_bits(chunked.run([3], [19], [1])[0], outputs)
+
+
+def test_a_norm_may_span_the_heads_of_all_ranks_and_queries_scale_by_position(typed_kernels):
+    (kernels, dtype), rows, dim = typed_kernels, 5, 24
+    qkv, weights = torch.randn(rows, 10, dim).to(dtype), torch.rand(8, dim) + 0.5
+    rotary, scales, positions = rotary_table(rows, dim), torch.rand(rows) + 1, torch.arange(rows)
+    batch = Batch(positions * 0, positions, torch.tensor([0, rows]), rows, rows)
+    squares = kernels.head_squares(qkv.flatten(1), Heads(6, 2, dim, group=3, offset=0))
+
+    def attend(queries, keys):
+        heads = Heads(len(queries), len(keys), dim, group=3, offset=queries[0] % 3)
+        own = qkv[:, [*queries, *keys, *(key + 2 for key in keys)]].flatten(1)
+        assert_same_bits(kernels.head_squares(own, heads), squares[:, queries + keys])
+        norm = HeadNorm(weights[queries].flatten(), weights[keys].flatten(), 0.01, spans_heads=True)
+        cache = PagedLayer(kernels, heads, [own]).cache
+        rotated = kernels.rope_and_cache(own, rotary, norm, heads, batch, cache, squares, scales)
+        return kernels.attention(rotated, heads, dim**-0.5, batch, cache, None)
+
+    def turned(heads):
+        normed = reference.rms_norm(qkv[:, heads].flatten(1), weights[heads].flatten(), 0.01)
+        return reference.rotate(normed.view(rows, -1, dim), rotary)
+
+    parts = turned(slice(6)) * scales[:, None, None], turned(slice(6, 8)), qkv[:, 8:].double()
+    whole = attend([0, 1, 2, 3, 4, 5], [6, 7])
+    assert_near(whole, reference.attention(*parts, Heads(6, 2, dim, 3, 0), None))
+    assert_same_bits(attend([2, 3], [6, 7]), whole[:, 2 * dim : 4 * dim])
+    assert_same_bits(attend([4, 5], [7]), whole[:, 4 * dim :])
 
 
 def check(kernels, dtype, heads, normed):

@@ -47,11 +47,18 @@ def test_fewer_sequences_are_split_when_their_partial_results_would_not_fit(kern
     assert (quota, programs) == (64, [4, *[1] * 60])
 
 
-@pytest.mark.parametrize("window", [530, pytest.param(None, marks=pytest.mark.slow)])
-def test_split_and_whole_sequences_have_the_same_bits_in_both_tilings(kernels, monkeypatch, window):
+@pytest.mark.parametrize(
+    ("window", "sinks"),
+    [(530, None), (530, [4.0, 7.0]), pytest.param(None, None, marks=pytest.mark.slow)],
+)
+def test_split_and_whole_sequences_have_the_same_bits_in_both_tilings(
+    kernels, monkeypatch, window, sinks
+):
     heads = Heads(queries=2, kv=2, dim=8, group=3, offset=2)
     qkvs = sequences(heads, [3, 1060])
-    layer = PagedLayer(kernels, heads, qkvs, window=window, stale=NO_BLOCK)
+    layer = PagedLayer(
+        kernels, heads, qkvs, window=window, stale=NO_BLOCK, sinks=sinks and torch.tensor(sinks)
+    )
     layer.skip([2, 1015])
     tilings = attention.tilings_for(64, False)
 

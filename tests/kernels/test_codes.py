@@ -69,7 +69,7 @@ def test_a_linear_layer_multiplies_what_the_widening_one_does(kernels, name):
     codes = encoded(kernels, x, rounding)
     whole, rounded = linear(codes), kernels.round_inputs(x, rounding, numbers(rounding), depth)
     assert_close(whole, rounded.double() @ weight.dequantise().double().T + bias, name)
-    assert_same_bits(linear.silu_mul(codes), kernels.silu_mul(whole))
+    assert_same_bits(linear.silu_mul(codes), kernels.activate(whole, Activation.SILU))
     for rows in slice(5, 6), slice(0, 0):
         assert_same_bits(linear(encoded(kernels, x[rows], rounding)), whole[rows])
     for columns in slice(3, 36), slice(9, 9):
@@ -93,7 +93,9 @@ def test_integer_sums_are_exact_at_the_ends_of_both_ranges(kernels, zero_point):
     codes = encoded(kernels, (x - zero_point) * rounding.scale, rounding)
     assert torch.equal(linear(codes), expected)
     assert torch.equal(linear(codes[:1]), expected[:1])
-    assert torch.equal(linear.silu_mul(codes[2:3]), kernels.silu_mul(expected[2:3]))
+    assert torch.equal(
+        linear.silu_mul(codes[2:3]), kernels.activate(expected[2:3], Activation.SILU)
+    )
 
 
 @pytest.mark.parametrize("kernels", ["triton"], indirect=True)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tokenshard.kernels import cpu
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cpu import memory
 
 CPU, WIDTH = torch.device("cpu"), 40
@@ -23,7 +24,7 @@ def chain(x, layers, between=lambda x: x):
         y, residual = x, cpu.run_torch(torch.zeros_like, x, WIDTH)
         for linear in linears:
             y, residual = cpu.add_rms_norm(y, residual, gain, 1e-6)
-            y = between(cpu.silu_mul(linear(y)))
+            y = between(cpu.activate(linear(y), Activation.SILU))
         return y
 
     return work, linears

@@ -6,7 +6,7 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits, strided
 from tests.kernels.paged import NO_BLOCK, PagedLayer, sequences
 from tests.kernels.sweeps import sweep
-from tokenshard.kernels.interface import Activation, Batch, Canvases, HeadNorm, Heads
+from tokenshard.kernels.interface import Batch, Canvases, HeadNorm, Heads
 from tokenshard.kernels.sampling import Filters
 
 HEADS = Heads(queries=2, kv=1, dim=8, group=2, offset=0)
@@ -30,19 +30,6 @@ def test_a_canvas_sees_itself_and_the_window_of_its_first_row(kernels, canvas):
     layer.fed = [start, 0]
     assert_same_bits(layer.step([length, 0], canvases=[0])[1][0], denoised)
     assert_same_bits(layer.step([0, 21])[1][1], causal)
-
-
-def test_gelu_matches_reference_alone_and_in_experts(typed_kernels):
-    kernels, dtype = typed_kernels
-    gate_up = (2 * torch.randn(3, 2 * 37)).to(dtype)
-    gate_up[0, :2] = torch.tensor([-6e4, 40])
-    assert_near(kernels.gelu_mul(gate_up), reference.gelu_mul(gate_up))
-
-    x, weight = torch.randn(3, 24).to(dtype), (torch.randn(4, 2 * 19, 24) / 5).to(dtype)
-    routes = kernels.route(torch.randn(3, 4), 2, True, None)
-    products = torch.einsum("ri,rkoi->rko", x.double(), weight.double()[routes.experts])
-    experts = kernels.prepare_experts_gate_up(weight.flatten(0, 1), 4, Activation.GELU)
-    assert_near(experts(x, routes), reference.gelu_mul(products).flatten(1))
 
 
 def test_norm_and_mix_match_reference(typed_kernels):

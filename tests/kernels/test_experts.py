@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.kernels import reference
+from tests.kernels.activations import ACTIVATIONS
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.sweeps import sweep
 from tokenshard.kernels.interface import Activation
@@ -64,6 +65,22 @@ def test_products_match_reference(typed_kernels, rows, experts, k, hidden, width
     assert inner.dtype == dtype
     assert_near(inner, reference.experts_gate_up(x, weights[0], routes.experts))
     expected = reference.experts_down(inner, weights[1], routes.experts, routes.weights)
+    assert_near(down(inner, routes), expected)
+
+
+@pytest.mark.parametrize("name", ["geglu", "clamped", "squared relu"])
+def test_products_take_biases_and_any_activation(swept_kernels, name):
+    (kernels, dtype), activation = swept_kernels, ACTIVATIONS[name]
+    (first, second), x = stacks(4, 41, 37, dtype), torch.randn(5, 41).to(dtype)
+    first = first[:, : activation.inputs * 37].contiguous()
+    first_bias, second_bias = (torch.randn(stack.shape[:2]) for stack in (first, second))
+    routes = kernels.route(torch.randn(5, 4), 2, True, None)
+    inner = kernels.prepare_experts_gate_up(
+        first.flatten(0, 1), 4, activation, bias=first_bias.flatten()
+    )(x, routes)
+    assert_near(inner, reference.experts_gate_up(x, first, routes.experts, activation, first_bias))
+    down = kernels.prepare_experts_down(second.flatten(0, 1), 4, bias=second_bias.flatten())
+    expected = reference.experts_down(inner, second, routes.experts, routes.weights, second_bias)
     assert_near(down(inner, routes), expected)
 
 

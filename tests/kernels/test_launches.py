@@ -16,6 +16,7 @@ from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tests.kernels.rounding_launches import ROUNDINGS, RoundingRank
+from tests.kernels.variant_launches import VARIANTS, VariantRank
 from tokenshard.kernels import cuda
 from tokenshard.kernels.cuda import matmul, runtime
 
@@ -37,6 +38,8 @@ def launches(monkeypatch):
             RecurrentRank(HYBRIDS["Qwen3.5-35B"], torch.bfloat16, "cuda", size=2).run(step)
             LatentRank(LATENTS["GLM-5"], torch.bfloat16, "cuda", size=8).run(step)
             DiffusionRank(DIFFUSION_MODELS["DiffusionGemma-26B"], torch.bfloat16, "cuda").run(step)
+            for calls in VARIANTS.values():
+                VariantRank(calls, torch.bfloat16, "cuda", size=2).run(step)
     return recorded
 
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cuda import matmul
 from tokenshard.utils import cdiv
 
@@ -97,7 +98,7 @@ def test_a_gated_product_has_the_bits_of_its_two_steps(typed_kernels, inputs, ou
     kernels, dtype = typed_kernels
     x, weight, bias = operands(3, inputs, outputs, dtype)
     linear = kernels.prepare_linear(weight, bias, dtype)
-    assert_same_bits(linear.silu_mul(x), kernels.silu_mul(linear(x)))
+    assert_same_bits(linear.silu_mul(x), kernels.activate(linear(x), Activation.SILU))
 
 
 @pytest.mark.parametrize("kernels", ["triton"], indirect=True)

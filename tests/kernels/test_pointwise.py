@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from tests.kernels import reference
+from tests.kernels.activations import ACTIVATIONS
 from tests.kernels.checks import assert_near, assert_same_bits
+from tokenshard.kernels.activation import Activation
 
 SHAPES = [(0, 16), (1, 1), (3, 37), (5, 576), (2, 5120)]
 
@@ -38,26 +40,53 @@ def test_norm_has_the_same_bits_in_any_batch(typed_kernels, hidden):
         assert_same_bits(summed, total[rows])
 
 
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("centred", [False, True])
+def test_grouped_and_layer_norms_match_reference_in_any_batch(typed_kernels, groups, centred):
+    kernels, dtype = typed_kernels
+    x, weight = (torch.randn(4, 111) + 2).to(dtype), torch.randn(111)
+    norm = weight, 0.01, torch.randn(111) if centred else None, groups
+    whole = kernels.rms_norm(x, *norm)
+    assert_near(whole, reference.rms_norm(x, *norm))
+    assert_same_bits(kernels.rms_norm(x[2:3], *norm), whole[2:3])
+
+
+def test_a_layer_norm_of_a_sum_leaves_the_sum_uncentred(typed_kernels):
+    kernels, dtype = typed_kernels
+    (x, residual), (weight, bias) = (torch.randn(2, 3, 70) + 2).to(dtype), torch.randn(2, 70)
+    expected = residual.double() + x.double()
+    normed, residual = kernels.add_rms_norm(x, residual, weight, 1e-5, bias=bias)
+    assert_near(residual, expected)
+    assert_near(normed, reference.rms_norm(residual, weight, 1e-5, bias))
+
+
 @pytest.mark.parametrize(("rows", "width"), SHAPES)
 def test_silu_matches_reference(typed_kernels, rows, width):
     kernels, dtype = typed_kernels
     gate_up = (torch.randn(rows, 2 * width) * 3).to(dtype)
-    result = kernels.silu_mul(gate_up)
+    result = kernels.activate(gate_up, Activation.SILU)
     assert result.dtype == dtype
-    assert_near(result, reference.silu_mul(gate_up))
+    assert_near(result, reference.activate(gate_up, Activation.SILU))
 
 
-def test_silu_survives_extreme_gates(typed_kernels):
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_activations_match_reference_at_extremes_too(typed_kernels, activation):
     kernels, dtype = typed_kernels
-    gate = torch.tensor([[-6e4, -200, -88.5, -0.0, 0, 88.5, 200, 6e4]], dtype=dtype)
-    gate_up = torch.cat([gate, torch.ones_like(gate)], dim=1)
-    assert_near(kernels.silu_mul(gate_up), reference.silu_mul(gate_up))
+    x = torch.randn(3, activation.inputs, 101) * 3
+    x[0, :, :7], x[0, 0, :7] = 1, torch.tensor([-6e4, -200, -88.5, -0.0, 0, 88.5, 200])
+    x = x.flatten(1).to(dtype)
+    assert_near(kernels.activate(x, activation), reference.activate(x, activation))
+    assert kernels.activate(torch.full_like(x, torch.nan), activation).isnan().all()
 
 
-def test_silu_has_the_same_bits_in_any_batch_and_shard(typed_kernels):
-    kernels, dtype = typed_kernels
-    gate_up = (torch.randn(5, 2, 101) * 3).to(dtype)
-    whole = kernels.silu_mul(gate_up.flatten(1))
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_activations_have_the_same_bits_in_any_batch_and_shard(swept_kernels, activation):
+    kernels, dtype = swept_kernels
+    x = (torch.randn(5, activation.inputs, 101) * 3).to(dtype)
+    whole = kernels.activate(x.flatten(1), activation)
     for rows, columns in [(slice(2, 3), slice(None)), (slice(1, 5), slice(3, 70)), ([0], [100])]:
-        part = gate_up[rows][:, :, columns].flatten(1).contiguous()
-        assert_same_bits(kernels.silu_mul(part), whole[rows][:, columns])
+        part = x[rows][:, :, columns].flatten(1).contiguous()
+        assert_same_bits(kernels.activate(part, activation), whole[rows][:, columns])
+    if activation.gated:
+        gate, up = x.transpose(0, 1).contiguous()
+        assert_same_bits(kernels.activate(gate, activation, up), whole)

@@ -45,7 +45,7 @@ def test_one_row_on_the_cpu_has_the_bits_that_it_has_in_a_batch(outputs):
     x, weight = torch.randn(2, 300), quantised_weight("int4", 2 * outputs, 300)
     linear = cpu.prepare_linear(weight, torch.randn(2 * outputs), torch.float32)
     assert_same_bits(linear(x[1:]), linear(x)[1:])
-    assert_same_bits(linear.silu_mul(x[1:]), cpu.silu_mul(linear(x))[1:])
+    assert_same_bits(linear.silu_mul(x[1:]), cpu.activate(linear(x), Activation.SILU)[1:])
 
 
 @pytest.mark.parametrize("form", ["nvfp4-modelopt", "int8-zero-points"])

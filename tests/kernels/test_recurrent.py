@@ -9,6 +9,7 @@ from torch.nn.functional import conv1d, silu, softplus
 from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import rotary_table
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
 
@@ -89,10 +90,19 @@ def test_chunks_neighbours_and_rejected_drafts_change_no_bit(kernels, rollback):
     assert_same_bits(torch.cat(outputs), whole)
 
 
-def test_sigmoid_mul_matches_reference(typed_kernels):
+@pytest.mark.parametrize("curve", [Curve.IDENTITY, Curve.SILU])
+def test_a_filter_may_have_a_bias_and_no_silu(typed_kernels, curve):
     kernels, dtype = typed_kernels
-    gate, x = (30 * torch.randn(3, 1100)).to(dtype), torch.randn(3, 1100).to(dtype)
-    assert_near(kernels.sigmoid_mul(gate, x), gate.double().sigmoid() * x.double())
+    layer, bias = Layer(kernels, dtype, 0), torch.randn(CHANNELS)
+    x = torch.randn(9, CHANNELS).to(dtype)
+    chunks = [
+        kernels.causal_conv(x[a:b], layer.filter, batch_of([(1, a, b)]), layer.conv, bias, curve)
+        for a, b in [(0, 2), (2, 9)]
+    ]
+    filters = layer.filter.T[:, None].double()
+    convolved = conv1d(x.double().T, filters, bias.double(), padding=TAPS - 1, groups=CHANNELS)
+    expected = reference.activate(convolved[:, :9].T, Activation(curve, gated=False))
+    assert_near(torch.cat(chunks), expected)
 
 
 def test_only_the_first_dimensions_rotate_if_the_table_is_narrower_than_a_head(kernels):

@@ -14,7 +14,6 @@ An operation that "consumes" an argument may overwrite it. The caller goes on wi
 backend is free to leave the argument alone, as autograd would require.
 """
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -22,6 +21,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.latent import LatentKernels
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
@@ -42,18 +42,11 @@ Capture = Callable[[Work], Replay]
 """Records work that has run before, torch's calls included, with no wait and without running it."""
 
 
-class Activation(enum.Enum):
-    """The function `f` of a gated MLP's `f(gate) * up`."""
-
-    SILU = enum.auto()
-    GELU = enum.auto()  # the tanh approximation
-
-
 class Linear(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        """The bits of `Kernels.silu_mul(self(x))`, perhaps with a launch less."""
+        """The bits of `Kernels.activate(self(x), Activation.SILU)`, perhaps with a launch less."""
 
     def fill(self, weight: Weight) -> None:
         """Overwrite the weight with one of the same shape and layout, in the same memory."""
@@ -103,12 +96,17 @@ class KVCache:
 
 @dataclass(frozen=True, slots=True)
 class HeadNorm:
-    """RMS norm of each query and key head, before the rotation."""
+    """RMS norm of each query and key head, before the rotation.
+
+    If it `spans_heads`, one norm covers all the model's query heads, and one all its key heads.
+    Those two weights are then [this rank's heads * head_dim].
+    """
 
     query_weight: Tensor  # float32 [head_dim]
     key_weight: Tensor  # float32 [head_dim]
     eps: float
     value_weight: Tensor | None = None  # float32 [head_dim], if values are normed too
+    spans_heads: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,12 +228,23 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """
 
     def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        scale: float = 1.0,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The `rms_norm` of `residual + scale * x`, and that sum. Consumes `residual`."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """The RMS norm of each row, times float32 `weight`."""
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, groups: int = 1
+    ) -> Tensor:
+        """The RMS norm of each of a row's `groups` equal runs, times float32 `weight` [width].
+
+        With float32 `bias` it is a layer norm: the mean is taken off first, and `bias` added last.
+        """
 
     def mix_rows(
         self, x: Tensor, y: Tensor, factors: Tensor, batch: Batch, canvases: Canvases
@@ -245,14 +254,8 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """`cap * tanh(logits / cap)`. Consumes the float32 `logits`."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """`silu(gate) * up` for [rows, 2 * width], whose first half is the gate."""
-
-    def gelu_mul(self, gate_up: Tensor) -> Tensor:
-        """Like `silu_mul`, with the tanh approximation of GELU."""
-
-    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        """`sigmoid(gate) * x`."""
+    def activate(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+        """The activation of `x`. If it is gated and `up` is not given, `up` is x's second half."""
 
     def route(
         self,
@@ -273,20 +276,33 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         """Each choice's weight times its expert's entry of float32 `scales`. Consumes `routes`."""
 
     def prepare_experts_gate_up(
-        self, weight: Weight, experts: int, activation: Activation, *, codes: Rounding | None = None
+        self,
+        weight: Weight,
+        experts: int,
+        activation: Activation,
+        *,
+        bias: Tensor | None = None,
+        codes: Rounding | None = None,
     ) -> GroupedLinear:
-        """`activation(gate) * up` of each choice, from [rows, in] to [rows, k * width].
+        """The activation of each choice's product, from [rows, in] to [rows, k * width].
 
         It also takes an input for each choice, as [rows, k * in].
-        `weight` is [experts * 2 * width, in]: expert after expert, and gate before up.
+        `weight` is [experts * activation.inputs * width, in]: expert after expert, and gate before
+        up. `bias` is float32, with an entry for each row of `weight`, and is read at each call.
         """
 
     def prepare_experts_down(
-        self, weight: Weight, experts: int, *, codes: Rounding | None = None
+        self,
+        weight: Weight,
+        experts: int,
+        *,
+        bias: Tensor | None = None,
+        codes: Rounding | None = None,
     ) -> GroupedLinear:
         """The weighted sum of each row's `k` products, from [rows, k * in] to [rows, out].
 
-        `weight` is [experts * out, in]. The order of a row's sum follows from its own routes.
+        `weight` is [experts * out, in], and `bias` is added before a product is weighed. The order
+        of a row's sum follows from its own routes.
         """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -300,6 +316,9 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one block of keys and one of values, in a cache of `dtype`."""
 
+    def head_squares(self, qkv: Tensor, heads: Heads) -> Tensor:
+        """float32 [rows, queries + kv]: the sum of squares of each query head and key head."""
+
     def rope_and_cache(
         self,
         qkv: Tensor,
@@ -308,12 +327,17 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         heads: Heads,
         batch: Batch,
         cache: KVCache,
+        squares: Tensor | None = None,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and return the queries.
 
         `qkv` is [rows, (queries + 2 * kv) * dim] and the result [rows, queries * dim]. `rotary` is
         float32 [positions, n], cosines then sines. A head's first `n` elements rotate, each `i`
         with `i + n / 2`. Without `rotary`, nothing rotates.
+
+        A norm that spans heads takes `squares`, the `head_squares` of all the model's heads.
+        `query_scales` (float32 [positions]) multiplies the rotated queries.
         """
 
     def attention(
@@ -325,16 +349,29 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         cache: KVCache,
         window: int | None,
         canvases: Canvases | None = None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Causal attention over the last `window` positions or all, with scores times `scale`.
 
         Every row of a canvas sees the whole canvas, and what its first row would see before it.
+        With `soft_cap`, a scaled score becomes `soft_cap * tanh(score / soft_cap)`. `sinks`
+        (float32 [queries]) gives each head one more score, whose value is zero.
         """
 
-    def causal_conv(self, x: Tensor, weight: Tensor, batch: Batch, state: ConvState) -> Tensor:
-        """SiLU of each channel's filter over the last positions of `x` [rows, channels].
+    def causal_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        batch: Batch,
+        state: ConvState,
+        bias: Tensor | None = None,
+        curve: Curve = Curve.SILU,
+    ) -> Tensor:
+        """`curve` of each channel's filter over the last positions of `x` [rows, channels].
 
-        `weight` is float32 [taps, channels], with the newest position's tap last.
+        `weight` is float32 [taps, channels], with the newest position's tap last. `bias` is
+        float32 [channels].
         """
 
     def gated_delta(

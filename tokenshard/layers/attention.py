@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
@@ -12,6 +13,8 @@ from tokenshard.layers.linear import Columns, RowParallelLinear, projection
 from tokenshard.layers.rotary import Rope
 from tokenshard.protocol.states import Paged
 from tokenshard.utils import cdiv
+
+_OUTPUT_GATE = Activation(Curve.SIGMOID)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +81,7 @@ class Attention:
             queries, self._heads, self._scale, batch, cache, self._window, self._canvases
         )
         if self._gate:
-            attended = self._kernels.sigmoid_mul(self._gate(cached[1]), attended)
+            attended = self._kernels.activate(self._gate(cached[1]), _OUTPUT_GATE, attended)
         return self._out(attended)
 
     def _kv_cache(self) -> KVCache:

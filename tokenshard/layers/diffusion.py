@@ -96,7 +96,7 @@ class _Transposed:
         return self._linear(x)
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        return self._kernels.silu_mul(self(x))
+        return self._kernels.activate(self(x), Activation.SILU)
 
     def fill(self, weight: Weight) -> None:
         self._linear.fill(cast(Tensor, weight).T.contiguous())

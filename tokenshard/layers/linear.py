@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import span
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.interface import Kernels, Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats
 from tokenshard.kernels.rounding import Rounding
@@ -155,7 +156,7 @@ class _VendorLinear:
         return self._kernels.run_torch(self._multiply, x, len(self._weight))
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        return self._kernels.silu_mul(self(x))
+        return self._kernels.activate(self(x), Activation.SILU)
 
     def fill(self, weight: Weight) -> None:
         self._weight.copy_(as_floats(weight))

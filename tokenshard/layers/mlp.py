@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP, with a gate or without."""
 
 from torch import Tensor
 
@@ -7,8 +7,12 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.linear import RowParallelLinear, column_parallel
 
 
+def first_projections(activation: Activation) -> tuple[str, ...]:
+    return ("gate_proj", "up_proj") if activation.gated else ("up_proj",)
+
+
 class GateUp:
-    """This rank's columns of `activation(gate_proj(x)) * up_proj(x)`."""
+    """This rank's columns of `f(gate_proj(x)) * up_proj(x)`, or without a gate, `f(up_proj(x))`."""
 
     def __init__(
         self,
@@ -20,17 +24,17 @@ class GateUp:
         bias: bool = False,
     ) -> None:
         self._kernels, self._activation = context.kernels, activation
-        outputs = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        outputs = {f"{name}.{part}": width for part in first_projections(activation)}
         self._product = column_parallel(context, hidden, outputs, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._activation is Activation.GELU:
-            return self._kernels.gelu_mul(self._product(x))
-        return self._product.silu_mul(x)
+        if self._activation == Activation.SILU:
+            return self._product.silu_mul(x)
+        return self._kernels.activate(self._product(x), self._activation)
 
 
 class GatedMLP:
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+    """`down_proj` of what `GateUp` gives."""
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.config import Numerics
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.interface import GroupedLinear, Linear, Routes
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.rounding import Rounding
@@ -84,7 +85,7 @@ class SideBySide:
         return self._kernels.run_torch(joined, x, self._products[-1][0].stop)
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        return self._kernels.silu_mul(self(x))
+        return self._kernels.activate(self(x), Activation.SILU)
 
     def fill(self, weight: Weight) -> None:
         for columns, product in self._products:

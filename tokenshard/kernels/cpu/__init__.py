@@ -4,7 +4,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import cast
 
-from tokenshard.kernels.cpu.activation import gelu_mul, sigmoid_mul, silu_mul, soft_cap
+from tokenshard.kernels.cpu.activation import activate, soft_cap
 from tokenshard.kernels.cpu.add import add, add_gated, mix_rows
 from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
@@ -27,7 +27,7 @@ from tokenshard.kernels.cpu.recording import (
     record,
     run_torch,
 )
-from tokenshard.kernels.cpu.rope import block_shapes, rope_and_cache
+from tokenshard.kernels.cpu.rope import block_shapes, head_squares, rope_and_cache
 from tokenshard.kernels.cpu.rounding import round_inputs
 from tokenshard.kernels.cpu.routing import route, scale_routes
 from tokenshard.kernels.cpu.sampler import fused_sampler
@@ -37,6 +37,7 @@ from tokenshard.kernels.interface import Kernels
 
 __all__ = [
     "REPLAYS_FEWER_ROWS",
+    "activate",
     "add",
     "add_gated",
     "add_rms_norm",
@@ -52,7 +53,7 @@ __all__ = [
     "finish_partials",
     "fused_sampler",
     "gated_delta",
-    "gelu_mul",
+    "head_squares",
     "index_candidates",
     "keep_best",
     "keep_read_rows",
@@ -77,8 +78,6 @@ __all__ = [
     "route",
     "run_torch",
     "scale_routes",
-    "sigmoid_mul",
-    "silu_mul",
     "soft_cap",
     "softmax",
 ]

@@ -15,11 +15,12 @@ import numpy as np
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu.activation import capped
 from tokenshard.kernels.cpu.attention_weights import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
 from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, is_per_token
 from tokenshard.kernels.cpu.jit import cdiv, helper, inlined, threads
-from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.recording import activations, launch, optional
 from tokenshard.kernels.cpu.rope import holds_pairs, paging
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import CACHE_ROWS, CACHE_VECTORS, cache_tile
@@ -48,6 +49,8 @@ def attention(
     cache: KVCache,
     window: int | None,
     canvases: Canvases | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
     out, parts = activations(*queries.shape), threads()
     window = min(window or batch.max_length, batch.max_length)
@@ -65,6 +68,8 @@ def attention(
         out.numpy().reshape(shape),
         queries.numpy().reshape(shape),
         float(scale),
+        (soft_cap or 0.0) / scale,
+        optional(sinks),
         heads.group,
         heads.offset,
         window,
@@ -103,6 +108,8 @@ def _attention(
     out: np.ndarray,
     queries: np.ndarray,
     scale: float,
+    cap: float,  # of the scores before they are scaled, or 0
+    sinks: np.ndarray,
     group: int,
     offset: int,
     window: int,
@@ -149,7 +156,9 @@ def _attention(
             _score(weights, packed[part], keys, values, bundle, starts[part])
             if len(scales):
                 _rescale(weights, scales, 0, bundle)
-            _weigh(sums[part], weights, values, bundle, scale)
+            if cap:
+                _cap(weights, cap, bundle)
+            _weigh(sums[part], weights, values, bundle, scale, sinks[low:])
             if len(scales):
                 _rescale(weights, scales, 1, bundle)
             _mix(sums[part], weights, values, bundle, starts[part])
@@ -261,8 +270,22 @@ def _rescale(scores: np.ndarray, scales: np.ndarray, kind: int, bundle: _Bundle)
 
 
 @helper
+def _cap(scores: np.ndarray, cap: float, bundle: _Bundle) -> None:
+    origin = _origin(bundle)
+    for q in range(len(bundle.slots) * bundle.heads):
+        start, stop = _seen(bundle, q // bundle.heads)
+        for i in range(start // LANES * LANES - origin, stop - origin, LANES):
+            store(scores[q], i, ALL, capped(load(scores[q], i, ALL, 0.0), cap))
+
+
+@helper
 def _weigh(
-    sums: np.ndarray, scores: np.ndarray, values: np.ndarray, bundle: _Bundle, scale: float
+    sums: np.ndarray,
+    scores: np.ndarray,
+    values: np.ndarray,
+    bundle: _Bundle,
+    scale: float,
+    sinks: np.ndarray,
 ) -> None:
     """Turn scores into weights, and start each query's sums, whose last entry is the divisor."""
     _, _, steps, width = values.shape
@@ -271,10 +294,11 @@ def _weigh(
         start, stop = _seen(bundle, q // bundle.heads)
         for i in range(0, sums.shape[1], LANES):
             store(sums[q], i, ALL, 0.0)
+        sink = sinks[q % bundle.heads] if len(sinks) else -np.inf
         if per_word(values) == 1:
-            sums[q, -1] = weigh(scores[q], start - origin, stop - origin, scale)
+            sums[q, -1] = weigh(scores[q], start - origin, stop - origin, scale, sink)
             continue
-        sums[q, -1] = weigh_as_pairs(scores[q], start - origin, stop - origin, scale)
+        sums[q, -1] = weigh_as_pairs(scores[q], start - origin, stop - origin, scale, sink)
         # A row may see just one half of its first or last pair. The other half may be NaN.
         for position, alone in ((start, start % 2), (stop - 1, stop % 2)):
             if not alone:

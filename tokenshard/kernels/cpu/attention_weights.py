@@ -16,18 +16,18 @@ _CUBIC = 0.0550089, 0.2422110, 0.6932829
 
 
 @helper
-def weigh(row: np.ndarray, start: int, stop: int, scale: float) -> float:
-    """Turn the scores `row[start:stop]` into weights, and return their sum."""
+def weigh(row: np.ndarray, start: int, stop: int, scale: float, sink: float) -> float:
+    """Turn the scores `row[start:stop]` into weights, and return their sum with the sink's."""
     peak, total = _peak(row, start, stop), simd.splat(0.0)
     for i in range(start // LANES * LANES, stop, LANES):
         weights = simd.exp((load(row, i, ALL, 0.0) - peak) * scale)
         store(row, i, ALL, weights)
         total = total + weights
-    return simd.lane_sum(total)
+    return simd.lane_sum(total) + _sink_weight(sink, peak * scale)
 
 
 @helper
-def weigh_as_pairs(row: np.ndarray, start: int, stop: int, scale: float) -> float:
+def weigh_as_pairs(row: np.ndarray, start: int, stop: int, scale: float, sink: float) -> float:
     """Like `weigh`, in bfloat16: the weight of score `i` goes into the pair `row[i // 2]`."""
     peak, total = _peak(row, start, stop), simd.splat(0.0)
     factor = np.float32(scale / math.log(2))
@@ -35,7 +35,13 @@ def weigh_as_pairs(row: np.ndarray, start: int, stop: int, scale: float) -> floa
         weights = _coarse_exp2((load(row, i, ALL, 0.0) - peak) * factor)
         store_pairs(row, i // 2, weights)
         total = total + weights
-    return simd.lane_sum(total)
+    return simd.lane_sum(total) + _sink_weight(sink, peak * scale)
+
+
+@inlined
+def _sink_weight(sink: float, peak: float) -> float:
+    """A sink far above the peak overflows to infinity, which rightly makes the output zero."""
+    return math.exp(sink - peak) if sink != -np.inf else 0.0
 
 
 @inlined

@@ -3,8 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.activation import activate
+from tokenshard.kernels.cpu.activation import curved, gated, terms_of
 from tokenshard.kernels.cpu.bfloat16 import to_operands
 from tokenshard.kernels.cpu.jit import cdiv, helper, share
 from tokenshard.kernels.cpu.matmul import FLOAT32, ON_CODES, PackedMatrices, Precision
@@ -12,7 +13,7 @@ from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
-from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
+from tokenshard.kernels.interface import GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.rounding import Rounding
 
@@ -23,15 +24,21 @@ def prepare_experts_gate_up(
     activation: Activation,
     precision: Precision = FLOAT32,
     *,
+    bias: Tensor | None = None,
     codes: Rounding | None = None,
 ) -> GroupedLinear:
-    return _GateUp(weight, experts, activation is Activation.GELU, ON_CODES if codes else precision)
+    return _GateUp(weight, bias, experts, activation, ON_CODES if codes else precision)
 
 
 def prepare_experts_down(
-    weight: Weight, experts: int, precision: Precision = FLOAT32, *, codes: Rounding | None = None
+    weight: Weight,
+    experts: int,
+    precision: Precision = FLOAT32,
+    *,
+    bias: Tensor | None = None,
+    codes: Rounding | None = None,
 ) -> GroupedLinear:
-    return _Down(weight, experts, ON_CODES if codes else precision)
+    return _Down(weight, bias, experts, ON_CODES if codes else precision)
 
 
 class _PackedStack(PackedMatrices):
@@ -39,13 +46,20 @@ class _PackedStack(PackedMatrices):
         panels = self._panels.reshape(
             self._count, len(self._panels) // self._count, *self._panels.shape[1:]
         )
-        return panels, routes.order.numpy(), routes.ends.numpy(), *self._scratch()
+        return panels, self._bias, routes.order.numpy(), routes.ends.numpy(), *self._scratch()
 
 
 class _GateUp(_PackedStack):
-    def __init__(self, weight: Weight, experts: int, gelu: bool, precision: Precision) -> None:
-        super().__init__(weight, 2 * experts, precision)
-        self._gelu = int(gelu)
+    def __init__(
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        experts: int,
+        activation: Activation,
+        precision: Precision,
+    ) -> None:
+        super().__init__(weight, bias, activation.inputs * experts, precision)
+        self._terms = terms_of(activation)
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         rows, k = routes.weights.shape
@@ -53,7 +67,7 @@ class _GateUp(_PackedStack):
         by_choice = out.numpy().reshape(rows * k, self._width)
         inputs_per_row = x.shape[1] // self._input_width
         inputs = x.numpy().reshape(rows * inputs_per_row, self._input_width), k // inputs_per_row
-        launch(_gate_up, rows, by_choice, *inputs, self._gelu, *self._operands(routes))
+        launch(_gate_up, rows, by_choice, *inputs, *self._terms, *self._operands(routes))
         return out
 
 
@@ -75,6 +89,16 @@ def _multiply(
 
 
 @helper
+def _add_bias(sums: np.ndarray, bias: np.ndarray, panel: int) -> None:
+    """Add a panel's columns of one matrix's bias, which may be empty, to a tile of sums."""
+    start = panel * PANEL_WIDTH
+    for column in range(start, min(start + PANEL_WIDTH, len(bias)), LANES):
+        term = load(bias, column, first(len(bias) - column), 0.0)
+        for row in range(len(sums)):
+            store(sums[row], column - start, ALL, load(sums[row], column - start, ALL, 0.0) + term)
+
+
+@helper
 def _gate_up(
     part: int,
     parts: int,
@@ -82,8 +106,12 @@ def _gate_up(
     out: np.ndarray,
     x: np.ndarray,
     choices_per_input: int,
-    gelu: int,
+    curve: int,
+    slope: float,
+    limit: float,
+    shift: float,
     panels: np.ndarray,
+    bias: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
     rounds: int,
@@ -91,6 +119,7 @@ def _gate_up(
     scratch: np.ndarray,
 ) -> None:
     width, block, gates, ups = out.shape[1], gathered[part], scratch[part, 0], scratch[part, 1]
+    halves = len(panels) // len(ends)  # Without a gate, an expert has one matrix.
     # A thread's share of the panels rotates from one expert to the next, so that narrow experts use
     # all threads.
     place = part
@@ -105,17 +134,22 @@ def _gate_up(
             for panel in own:
                 for index in range(tiles):
                     tile = share(len(choices), index, tiles)
-                    for half in range(2):
-                        sums, weights = scratch[part, half], panels[2 * expert + half, panel]
-                        _multiply(sums, block[tile.start :], weights, len(tile), (index, tiles))
+                    for half in range(halves):
+                        sums, matrix = scratch[part, half], halves * expert + half
+                        weights, turn = panels[matrix, panel], (index, tiles)
+                        _multiply(sums, block[tile.start :], weights, len(tile), turn)
+                        _add_bias(sums[: len(tile)], bias[matrix * width :][:width], panel)
                     for i in range(len(tile)):
+                        own_out = out[choices[tile.start + i]]
                         for offset in range(0, PANEL_WIDTH, LANES):
                             column = panel * PANEL_WIDTH + offset
-                            gate = load(gates[i], offset, ALL, 0.0)
-                            value = activate(gate, gelu) * load(ups[i], offset, ALL, 0.0)
-                            store(
-                                out[choices[tile.start + i]], column, first(width - column), value
-                            )
+                            value = load(gates[i], offset, ALL, 0.0)
+                            if halves == 2:
+                                up = load(ups[i], offset, ALL, 0.0)
+                                value = gated(value, up, curve, slope, limit, shift)
+                            else:
+                                value = curved(value, curve, slope)
+                            store(own_out, column, first(width - column), value)
 
 
 @helper
@@ -127,6 +161,7 @@ def _down(
     x: np.ndarray,
     weights: np.ndarray,
     panels: np.ndarray,
+    bias: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
     rounds: int,
@@ -152,6 +187,7 @@ def _down(
                     tile = share(len(choices), index, tiles)
                     turn = index, tiles
                     _multiply(sums, block[tile.start :], panels[expert, panel], len(tile), turn)
+                    _add_bias(sums[: len(tile)], bias[expert * width :][:width], panel)
                     for i in range(len(tile)):
                         row, place = divmod(choices[tile.start + i], k)
                         for offset in range(0, PANEL_WIDTH, LANES):

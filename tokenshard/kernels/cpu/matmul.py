@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tokenshard import utils
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cpu import memory, quantised
-from tokenshard.kernels.cpu.activation import activate, silu_mul
+from tokenshard.kernels.cpu.activation import activate, sigmoid
 from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
 from tokenshard.kernels.cpu.integer_tiles import row_words
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
-from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.recording import activations, launch, optional
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, two_panel_row
 from tokenshard.kernels.interface import Linear
@@ -61,8 +62,10 @@ def prepare_linear(
 class PackedMatrices:
     """The `count` matrices of one shape that make up a weight, each in panels of its own."""
 
-    def __init__(self, weight: Weight, count: int, precision: Precision) -> None:
-        self._count, self._precision = count, precision
+    def __init__(
+        self, weight: Weight, bias: Tensor | None, count: int, precision: Precision
+    ) -> None:
+        self._bias, self._count, self._precision = optional(bias), count, precision
         self._width, self._depth = len(weight) // count, weight.shape[1]
         self._input_width = row_words(self._depth) if precision.on_codes else self._depth
         self._like = weight[:0].clone()  # The layout, without any of the rows.
@@ -117,15 +120,14 @@ class PackedMatrices:
 
 class PackedLinear(PackedMatrices):
     def __init__(self, weight: Weight, bias: Tensor | None, precision: Precision) -> None:
-        super().__init__(weight, 1, precision)
-        self._bias = np.empty(0, np.float32) if bias is None else bias.numpy()
+        super().__init__(weight, bias, 1, precision)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x, halves=1)
 
     def silu_mul(self, x: Tensor) -> Tensor:
         if self._width % (2 * PANEL_WIDTH):  # One panel has columns of both halves.
-            return silu_mul(self(x))
+            return activate(self(x), Activation.SILU)
         return self._multiply(x, halves=2)
 
     def _multiply(self, x: Tensor, halves: int) -> Tensor:
@@ -254,5 +256,5 @@ def _write(out: np.ndarray, sums: np.ndarray, bias: np.ndarray, start: int) -> N
                 up = load(sums[1, row], column - start, ALL, 0.0)
                 if len(bias):
                     up = up + load(bias, width + column, lanes, 0.0)
-                value = activate(value, 0) * up
+                value = value * sigmoid(value) * up
             store(out[row], column, lanes, value)

@@ -36,6 +36,11 @@ def activations(rows: int, width: int) -> Tensor:
     return recorder.buffers.take(rows, width) if recorder else memory.empty(rows, width)
 
 
+def optional(vector: Tensor | None) -> np.ndarray:
+    """A float32 vector as an operand, which is empty if there is none."""
+    return np.empty(0, np.float32) if vector is None else vector.numpy()
+
+
 def launch(function: Any, rows: int, *operands: table.Operand) -> None:
     """Run or record the helper `function(part, parts, rows, *operands)` for `threads()` parts."""
     if recorder := _recorder.get():

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, write
 from tokenshard.kernels.cpu.jit import helper, share, threads
-from tokenshard.kernels.cpu.norm import normalise
-from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.norm import divide_by_rms, normalise, sum_of, sum_of_squares
+from tokenshard.kernels.cpu.recording import activations, launch, optional
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
-_NO_NORM, _NO_ANGLES = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
 def block_shapes(
@@ -38,6 +38,20 @@ def paging(batch: Batch, cache: KVCache) -> tuple[np.ndarray, ...]:
     return batch.slots.numpy(), batch.positions.numpy(), cache.block_tables.numpy()
 
 
+def head_squares(qkv: Tensor, heads: Heads) -> Tensor:
+    out = activations(len(qkv), heads.queries + heads.kv)
+    by_head = qkv.numpy().reshape(len(qkv), heads.queries + 2 * heads.kv, heads.dim)
+    launch(_head_squares, len(qkv), out.numpy(), by_head)
+    return out
+
+
+@helper
+def _head_squares(part: int, parts: int, rows: int, out: np.ndarray, qkv: np.ndarray) -> None:
+    for row in share(rows, part, parts):
+        for head in range(out.shape[1]):
+            out[row, head] = sum_of_squares(qkv[row, head])
+
+
 def rope_and_cache(
     qkv: Tensor,
     rotary: Tensor | None,
@@ -45,6 +59,8 @@ def rope_and_cache(
     heads: Heads,
     batch: Batch,
     cache: KVCache,
+    squares: Tensor | None = None,
+    query_scales: Tensor | None = None,
 ) -> Tensor:
     rows = len(qkv)
     queries = activations(rows, heads.queries * heads.dim)
@@ -53,10 +69,13 @@ def rope_and_cache(
         rows,
         queries.numpy().reshape(rows, heads.queries, heads.dim),
         qkv.numpy().reshape(rows, heads.queries + 2 * heads.kv, heads.dim),
-        _NO_ANGLES if rotary is None else rotary.numpy(),
-        norm.query_weight.numpy() if norm else _NO_NORM,
-        norm.key_weight.numpy() if norm else _NO_NORM,
-        _NO_NORM if norm is None or norm.value_weight is None else norm.value_weight.numpy(),
+        _NO_ROWS if rotary is None else rotary.numpy(),
+        optional(query_scales),
+        optional(norm.query_weight if norm else None),
+        optional(norm.key_weight if norm else None),
+        optional(norm.value_weight if norm else None),
+        _NO_ROWS if squares is None else squares.numpy(),
+        heads.group,
         float(norm.eps) if norm else 0.0,
         *paging(batch, cache),
         as_elements(cache.keys),
@@ -77,9 +96,12 @@ def _rope_and_cache(
     queries: np.ndarray,
     qkv: np.ndarray,
     rotary: np.ndarray,
+    query_scales: np.ndarray,
     query_norm: np.ndarray,
     key_norm: np.ndarray,
     value_norm: np.ndarray,
+    squares: np.ndarray,
+    group: int,
     eps: float,
     slots: np.ndarray,
     positions: np.ndarray,
@@ -95,14 +117,21 @@ def _rope_and_cache(
     rotated, stored = scratch[part], stored_scratch[part]
     size = 2 if keys.itemsize == 2 and pairs else 1  # For other caches, this is a constant.
     kv_heads, block_size = keys.shape[1], keys.shape[3] // size
+    all_queries = squares.shape[1] // (group + 1) * group
+    norm_step = dim if all_queries else 0  # A norm that spans heads has weights for each.
     for row in share(rows, part, parts):
         angles = rotary[positions[row]]
+        query_squares, key_squares = squares[row][:all_queries], squares[row][all_queries:]
         for head in range(query_heads):
-            _rotate(queries[row, head], qkv[row, head], angles, query_norm, eps)
+            query, weight = queries[row, head], query_norm[head * norm_step :]
+            _rotate(query, qkv[row, head], angles, weight, query_squares, eps)
+            for i in range(dim if len(query_scales) else 0):
+                query[i] *= query_scales[positions[row]]
         block = tables[slots[row], positions[row] // block_size]
         place = positions[row] % block_size
         for head in range(kv_heads):
-            _rotate(rotated, qkv[row, query_heads + head], angles, key_norm, eps)
+            weight = key_norm[head * norm_step :]
+            _rotate(rotated, qkv[row, query_heads + head], angles, weight, key_squares, eps)
             write(stored, rotated, scales, (block, 0, head, place))
             for step in range(dim // size):
                 for half in range(size):
@@ -118,10 +147,16 @@ def _rope_and_cache(
 
 @helper
 def _rotate(
-    out: np.ndarray, head: np.ndarray, angles: np.ndarray, norm: np.ndarray, eps: float
+    out: np.ndarray,
+    head: np.ndarray,
+    angles: np.ndarray,
+    norm: np.ndarray,
+    squares: np.ndarray,  # of all the heads that the norm spans, or empty
+    eps: float,
 ) -> None:
     if len(norm):
-        normalise(out, head, norm, eps)
+        total = sum_of(squares) if len(squares) else sum_of_squares(head)
+        divide_by_rms(out, head, norm, total / (max(len(squares), 1) * len(head)), eps)
         head = out
     half = len(angles) // 2
     for i in range(2 * half, len(head), LANES):  # These dimensions do not rotate.

@@ -1,6 +1,6 @@
 """The Triton backend. With TRITON_INTERPRET=1 set before import, it runs on CPU tensors."""
 
-from tokenshard.kernels.cuda.activation import gelu_mul, sigmoid_mul, silu_mul, soft_cap
+from tokenshard.kernels.cuda.activation import activate, soft_cap
 from tokenshard.kernels.cuda.add import add, add_gated, mix_rows
 from tokenshard.kernels.cuda.attention import attention
 from tokenshard.kernels.cuda.bitmaps import bitmap_ids
@@ -23,7 +23,7 @@ from tokenshard.kernels.cuda.recording import (
     record,
     run_torch,
 )
-from tokenshard.kernels.cuda.rope import block_shapes, rope_and_cache
+from tokenshard.kernels.cuda.rope import block_shapes, head_squares, rope_and_cache
 from tokenshard.kernels.cuda.rounding import round_inputs
 from tokenshard.kernels.cuda.routing import route, scale_routes
 from tokenshard.kernels.cuda.runtime import reads_blocks
@@ -32,6 +32,7 @@ from tokenshard.kernels.cuda.tokens import commit_tokens, next_rows, noise, pad_
 
 __all__ = [
     "REPLAYS_FEWER_ROWS",
+    "activate",
     "add",
     "add_gated",
     "add_rms_norm",
@@ -47,7 +48,7 @@ __all__ = [
     "finish_partials",
     "fused_sampler",
     "gated_delta",
-    "gelu_mul",
+    "head_squares",
     "index_candidates",
     "keep_best",
     "keep_read_rows",
@@ -72,8 +73,6 @@ __all__ = [
     "route",
     "run_torch",
     "scale_routes",
-    "sigmoid_mul",
-    "silu_mul",
     "soft_cap",
     "softmax",
 ]

@@ -1,4 +1,4 @@
-"""The gated activations, and the soft cap on logits."""
+"""The activations, and the soft cap on logits."""
 
 import math
 
@@ -6,69 +6,104 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cuda import runtime
 from tokenshard.utils import cdiv
 
 TILE = tl.constexpr(1024)
 GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
+SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+
+
+def constants_of(activation: Activation) -> dict[str, str | float | None]:
+    """The constants that `gated` takes."""
+    limit = activation.limit if activation.limit < math.inf else None
+    return {
+        "CURVE": activation.curve.name,
+        "SLOPE": activation.slope,
+        "LIMIT": limit,
+        "UP_SHIFT": activation.shift,
+    }
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tensor:
-    """With SiLU, or with GELU's tanh approximation, which is also `gate` times a sigmoid."""
-    gate = gate.to(tl.float32)
-    logit = gate * (gate * gate * 0.044715 + 1) * GELU_SLOPE if GELU else gate
-    return tl.div_rn(gate, 1 + tl.exp(-logit)) * up.to(tl.float32)
+def capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`."""
+    return (tl.div_rn(1.0, 1 + tl.exp(x * (-2 / CAP))) - 0.5) * (2 * CAP)
 
 
-@runtime.kernel("gate_up", "out")
-def _act_mul(
-    gate_up: tl.tensor,  # [rows, 2 * WIDTH]
+@triton.jit
+def curved(x: tl.tensor, CURVE: tl.constexpr, SLOPE: tl.constexpr = 1.0) -> tl.tensor:
+    """`CURVE` is the name of a `Curve`, and `x` is float32."""
+    if CURVE == "SILU":
+        x = tl.div_rn(x, 1 + tl.exp(x * -SLOPE))
+    elif CURVE == "GELU_TANH":
+        x = tl.div_rn(x, 1 + tl.exp(-(x * (x * x * 0.044715 + 1) * GELU_SLOPE)))
+    elif CURVE == "GELU_ERF":
+        x = x * 0.5 * (1 + tl.erf(x * SQRT_HALF))
+    elif CURVE == "SQUARED_RELU":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif CURVE == "SIGMOID":
+        x = tl.div_rn(1.0, 1 + tl.exp(-x))
+    return x
+
+
+@triton.jit
+def gated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    CURVE: tl.constexpr = "SILU",
+    SLOPE: tl.constexpr = 1.0,
+    LIMIT: tl.constexpr = None,
+    UP_SHIFT: tl.constexpr = 0.0,
+) -> tl.tensor:
+    gate, up = gate.to(tl.float32), up.to(tl.float32)
+    if LIMIT is not None:  # Unlike `tl.minimum`, these comparisons pass a NaN on.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if UP_SHIFT != 0:
+        up += UP_SHIFT
+    return curved(gate, CURVE, SLOPE) * up
+
+
+@runtime.kernel("x", "ups", "out")
+def _activate(
+    x: tl.tensor,  # [rows, STRIDE], whose first WIDTH columns are read
+    ups: tl.tensor,  # [rows, STRIDE], whose last WIDTH columns are read; or None
     out: tl.tensor,  # [rows, WIDTH]
     WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CURVE: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_SHIFT: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = column < WIDTH
-    gate = tl.load(gate_up + 2 * row * WIDTH + column, inside)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, inside)
-    tl.store(out + row * WIDTH + column, gated(gate, up, GELU), inside)
+    value = tl.load(x + row * STRIDE + column, inside).to(tl.float32)
+    if ups is None:
+        value = curved(value, CURVE, SLOPE)
+    else:
+        up = tl.load(ups + row * STRIDE + (STRIDE - WIDTH) + column, inside)
+        value = gated(value, up, CURVE, SLOPE, LIMIT, UP_SHIFT)
+    tl.store(out + row * WIDTH + column, value, inside)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    return _gated(gate_up, gelu=False)
-
-
-def gelu_mul(gate_up: Tensor) -> Tensor:
-    return _gated(gate_up, gelu=True)
-
-
-def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    grid = (rows, cdiv(width, TILE.value))
-    runtime.launch(_act_mul, grid, runtime.align(gate_up), out, WIDTH=width, GELU=gelu)
-    return out
-
-
-@runtime.kernel("gate", "x", "out")
-def _sigmoid_mul(
-    gate: tl.tensor,  # [rows, WIDTH], as are `x` and `out`
-    x: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    divisor = 1 + tl.exp(-tl.load(gate + at, inside).to(tl.float32))
-    tl.store(out + at, tl.div_rn(tl.load(x + at, inside).to(tl.float32), divisor), inside)
-
-
-def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
-    rows, width = x.shape
-    out, grid = x.new_empty(rows, width), (rows, triton.cdiv(width, TILE.value))
-    runtime.launch(_sigmoid_mul, grid, runtime.align(gate), runtime.align(x), out, WIDTH=width)
+def activate(x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+    x, (rows, stride) = runtime.align(x), x.shape
+    width = stride // activation.inputs if up is None else stride
+    ups, out = x if up is None else runtime.align(up), x.new_empty(rows, width)
+    runtime.launch(
+        _activate,
+        (rows, cdiv(width, TILE.value)),
+        x,
+        ups if activation.gated else None,
+        out,
+        WIDTH=width,
+        STRIDE=stride,
+        **constants_of(activation),
+    )
     return out
 
 
@@ -76,8 +111,7 @@ def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
 def _soft_cap(logits: tl.tensor, WIDTH: tl.constexpr, CAP: tl.constexpr) -> None:
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    half_tanh = tl.div_rn(1.0, 1 + tl.exp(tl.load(logits + at, inside) * (-2 / CAP))) - 0.5
-    tl.store(logits + at, half_tanh * (2 * CAP), inside)
+    tl.store(logits + at, capped(tl.load(logits + at, inside), CAP), inside)
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.activation import capped
 from tokenshard.kernels.cuda.attention_split import (
     NO_PEAK,
     SPAN,
@@ -27,6 +28,7 @@ from tokenshard.kernels.cuda.attention_split import (
     measure_sequence,
     merge,
     merge_softmaxes,
+    start_softmax,
 )
 from tokenshard.kernels.cuda.cache_formats import decode, for_cache, load_scale, scale_pointers
 from tokenshard.kernels.cuda.rope import cache_index
@@ -91,6 +93,7 @@ def _attend(
     row_starts: tl.tensor,
     block_tables: tl.tensor,
     canvas_starts: tl.tensor,  # as in `Canvases`, or None
+    sinks: tl.tensor,  # float32 [query_heads], or None
     sequences: tl.int32,
     max_blocks: tl.int32,
     query_heads: tl.int32,
@@ -98,6 +101,7 @@ def _attend(
     head_offset: tl.int32,
     window: tl.int32,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,  # of the scores before they are scaled, or None
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -138,8 +142,7 @@ def _attend(
     i = tl.arange(0, TILE_DIM)[None, :]
     query = tl.load(queries + vector * DIM + i, live & (i < DIM), 0.0)
 
-    peak = tl.full((LANES, 1), NO_PEAK, tl.float32)
-    weight = tl.full((LANES, 1), 0, tl.float32)
+    peak, weight = start_softmax(sinks, head, live)
     total = tl.full((LANES, TILE_DIM), 0, tl.float32)
     for span in range(start // SPAN, tl.cdiv(end, SPAN)):
         span_peak = tl.full((LANES, 1), NO_PEAK, tl.float32)
@@ -163,6 +166,8 @@ def _attend(
             key, value = key.to(query.dtype), value.to(query.dtype)
 
             scores = dot(query, tl.trans(key), tl.full((LANES, TILE_KEYS), 0, tl.float32))
+            if CAP is not None:
+                scores = capped(scores, CAP)
             age = position - at[None, :]
             seen = (age >= 0) & (age < window)
             if canvas_starts is not None:
@@ -198,6 +203,8 @@ def attention(
     cache: KVCache,
     window: int | None,
     canvases: Canvases | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
     canvas_starts = canvases.starts if canvases else None
     window = min(window or NO_WINDOW, NO_WINDOW)
@@ -227,6 +234,7 @@ def attention(
             batch.row_starts,
             cache.block_tables,
             canvas_starts,
+            sinks,
             len(batch.row_starts) - 1,
             cache.block_tables.stride(0),
             heads.queries,
@@ -234,6 +242,7 @@ def attention(
             heads.offset,
             window,
             SCALE=scale * math.log2(math.e),
+            CAP=soft_cap / scale if soft_cap else None,
             GROUP=heads.group,
             DIM=heads.dim,
             BLOCK_SIZE=cache.block_size,
@@ -243,5 +252,5 @@ def attention(
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-    merge(out, split, heads, batch, window, canvas_starts)
+    merge(out, split, heads, batch, window, canvas_starts, sinks)
     return out

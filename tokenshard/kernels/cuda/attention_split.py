@@ -9,6 +9,7 @@ sequence within the quota needs one program for each tile of its queries and eac
 one is split: several programs store a partial result for each span, and `merge` joins them.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,7 @@ from tokenshard.utils import cdiv
 SPAN = tl.constexpr(512)
 # The peak of an empty softmax is finite, so that no merge computes inf - inf.
 NO_PEAK = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 PARTIAL_BYTES = 64 << 20
 TILE_SEQUENCES = tl.constexpr(256)
 TILE_HEADS = tl.constexpr(4)
@@ -43,6 +45,18 @@ class Split:
     totals: Tensor  # float32 [capacity * KV heads * group, dim]: the sums of weighted values
     peaks: Tensor  # float32 [capacity * KV heads * group]: the best scores
     weights: Tensor  # float32 [capacity * KV heads * group]: the sums of weights
+
+
+@triton.jit
+def start_softmax(
+    sinks: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The best score and the sum of weights before any span: none, or those of a head's sink."""
+    if sinks is None:
+        peak, weight = tl.full(head.shape, NO_PEAK, tl.float32), tl.zeros(head.shape, tl.float32)
+    else:
+        peak, weight = tl.load(sinks + head, live, 0.0) * LOG2_E, tl.full(head.shape, 1, tl.float32)
+    return peak, weight
 
 
 @triton.jit
@@ -145,6 +159,7 @@ def _merge_spans(
     positions: tl.tensor,
     slots: tl.tensor,
     canvas_starts: tl.tensor,  # as in `Canvases`, or None
+    sinks: tl.tensor,  # float32 [query_heads], or None
     sequences: tl.int32,
     query_heads: tl.int32,
     kv_heads: tl.int32,
@@ -170,8 +185,7 @@ def _merge_spans(
     ) * group + member
     position = tl.load(positions + row).to(tl.int32)
 
-    peak = tl.full((TILE_HEADS, 1), NO_PEAK, tl.float32)
-    weight = tl.full((TILE_HEADS, 1), 0, tl.float32)
+    peak, weight = start_softmax(sinks, head, live)
     total = tl.full((TILE_HEADS, TILE_DIM), 0, tl.float32)
     start, end = tl.maximum(position - window + 1, 0) // SPAN, position // SPAN + 1
     if canvas_starts is not None:
@@ -214,6 +228,7 @@ def merge(
     batch: Batch,
     window: int,
     canvas_starts: Tensor | None,
+    sinks: Tensor | None,
 ) -> None:
     """Write the rows of `out` whose sequences were split."""
     runtime.launch(
@@ -229,6 +244,7 @@ def merge(
         batch.positions,
         batch.slots,
         canvas_starts,
+        sinks,
         len(batch.row_starts) - 1,
         heads.queries,
         heads.kv,

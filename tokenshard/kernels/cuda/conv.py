@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.activation import Curve
 from tokenshard.kernels.cuda import runtime
+from tokenshard.kernels.cuda.activation import curved
 from tokenshard.kernels.interface import Batch
 from tokenshard.kernels.recurrent import ConvState
 
@@ -15,6 +17,7 @@ TILE = tl.constexpr(512)
 def _convolve(
     x: tl.tensor,  # [rows, CHANNELS], as is `out`
     weight: tl.tensor,  # float32 [TAPS, CHANNELS]
+    bias: tl.tensor,  # float32 [CHANNELS], or None
     inputs: tl.tensor,  # [entries, RING, CHANNELS]
     out: tl.tensor,
     slots: tl.tensor,
@@ -22,6 +25,7 @@ def _convolve(
     entries: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    CURVE: tl.constexpr,
     RING: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -30,6 +34,8 @@ def _convolve(
     slot, position = tl.load(slots + row), tl.load(positions + row)
     ring = inputs + tl.load(entries + slot).to(tl.int64) * (RING * CHANNELS) + channel
     total = tl.zeros((TILE,), tl.float32)
+    if bias is not None:
+        total = tl.load(bias + channel, inside, 0.0)
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
         in_batch = tl.load(slots + row - back, row >= back, -1) == slot
@@ -40,7 +46,7 @@ def _convolve(
         kept = tl.load(ring + (position + RING - back) % RING * CHANNELS, channel < from_ring, 0.0)
         earlier = fresh.to(tl.float32) + kept.to(tl.float32)
         total += earlier * tl.load(weight + tap * CHANNELS + channel, inside, 0.0)
-    tl.store(out + row * CHANNELS + channel, tl.div_rn(total, 1 + tl.exp(-total)), inside)
+    tl.store(out + row * CHANNELS + channel, curved(total, CURVE), inside)
 
 
 @runtime.kernel("x", "inputs")
@@ -66,12 +72,20 @@ def _keep_inputs(
     )
 
 
-def causal_conv(x: Tensor, weight: Tensor, batch: Batch, state: ConvState) -> Tensor:
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    batch: Batch,
+    state: ConvState,
+    bias: Tensor | None = None,
+    curve: Curve = Curve.SILU,
+) -> Tensor:
     x, (rows, channels) = runtime.align(x), x.shape
     out, grid = x.new_empty(rows, channels), (rows, triton.cdiv(channels, TILE.value))
     where = batch.slots, batch.positions, state.entries
     sizes = {"CHANNELS": channels, "RING": state.inputs.shape[1]}
-    runtime.launch(_convolve, grid, x, weight, state.inputs, out, *where, TAPS=len(weight), **sizes)
+    rest = weight, bias, state.inputs, out, *where
+    runtime.launch(_convolve, grid, x, *rest, TAPS=len(weight), CURVE=curve.name, **sizes)
     # Inputs are saved by a second kernel, so that none replaces an input that some row has yet to
     # read.
     runtime.launch(_keep_inputs, grid, x, state.inputs, *where, rows, **sizes)

@@ -11,14 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.cuda.activation import gated
+from tokenshard.kernels.cuda.activation import constants_of, curved, gated
 from tokenshard.kernels.cuda.codes import multiply_codes
 from tokenshard.kernels.cuda.matmul import STORE_WIDTH
 from tokenshard.kernels.cuda.operands import Operands
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.cuda.weights import load_weights, pointers
-from tokenshard.kernels.interface import Activation, GroupedLinear, Routes
+from tokenshard.kernels.interface import GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.utils import cdiv
@@ -70,6 +71,7 @@ def _multiply_grouped(
     scales: tl.tensor,
     zero_points: tl.tensor,
     global_scales: tl.tensor,
+    bias: tl.tensor,  # float32, with an entry for each row of `weight`, or None
     out: tl.tensor,  # [choices, outputs]
     order: tl.tensor,
     ends: tl.tensor,
@@ -82,7 +84,10 @@ def _multiply_grouped(
     EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    CURVE: tl.constexpr,  # This and the next three are as in `gated`.
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_SHIFT: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -138,8 +143,14 @@ def _multiply_grouped(
                     step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
                 )  # fmt: skip
                 up = dot(left.to(right.dtype), right, up)
+    if bias is not None:
+        total += tl.load(bias + row, column < outputs, 0.0)
+        if GATED:
+            up += tl.load(bias + row + outputs, column < outputs, 0.0)
     if GATED:
-        total = gated(total, up, GELU)
+        total = gated(total, up, CURVE, SLOPE, LIMIT, UP_SHIFT)
+    else:
+        total = curved(total, CURVE, SLOPE)
     out += choice.to(tl.int64) * outputs + column
     tl.store(out, total, (place < end) & (column < outputs))
 
@@ -164,16 +175,21 @@ def _sum_choices(
 
 class _TiledStack(Operands):
     def __init__(
-        self, weight: Weight, experts: int, codes: Rounding | None, gated: bool, gelu: bool = False
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        experts: int,
+        codes: Rounding | None,
+        activation: Activation,
     ) -> None:
         super().__init__(weight, codes)
-        self._experts, self._gated = experts, gated
-        self._outputs, self._inputs = len(weight) // experts // (1 + gated), weight.shape[1]
+        self._bias, self._experts, self._activation = bias, experts, activation
+        self._outputs, self._inputs = len(weight) // experts // activation.inputs, weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
-        self._tilings = GATE_UP_TILINGS if gated else DOWN_TILINGS
+        self._tilings = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
         if self._unit == 1 or codes:
             self._tilings = NARROW_TILINGS
-        self._gelu, self._compiled = gelu, False
+        self._compiled = False
 
     def _multiply(self, x: Tensor, routes: Routes) -> Tensor:
         """[rows, k * outputs]: each choice's product."""
@@ -191,14 +207,15 @@ class _TiledStack(Operands):
 
     def _launch(self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, tiles: int) -> None:
         rows, k = routes.weights.shape
-        # The down product has an input for each choice, and so may the gated one.
-        per_row = x.shape[-1] // self.input_width if self._gated else k
+        # Only the down product gets the ranks' blocks, and it has an input for each choice.
+        per_row = k if x.dim() == 3 else x.shape[-1] // self.input_width
         block_unit = runtime.block_unit(self.input_width)
         runtime.launch(
             _multiply_grouped,
             (tiles * cdiv(self._outputs, tiling.columns),),
             x,
             *pointers(self.weight),
+            self._bias,
             out,
             routes.order,
             routes.ends,
@@ -210,8 +227,8 @@ class _TiledStack(Operands):
             INPUTS=self._inputs,
             EXPERTS=self._experts,
             CHOICES_PER_ROW=k // per_row,
-            GATED=self._gated,
-            GELU=self._gelu,
+            GATED=self._activation.gated,
+            **constants_of(self._activation),
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
@@ -246,12 +263,17 @@ class _Down(_TiledStack):
 
 
 def prepare_experts_gate_up(
-    weight: Weight, experts: int, activation: Activation, *, codes: Rounding | None = None
+    weight: Weight,
+    experts: int,
+    activation: Activation,
+    *,
+    bias: Tensor | None = None,
+    codes: Rounding | None = None,
 ) -> GroupedLinear:
-    return _GateUp(weight, experts, codes, gated=True, gelu=activation is Activation.GELU)
+    return _GateUp(weight, bias, experts, codes, activation)
 
 
 def prepare_experts_down(
-    weight: Weight, experts: int, *, codes: Rounding | None = None
+    weight: Weight, experts: int, *, bias: Tensor | None = None, codes: Rounding | None = None
 ) -> GroupedLinear:
-    return _Down(weight, experts, codes, gated=False)
+    return _Down(weight, bias, experts, codes, Activation(Curve.IDENTITY, gated=False))

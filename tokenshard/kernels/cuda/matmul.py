@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cuda import runtime
-from tokenshard.kernels.cuda.activation import gated, silu_mul
+from tokenshard.kernels.cuda.activation import activate, gated
 from tokenshard.kernels.cuda.codes import multiply_codes
 from tokenshard.kernels.cuda.operands import Operands
 from tokenshard.kernels.cuda.runtime import dot
@@ -210,9 +211,11 @@ class TiledLinear(Operands):
         y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings))
         if not self._has_gated:  # The first call compiles both ways.
             self._add_segments(self._no_partials(), is_gated=True)
-            silu_mul(x.new_empty(0, self.outputs, dtype=self.output_dtype))
+            activate(x.new_empty(0, self.outputs, dtype=self.output_dtype), Activation.SILU)
             self._has_gated = True
-        return self._add_segments(y, is_gated=True) if y.dim() == 3 else silu_mul(y)
+        return (
+            self._add_segments(y, is_gated=True) if y.dim() == 3 else activate(y, Activation.SILU)
+        )
 
     def _multiply(self, x: Tensor, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
         """The product, or if the grid splits it, each segment's: [segments, rows, outputs]."""

@@ -38,6 +38,36 @@ def cache_index(
     return (block.to(tl.int64) * kv_heads + kv_head) * block_size + position % block_size
 
 
+@runtime.kernel("qkv")
+def _head_squares(
+    qkv: tl.tensor,  # [rows, query_heads + 2 * kv_heads, DIM]
+    out: tl.tensor,  # float32 [rows, query_heads + kv_heads]
+    kv_heads: tl.int32,
+    DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+) -> None:
+    row, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    i = tl.arange(0, TILE_DIM)
+    x = tl.load(qkv + (row * (heads + kv_heads) + head) * DIM + i, i < DIM, 0.0).to(tl.float32)
+    tl.store(out + row * heads + head, tl.sum(x * x))
+
+
+def head_squares(qkv: Tensor, heads: Heads) -> Tensor:
+    grid = len(qkv), heads.queries + heads.kv
+    out, tile = qkv.new_empty(grid, dtype=torch.float32), triton.next_power_of_2(heads.dim)
+    runtime.launch(
+        _head_squares,
+        grid,
+        runtime.align(qkv),
+        out,
+        heads.kv,
+        DIM=heads.dim,
+        TILE_DIM=tile,
+        num_warps=1,
+    )
+    return out
+
+
 @runtime.kernel("qkv", "rotary", "queries", "keys", "values")
 def _rope_and_cache(
     qkv: tl.tensor,  # [rows, query_heads + 2 * kv_heads, 2 * HALF]
@@ -45,6 +75,8 @@ def _rope_and_cache(
     query_weight: tl.tensor,  # float32 [2 * HALF], or None; likewise the next two
     key_weight: tl.tensor,
     value_weight: tl.tensor,
+    squares: tl.tensor,  # float32 [rows, ALL_QUERIES + ALL_KEYS], or None
+    query_scales: tl.tensor,  # float32 [positions], or None
     queries: tl.tensor,  # [rows, query_heads, 2 * HALF]
     keys: tl.tensor,  # [blocks, kv_heads, block_size, 2 * HALF]; likewise `values`
     values: tl.tensor,
@@ -61,6 +93,9 @@ def _rope_and_cache(
     HALF: tl.constexpr,
     TURNING: tl.constexpr,  # the pairs of dimensions that rotate
     TILE_HALF: tl.constexpr,
+    ALL_QUERIES: tl.constexpr,  # This and the next two describe `squares`.
+    ALL_KEYS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
 ) -> None:
     # A vector is a query or a key. Each key brings its value along.
@@ -84,7 +119,17 @@ def _rope_and_cache(
     source = qkv + (row * (rotated_heads + kv_heads) + head) * (2 * HALF) + j
     low, high = _load_halves(source, inside, gap)
     value_low, value_high = _load_halves(source + kv_heads * (2 * HALF), in_key, gap)
-    if query_weight is not None:
+    if squares is not None:
+        other = tl.arange(0, TILE_HEADS)[None, :]
+        count, first = tl.where(is_query, ALL_QUERIES, ALL_KEYS), tl.where(is_query, 0, ALL_QUERIES)
+        at = squares + row * (ALL_QUERIES + ALL_KEYS) + first + other
+        total = tl.sum(tl.load(at, live & (other < count), 0.0), 1)[:, None]
+        scale = tl.rsqrt(total / (count * (2 * HALF)) + eps)
+        own = tl.where(is_query, head, head - query_heads) * (2 * HALF) + j
+        weights = tl.where(is_query, query_weight + own, key_weight + own)
+        weight_low, weight_high = _load_halves(weights, inside, gap)
+        low, high = low * scale * weight_low, high * scale * weight_high
+    elif query_weight is not None:
         scale = _norm_scale(low, high, eps, HALF)
         low = low * scale * _pick_weight(is_query, query_weight + j, key_weight + j, i < HALF)
         k = j + gap
@@ -100,6 +145,9 @@ def _rope_and_cache(
         turns = live & (i < TURNING)
         cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNING, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
+    if query_scales is not None:
+        factor = tl.load(query_scales + position, live & is_query, 1.0)
+        low, high = low * factor, high * factor
     _store_halves(
         queries + (row * query_heads + head) * (2 * HALF) + j, low, high, inside & is_query, gap
     )
@@ -184,8 +232,11 @@ def rope_and_cache(
     heads: Heads,
     batch: Batch,
     cache: KVCache,
+    squares: Tensor | None = None,
+    query_scales: Tensor | None = None,
 ) -> Tensor:
     queries = qkv.new_empty(len(qkv), heads.queries * heads.dim)
+    all_keys = 0 if squares is None else squares.shape[1] // (heads.group + 1)
     runtime.launch(
         _rope_and_cache,
         (cdiv(len(qkv) * (heads.queries + heads.kv), TILE_VECTORS.value),),
@@ -194,6 +245,8 @@ def rope_and_cache(
         norm.query_weight if norm else None,
         norm.key_weight if norm else None,
         norm.value_weight if norm else None,
+        squares,
+        query_scales,
         queries,
         cache.keys,
         cache.values,
@@ -210,6 +263,9 @@ def rope_and_cache(
         HALF=heads.dim // 2,
         TURNING=0 if rotary is None else rotary.shape[1] // 2,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2),
+        ALL_QUERIES=all_keys * heads.group,
+        ALL_KEYS=all_keys,
+        TILE_HEADS=triton.next_power_of_2(all_keys * heads.group),
         PER_TOKEN=are_per_token(cache.scales),
     )
     return queries
