@@ -1,7 +1,9 @@
 """Tiny random checkpoints, written by transformers."""
 
 import base64
+import copy
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -15,6 +17,10 @@ EOS = 1
 TOKENIZER_SIZE = 280
 VOCAB = 283  # the head has three ids that the tokenizer lacks, and no TP size divides it
 
+# The default, grouped, experts refuse a width that is not a multiple of 16 bytes.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+_GAINS = re.compile(r"norm|scale$|layer_scalar$")  # the tensors whose values lie around 1
 _MERGES = (
     "Ġ t|h e|Ġ a|i n|Ġt he|e r|o n|r e|Ġ s|a t|e n|o r|Ġ w|e s|Ġ c|i s|i t|a n|Ġ o|e d|Ġ b|a r"
 )
@@ -36,8 +42,13 @@ def tiny_tokenizer():
     )
 
 
-def tiny_checkpoint(folder, family="llama", *, seed=0, dtype=torch.float32, shard=None, **config):
-    """Nine query and three KV heads, like SmolLM2, and widths that split unevenly."""
+def tiny_checkpoint(
+    folder, family="llama", *, seed=0, dtype=torch.float32, shard=None, wrapper=None, **config
+):
+    """Nine query and three KV heads, like SmolLM2, and widths that split unevenly.
+
+    With `wrapper`, these settings go into `text_config`, and `wrapper` holds the keys beside that.
+    """
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 72,
@@ -50,16 +61,32 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, dtype=torch.float32, shar
         "bos_token_id": 0,
         "eos_token_id": EOS,
     }
-    config = transformers.AutoConfig.for_model(family, **settings | config)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    settings |= config
+    if wrapper is not None:
+        settings = wrapper | {"text_config": settings}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+    model = _auto_class(config, whole=wrapper is not None).from_config(config)
+    parameters = dict(model.named_parameters())
+    buffers = {n: t for n, t in model.named_buffers() if n in model.state_dict()}
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, weight in model.named_parameters():  # biases and norms too, so that they matter
+        for name, weight in (parameters | buffers).items():  # biases and norms too, so they matter
             noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(1 + 0.2 * noise if "norm" in name else 0.2 * noise)
+            weight.copy_(1 + 0.2 * noise if _GAINS.search(name) else 0.2 * noise)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard or "1GB")
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def oracle(folder):
+    """transformers' model of a checkpoint, in float32. It may leave a wrapper out."""
+    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder), whole=False)
+    return auto.from_pretrained(folder, dtype=torch.float32, **EAGER)
+
+
+def _auto_class(config, whole):
+    is_causal = not whole and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return getattr(transformers, f"AutoModelFor{'CausalLM' if is_causal else 'ImageTextToText'}")
 
 
 def edit_weights(folder, edit):

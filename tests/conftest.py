@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import logging
@@ -10,7 +11,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer to
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from tests import interpreter
+from tests import families, interpreter
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import Driver, EngineConfig
 
@@ -61,6 +62,24 @@ def logs_reach_pytest(monkeypatch):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Gives the checkpoint of a row in the table of families, by the row's name."""
+
+    @functools.cache
+    def written(name):
+        row = families.TABLE[name]
+        return families.TinyModel(name, row.write(tmp_path_factory.mktemp(name)), row)
+
+    return written
+
+
+@pytest.fixture(scope="module", params=families.names())
+def tiny_model(request, tiny_models):
+    """Runs a test on each autoregressive row in the table of families."""
+    return tiny_models(request.param)
 
 
 @pytest.fixture(scope="session")

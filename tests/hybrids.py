@@ -5,13 +5,11 @@ import copy
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.checkpoints import EOS, VOCAB, edit_weights, tiny_tokenizer
+from tests.checkpoints import EAGER, EOS, VOCAB, edit_weights, oracle, tiny_tokenizer
 
 HIDDEN = 72
-# The default, grouped, experts refuse a width that is not a multiple of 16 bytes.
-_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _TEXT = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
@@ -57,7 +55,7 @@ def tiny_hybrid(folder, family="qwen3_5", *, seed=0, **changes):
         vision_config=_VISION | {"out_hidden_size": HIDDEN, "num_position_embeddings": 16},
         tie_word_embeddings=text["tie_word_embeddings"],
     )
-    model = AutoModelForImageTextToText.from_config(config, **_EAGER)
+    model = AutoModelForImageTextToText.from_config(config, **EAGER)
     generator = torch.Generator().manual_seed(seed)
 
     def random(name, shape):
@@ -80,11 +78,6 @@ def tiny_hybrid(folder, family="qwen3_5", *, seed=0, **changes):
     model.save_pretrained(folder, save_original_format=family == "qwen3_5")  # stacked experts
     tiny_tokenizer().save_pretrained(folder)
     return edit_weights(folder, add_mtp_layer)
-
-
-def oracle(folder):
-    """The text model alone."""
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_EAGER)
 
 
 @torch.no_grad()

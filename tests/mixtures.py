@@ -2,9 +2,8 @@
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import oracle, tiny_checkpoint
 from tokenshard import SamplingParams
 
 EXPERTS, TOP_K = 7, 3
@@ -35,13 +34,6 @@ PARAMS = SamplingParams(
 def tiny_mixture(folder, family="qwen3_moe", **changes):
     """Qwen3-MoE saves its experts one by one, and Granite saves them stacked."""
     return tiny_checkpoint(folder, family, **CONFIGS[family] | changes)
-
-
-def oracle(model):
-    # The default, grouped, experts refuse a width that is not a multiple of 16 bytes.
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, experts_implementation="eager"
-    )
 
 
 @torch.no_grad()

@@ -27,16 +27,21 @@ from tests.composition import (
     random_request,
 )
 from tests.driver.faults import settle
+from tests.families import TABLE
 from tests.invariants import assert_complete_and_consistent
 from tests.ranks import PLAINEST, threaded_driver
 from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
+from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.protocol.diffusion import REFUSED_PARAMS
 from tokenshard.protocol.records import ARRAY_FIELDS
 
 PER_ENGINE, PATIENCE = 20, 400  # requests
 MAX_REFUSED_SHARE = 0.02  # A random request may contradict itself, but few do.
+# Each of `MODELS` must meet every feature. A row of the table of families just takes its share.
+WRITERS = {name: row.write for name, row in TABLE.items()} | MODELS
 # These only repeat kinds of layer that the other models have too.
 SLOW = {
+    *TABLE,
     "window",
     "experts",
     "hybrid",
@@ -147,20 +152,23 @@ def unseen(seen, routed):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.slow if n in SLOW else ()) for n in MODELS]
+    "name", [pytest.param(n, marks=pytest.mark.slow if n in SLOW else ()) for n in WRITERS]
 )
 def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
-    model = MODELS[name](tmp_path)
-    wanted = request.config.getoption("--requests") / len(MODELS)
+    model = WRITERS[name](tmp_path)
+    spec, patience = ModelFiles(model).spec, PATIENCE * (name in MODELS)
+    wanted = request.config.getoption("--requests") / len(WRITERS)
     first = request.config.getoption("--first-seed")
     seen, refusals = collections.Counter(), collections.Counter()
-    routed = "experts" in name
+    routed = spec.routing is not None and not spec.canvas_length
     keeps = {"enable_return_routed_experts": routed}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
     keeps["quantization"] = QUANTISED_ON_LOAD.get(name)
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
-    drafters += [{"method": "mtp"}] if "hybrid" in name else []
+    drafters += (
+        [{"method": "mtp"}] if "hybrid" in name or (name in TABLE and TABLE[name].has_mtp) else []
+    )
     if "latent" in name:  # Even a short run should try its MTP layer under context parallelism.
         drafters = [{"method": "mtp"}, *drafters[::-1]]
     refused = ()
@@ -171,7 +179,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     with threaded_driver(model, **PLAINEST, **keeps) as plain:
         for seed in itertools.count(first):
             # A short run goes on until it has met everything, or plainly never will.
-            if seen["requests"] >= wanted + (PATIENCE if unseen(seen, routed) else 0):
+            if seen["requests"] >= wanted + (patience if unseen(seen, routed) else 0):
                 break
             rng = random.Random(f"{name} {seed}")
             stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (32, 49, 70)]
@@ -189,7 +197,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
                 requests.append(candidate)
 
             settings = random_settings(rng, drafters[seed % len(drafters)]) | keeps
-            if "latent" in name:
+            if spec.has_latent_cache:
                 settings |= context_parallel(rng, settings["tensor_parallel_size"])
             streams, stats = play(model, settings, requests, rng)
             for items, alone, (prompt, params) in zip(streams, expected, requests, strict=True):
@@ -213,4 +221,4 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
             )
 
     print(dict(seen), "refused:", dict(refusals))
-    assert not unseen(seen, routed), seen
+    assert not (patience and unseen(seen, routed)), seen

@@ -15,14 +15,13 @@ import pytest
 import transformers
 
 from tests.checkpoints import edit_config, tiny_checkpoint, with_only_tekken
-from tests.composition import MODELS
+from tests.families import TABLE
 from tests.hybrids import oracle, tiny_hybrid
 from tests.latents import as_published, tiny_latent
 from tests.readings import reading
 from tokenshard.models import FAMILIES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def decoder_alone(folder, family):
@@ -36,20 +35,14 @@ def kimi(folder):
     edit_config(folder, model_type="kimi_k2", rope_parameters=None, rope_scaling=scaling)
 
 
-WRITERS = MODELS | {
-    "llama": partial(tiny_checkpoint, rope_parameters=LLAMA3),
-    "qwen3": partial(tiny_checkpoint, family="qwen3", rope_parameters=YARN | {"attn_factor": 0.9}),
-    "ministral": partial(
-        tiny_checkpoint,
-        family="ministral",
-        sliding_window=9,
-        layer_types=["full_attention", "sliding_attention"],
+WRITERS = {name: row.write for name, row in TABLE.items()} | {
+    "attn_factor": partial(
+        tiny_checkpoint, family="qwen3", rope_parameters=YARN | {"attn_factor": 0.9}
     ),
     "tekken": lambda folder: with_only_tekken(tiny_checkpoint(folder, "mistral")),
     "hybrid-decoder": partial(decoder_alone, family="qwen3_5"),
     "hybrid-experts-decoder": partial(decoder_alone, family="qwen3_5_moe"),
     "glm-as-published": lambda folder: as_published(tiny_latent(folder)),
-    "deepseek": partial(tiny_latent, family="deepseek_v3"),
     "kimi": kimi,
 }
 
@@ -62,7 +55,8 @@ def other(request, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in WRITERS}
     for name, write in WRITERS.items():
         write(folders[name])
-        if name.startswith("hybrid"):  # Newer releases would add Qwen's token for each of these.
+        # Newer releases would add Qwen's token for each of these.
+        if name.startswith(("hybrid", "qwen3_5")):
             edit_config(folders[name], "tokenizer_config.json", unk_token="</s>", pad_token="</s>")
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.readings", *folders.values()],
@@ -75,17 +69,15 @@ def other(request, tmp_path_factory):
     return release, {name: (str(path), readings[str(path)]) for name, path in folders.items()}
 
 
-def test_every_family_is_tried(other):
-    configs = (Path(folder, "config.json").read_text() for folder, _ in other[1].values())
-    assert {json.loads(config)["model_type"] for config in configs} >= FAMILIES.keys()
-
-
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_checkpoint_runs_alike_or_its_refusal_names_the_release_that_it_takes(other, name):
     release, (folder, found) = other[0], other[1][name]
     expected = reading(folder)
     assert isinstance(expected, dict), expected
-    if release < (5, 15) and name.endswith(("diffusion", "tekken")):
-        assert "takes transformers 5.15 or later" in found
+    oldest = (
+        (5, 15) if name == "tekken" else FAMILIES[expected["spec"]["family"]].oldest_transformers
+    )
+    if release < oldest:
+        assert f"takes transformers {oldest[0]}.{oldest[1]} or later" in found
     else:
         assert found == expected

@@ -5,10 +5,9 @@ import re
 import torch
 import transformers
 
-from tests.checkpoints import EOS, VOCAB, tiny_tokenizer
+from tests.checkpoints import EAGER, EOS, VOCAB, tiny_tokenizer
 
 CANVAS, WINDOW = 8, 12
-EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # With these, a random model settles some canvases early, and takes every step for others.
 CONVERGING = {
     "max_denoising_steps": 5,

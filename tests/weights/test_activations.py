@@ -260,5 +260,5 @@ def test_other_tools_schemes_are_read_for_the_layers_that_have_weight_scales(
     edit_weights(folder, lambda tensors: tensors.update(scales))
     set_quantisation(folder, lambda _: declared)
     with open_checkpoint(str(folder), None) as checkpoint:
-        assert checkpoint.input_rounding(DOWN) == expected
-        assert checkpoint.input_rounding(DOWN.replace("down", "up")) is None
+        assert checkpoint.input_rounding(DOWN, (72, 120)) == expected
+        assert checkpoint.input_rounding(DOWN.replace("down", "up"), (120, 72)) is None

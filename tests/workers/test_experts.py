@@ -11,23 +11,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeSparseMoeBlock
 
-from tests.capture.commands import TEXT, capture, kld
-from tests.checkpoints import edit_weights, tiny_tokenizer
+from tests.checkpoints import edit_weights
 from tests.compare import assert_same
 from tests.mixtures import (
     EXPERTS,
     PARAMS,
     TOP_K,
-    assert_close_to_transformers,
     oracle,
     reference_run,
     tiny_mixture,
 )
-from tests.ranks import PLAINEST, Ranks, executor_of, run, threaded_driver
+from tests.ranks import Ranks, executor_of, run, threaded_driver
 from tokenshard import ConfigError, SamplingParams, WeightUpdateError
 from tokenshard.api.config import Numerics
-from tokenshard.capture.logits import Replay
-from tokenshard.capture.reader import Capture
 from tokenshard.kernels import cpu
 from tokenshard.kernels.interface import Activation
 from tokenshard.layers.context import Context
@@ -37,21 +33,6 @@ from tokenshard.weights.checkpoint import Checkpoint
 from tokenshard.weights.store import Weights
 
 PROMPT = [(7 * i * i + 3) % 280 for i in range(35)] * 2
-MODELS = {
-    "qwen3": ("qwen3_moe", {}),
-    "qwen3-unnormalised-windowed": (
-        "qwen3_moe",
-        {
-            "norm_topk_prob": False,
-            "decoder_sparse_step": 2,
-            "mlp_only_layers": [],
-            "use_sliding_window": True,
-            "sliding_window": 21,
-            "dtype": torch.bfloat16,
-        },
-    ),
-    "granite": ("granitemoe", {}),
-}
 
 
 @pytest.fixture(scope="module", params=["qwen3_moe", "granitemoe"])
@@ -62,27 +43,6 @@ def family(request):
 @pytest.fixture(scope="module")
 def model(family, tmp_path_factory):
     return tiny_mixture(tmp_path_factory.mktemp(family), family)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_matches_transformers_with_the_same_bits_on_any_schedule(name, tmp_path):
-    model = tiny_mixture(tmp_path, MODELS[name][0], **MODELS[name][1])
-    (alone,) = run(model, [PROMPT], PARAMS, **PLAINEST, enforce_eager=True)
-    assert_close_to_transformers(model, alone)
-    for size, chunk, drafts in (1, 7, 3), (2, 32, 0), (3, 256, 2):
-        settings = {"max_num_batched_tokens": chunk, "num_speculative_tokens": drafts}
-        with threaded_driver(model, tensor_parallel_size=size, **settings) as driver:
-            assert_same(driver.generate([PROMPT[:9], PROMPT, PROMPT[5:]], PARAMS)[1], alone)
-            params = {"seed": 5, "max_tokens": 12, "ignore_eos": True, "return_sample_logits": True}
-            (cached,) = driver.generate([PROMPT], params)
-        assert cached.num_cached_tokens == 64
-        assert_same(cached.outputs, alone.outputs)
-
-
-@pytest.mark.parametrize("size", [1, 3])
-def test_fast_numerics_match_transformers(model, size):
-    (result,) = run(model, [PROMPT], PARAMS, numerics="fast", tensor_parallel_size=size)
-    assert_close_to_transformers(model, result)
 
 
 def test_a_shared_expert_matches_transformers_with_the_same_bits_at_any_tp_size(tmp_path):
@@ -233,20 +193,6 @@ def test_a_config_that_would_run_wrongly_is_refused(family, changes, message, tm
     set_config(tiny_mixture(tmp_path, family), **changes)
     with pytest.raises(ConfigError, match=message):
         threaded_driver(str(tmp_path))
-
-
-def test_a_capture_stands_for_the_models_logits_and_has_no_kl_from_it(model, tmp_path):
-    (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    made = capture(model, text, tmp_path / "capture")
-    assert made.status == 0, made.err
-    stored = Capture(tmp_path / "capture")
-    window = next(iter(stored))
-    assert window.token_ids.tolist() == tiny_tokenizer().encode(TEXT)[: len(window.token_ids)]
-    ((_, logits),) = Replay(stored, stored.manifest.model.vocab_size)(window)
-    expected, _ = reference_run(oracle(model), window.token_ids[:-1].tolist())
-    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    report = kld(model, "--reference", tmp_path / "capture", "--tensor-parallel-size=2")
-    assert (report["max_kld"], report["same_top_token"]) == (0, 1)
 
 
 @pytest.mark.slow

@@ -3,11 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.capture.commands import TEXT, capture, kld
 from tests.compare import assert_same
-from tests.hybrids import assert_close_to_oracle, oracle, tiny_hybrid
+from tests.hybrids import oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.workers.oracle import EVERYTHING, PROMPT
+from tests.workers.oracle import PROMPT
 from tokenshard import EngineConfig, InvalidRequestError, SamplingParams
 from tokenshard.api.errors import WorkerError
 from tokenshard.protocol.states import Paged, PerSequence, pool_sizes
@@ -18,30 +17,6 @@ PARAMS = SamplingParams(seed=3, max_tokens=9, ignore_eos=True, logprobs=2)
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny_hybrid(tmp_path_factory.mktemp("hybrid"))
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_matches_transformers_with_the_same_bits_at_any_tp_size_and_chunking(family, tmp_path):
-    model = tiny_hybrid(tmp_path, family)
-    [alone] = run(model, [PROMPT], EVERYTHING, **PLAINEST)
-    assert_close_to_oracle(model, alone)
-    prompts = [PROMPT[:9], PROMPT, PROMPT[5:]]
-    for size, chunk, drafts in (1, 1, 0), (2, 7, 2), (3, 33, 0):
-        settings = {"max_num_batched_tokens": chunk, "num_speculative_tokens": drafts}
-        assert_same(
-            run(model, prompts, EVERYTHING, tensor_parallel_size=size, **settings)[1], alone
-        )
-    assert_close_to_oracle(
-        model, run(model, [PROMPT], EVERYTHING, tensor_parallel_size=2, numerics="fast")[0]
-    )
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_a_text_only_save_is_the_same_model(family, tmp_path):
-    wrapper = tiny_hybrid(tmp_path / "wrapper", family)
-    oracle(wrapper).save_pretrained(tmp_path / "text")
-    expected = run(wrapper, [PROMPT], PARAMS)
-    assert_same(run(str(tmp_path / "text"), [PROMPT], PARAMS, tokenizer=wrapper), expected)
 
 
 def test_prompts_resume_from_snapshots_at_their_end_and_where_they_part(model):
@@ -107,13 +82,3 @@ def test_sleep_updates_and_a_failed_rank_leave_the_right_bits(model, tmp_path, l
 def test_images_are_refused_by_name(model, prompt):
     with pytest.raises(InvalidRequestError, match=r"image_url|multi_modal_data"):
         run(model, prompt, PARAMS)
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_a_model_has_no_kl_from_its_own_capture_and_another_has_some(family, tmp_path):
-    model, other = (tiny_hybrid(tmp_path / str(seed), family, seed=seed) for seed in (0, 1))
-    (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    made = capture(model, text, reference := tmp_path / "capture")
-    assert made.status == 0, made.err
-    assert kld(model, "--reference", reference, "--tensor-parallel-size=2")["max_kld"] == 0
-    assert kld(other, "--reference", reference)["mean_kld"] > 0.1

@@ -16,15 +16,6 @@ from tokenshard.layers.state import StatePool
 from tokenshard.training import follow_routes
 
 ROUTES = {"enable_return_routed_experts": True}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8, "mscale": 1.0, "mscale_all_dim": 0.7}
-VARIANTS = {
-    "deepseek": {
-        "family": "deepseek_v3",
-        "rope_parameters": YARN | {"original_max_position_embeddings": 128},
-        "attention_bias": True,
-    },
-    "moonlight": {"family": "deepseek_v3", "q_lora_rank": None, "norm_topk_prob": False},
-}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +35,10 @@ def test_glm_matches_transformers_far_past_the_top_k(glm, alone):
     np.testing.assert_array_equal(np.sort(choice.routed_experts), routes.sort().values)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_deepseek_matches_transformers_and_keeps_its_bits_when_split(name, tmp_path):
-    model = tiny_latent(tmp_path, **VARIANTS[name])
-    (whole,) = run(model, [PROMPT], PARAMS)
-    assert_close_to_transformers(model, whole)
-    assert_same(run(model, [PROMPT], PARAMS, **split(2, 2), speculative_config=MTP), [whole])
+def test_deepseek_keeps_its_bits_when_its_cache_is_split(tiny_models):
+    model = tiny_models("deepseek_v3").folder
+    whole = run(model, [PROMPT], PARAMS)
+    assert_same(run(model, [PROMPT], PARAMS, **split(2, 2), speculative_config=MTP), whole)
 
 
 @pytest.mark.parametrize(

@@ -8,55 +8,12 @@ import torch
 
 from tests.checkpoints import edit_weights, tiny_checkpoint
 from tests.compare import assert_same
-from tests.ranks import PLAINEST, run, threaded_driver
+from tests.families import LLAMA3_ROPE
+from tests.ranks import run, threaded_driver
 from tests.workers.oracle import EVERYTHING, PROMPT, assert_close_to_transformers
 from tokenshard import ConfigError, Driver, EngineConfig
 from tokenshard.kernels import cuda
 from tokenshard.weights.checkpoint import Checkpoint
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
-    "llama-biased-tied": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    ),
-    "llama-bfloat16-indexed": ("llama", {"dtype": torch.bfloat16, "shard": "40KB"}),
-    "llama-float16-one-kv-head": ("llama", {"dtype": torch.float16, "num_key_value_heads": 1}),
-    "mistral-window": ("mistral", {"sliding_window": 21}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen2-window": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 24}),
-}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_matches_transformers_with_the_same_bits_at_any_tp_size(name, tmp_path):
-    family, config = MODELS[name]
-    model = tiny_checkpoint(tmp_path, family, **config)
-    (alone,) = run(model, [PROMPT], EVERYTHING, **PLAINEST)
-    assert_close_to_transformers(model, alone)
-    for size, sharded in (2, True), (3, False), (4, True):
-        batch = run(
-            model,
-            [PROMPT[:9], PROMPT, PROMPT[5:]],
-            EVERYTHING,
-            tensor_parallel_size=size,
-            enable_batch_sharded_sampling=sharded,
-            max_num_batched_tokens=32,
-        )
-        assert_same(batch[1], alone)
 
 
 def test_runs_with_one_query_head_per_rank(checkpoint, driver):

@@ -104,12 +104,11 @@ def _head(setup: WorkerSetup, dtype: DType) -> Tensor:
     spec = setup.spec
     assert setup.checkpoint is not None
     with open_checkpoint(setup.checkpoint, setup.revision, model_names(spec)) as checkpoint:
-        if setup.config.quantize_activations and checkpoint.input_rounding(spec.head_weight):
+        shape = spec.vocab_size, spec.hidden_size
+        if setup.config.quantize_activations and checkpoint.input_rounding(spec.head_weight, shape):
             raise CaptureError(
                 "this model's head rounds its inputs, so hidden states would not give its logits; "
                 "capture it with --no-quantize-activations, or use it as a candidate"
             )
-        weight = checkpoint.read(
-            spec.head_weight, (spec.vocab_size, spec.hidden_size), (slice(None),) * 2
-        )
+        weight = checkpoint.read(spec.head_weight, shape, (slice(None),) * 2)
     return weight if dtype is DType.FLOAT32 else weight.to(getattr(torch, dtype))

@@ -16,6 +16,7 @@ from tokenshard.models import (
 )
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
+from tokenshard.weights.mapper import WeightsMapper
 from tokenshard.weights.names import Rename, model_name
 
 FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolves
@@ -36,14 +37,14 @@ FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolve
 }
 
 
-def model_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> Rename:
-    """How the tensors of a checkpoint, or of a weight update, map to those of this model."""
+def model_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> WeightsMapper:
+    """How the tensors of a checkpoint, an update or a trainer map to those of this model."""
     family = FAMILIES[spec.family]
     skipped = family.unused + spec.mtp_prefixes
-    return lambda given: model_name(given, family.renames, skipped, cache_tensors)
+    return _mapper(spec, lambda given: model_name(given, family.renames, skipped, cache_tensors))
 
 
-def draft_layer_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> Rename:
+def draft_layer_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> WeightsMapper:
     """Like `model_names`, for the tensors of the checkpoint's first MTP layer alone."""
     family = FAMILIES[spec.family]
 
@@ -54,4 +55,9 @@ def draft_layer_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> R
             return None
         return name if name.startswith(spec.mtp_prefixes[:1]) else None
 
-    return rename
+    return _mapper(spec, rename)
+
+
+def _mapper(spec: ModelSpec, rename: Rename) -> WeightsMapper:
+    experts = spec.routing.experts if spec.routing else 0
+    return WeightsMapper(rename, FAMILIES[spec.family].views(spec), experts)

@@ -1,12 +1,16 @@
 """What a model family provides."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from tokenshard.layers.context import Context
 from tokenshard.layers.transformer import MTPLayer, Transformer
 from tokenshard.protocol.model import ModelSpec
+from tokenshard.weights.mapper import View
 from tokenshard.weights.names import Renames
 
 
@@ -41,5 +45,35 @@ class Family:
     renames: Renames = ()
     """From the tensor names in the family's files to those that `build` asks for."""
 
+    views: Callable[[ModelSpec], Sequence[View]] = lambda spec: ()
+    """The layers that `build` asks for, but that are fused, reordered or transposed outside."""
+
     unused: tuple[str, ...] = ()
     """The prefixes, after renaming, of tensors that cannot change the result."""
+
+
+def with_wrapper(decoder: Family, *architectures: str) -> Family:
+    """A family whose models may also take images, and then keep their decoder in `text_config`.
+
+    `architectures` are the wrappers' classes. Only the decoder runs.
+    """
+
+    def standardise(raw: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(text := raw.get("text_config"), dict):
+            return decoder.standardise(raw)
+        # The wrapper holds the head, so it says whether that is tied, unless only the decoder does.
+        tied = {key: value for key, value in text.items() if key == "tie_word_embeddings"}
+        return tied | raw | {"text_config": decoder.standardise(text)}
+
+    def parse(wrapper: Any) -> ModelSpec:
+        text = copy.copy(wrapper.get_text_config())
+        text.tie_word_embeddings = wrapper.tie_word_embeddings
+        text.dtype = wrapper.dtype or text.dtype
+        return msgspec.structs.replace(decoder.parse(text), family=wrapper.model_type)
+
+    return replace(
+        decoder,
+        architectures=decoder.architectures + architectures,
+        standardise=standardise,
+        parse=parse,
+    )

@@ -28,7 +28,7 @@ from tokenshard.layers.transformer import (
     Transformer,
 )
 from tokenshard.models import config as configs
-from tokenshard.models.family import Family
+from tokenshard.models.family import Family, with_wrapper
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged, PerSequence, StateSpec
 
@@ -124,14 +124,7 @@ def _build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLaye
     )
 
 
-def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
-    """The wrapper holds the head, so it says whether that is tied, unless only the decoder does."""
-    tied = (raw.get("text_config") or {}).get("tie_word_embeddings", False)
-    return {"tie_word_embeddings": tied} | raw
-
-
-def _parse(wrapper: Any) -> ModelSpec:
-    config = wrapper.get_text_config()
+def _parse(config: Any) -> ModelSpec:
     configs.refuse_foreign_keys(config, own_keys=["partial_rotary_factor"])
     configs.require_silu(config)
     if not getattr(config, "attn_output_gate", True):
@@ -167,14 +160,14 @@ def _parse(wrapper: Any) -> ModelSpec:
         mlp_width=config.moe_intermediate_size if routing else config.intermediate_size,
         shared_expert_width=config.shared_expert_intermediate_size if routing else 0,
         norm_eps=float(config.rms_norm_eps),
-        tied_embeddings=wrapper.tie_word_embeddings,
+        tied_embeddings=config.tie_word_embeddings,
     )
     return ModelSpec(
-        family=wrapper.model_type,
+        family=config.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_positions=configs.max_positions(config),
-        dtype=configs.checkpoint_dtype(wrapper if wrapper.dtype else config),
+        dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=min(details.query_heads, delta.value_heads),
         head_weight=EMBEDDING if details.tied_embeddings else HEAD,
         states={kind: _STATES[kind] for kind in details.layer_types},
@@ -183,8 +176,8 @@ def _parse(wrapper: Any) -> ModelSpec:
     )
 
 
-DENSE = Family(
-    ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
+DECODER = Family(
+    ("Qwen3_5ForCausalLM",),
     _parse,
     _build,
     _build_mtp,
@@ -195,9 +188,10 @@ DENSE = Family(
         "shared_expert_width": "shared_expert_intermediate_size",
         "delta": "the linear_* sizes",
     },
-    standardise=_standardise,
     unlisted_keys=("full_attention_interval", "attn_output_gate", "mlp_only_layers"),
 )
-MOE = dataclasses.replace(
-    DENSE, architectures=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+DENSE = with_wrapper(DECODER, "Qwen3_5ForConditionalGeneration")
+MOE = with_wrapper(
+    dataclasses.replace(DECODER, architectures=("Qwen3_5MoeForCausalLM",)),
+    "Qwen3_5MoeForConditionalGeneration",
 )

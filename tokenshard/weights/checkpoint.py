@@ -12,7 +12,6 @@ from tokenshard.kernels.quantised import Weight, as_floats
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.weights import cache_scales
 from tokenshard.weights.dummy import DUMMY, dummy_slice
-from tokenshard.weights.experts import place_in_stack, unstack
 from tokenshard.weights.folder import (
     download_weights,
     read_json,
@@ -20,10 +19,20 @@ from tokenshard.weights.folder import (
     refuse_adapter,
     weight_files,
 )
-from tokenshard.weights.formats import SUFFIXES, VALUES, format_of, values_of
+from tokenshard.weights.formats import (
+    SUFFIXES,
+    VALUES,
+    Format,
+    format_of,
+    has_unpacked_values,
+    values_of,
+)
 from tokenshard.weights.input_scales import InputScales
-from tokenshard.weights.names import Rename, layer_names, model_name
-from tokenshard.weights.stored import StoredTensor, open_tensors
+from tokenshard.weights.mapper import PLAIN, Location, WeightsMapper
+from tokenshard.weights.names import layer_names
+from tokenshard.weights.parameters import TensorSlice
+from tokenshard.weights.quantised import Tensors
+from tokenshard.weights.stored import Entry, StoredTensor, open_tensors, transposed
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -31,9 +40,9 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
     """An open checkpoint, single-file or indexed."""
 
-    def __init__(self, folder: Path, rename: Rename = model_name) -> None:
-        """`rename` gives a stored tensor's name in the model, or None to leave it out."""
+    def __init__(self, folder: Path, mapper: WeightsMapper = PLAIN) -> None:
         refuse_adapter(folder)
+        self._mapper = mapper
         self._folder, config_path = folder, folder / "config.json"
         config = read_json(config_path) if config_path.exists() else {}
         self._schemes = read_schemes(folder, config)
@@ -41,8 +50,8 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         self.paths = weight_files(folder, config)
         with contextlib.ExitStack() as stack:
             stored = open_tensors(self.paths, stack)
-            self._tensors = self._by_model_name(stored, rename)
-            self._input_scales = InputScales(stored, rename)
+            self._tensors = self._by_model_name(stored)
+            self._input_scales = InputScales(stored, mapper)
             self._stack = stack.pop_all()
         self._unread = set(self._tensors)
         self._parts_read: dict[str, list[tuple[tuple[int, ...], tuple[slice, ...]]]] = {}
@@ -74,29 +83,33 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         # A tied pair may be saved under the head's name alone. `check_all_read` confirms the tie.
         if name.endswith(_EMBEDDING) and not self._has(name) and self._has(_HEAD):
             name = _HEAD
-        if not self._has(name):
-            raise self._missing(name)
-        tensors = {s: self._tensors[name + s] for s in SUFFIXES if name + s in self._tensors}
-        self._unread -= {name + suffix for suffix in tensors}
-        layer = layer_names(values_of(tensors).name, self._has_text_config)
+        location = self._locate(TensorSlice.of(name, shape, *part))
+        stored = self._stored(location.name)
+        # Experts are read in order, so a stack with more than the model has stays unread.
+        if location.expert in (None, sum(values_of(stored).shape[:1]) - 1):
+            self._unread -= {location.name + suffix for suffix in stored}
+        layer = layer_names(values_of(stored).name, self._has_text_config)
         try:
             if cache_scales.is_one_of(name):
-                return cache_scales.for_each_head(tensors[""][()], *shape)[part]
-            shape, part = place_in_stack(tensors.values(), shape, part)
-            return format_of(layer, tensors, shape, self._schemes).read(part)
+                return cache_scales.for_each_head(stored[""][()], *shape)[part]
+            tensors = _as_matrix(stored, location)
+            return _read(format_of(layer, tensors, location.shape, self._schemes), location)
         except ValueError as error:
-            raise ConfigError(f"in {self._folder}, {name} {error}") from error
+            raise ConfigError(f"in {self._folder}, {location.name} {error}") from error
 
-    def input_rounding(self, name: str) -> Rounding | None:
+    def input_rounding(self, name: str, shape: tuple[int, ...]) -> Rounding | None:
         """How the layer of this weight rounds its inputs. One without weight scales does not."""
-        scales = self._tensors.get(f"{name}_scale") or self._tensors.get(f"{name}_scale_inv")
-        if self._schemes is None or scales is None:
+        if self._schemes is None or (name.endswith(_EMBEDDING) and not self._has(name)):
             return None
-        stored = self._tensors.get(f"{name}_packed") or self._tensors[name]
-        layer = layer_names(stored.name, self._has_text_config)
+        whole = TensorSlice.of(name, shape)
+        location = self._locate(whole)
+        tensors = _as_matrix(self._stored(location.name), location)
+        if not (scales := tensors.get("_scale") or tensors.get("_scale_inv")):
+            return None
+        layer = layer_names(values_of(tensors).name, self._has_text_config)
         try:
             scheme = self._schemes.of_inputs(layer, scales.shape)
-            return scheme and self._input_scales.complete(name, scheme)
+            return scheme and self._input_scales.complete(self._mapper.locations(whole), scheme)
         except ValueError as error:
             remedy = "--no-quantize-activations runs the weights alone"
             raise ConfigError(f"in {self._folder}, {name} {error}; {remedy}") from error
@@ -108,7 +121,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         either name, or under both if they agree.
         """
         for name in self._parts_read:
-            if not self._has(name) and aliases.get(_HEAD) != name:
+            if name.endswith(_EMBEDDING) and not self._has(name) and aliases.get(_HEAD) != name:
                 raise self._missing(name)
         for alias, name in aliases.items():
             if self._has(alias) and self._has(name):
@@ -120,21 +133,32 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                 f"config.json does not account for, such as {example}"
             )
 
-    def _by_model_name(self, stored: list[StoredTensor], rename: Rename) -> dict[str, StoredTensor]:
+    def _by_model_name(self, stored: list[StoredTensor]) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for tensor in stored:
             try:
-                name = rename(tensor.name)
+                name = self._mapper(tensor.name)
             except ValueError as error:
                 raise ConfigError(f"in {tensor.path}, {error}") from error
-            for key, value in unstack(name, tensor).items() if name else ():
-                first = tensors.setdefault(key, value)
-                if first is not value and not first.equals(value):
-                    raise ConfigError(
-                        f"{self._folder} holds two different values of {key}: {first.name} in "
-                        f"{first.path.name}, and {tensor.name} in {tensor.path.name}"
-                    )
+            first = tensors.setdefault(name, tensor) if name else tensor
+            if first is not tensor and not first.equals(tensor):
+                raise ConfigError(
+                    f"{self._folder} holds two different values of {name}: {first.name} in "
+                    f"{first.path.name}, and {tensor.name} in {tensor.path.name}"
+                )
         return tensors
+
+    def _locate(self, part: TensorSlice) -> Location:
+        options = self._mapper.locations(part)
+        if not (present := [option for option in options if self._has(option.name)]):
+            raise self._missing(options[0].name)
+        shapes = [values_of(self._stored(option.name)).shape for option in present]
+        # If no shape fits, the values are packed or wrong, which their format will find out.
+        pairs = zip(present, shapes, strict=True)
+        return next((o for o, shape in pairs if self._mapper.stored_shape(o) == shape), present[0])
+
+    def _stored(self, name: str) -> Tensors:
+        return {s: self._tensors[name + s] for s in SUFFIXES if name + s in self._tensors}
 
     def _check_tie(self, alias: str, name: str) -> None:
         """Each rank compares the slices that it has read, so together they compare everything."""
@@ -164,6 +188,32 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         return ConfigError(message)
 
 
+def _as_matrix(tensors: Tensors, location: Location) -> Tensors:
+    """The tensors of the one matrix that holds a location, with its outputs first."""
+    if (expert := location.expert) is not None:
+        counts = {tensor.shape[:1] for tensor in tensors.values()}
+        found = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in tensors.values())
+        if len(counts) > 1:
+            raise ValueError(f"is a stack whose scales are not stacked by expert too: {found}")
+        if counts.pop() <= (expert,):
+            raise ValueError(f"is a stack without expert {expert}: {found}")
+        tensors = {suffix: Entry(tensor, expert) for suffix, tensor in tensors.items()}
+    if location.transposed and has_unpacked_values(tensors):
+        return {s: transposed(t) if len(t.shape) == 2 else t for s, t in tensors.items()}
+    return tensors
+
+
+def _read(matrix: Format, location: Location) -> Weight:
+    """Rows that are not adjacent are picked from the span that holds them all."""
+    rows = location.rows
+    if isinstance(rows, range) and rows.step == 1:
+        return matrix.read((slice(rows.start, rows.stop), *location.columns))
+    first, last = min(rows, default=0), max(rows, default=-1)
+    span = matrix.read((slice(first, last + 1), *location.columns))
+    picked = torch.tensor(rows, dtype=torch.int64) - first
+    return span[picked] if isinstance(span, Tensor) else span.map(lambda tensor: tensor[picked])
+
+
 class DummyCheckpoint(Checkpoint):
     """It has no files, and holds whatever tensor is asked for."""
 
@@ -177,21 +227,21 @@ class DummyCheckpoint(Checkpoint):
             return torch.ones(shape)[part]
         return dummy_slice(name, shape, part)
 
-    def input_rounding(self, name: str) -> None:
+    def input_rounding(self, name: str, shape: tuple[int, ...]) -> None:
         """Random weights are floats."""
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
         """There are no stored tensors, so none can be left unread."""
 
 
-def open_checkpoint(name: str, revision: str | None, rename: Rename = model_name) -> Checkpoint:
+def open_checkpoint(name: str, revision: str | None, mapper: WeightsMapper = PLAIN) -> Checkpoint:
     """A folder, or with a revision, a hub model."""
     if not revision:
-        return DummyCheckpoint() if name == DUMMY else Checkpoint(Path(name), rename)
+        return DummyCheckpoint() if name == DUMMY else Checkpoint(Path(name), mapper)
     from huggingface_hub import try_to_load_from_cache
 
     # A commit never changes, so a node that has all of it need not ask the hub.
     if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
         with contextlib.suppress(ConfigError):
-            return Checkpoint(Path(config).parent, rename)
-    return Checkpoint(download_weights(name, revision), rename)
+            return Checkpoint(Path(config).parent, mapper)
+    return Checkpoint(download_weights(name, revision), mapper)

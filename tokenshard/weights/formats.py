@@ -13,7 +13,7 @@ from tokenshard.kernels.quantised import Weight
 from tokenshard.utils import cdiv
 from tokenshard.weights.quantised import FLOAT_TYPES, Quantised, Tensors, block_of
 from tokenshard.weights.schemes import Layout, Schemes
-from tokenshard.weights.stored import StoredTensor, View
+from tokenshard.weights.stored import MatrixView, StoredTensor
 from tokenshard.weights.transposed import Transposed
 
 VALUES = "_packed", "_qweight", "_blocks", ""
@@ -81,6 +81,12 @@ def values_of(tensors: Tensors) -> StoredTensor:
     return next(tensors[suffix] for suffix in VALUES if suffix in tensors)
 
 
+def has_unpacked_values(tensors: Tensors) -> bool:
+    """Whether each value is an element of a tensor. A packed format fixes the order of the axes."""
+    values = values_of(tensors)
+    return values is tensors.get("") and values.dtype not in (torch.uint8, torch.int32)
+
+
 def _from_blocks(tensors: Tensors, found: str) -> Tensors:
     """MXFP4's `_blocks` are [rows, groups, 16], which is a packed matrix with one more axis."""
     blocks = tensors["_blocks"]
@@ -91,7 +97,7 @@ def _from_blocks(tensors: Tensors, found: str) -> Tensors:
         whole = blocks[rows, slice(columns.start // 16, cdiv(columns.stop, 16))].flatten(1)
         return whole[:, columns.start % 16 :][:, : columns.stop - columns.start]
 
-    packed = View(blocks, (blocks.shape[0], 16 * blocks.shape[1]), read)
+    packed = MatrixView(blocks, (blocks.shape[0], 16 * blocks.shape[1]), read)
     return {"_packed": packed, "_scale": tensors["_scales"]}
 
 

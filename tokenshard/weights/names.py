@@ -34,14 +34,20 @@ _ADDITIONS = [
 # of transformers save several times. A decoder that is saved without its head has neither level.
 _OUTER = r"^((model|language_model)\.)*"
 _DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
+# Images and audio are refused, so the modules that would encode them never run.
+_TOWERS = (
+    "visual|vision_tower|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio"
+)
 _RENAMES = [
     (_DECODER, "model."),
-    (_OUTER + r"(?=(lm_head|mtp|visual)\.)", ""),
+    (_OUTER + rf"(?=(lm_head|mtp|{_TOWERS})\.)", ""),
     (r"\.(?=(qweight|qzeros|scales|g_idx)$)", ".weight_"),  # the parts of a weight in AWQ and GPTQ
 ]
+# A stack of experts is a parameter and no module, but some files name it as if it were one.
+_STACK_RENAME = r"(?<=\.experts\.)([a-z_]+_proj)[._]weight", r"\1"
 _UNUSED = [
     r"^(v_head|value_head)\.",
-    r"^visual\.",  # Images are refused, so a vision tower never runs.
+    rf"^({_TOWERS})\.",
     r"\.original_module\.",  # the frozen layer that PEFT runs `modules_to_save` in place of
     # Rotary tables follow from config.json.
     r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
@@ -74,7 +80,7 @@ def model_name(
     Raises ValueError, with the remedy, for a known kind of tensor that cannot be applied.
     """
     name = _unwrapped(given)
-    for pattern, replacement in *_RENAMES, *renames, *cache_scales.RENAMES:
+    for pattern, replacement in *_RENAMES, *renames, _STACK_RENAME, *cache_scales.RENAMES:
         name = re.sub(pattern, replacement, name)
     if cache_scales.is_one_of(name, cache_scales.SCALES + cache_scales.BIASES):
         is_kept = cache_scales.is_one_of(name, cache_tensors) and not name.startswith(skipped)

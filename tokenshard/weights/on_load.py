@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenshard.kernels.quantised import Encoding, QuantisedWeight, Weight
 from tokenshard.kernels.rounding import Grid
-from tokenshard.weights import experts
+from tokenshard.weights.mapper import is_stack
 from tokenshard.weights.names import Rename
 from tokenshard.weights.quantised import in_kernel_form, nearest_codes
 from tokenshard.weights.stored import open_tensors
@@ -53,7 +53,7 @@ def bytes_saved(paths: list[Path], rename: Rename) -> int:
     with contextlib.ExitStack() as stack:
         for tensor in open_tensors(paths, stack):
             name, shape = rename(tensor.name), tensor.shape
-            if name and (is_rounded(name, shape) or experts.members(name, shape)):
+            if name and (is_rounded(name, shape) or is_stack(name)):
                 size = tensor.dtype.itemsize
                 saved += math.prod(shape) * (size - 1) - math.prod(shape[:-1]) * size
     return saved

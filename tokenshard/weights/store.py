@@ -5,6 +5,8 @@ Committing writes each parameter into the memory that it already has, so a recor
 stays valid. Only a parameter whose dtype or format changes has to move.
 """
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter
@@ -18,9 +20,9 @@ from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, layout_of
 from tokenshard.kernels.rounding import Rounding
-from tokenshard.weights import cache_scales, experts, on_load
+from tokenshard.weights import cache_scales, on_load
 from tokenshard.weights.checkpoint import Checkpoint
-from tokenshard.weights.names import Rename, model_name
+from tokenshard.weights.mapper import PLAIN, Location, WeightsMapper
 from tokenshard.weights.parameters import (
     HeadMatrices,
     Matrix,
@@ -42,7 +44,7 @@ class Weights:
         aliases: Mapping[str, str],
         device: torch.device,
         dtype: torch.dtype,
-        rename: Rename = model_name,
+        mapper: WeightsMapper = PLAIN,
         rounds_inputs: bool = True,
         quantization: str | None = None,
     ) -> None:
@@ -51,15 +53,13 @@ class Weights:
         With `rounds_inputs`, a checkpoint's layers round their inputs as it says. `quantization`
         may name a scheme that floats are rounded to, unless a quantised checkpoint holds them.
         """
-        self._parameters, self._aliases, self.rename = parameters, aliases, rename
+        self._parameters, self._aliases, self.mapper = parameters, aliases, mapper
         self._device, self._dtype, self._rounds_inputs = device, dtype, rounds_inputs
         self._encoding = on_load.ENCODINGS.get(quantization or "")
         self._parts: dict[str, set[TensorSlice]] = {}
         for parameter in parameters:
             for part in parameter.parts:
                 self._parts.setdefault(part.name, set()).add(part)
-        shapes = {part.name: part.shape for parameter in parameters for part in parameter.parts}
-        self._stacks = experts.stacked_shapes(shapes)
         self._staging = Staging(dtype, tied=set(aliases.values()))
         # The weights while they are parked on the host. It is None while the device holds them, and
         # empty if nobody does.
@@ -68,6 +68,16 @@ class Weights:
     @property
     def on_device(self) -> bool:
         return self._parked is None
+
+    @functools.cached_property
+    def _contents(self) -> dict[str, dict[tuple[int, ...], dict[TensorSlice, Location]]]:
+        """This rank's slices in each tensor that an update may bring, by its name and shape."""
+        contents: dict[str, dict[tuple[int, ...], dict[TensorSlice, Location]]] = {}
+        for part in itertools.chain(*self._parts.values()):
+            for location in self.mapper.locations(part):
+                shapes = contents.setdefault(location.name, {})
+                shapes.setdefault(self.mapper.stored_shape(location), {}).setdefault(part, location)
+        return contents
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the first weights straight to the device, with no staging."""
@@ -197,39 +207,40 @@ class Weights:
     def _slices(self, name: str, tensor: Tensor) -> Iterator[Arrival]:
         """This rank's slices of a whole tensor, which may be views of it."""
         try:
-            own_name = self.rename(name)
+            own_name = self.mapper(name)
         except ValueError as error:
             raise WeightUpdateError(str(error)) from error
         if own_name is None:
             return
-        if shape := self._stacks.get(own_name):
-            _check_shape(name, tensor, shape)
-            for member in experts.members(own_name, shape):
-                yield from self._slices(member.name, tensor[member.expert, member.rows])
-            return
-        parts = self._parts.get(self._aliases.get(own_name, own_name))
-        if parts is None:
+        shapes = self._contents.get(self._aliases.get(own_name, own_name))
+        if shapes is None:
             raise WeightUpdateError(
-                f"the model has no tensor {name!r}{suggestion(own_name, self._parts)}"
+                f"the model has no tensor {name!r}{suggestion(own_name, self._contents)}"
             )
+        expected = next(iter(shapes))
         if cache_scales.is_one_of(own_name):
             try:
-                tensor = cache_scales.for_each_head(tensor, *next(iter(parts)).shape)
+                tensor = cache_scales.for_each_head(tensor, *expected)
             except ValueError as error:
                 raise WeightUpdateError(f"{name} {error}") from error
-        for part in parts:
-            _check_shape(name, tensor, part.shape)
+        if tensor.shape not in shapes:
+            raise WeightUpdateError(
+                f"{name} has shape {list(tensor.shape)}, but the model's has {list(expected)}"
+            )
+        for part, location in shapes[tensor.shape].items():
             if self._quantises(part):
-                yield Arrival(name, part, self._quantise(part, tensor[part.slices[0]]))
+                whole_rows = dataclasses.replace(location, columns=()).of(tensor)
+                yield Arrival(name, part, self._quantise(part, whole_rows))
             else:
-                yield Arrival(name, part, tensor[part.slices])
+                yield Arrival(name, part, location.of(tensor))
 
     def _read(self, checkpoint: Checkpoint, part: TensorSlice) -> Value:
         if self._quantises(part) and not checkpoint.is_quantised:
             rows = checkpoint.read(part.name, part.shape, (part.slices[0], slice(None)))
             return self._quantise(part, rows)
         weight = checkpoint.read_stored(part.name, part.shape, part.slices)
-        return pair(weight, checkpoint.input_rounding(part.name) if self._rounds_inputs else None)
+        rounding = checkpoint.input_rounding(part.name, part.shape) if self._rounds_inputs else None
+        return pair(weight, rounding)
 
     def _quantises(self, part: TensorSlice) -> bool:
         return self._encoding is not None and on_load.is_rounded(part.name, part.shape)
@@ -306,12 +317,6 @@ def _check_roundings(matrix: Matrix, roundings: Roundings, refusal: type[Excepti
         matrix.check(roundings)
     except ValueError as error:
         raise refusal(f"{error}; --no-quantize-activations runs the weights alone") from error
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        shapes = f"{list(tensor.shape)}, but the model's has {list(shape)}"
-        raise WeightUpdateError(f"{name} has shape {shapes}")
 
 
 def _export(parameter: Parameter) -> dict[TensorSlice, Value]:

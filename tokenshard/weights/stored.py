@@ -39,7 +39,7 @@ class StoredTensor:
         )
 
 
-class View(StoredTensor):
+class MatrixView(StoredTensor):
     """A stored tensor seen as a matrix of `shape`. `read` gets slices with explicit bounds."""
 
     def __init__(
@@ -52,6 +52,26 @@ class View(StoredTensor):
         return self._read(
             *(slice(*i.indices(n)[:2]) for i, n in zip(padded, self.shape, strict=True))
         )
+
+
+class Entry(StoredTensor):
+    """One expert's entry in a stack."""
+
+    def __init__(self, stack: StoredTensor, index: int) -> None:
+        self._stack, self._index = stack, index
+        self.path, self.name, self.shape = stack.path, stack.name, stack.shape[1:]
+
+    def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
+        return self._stack[slice(self._index, self._index + 1), *part][0]
+
+
+def transposed(
+    stored: StoredTensor, change: Callable[[Tensor], Tensor] = Tensor.detach
+) -> MatrixView:
+    """A stored matrix with its axes swapped. `change` applies to what is read, before the swap."""
+    return MatrixView(
+        stored, stored.shape[::-1], lambda rows, columns: change(stored[columns, rows]).T
+    )
 
 
 def open_tensors(paths: list[Path], stack: contextlib.ExitStack) -> list[StoredTensor]:

@@ -6,7 +6,6 @@ have `scales` [groups, outputs] and int32 `qzeros` [groups, outputs * bits / 32]
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from tokenshard.kernels.quantised import QuantisedWeight, Weight, pack_nibbles, 
 from tokenshard.utils import cdiv
 from tokenshard.weights.quantised import Quantised, Tensors
 from tokenshard.weights.schemes import Layout, Scheme
-from tokenshard.weights.stored import StoredTensor, View
+from tokenshard.weights.stored import MatrixView, StoredTensor, transposed
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
@@ -48,24 +47,20 @@ class Transposed:
 def _by_rows(
     tensors: Tensors, shape: tuple[int, ...], scheme: Scheme
 ) -> tuple[Tensors, tuple[int, ...], Scheme]:
-    views: dict[str, StoredTensor] = {"_scale": _transposed(tensors["_scales"])}
+    views: dict[str, StoredTensor] = {"_scale": transposed(tensors["_scales"])}
     if scheme.layout is Layout.AWQ:
         views[""] = _awq_values(tensors["_qweight"])
     else:
-        views["_packed"] = _transposed(tensors["_qweight"])
+        views["_packed"] = transposed(tensors["_qweight"])
     if "_g_idx" in tensors:
         views["_g_idx"] = tensors["_g_idx"]
     if "_qzeros" in tensors:
-        views["_zero_point"] = _transposed(tensors["_qzeros"], lambda w: _plain_zeros(w, scheme))
+        views["_zero_point"] = transposed(tensors["_qzeros"], lambda w: _plain_zeros(w, scheme))
         return views, shape, scheme._replace(symmetric=False)
     return views, shape, scheme
 
 
-def _transposed(stored: StoredTensor, change: Callable[[Tensor], Tensor] = Tensor.detach) -> View:
-    return View(stored, stored.shape[::-1], lambda rows, columns: change(stored[columns, rows]).T)
-
-
-def _awq_values(stored: StoredTensor) -> View:
+def _awq_values(stored: StoredTensor) -> MatrixView:
     """int8 [outputs, inputs]."""
 
     def read(rows: slice, columns: slice) -> Tensor:
@@ -73,7 +68,7 @@ def _awq_values(stored: StoredTensor) -> View:
         first = rows.start % 8
         return codes[:, first : first + rows.stop - rows.start].view(torch.int8).T - 8
 
-    return View(stored, (8 * stored.shape[1], stored.shape[0]), read)
+    return MatrixView(stored, (8 * stored.shape[1], stored.shape[0]), read)
 
 
 def _awq_codes(words: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
     )
     if draft.checkpoint:
         names = draft_layer_names if is_mtp else model_names
-        rename = names(draft.spec, draft.kv_cache.scale_names)
-        with open_checkpoint(draft.checkpoint, draft.revision, rename) as checkpoint:
+        mapper = names(draft.spec, draft.kv_cache.scale_names)
+        with open_checkpoint(draft.checkpoint, draft.revision, mapper) as checkpoint:
             weights.load(checkpoint)
     return Drafting(drafter, forward, weights)

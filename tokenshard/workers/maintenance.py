@@ -65,7 +65,7 @@ class Maintenance:
 
     @_refusable
     def stage_checkpoint(self, name: str, revision: str | None) -> None:
-        with open_checkpoint(name, revision, self._weights.rename) as checkpoint:
+        with open_checkpoint(name, revision, self._weights.mapper) as checkpoint:
             self._weights.stage_checkpoint(checkpoint)
 
     @_refusable

@@ -70,18 +70,18 @@ class Worker:
             kv_cache=setup.kv_cache,
         )
         self._model = FAMILIES[setup.spec.family].build(context, setup.spec)
-        rename = model_names(setup.spec, setup.kv_cache.scale_names)
+        mapper = model_names(setup.spec, setup.kv_cache.scale_names)
         self._weights = Weights(
             context.parameters,
             self._model.aliases,
             device,
             dtype,
-            rename,
+            mapper,
             config.quantize_activations,
             config.quantization,
         )
         if setup.checkpoint:
-            with open_checkpoint(setup.checkpoint, setup.revision, rename) as checkpoint:
+            with open_checkpoint(setup.checkpoint, setup.revision, mapper) as checkpoint:
                 self._weights.load(checkpoint)
 
         self._forward = Forward(self._model, context, setup, takes_hidden=bool(setup.diffusion))

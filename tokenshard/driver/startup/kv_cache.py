@@ -11,7 +11,7 @@ from tokenshard.protocol.model import ModelSpec
 from tokenshard.weights.cache_scales import BIASES, BOTH, KEY, SCALES, VALUE, is_one_of
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.dummy import DUMMY
-from tokenshard.weights.names import Rename
+from tokenshard.weights.mapper import WeightsMapper
 from tokenshard.weights.schemes import Schemes
 
 _PER_TOKEN = CacheScheme(KVCacheDType.FP8, Scaling.PER_TOKEN)
@@ -41,7 +41,7 @@ def cache_scheme(
     schemes: Schemes | None,
     spec: ModelSpec,
     source: tuple[str, str | None],
-    names: Callable[[ModelSpec, tuple[str, ...]], Rename] = model_names,
+    names: Callable[[ModelSpec, tuple[str, ...]], WeightsMapper] = model_names,
 ) -> CacheScheme:
     """`source` is a checkpoint and its revision, and `names` picks the tensors that will run."""
     check_declared(setting, schemes, source[0])
