@@ -47,6 +47,17 @@ def test_fewer_sequences_are_split_when_their_partial_results_would_not_fit(kern
     assert (quota, programs) == (64, [4, *[1] * 60])
 
 
+def test_each_tiling_gets_the_sequences_that_suit_it(kernels):
+    rows = torch.tensor([1, 17, 16, 0, 100])
+    positions = torch.cat([torch.arange(count) for count in rows])
+    row_starts = torch.tensor([0, *rows.cumsum(0)])
+    batch = Batch(positions, positions, row_starts, max_rows=100, max_length=512)
+    narrow = attention_split.deal(LLAMA, batch, attention.NO_WINDOW, 64, 128, most=64)
+    wide = attention_split.deal(LLAMA, batch, attention.NO_WINDOW, 128, 32, fewest=65)
+    assert narrow.program_starts.diff().tolist() == [1, 0, 1, 0, 0] and narrow.programs == 5
+    assert wide.program_starts.diff().tolist() == [0, 1, 0, 0, 4] and wide.programs == 9
+
+
 @pytest.mark.parametrize(
     ("window", "sinks"),
     [(530, None), (530, [4.0, 7.0]), pytest.param(None, None, marks=pytest.mark.slow)],

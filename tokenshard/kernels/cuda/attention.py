@@ -21,6 +21,7 @@ from tokenshard.kernels.cache_formats import are_per_token
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.activation import capped
 from tokenshard.kernels.cuda.attention_split import (
+    ANY_LANES,
     NO_PEAK,
     SPAN,
     deal,
@@ -51,9 +52,9 @@ class Tiling:
 
 
 def tilings_for(head_bytes: int, scales_per_token: bool) -> tuple[Tiling, ...]:
-    """The tilings for heads of this size. A batch takes the first that holds each sequence's lanes.
+    """The tilings for heads of this size. A sequence takes the first that holds all its lanes.
 
-    A batch that fits none takes the last.
+    One that fits none takes the last.
     """
     if head_bytes > 256:
         return (Tiling(32, 8, 1, 512),)
@@ -211,13 +212,17 @@ def attention(
     queries, out = runtime.align(for_cache(queries, cache.keys)), torch.empty_like(queries)
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
     tilings = tilings_for(tile_dim * queries.itemsize, are_per_token(cache.scales))
-    chosen = next((t for t in tilings if batch.max_rows * heads.group <= t.lanes), tilings[-1])
-    split = deal(heads, batch, window, chosen.lanes, cdiv(chosen.pool, heads.kv))
-    # The other tiling gets an empty grid, so that the first call compiles all that any call needs.
+    fewest = 1
     for tiling in tilings:
+        most = ANY_LANES if tiling is tilings[-1] else tiling.lanes
+        # An unused tiling gets an empty grid, so that the first call compiles all that any needs.
+        if is_used := fewest == 1 or batch.max_rows * heads.group >= fewest:
+            split = deal(
+                heads, batch, window, tiling.lanes, cdiv(tiling.pool, heads.kv), fewest, most
+            )
         runtime.launch(
             _attend,
-            (split.programs * heads.kv if tiling is chosen else 0,),
+            (split.programs * heads.kv if is_used else 0,),
             queries,
             cache.keys,
             cache.values,
@@ -252,5 +257,7 @@ def attention(
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-    merge(out, split, heads, batch, window, canvas_starts, sinks)
+        if is_used:
+            merge(out, split, heads, batch, window, canvas_starts, sinks)
+        fewest = most + 1
     return out

@@ -7,6 +7,9 @@ The work is dealt on the device from the sequences' real lengths, because a CUDA
 grid and the buffers before they are known. The `quota` is the most spans that one program takes. A
 sequence within the quota needs one program for each tile of its queries and each KV head. A longer
 one is split: several programs store a partial result for each span, and `merge` joins them.
+
+Each tiling has a deal of its own, of the sequences whose count of lanes suits it. So decodes keep
+their narrow tiles beside a prompt, and one graph serves any mix of the two.
 """
 
 import math
@@ -26,6 +29,7 @@ SPAN = tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 PARTIAL_BYTES = 64 << 20
+ANY_LANES = 2**30
 TILE_SEQUENCES = tl.constexpr(256)
 TILE_HEADS = tl.constexpr(4)
 
@@ -105,6 +109,11 @@ def measure_sequence(
     return first_row, rows, first_span, (position + rows + SPAN - 1) // SPAN - first_span
 
 
+@triton.jit
+def _if_suited(rows: tl.tensor, group: tl.tensor, fewest: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.where((rows * group >= fewest) & (rows * group <= most), rows, 0)
+
+
 @runtime.kernel()
 def _deal(
     quota_out: tl.tensor,  # This and the next two are filled in as `Split` describes them.
@@ -116,6 +125,8 @@ def _deal(
     window: tl.int32,
     group: tl.int32,
     lanes: tl.int32,
+    fewest: tl.int32,  # Sequences with fewer lanes than this, or more than the next, get nothing.
+    most: tl.int32,
     pool: tl.int32,
     capacity: tl.int32,
 ) -> None:
@@ -123,6 +134,7 @@ def _deal(
     work = tl.full((), 0, tl.int64)
     for first in range(0, sequences, TILE_SEQUENCES):
         _, rows, _, spans = measure_sequence(row_starts, positions, first + each, sequences, window)
+        rows = _if_suited(rows, group, fewest, most)
         work += tl.sum(tl.cdiv(rows * group, lanes).to(tl.int64) * spans)
 
     # With an even share of the work as the quota, splitting adds at most `pool` programs. The
@@ -135,6 +147,7 @@ def _deal(
         for first in range(0, sequences + 1, TILE_SEQUENCES):
             at = first + each
             _, rows, _, spans = measure_sequence(row_starts, positions, at, sequences, window)
+            rows = _if_suited(rows, group, fewest, most)
             programs = tl.cdiv(rows * group, lanes) * tl.cdiv(spans, quota)
             partials = tl.where(spans > quota, rows.to(tl.int64) * spans, 0)
             first_program = program_count + tl.cumsum(programs, 0) - programs
@@ -150,10 +163,9 @@ def _deal(
 @runtime.kernel("totals", "out")
 def _merge_spans(
     out: tl.tensor,  # [rows, query_heads, DIM]
-    totals: tl.tensor,  # This and the next four are as in `Split`.
+    totals: tl.tensor,  # This and the next three are as in `Split`.
     peaks: tl.tensor,
     weights: tl.tensor,
-    quota: tl.tensor,
     partial_starts: tl.tensor,
     row_starts: tl.tensor,
     positions: tl.tensor,
@@ -174,15 +186,14 @@ def _merge_spans(
     first_row, rows, first_span, spans = measure_sequence(
         row_starts, positions, sequence, sequences, window
     )
-    if spans <= tl.load(quota):
+    first_partial = tl.load(partial_starts + sequence)
+    if tl.load(partial_starts + sequence + 1, sequence < sequences, 0) <= first_partial:
         return
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     i = tl.arange(0, TILE_DIM)[None, :]
     live = head < query_heads
     kv_head, member = (head + head_offset) // group, (head + head_offset) % group
-    origin = (
-        tl.load(partial_starts + sequence) * kv_heads + kv_head * rows + row - first_row
-    ) * group + member
+    origin = (first_partial * kv_heads + kv_head * rows + row - first_row) * group + member
     position = tl.load(positions + row).to(tl.int32)
 
     peak, weight = start_softmax(sinks, head, live)
@@ -203,19 +214,31 @@ def _merge_spans(
     tl.store(out + vector * DIM + i, total * tl.div_rn(1.0, weight), live & (i < DIM))
 
 
-def deal(heads: Heads, batch: Batch, window: int, lanes: int, pool: int) -> Split:
-    """Deal the batch to about `pool` programs for each KV head, in tiles of `lanes` queries."""
+def deal(
+    heads: Heads,
+    batch: Batch,
+    window: int,
+    lanes: int,
+    pool: int,
+    fewest: int = 1,
+    most: int = ANY_LANES,
+) -> Split:
+    """Deal sequences to about `pool` programs for each KV head, in tiles of `lanes` queries.
+
+    It takes those that have from `fewest` to `most` lanes in all.
+    """
     rows, sequences = len(batch.positions), len(batch.row_starts) - 1
     vectors = PARTIAL_BYTES // ((heads.dim + 2) * torch.float32.itemsize)
     totals = batch.positions.new_empty(vectors, heads.dim, dtype=torch.float32)
     peaks, weights = totals.new_empty(2, vectors)
-    terms = window, heads.group, lanes, pool, vectors // (heads.kv * heads.group)
+    terms = window, heads.group, lanes, fewest, most, pool, vectors // (heads.kv * heads.group)
     if terms not in batch.shared:  # Layers that agree on these terms are dealt alike.
         starts = totals.new_empty(2, sequences + 1, dtype=torch.int32)
         batch.shared[terms] = dealt = starts.new_empty(1), *starts
         runtime.launch(_deal, (1,), *dealt, batch.row_starts, batch.positions, sequences, *terms)
     quota, program_starts, partial_starts = batch.shared[terms]
-    most_tiles = rows * heads.group // lanes + sequences
+    all_lanes = rows * heads.group
+    most_tiles = min(sequences, all_lanes // fewest) + (all_lanes // lanes if most > lanes else 0)
     # The bound on the lengths changes no program's work. It only saves starting idle programs.
     programs = min(most_tiles + pool, most_tiles * cdiv(batch.max_length, SPAN.value))
     return Split(programs, quota, program_starts, partial_starts, totals, peaks, weights)
@@ -238,7 +261,6 @@ def merge(
         split.totals,
         split.peaks,
         split.weights,
-        split.quota,
         split.partial_starts,
         batch.row_starts,
         batch.positions,
