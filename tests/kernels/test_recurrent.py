@@ -1,4 +1,4 @@
-"""The causal convolution and the gated delta rule, against float64 and under any chunking."""
+"""The causal convolution and both recurrences, against float64 and under any chunking."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import rotary_table
 from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
-from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
+from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights, MambaWeights
 
 KEY, VALUE, TAPS = 20, 35, 4
 HEADS = Heads(queries=3, kv=2, dim=KEY, group=2, offset=1)  # as a rank in the middle has them
@@ -52,6 +52,37 @@ class Layer:
         return qkv, self.kernels.gated_delta(qkv, gates, self.weights, HEADS, batch, self.delta)
 
 
+class MambaLayer(Layer):
+    """It leaves the last gates of `x` unread."""
+
+    def __call__(self, spans, x):
+        batch, (x, gates) = batch_of(spans), (t.contiguous() for t in x[:, :-3].split(CHANNELS, 1))
+        cbx = self.kernels.causal_conv(x, self.filter, batch, self.conv)
+        a_log, dt_bias, skip = self.weights.a_log, self.weights.dt_bias, self.weights.norm[:3]
+        self.mamba = MambaWeights(a_log, dt_bias, skip, (0.3, 1.2))
+        return cbx, self.kernels.mamba2(cbx, gates, self.mamba, HEADS, batch, self.delta)
+
+
+def mamba2(cbx, gates, weights):
+    c, b, x = cbx.double().split([2 * KEY, 2 * KEY, 3 * VALUE], dim=1)
+    c, b = (each.view(-1, 2, KEY)[:, [0, 1, 1]] for each in (c, b))
+    z, dt = gates.double().split([3 * VALUE, 3], dim=1)
+    steps = softplus(dt + weights.dt_bias).clamp(*weights.dt_limits)[:, :, None, None]
+    state, reads = torch.zeros(3, KEY, VALUE, dtype=torch.float64), []
+    for t, value in enumerate(x.view(-1, 3, VALUE)):
+        state = state * (-weights.a_log.double().exp()[:, None, None] * steps[t]).exp()
+        state = state + steps[t] * b[t, :, :, None] * value[:, None]
+        reads.append(torch.einsum("hk,hkv->hv", c[t], state) + weights.skip[:, None] * value)
+    return torch.stack(reads).flatten(1) * silu(z)
+
+
+def test_mamba2_matches_reference(typed_kernels):
+    kernels, dtype = typed_kernels
+    layer, x = MambaLayer(kernels, dtype, 0), (torch.randn(9, CHANNELS + GATES) / 2).to(dtype)
+    cbx, out = layer([(1, 0, 9)], x)
+    assert_near(out, mamba2(cbx, x[:, CHANNELS:-3], layer.mamba))
+
+
 def gated_delta(qkv, gates, weights):
     q, k, v = qkv.double().split([2 * KEY, 2 * KEY, 3 * VALUE], dim=1)
     q, k = (x.view(-1, 2, KEY)[:, [0, 1, 1]] for x in (q, k))
@@ -78,10 +109,11 @@ def test_both_match_their_references(typed_kernels):
 
 
 @pytest.mark.parametrize("rollback", [0, 2])
-def test_chunks_neighbours_and_rejected_drafts_change_no_bit(kernels, rollback):
+@pytest.mark.parametrize("kind", [Layer, MambaLayer])
+def test_chunks_neighbours_and_rejected_drafts_change_no_bit(kernels, kind, rollback):
     x = torch.randn(12, CHANNELS + GATES)
-    whole = Layer(kernels, x.dtype, 0)([(0, 0, 12)], x)[1]
-    layer, outputs, start = Layer(kernels, x.dtype, rollback), [], 0
+    whole = kind(kernels, x.dtype, 0)([(0, 0, 12)], x)[1]
+    layer, outputs, start = kind(kernels, x.dtype, rollback), [], 0
     for step, end in enumerate([1, 2, 7, 8, 9, 12]):
         wrong = torch.randn(step % 3 if rollback else 0, CHANNELS + GATES)
         spans = [(0, step, step + 1), (1, start, end + len(wrong))]

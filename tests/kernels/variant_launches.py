@@ -6,7 +6,7 @@ from tokenshard.kernels import cuda
 from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.kernels.quantised import Encoding, QuantisedWeight
-from tokenshard.kernels.recurrent import ConvState
+from tokenshard.kernels.recurrent import ConvState, DeltaState, MambaWeights
 
 
 class VariantRank:
@@ -65,6 +65,17 @@ class VariantRank:
         weight, bias = self.new(taps, channels), self.new(channels) if bias else None
         return cuda.causal_conv(self.x(channels), weight, self.batch, state, bias, curve)
 
+    def mamba(self, count, groups, head_dim, state_dim):
+        own, shared = count // self.size, max(1, groups // self.size)
+        cbx = self.convolve(2 * shared * state_dim + own * head_dim, 4, True, Curve.SILU)
+        lengths, entries = self.new(9, own, dtype=torch.int32), self.new(257, 1, dtype=torch.int32)
+        pending = self.new(9, own, 3, state_dim + head_dim + 2)
+        state = DeltaState(self.new(9, own, state_dim, head_dim), lengths, pending, entries, 3)
+        weights = MambaWeights(*(self.new(own) for _ in range(3)), (0.0, torch.inf))
+        heads = Heads(own, shared, state_dim, count // groups, 0)
+        cuda.mamba2(cbx, self.x(own * (head_dim + 1)), weights, heads, self.batch, state)
+        cuda.rms_norm(self.x(count * head_dim), self.new(count * head_dim), 1e-5, groups=groups)
+
 
 def _gpt_oss(rank):
     rank.attend(64, 8, 64, sinks=rank.new(64))
@@ -76,8 +87,7 @@ def _nemotron(rank):
     relu2 = Activation(Curve.SQUARED_RELU, gated=False)
     rank.experts(128, 6, 2688, 1856, relu2, rank.floats)
     cuda.activate(rank.x(3712 // rank.size), relu2)
-    rank.convolve(6144 // rank.size, 4, True, Curve.SILU)
-    cuda.rms_norm(rank.x(4096), rank.new(4096), 1e-5, groups=8)
+    rank.mamba(64, 8, 64, 128)
 
 
 def _lfm2(rank):
@@ -97,6 +107,7 @@ VARIANTS = {
     "MiniMax-M2": lambda rank: rank.attend(48, 8, 128, spans_heads=True),
     "Ministral-3-8B": lambda rank: rank.attend(32, 8, 128, by_position=True),
     "Nemotron-3-Nano": _nemotron,
+    "Granite-4.0-H-Small": lambda rank: rank.mamba(128, 1, 64, 128),
     "LFM2-1.2B": _lfm2,
     "Pythia-12B": _pythia,
 }

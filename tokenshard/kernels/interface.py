@@ -24,7 +24,7 @@ from torch import Tensor
 from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.latent import LatentKernels
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
-from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights
+from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights, MambaWeights
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.kernels.sampling import SamplingKernels
 from tokenshard.kernels.tokens import SampledRows, TokenTable
@@ -392,6 +392,25 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
             S = S * exp(-exp(a_log) * softplus(a + dt_bias))
             S = S + outer(k, sigmoid(b) * (v - k @ S))
             output = rms_norm(q @ S) * norm * silu(z)
+        """
+
+    def mamba2(
+        self,
+        cbx: Tensor,
+        gates: Tensor,
+        weights: MambaWeights,
+        heads: Heads,
+        batch: Batch,
+        state: DeltaState,
+    ) -> Tensor:
+        """Mamba-2's recurrence, token by token, and its gate: [rows, heads * value_dim].
+
+        It is `gated_delta` without the correction: `cbx` holds all C, B and x in the places of
+        queries, keys and values, and `gates` all z and dt. A head's matrix S steps as
+
+            step = clamp(softplus(dt + dt_bias), *dt_limits)
+            S = S * exp(-exp(a_log) * step) + outer(B, step * x)
+            output = (C @ S + skip * x) * silu(z)
         """
 
     def next_rows(

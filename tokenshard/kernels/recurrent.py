@@ -1,4 +1,4 @@
-"""The state of recurrent layers, as the operations `causal_conv` and `gated_delta` take it.
+"""The state of recurrent layers, as `causal_conv`, `gated_delta` and `mamba2` take it.
 
 A sequence's state lies in one entry of a pool. A sequence whose rows begin at position 0 starts
 from zeros, whatever its entry held. The last `rollback` positions that a sequence has run may be
@@ -26,7 +26,7 @@ class DeltaState:
     matrices: Tensor  # float32 [entries, heads, key_dim, value_dim]
     lengths: Tensor  # int32 [entries, heads]: the positions that each matrix has taken in
     # float32 [entries, heads, max(1, rollback), key_dim + value_dim + 2]: a ring, indexed by
-    # position, of each pending position's key, value, b and a
+    # position, of each pending position's key, value, b and a. Mamba-2 keeps its B, x, dt and dt.
     pending: Tensor
     entries: Tensor  # int32 [slots, 1]
     rollback: int
@@ -38,3 +38,11 @@ class DeltaWeights:
     dt_bias: Tensor  # float32 [heads]
     norm: Tensor  # float32 [value_dim]
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class MambaWeights:
+    a_log: Tensor  # float32 [heads], as are the next two
+    dt_bias: Tensor
+    skip: Tensor  # the paper's D
+    dt_limits: tuple[float, float]

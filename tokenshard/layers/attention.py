@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from tokenshard.collectives.columns import gather_columns, span
 from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, RowParallelLinear, projection
-from tokenshard.layers.rotary import Rope
+from tokenshard.layers.rotary import QueryScaling, Rope
 from tokenshard.protocol.states import Paged
 from tokenshard.utils import cdiv
 
@@ -31,6 +33,9 @@ class AttentionSpec:
     output_bias: bool = False
     has_output_gate: bool = False  # `q_proj` gives each head a query and then a sigmoid gate.
     value_projection: str = "v_proj"
+    has_sinks: bool = False  # `sinks` gives each head a score that takes a share of the softmax.
+    soft_cap: float | None = None  # of the scaled scores
+    query_scaling: QueryScaling | None = None
 
 
 class Attention:
@@ -48,6 +53,13 @@ class Attention:
         self._scale, self._norm, dim = spec.scale, norm, spec.head_dim
         self._rotary = context.rotary_table(spec.rope) if spec.rope else None
         self._heads, own, kv = own_heads(context, spec.query_heads, spec.kv_heads, dim)
+        self._squares = _HeadSquares(context, spec) if norm and norm.spans_heads else None
+        self._query_scales = (
+            context.query_scales(spec.query_scaling) if spec.query_scaling else None
+        )
+        self._soft_cap, self._sinks = spec.soft_cap, None
+        if spec.has_sinks:
+            self._sinks = context.own_vector(f"{name}.sinks", (spec.query_heads,), own)
 
         queries, gates = _query_columns(f"{name}.q_proj", spec, own)
         keys_and_values = [
@@ -69,16 +81,19 @@ class Attention:
 
     def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
         """Store the rows' keys and values. Returns their queries, and `x` if a gate needs it."""
+        qkv, heads, cache = self._qkv(x), self._heads, self._kv_cache()
+        squares = self._squares(qkv, heads) if self._squares else None
         queries = self._kernels.rope_and_cache(
-            self._qkv(x), self._rotary, self._norm, self._heads, batch, self._kv_cache()
+            qkv, self._rotary, self._norm, heads, batch, cache, squares, self._query_scales
         )
         return (queries, x) if self._gate else (queries,)
 
     def finish(self, cached: Sequence[Tensor], batch: Batch) -> Tensor:
         """May return the ranks' blocks, as `Context.all_gather_blocks` does."""
         queries, cache = cached[0], self._kv_cache()
+        seen, scoring = (self._window, self._canvases), (self._sinks, self._soft_cap)
         attended = self._kernels.attention(
-            queries, self._heads, self._scale, batch, cache, self._window, self._canvases
+            queries, self._heads, self._scale, batch, cache, *seen, *scoring
         )
         if self._gate:
             attended = self._kernels.activate(self._gate(cached[1]), _OUTPUT_GATE, attended)
@@ -90,6 +105,44 @@ class Attention:
         return KVCache(
             keys, values, pool.block_tables, pool.block_size, self._format.scales(fields)
         )
+
+
+class _HeadSquares:
+    """The `head_squares` of all the model's heads, in order. The ranks exchange only these sums."""
+
+    def __init__(self, context: Context, spec: AttentionSpec) -> None:
+        group, counts = spec.query_heads // spec.kv_heads, context.widths(spec.query_heads)
+        # Which of the model's heads each gathered column is. A shared key head comes twice.
+        gathered: list[int] = []
+        self._context, self._widths = context, []
+        for rank in range(context.group.size):
+            queries = range(spec.query_heads)[span(counts, rank)]
+            keys = sorted({spec.query_heads + head // group for head in queries})
+            gathered += [*queries, *keys]
+            self._widths.append(len(queries) + len(keys))
+        order = [gathered.index(head) for head in range(spec.query_heads + spec.kv_heads)]
+        self._order = torch.tensor(order, device=context.device)
+
+    def __call__(self, qkv: Tensor, heads: Heads) -> Tensor:
+        kernels, own = self._context.kernels, self._context.kernels.head_squares(qkv, heads)
+        return (
+            own
+            if len(self._widths) == 1
+            else kernels.run_torch(self._gather, own, len(self._order))
+        )
+
+    def _gather(self, own: Tensor) -> Tensor:
+        return gather_columns(self._context.group, own, self._widths).index_select(1, self._order)
+
+
+def spanning_norm(context: Context, name: str, spec: AttentionSpec, eps: float) -> HeadNorm:
+    """The `q_norm` and `k_norm` of a layer in which each is one norm over all heads."""
+    _, own, kv = own_heads(context, spec.query_heads, spec.kv_heads, dim := spec.head_dim)
+    query, key = (
+        context.own_vector(f"{name}.{part}_norm.weight", (total * dim,), head_columns(heads, dim))
+        for part, total, heads in (("q", spec.query_heads, own), ("k", spec.kv_heads, kv))
+    )
+    return HeadNorm(query, key, eps, spans_heads=True)
 
 
 def head_norm(context: Context, name: str, head_dim: int, eps: float, shift: int = 0) -> HeadNorm:

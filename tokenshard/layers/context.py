@@ -11,7 +11,7 @@ from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import gather_columns, span, split
 from tokenshard.collectives.group import Group
 from tokenshard.kernels.interface import Canvases, Kernels
-from tokenshard.layers.rotary import Rope, rotary_table
+from tokenshard.layers.rotary import QueryScaling, Rope, query_scales, rotary_table
 from tokenshard.layers.state import StatePool
 from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.weights.parameters import Parameter, TensorSlice, Vector
@@ -36,7 +36,7 @@ class Context:
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
     kv_cache: CacheScheme = field(default_factory=CacheScheme)
-    rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # a cache for `rotary_table`
+    tables: dict[Rope | QueryScaling, Tensor] = field(default_factory=dict)  # as they are made
 
     def add(self, parameter: P) -> P:
         self.parameters.append(parameter)
@@ -46,11 +46,20 @@ class Context:
         """A float32 weight that every rank holds whole, plus `shift`."""
         return self.add(Vector([TensorSlice.of(name, (size,))], self.device, shift)).tensor
 
+    def own_vector(self, name: str, shape: tuple[int, ...], *rows: slice) -> Tensor:
+        """These runs of a small weight's first axis, joined, in float32."""
+        return self.add(Vector([TensorSlice.of(name, shape, r) for r in rows], self.device)).tensor
+
     def rotary_table(self, rope: Rope) -> Tensor:
         """Layers that rotate alike share one table, which is large in a long context."""
-        if rope not in self.rotary_tables:
-            self.rotary_tables[rope] = rotary_table(rope, self.max_length).to(self.device)
-        return self.rotary_tables[rope]
+        if rope not in self.tables:
+            self.tables[rope] = rotary_table(rope, self.max_length).to(self.device)
+        return self.tables[rope]
+
+    def query_scales(self, scaling: QueryScaling) -> Tensor:
+        if scaling not in self.tables:
+            self.tables[scaling] = query_scales(scaling, self.max_length).to(self.device)
+        return self.tables[scaling]
 
     def widths(self, total: int, unit: int = 1) -> list[int]:
         """Each rank's share of `total` columns, in whole units such as heads."""
@@ -72,6 +81,10 @@ class Context:
         That saves a copy. Only norms and projections accept that shape.
         """
         return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
+
+    def joined(self, x: Tensor) -> Tensor:
+        """`x` as [rows, width], if it is in the ranks' blocks."""
+        return x.transpose(0, 1).flatten(1).contiguous() if x.ndim == 3 else x
 
     def keeps_blocks(self, widths: Sequence[int]) -> bool:
         """Whether kernels can read an all-gather of these shares without a copy that joins them."""

@@ -1,4 +1,4 @@
-"""The two layers that touch the vocabulary."""
+"""The embeddings, and the head."""
 
 import torch
 from torch import Tensor
@@ -32,6 +32,16 @@ class Embedding:
     def _look_up(self, tokens: Tensor) -> Tensor:
         """The CPU holds the table as it came, so its rows are rounded to the model's dtype here."""
         return self._table(tokens).to(self._context.model_dtype).to(self._context.dtype)
+
+
+class PositionEmbedding(Embedding):
+    def __init__(self, context: Context, weight: str, positions: int, hidden: int) -> None:
+        super().__init__(context, weight, positions, hidden)
+        self._last = positions - 1
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        """A draft may run past the last position, and its row is then never used."""
+        return super()._look_up(tokens.clamp(max=self._last))
 
 
 class LMHead:

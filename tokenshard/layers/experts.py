@@ -16,7 +16,7 @@ from tokenshard.kernels.interface import Activation, GroupedLinear, Routes, Sigm
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ALL, Columns, projection, replicated_logits
-from tokenshard.layers.mlp import GateUp
+from tokenshard.layers.mlp import GateUp, first_projections
 from tokenshard.layers.rounding import (
     RoundedExperts,
     Rounder,
@@ -25,7 +25,7 @@ from tokenshard.layers.rounding import (
     code_scheme,
 )
 from tokenshard.protocol.model import Routing
-from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice
+from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice, Vector
 
 
 class SigmoidScoring(msgspec.Struct, frozen=True):
@@ -50,6 +50,7 @@ class Router:
         renormalise: bool,
         sigmoid: SigmoidScoring | None = None,
         scales: str | None = None,
+        bias: bool = False,
     ) -> None:
         """`layer` is the index under which the routes are reported. A draft layer has None.
 
@@ -58,11 +59,13 @@ class Router:
         """
         self._kernels, self.routing, self._renormalise = context.kernels, routing, renormalise
         self._log = None if layer is None or context.routes is None else context.routes[layer]
-        self._logits = replicated_logits(context, name, hidden, routing.experts)
+        self._logits = replicated_logits(context, name, hidden, routing.experts, bias)
         self._sigmoid = None
         if sigmoid:
-            bias = context.vector(f"{name}.e_score_correction_bias", routing.experts)
-            self._sigmoid = SigmoidRouter(bias, sigmoid.groups, sigmoid.top_groups, sigmoid.scale)
+            offsets = context.vector(f"{name}.e_score_correction_bias", routing.experts)
+            self._sigmoid = SigmoidRouter(
+                offsets, sigmoid.groups, sigmoid.top_groups, sigmoid.scale
+            )
         self._scales = context.vector(scales, routing.experts) if scales else None
 
     def __call__(self, x: Tensor) -> Routes:
@@ -109,25 +112,32 @@ class MixtureOfExperts:
         router: Router,
         activation: Activation,
         shared: SharedExpert | None = None,
+        bias: bool = False,
     ) -> None:
-        """Expert `e` is the gated MLP `name.e`."""
+        """Expert `e` is the MLP `name.e`."""
         self._router, self._shared = router, shared
         self._split = split = _DownSplit(context, hidden, width)
         kernels, count, own = context.kernels, router.routing.experts, context.own_columns(width)
 
         gate_up = [
-            TensorSlice.of(f"{name}.{expert}.{part}_proj.weight", (width, hidden), own)
+            TensorSlice.of(f"{name}.{expert}.{part}.weight", (width, hidden), own)
             for expert in range(count)
-            for part in ("gate", "up")
+            for part in first_projections(activation)
         ]
         index = split.own_outputs, split.own_inputs
         down = [
             TensorSlice.of(f"{name}.{expert}.down_proj.weight", (hidden, width), *index)
             for expert in range(count)
         ]
-        prepare_gate_up = partial(kernels.prepare_experts_gate_up, activation=activation)
-        self._gate_up = _stack(context, gate_up, count, prepare_gate_up)
-        self._down = _stack(context, down, count, kernels.prepare_experts_down)
+        up_bias, down_bias = (
+            _biases(context, parts) if bias else None for parts in (gate_up, down)
+        )
+        prepare_up = partial(kernels.prepare_experts_gate_up, activation=activation, bias=up_bias)
+        prepare_down = partial(
+            kernels.prepare_experts_down, bias=down_bias if split.adds_bias else None
+        )
+        self._gate_up = _stack(context, gate_up, count, prepare_up, is_down=False)
+        self._down = _stack(context, down, count, prepare_down, is_down=True)
 
     def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         routes = self._router(x if router_input is None else router_input)
@@ -138,14 +148,23 @@ class MixtureOfExperts:
         return self._split.join(mine)
 
 
+def _biases(context: Context, weights: list[TensorSlice]) -> Tensor:
+    """The bias of each row of these weights."""
+    parts = [
+        TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], part.ranges[:1])
+        for part in weights
+    ]
+    return context.add(Vector(parts, context.device)).tensor
+
+
 def _stack(
     context: Context,
     parts: list[TensorSlice],
     experts: int,
     prepare_product: Callable[..., GroupedLinear],
+    is_down: bool,
 ) -> Matrix:
     """The product of all experts' gate and up matrices, or of their down matrices."""
-    is_down = len(parts) == experts
 
     def prepare(weight: Weight, roundings: Roundings) -> GroupedLinear:
         by_expert = [rounding for rounding in roundings[:: len(parts) // experts] if rounding]
@@ -171,6 +190,7 @@ class _DownSplit:
         self._by_inputs = context.numerics is Numerics.FAST and context.group.size > 1
         self.own_outputs = ALL if self._by_inputs else context.own_columns(hidden)
         self.own_inputs = context.own_columns(width) if self._by_inputs else ALL
+        self.adds_bias = not self._by_inputs or context.group.rank == 0  # once in a sum of ranks
 
     def inputs(self, x: Tensor, k: int = 1) -> Tensor:
         """What the projection reads, from this rank's columns of each of a row's `k` experts."""

@@ -88,10 +88,12 @@ def column_parallel(
     return projection(context, inputs, columns, bias=bias)
 
 
-def replicated_logits(context: Context, name: str, inputs: int, outputs: int) -> Matrix:
+def replicated_logits(
+    context: Context, name: str, inputs: int, outputs: int, bias: bool = False
+) -> Matrix:
     """Float32 logits that every rank computes whole. The ranks must agree, so they are exact."""
     columns = [Columns(name, outputs)]
-    return projection(context, inputs, columns, output_dtype=torch.float32, exact=True)
+    return projection(context, inputs, columns, bias=bias, output_dtype=torch.float32, exact=True)
 
 
 class RowParallelLinear:
@@ -123,6 +125,17 @@ class RowParallelLinear:
     def _all_reduce(self, partial: Tensor) -> Tensor:
         total = self._context.group.all_reduce(partial)
         return total if self._bias is None else total.add_(self._bias)
+
+
+class GatheredLinear:
+    """A projection of a whole input to a whole output, of which each rank computes some columns."""
+
+    def __init__(self, context: Context, name: str, inputs: int, outputs: int, bias: bool) -> None:
+        self._context, self._widths = context, context.widths(outputs)
+        self._product = column_parallel(context, inputs, {name: outputs}, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._context.all_gather(self._product(x), self._widths)
 
 
 class SplitInputLinear:

@@ -1,4 +1,4 @@
-"""The table of rotary position angles."""
+"""The tables that attention reads by position: rotary angles, and factors on queries."""
 
 import math
 
@@ -6,6 +6,8 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
+
+from tokenshard.api.config import Positive
 
 
 class Llama3Scaling(msgspec.Struct, frozen=True):
@@ -20,6 +22,13 @@ class Rope(msgspec.Struct, frozen=True):
 
     frequencies: tuple[float, ...]
     attention_factor: float
+
+
+class QueryScaling(msgspec.Struct, frozen=True):
+    """Queries are multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: Positive
 
 
 def plain_rope(dim: int, theta: float, scaling: Llama3Scaling | None) -> Rope:
@@ -41,3 +50,9 @@ def rotary_table(rope: Rope, positions: int) -> Tensor:
     # Rounding from float64 makes an entry independent of the table's length and the thread count.
     waves = [wave(angles, dtype=np.float64) * rope.attention_factor for wave in (np.cos, np.sin)]
     return torch.from_numpy(np.concatenate(waves, axis=1, dtype=np.float32))
+
+
+def query_scales(scaling: QueryScaling, positions: int) -> Tensor:
+    """float32 [positions]."""
+    factors = 1 + scaling.beta * np.log1p(np.arange(positions) // scaling.period)
+    return torch.from_numpy(factors.astype(np.float32))

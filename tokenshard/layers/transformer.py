@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, Layer
 from tokenshard.layers.context import Context
-from tokenshard.layers.embedding import Embedding, LMHead
+from tokenshard.layers.embedding import Embedding, LMHead, PositionEmbedding
 from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.protocol.model import ModelSpec
@@ -66,6 +66,28 @@ class PreNormBlock:
         return ResidualStream(self.mlp(x), residual, self.scale)
 
 
+@dataclass(frozen=True)
+class ParallelBlock:
+    """`h += mixer(norm(h)) + mlp(norm(h))`. Without `mlp_norm`, both branches share one norm."""
+
+    context: Context
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    mlp_norm: RMSNorm | None
+    mlp: Layer
+
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
+        x, residual = self.mixer_norm.of_sum(stream.x, stream.residual, stream.scale)
+        return residual, x, *self.mixer.cache(x, batch)
+
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
+        residual, x, *rest = cached
+        dense = self.mlp(self.mlp_norm(residual) if self.mlp_norm else x)
+        return ResidualStream(
+            self.context.kernels.add(self.mixer.finish(rest, batch), dense), residual
+        )
+
+
 class Transformer:
     def __init__(
         self,
@@ -77,11 +99,12 @@ class Transformer:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         soft_cap: float | None = None,
+        positions: PositionEmbedding | None = None,
     ) -> None:
         vocab, hidden = spec.vocab_size, spec.hidden_size
         self._kernels, self.blocks, self._norm = context.kernels, blocks, norm
         self.embedding = Embedding(context, EMBEDDING, vocab, hidden)
-        self._embedding_scale = embedding_scale
+        self._embedding_scale, self._positions = embedding_scale, positions
         # Scaling before the head keeps the logits a plain product, which captures rely on.
         self._scale = Scale(context, logit_scale)
         self.head = LMHead(context, spec.head_weight, vocab, hidden, soft_cap)
@@ -97,7 +120,8 @@ class Transformer:
 
     def embed(self, tokens: Tensor, batch: Batch) -> ResidualStream:
         """All that precedes `blocks`. A trainer calls this, each block and `hidden_states`."""
-        return ResidualStream(self.embedding(tokens), scale=self._embedding_scale)
+        learned = self._positions.joined(batch.positions) if self._positions else None
+        return ResidualStream(self.embedding(tokens), learned, self._embedding_scale)
 
     def hidden_states(self, stream: ResidualStream) -> Tensor:
         """All that lies between the last block and the head."""

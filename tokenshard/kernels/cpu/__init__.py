@@ -10,7 +10,7 @@ from tokenshard.kernels.cpu.attention import attention
 from tokenshard.kernels.cpu.conv import causal_conv
 from tokenshard.kernels.cpu.draw import bitmap_ids, draw
 from tokenshard.kernels.cpu.experts import prepare_experts_down, prepare_experts_gate_up
-from tokenshard.kernels.cpu.gated_delta import gated_delta
+from tokenshard.kernels.cpu.gated_delta import gated_delta, mamba2
 from tokenshard.kernels.cpu.indexer import index_candidates, keep_best
 from tokenshard.kernels.cpu.integer_tiles import multiplies_codes
 from tokenshard.kernels.cpu.latent import cache_keys, multiply_heads, norm_and_rotate
@@ -57,6 +57,7 @@ __all__ = [
     "index_candidates",
     "keep_best",
     "keep_read_rows",
+    "mamba2",
     "merge_partials",
     "mix_rows",
     "multiplies_codes",

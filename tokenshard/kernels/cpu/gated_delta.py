@@ -1,4 +1,4 @@
-"""The gated delta rule, one token after another, so that no chunking can change a bit."""
+"""The gated delta rule and Mamba-2, token by token, so that no chunking can change a bit."""
 
 import math
 
@@ -10,27 +10,48 @@ from tokenshard.kernels.cpu.activation import sigmoid
 from tokenshard.kernels.cpu.attention import adjacent_rows
 from tokenshard.kernels.cpu.jit import helper, inlined, threads
 from tokenshard.kernels.cpu.norm import normalise
-from tokenshard.kernels.cpu.recording import activations, launch
+from tokenshard.kernels.cpu.recording import activations, launch, optional
 from tokenshard.kernels.cpu.simd import LANES, first, load, store
+from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.interface import Batch, Heads
-from tokenshard.kernels.recurrent import QK_NORM_EPS, DeltaState, DeltaWeights
+from tokenshard.kernels.recurrent import QK_NORM_EPS, DeltaState, DeltaWeights, MambaWeights
 
 
 def gated_delta(
     qkv: Tensor, gates: Tensor, weights: DeltaWeights, heads: Heads, batch: Batch, state: DeltaState
 ) -> Tensor:
+    rule = weights.norm.numpy(), float(weights.eps), optional(None), 0.0, math.inf
+    return _recur(qkv, gates, weights, rule, heads, batch, state)
+
+
+def mamba2(
+    cbx: Tensor, gates: Tensor, weights: MambaWeights, heads: Heads, batch: Batch, state: DeltaState
+) -> Tensor:
+    least, most = map(float, weights.dt_limits)
+    rule = optional(None), 0.0, weights.skip.numpy(), least, most
+    return _recur(cbx, gates, weights, rule, heads, batch, state)
+
+
+def _recur(
+    qkv: Tensor,
+    gates: Tensor,
+    weights: DeltaWeights | MambaWeights,
+    rule: tuple[Operand, ...],
+    heads: Heads,
+    batch: Batch,
+    state: DeltaState,
+) -> Tensor:
     rows, parts, (key_dim, value_dim) = len(qkv), threads(), state.matrices.shape[2:]
     out, widest = activations(rows, heads.queries * value_dim), max(key_dim, value_dim, LANES)
     launch(
-        _gated_delta,
+        _recurrence,
         rows,
         out.numpy().reshape(rows, heads.queries, value_dim),
         qkv.numpy(),
         gates.numpy(),
         weights.a_log.numpy(),
         weights.dt_bias.numpy(),
-        weights.norm.numpy(),
-        float(weights.eps),
+        *rule,
         heads.group,
         heads.offset,
         state.rollback,
@@ -47,7 +68,7 @@ def gated_delta(
 
 
 @helper
-def _gated_delta(
+def _recurrence(
     part: int,
     parts: int,
     rows: int,
@@ -56,8 +77,11 @@ def _gated_delta(
     gates: np.ndarray,
     a_log: np.ndarray,
     dt_bias: np.ndarray,
-    norm: np.ndarray,
+    norm: np.ndarray,  # This and the next are the delta rule's.
     eps: float,
+    skip: np.ndarray,  # This and the next two are Mamba-2's. It is empty for the delta rule.
+    least_step: float,
+    most_step: float,
     group: int,
     offset: int,
     rollback: int,
@@ -94,16 +118,26 @@ def _gated_delta(
                     _copy(inputs[:key_dim], qkv[row][keys_width + key_at :])
                     _copy(inputs[key_dim:-2], qkv[row][2 * keys_width + head * value_dim :])
                     inputs[-2] = gates[row, heads * value_dim + head]
-                    inputs[-1] = gates[row, heads * (value_dim + 1) + head]
-                _unit(key, inputs, 1.0)
-                _unit(query, qkv[max(row, first_row)][key_at:], key_dim**-0.5)
-                decay = math.exp(-math.exp(a_log[head]) * _softplus(inputs[-1] + dt_bias[head]))
-                _correction(delta, matrix, key, inputs[key_dim:], decay, inputs[-2])
+                    inputs[-1] = gates[row, gates.shape[1] - heads + head]
+                step = min(max(_softplus(inputs[-1] + dt_bias[head]), least_step), most_step)
+                decay, value = math.exp(-math.exp(a_log[head]) * step), inputs[key_dim:]
+                if len(skip):
+                    _copy(key, inputs)
+                    _copy(query, qkv[max(row, first_row)][key_at:])
+                    _scale(delta, value, step)
+                else:
+                    _unit(key, inputs, 1.0)
+                    _unit(query, qkv[max(row, first_row)][key_at:], key_dim**-0.5)
+                    _correction(delta, matrix, key, value, decay, inputs[-2])
                 target = matrices[entry, head] if position < final else spares[part]
                 _update(target, read, matrix, decay, key, delta, query)
                 matrix = target
                 if position >= start:
-                    _gated_norm(out[row, head], read, norm, eps, gates[row][head * value_dim :])
+                    if len(skip):
+                        _add_scaled(read, value, skip[head])
+                    else:
+                        normalise(read, read, norm, eps)
+                    _gate(out[row, head], read, gates[row][head * value_dim :])
         first_row, task = first_row + count, task + heads
 
 
@@ -125,9 +159,20 @@ def _unit(out: np.ndarray, x: np.ndarray, length: float) -> None:
     for i in range(0, len(out), LANES):
         values = load(x, i, first(len(out) - i), 0.0)
         squares = simd.fma(values, values, squares)
-    scale = length / np.sqrt(simd.lane_sum(squares) + QK_NORM_EPS)
+    _scale(out, x, length / np.sqrt(simd.lane_sum(squares) + QK_NORM_EPS))
+
+
+@helper
+def _scale(out: np.ndarray, x: np.ndarray, factor: float) -> None:
     for i in range(0, len(out), LANES):
-        store(out, i, first(len(out) - i), load(x, i, first(len(out) - i), 0.0) * scale)
+        store(out, i, first(len(out) - i), load(x, i, first(len(out) - i), 0.0) * factor)
+
+
+@helper
+def _add_scaled(out: np.ndarray, x: np.ndarray, factor: float) -> None:
+    for i in range(0, len(out), LANES):
+        lanes = first(len(out) - i)
+        store(out, i, lanes, simd.fma(load(x, i, lanes, 0.0), factor, load(out, i, lanes, 0.0)))
 
 
 @helper
@@ -184,11 +229,8 @@ def _update(
 
 
 @helper
-def _gated_norm(
-    out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, z: np.ndarray
-) -> None:
-    normalise(out, x, weight, eps)
+def _gate(out: np.ndarray, x: np.ndarray, z: np.ndarray) -> None:
     for i in range(0, len(out), LANES):
         lanes = first(len(out) - i)
         gate = load(z, i, lanes, 0.0)
-        store(out, i, lanes, load(out, i, lanes, 0.0) * (gate * sigmoid(gate)))
+        store(out, i, lanes, load(x, i, lanes, 0.0) * (gate * sigmoid(gate)))

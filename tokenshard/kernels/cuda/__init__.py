@@ -8,7 +8,7 @@ from tokenshard.kernels.cuda.codes import multiplies_codes
 from tokenshard.kernels.cuda.conv import causal_conv
 from tokenshard.kernels.cuda.draw import draw, fused_sampler
 from tokenshard.kernels.cuda.experts import prepare_experts_down, prepare_experts_gate_up
-from tokenshard.kernels.cuda.gated_delta import gated_delta
+from tokenshard.kernels.cuda.gated_delta import gated_delta, mamba2
 from tokenshard.kernels.cuda.indexer import index_candidates, keep_best
 from tokenshard.kernels.cuda.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cuda.latent_attention import attend_latents, finish_partials, merge_partials
@@ -52,6 +52,7 @@ __all__ = [
     "index_candidates",
     "keep_best",
     "keep_read_rows",
+    "mamba2",
     "merge_partials",
     "mix_rows",
     "multiplies_codes",

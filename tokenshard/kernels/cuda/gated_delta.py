@@ -1,4 +1,4 @@
-"""The gated delta rule, one token after another, so that no chunking can change a bit.
+"""The gated delta rule and Mamba-2, token by token, so that no chunking can change a bit.
 
 A program keeps one head's matrix in registers for all of a sequence's rows. Pending positions and
 new ones pass through the same loop body.
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.interface import Batch, Heads
-from tokenshard.kernels.recurrent import QK_NORM_EPS, DeltaState, DeltaWeights
+from tokenshard.kernels.recurrent import QK_NORM_EPS, DeltaState, DeltaWeights, MambaWeights
 
 _QK_NORM_EPS = tl.constexpr(QK_NORM_EPS)
 
@@ -27,11 +27,12 @@ def _input(
 @runtime.kernel("matrices")
 def _gated_delta(
     qkv: tl.tensor,  # [rows, 2 * key_heads * KEY + heads * VALUE]
-    gates: tl.tensor,  # [rows, heads * (VALUE + 2)]
+    gates: tl.tensor,  # [rows, heads * (VALUE + GATES)]
     out: tl.tensor,  # [rows, heads * VALUE]
     a_log: tl.tensor,
     dt_bias: tl.tensor,
-    norm: tl.tensor,
+    norm: tl.tensor,  # the delta rule's, or None
+    skip: tl.tensor,  # Mamba-2's, or None; likewise the two limits
     matrices: tl.tensor,  # these four are the fields of `DeltaState`
     lengths: tl.tensor,
     pending: tl.tensor,
@@ -45,6 +46,8 @@ def _gated_delta(
     offset: tl.int32,
     rollback: tl.int32,
     eps: tl.float32,
+    least_step: tl.float32,
+    most_step: tl.float32,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     TILE_KEY: tl.constexpr,
@@ -66,7 +69,8 @@ def _gated_delta(
     in_matrix = (k < KEY)[:, None] & (v < VALUE)[None, :]
     matrix = tl.load(cells, in_matrix & (k[:, None] < tl.where(taken > 0, KEY, 0)), 0.0)
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
-    weight = tl.load(norm + v, v < VALUE, 0.0)
+    GATES: tl.constexpr = 2 if skip is None else 1  # b and a, or dt alone
+    weight = tl.load(norm + v, v < VALUE, 0.0) if skip is None else tl.load(skip + head)
     ring_size, keys_width, key_at = (
         tl.maximum(rollback, 1),
         key_heads * KEY,
@@ -76,12 +80,14 @@ def _gated_delta(
     for position in range(taken, start + count):
         row, is_new = first_row + position - start, position >= start
         inputs = qkv + row * (2 * keys_width + heads * VALUE)
-        row_gates = gates + row * (heads * (VALUE + 2))
+        row_gates = gates + row * (heads * (VALUE + GATES))
         kept = pending + (own * ring_size + position % ring_size) * (KEY + VALUE + 2)
         key = _input(inputs + keys_width + key_at, kept, k, KEY, is_new)
         value = _input(inputs + 2 * keys_width + head * VALUE, kept + KEY, v, VALUE, is_new)
         b = _input(row_gates + heads * VALUE + head, kept + KEY + VALUE, 0, 1, is_new)
-        a = _input(row_gates + heads * (VALUE + 1) + head, kept + KEY + VALUE + 1, 0, 1, is_new)
+        a = _input(
+            row_gates + heads * (VALUE + GATES - 1) + head, kept + KEY + VALUE + 1, 0, 1, is_new
+        )
         if position >= tl.maximum(start, final):
             tl.debug_barrier()  # Every thread has read what this replaces.
             tl.store(kept + k, key, k < KEY)
@@ -90,11 +96,16 @@ def _gated_delta(
             tl.store(kept + KEY + VALUE + 1, a)
 
         query = tl.load(inputs + key_at + k, k < tl.where(is_new, KEY, 0), 0.0).to(tl.float32)
-        query *= tl.rsqrt(tl.sum(query * query) + _QK_NORM_EPS) * KEY**-0.5
-        key *= tl.rsqrt(tl.sum(key * key) + _QK_NORM_EPS)
-        softplus = tl.maximum(a + bias, 0.0) + tl.log(1 + tl.exp(-tl.abs(a + bias)))
-        matrix *= tl.exp(-rate * softplus)
-        delta = tl.div_rn(value - tl.sum(matrix * key[:, None], 0), 1 + tl.exp(-b))
+        step = tl.maximum(a + bias, 0.0) + tl.log(1 + tl.exp(-tl.abs(a + bias)))
+        if skip is None:
+            query *= tl.rsqrt(tl.sum(query * query) + _QK_NORM_EPS) * KEY**-0.5
+            key *= tl.rsqrt(tl.sum(key * key) + _QK_NORM_EPS)
+            matrix *= tl.exp(-rate * step)
+            delta = tl.div_rn(value - tl.sum(matrix * key[:, None], 0), 1 + tl.exp(-b))
+        else:
+            step = tl.clamp(step, least_step, most_step, tl.PropagateNan.ALL)
+            matrix *= tl.exp(-rate * step)
+            delta = value * step
         matrix += key[:, None] * delta[None, :]
         if position + 1 == final:
             tl.store(cells, matrix, in_matrix)
@@ -102,8 +113,11 @@ def _gated_delta(
         read = tl.sum(matrix * query[:, None], 0)
         reported = v < tl.where(is_new, VALUE, 0)
         z = tl.load(row_gates + head * VALUE + v, reported, 0.0).to(tl.float32)
-        read *= tl.rsqrt(tl.sum(read * read) / VALUE + eps)
-        gated = read * weight * tl.div_rn(z, 1 + tl.exp(-z))
+        if skip is None:
+            read = read * tl.rsqrt(tl.sum(read * read) / VALUE + eps) * weight
+        else:
+            read += value * weight
+        gated = read * tl.div_rn(z, 1 + tl.exp(-z))
         tl.store(out + (row * heads + head) * VALUE + v, gated, reported)
     tl.debug_barrier()
     tl.store(lengths + own, final)
@@ -111,6 +125,23 @@ def _gated_delta(
 
 def gated_delta(
     qkv: Tensor, gates: Tensor, weights: DeltaWeights, heads: Heads, batch: Batch, state: DeltaState
+) -> Tensor:
+    return _recur(qkv, gates, weights, heads, batch, state)
+
+
+def mamba2(
+    cbx: Tensor, gates: Tensor, weights: MambaWeights, heads: Heads, batch: Batch, state: DeltaState
+) -> Tensor:
+    return _recur(cbx, gates, weights, heads, batch, state)
+
+
+def _recur(
+    qkv: Tensor,
+    gates: Tensor,
+    weights: DeltaWeights | MambaWeights,
+    heads: Heads,
+    batch: Batch,
+    state: DeltaState,
 ) -> Tensor:
     key_dim, value_dim = state.matrices.shape[2:]
     out = qkv.new_empty(len(qkv), heads.queries * value_dim)
@@ -122,7 +153,7 @@ def gated_delta(
         out,
         weights.a_log,
         weights.dt_bias,
-        weights.norm,
+        *((weights.norm, None) if isinstance(weights, DeltaWeights) else (None, weights.skip)),
         state.matrices,
         state.lengths,
         state.pending,
@@ -135,7 +166,11 @@ def gated_delta(
         heads.group,
         heads.offset,
         state.rollback,
-        weights.eps,
+        *(
+            (weights.eps, 0.0, 0.0)
+            if isinstance(weights, DeltaWeights)
+            else (0.0, *weights.dt_limits)
+        ),
         KEY=key_dim,
         VALUE=value_dim,
         TILE_KEY=triton.next_power_of_2(key_dim),
