@@ -73,7 +73,7 @@ class Rank:
             starts.append(time.perf_counter())
             return made
 
-        self._worker._model.head._matrix = head
+        self._worker._model.head.product = head
         self._worker.launch(self._scheduler.plan([]).plan)
         self._worker.collect()
         return 1e3 * (time.perf_counter() - starts[0])

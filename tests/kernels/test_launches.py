@@ -14,6 +14,7 @@ from tests.kernels.diffusion_launches import DIFFUSION_MODELS, DiffusionRank
 from tests.kernels.expert_launches import MIXTURES, ExpertsRank
 from tests.kernels.latent_launches import LATENTS, LatentRank
 from tests.kernels.launches import MODELS, STEPS, Rank
+from tests.kernels.lora_launches import ADAPTED, LoRARank
 from tests.kernels.recurrent_launches import HYBRIDS, RecurrentRank
 from tests.kernels.rounding_launches import ROUNDINGS, RoundingRank
 from tests.kernels.variant_launches import VARIANTS, VariantRank
@@ -34,6 +35,7 @@ def launches(monkeypatch):
         for step in STEPS:
             rank.run(step)
             experts.run(step)
+            LoRARank(*ADAPTED.values(), torch.bfloat16, "cuda", size=3).run(step)
             RoundingRank(ROUNDINGS["GLM-5-inputs"], torch.bfloat16, "cuda").run(step)
             RecurrentRank(HYBRIDS["Qwen3.5-35B"], torch.bfloat16, "cuda", size=2).run(step)
             LatentRank(LATENTS["GLM-5"], torch.bfloat16, "cuda", size=8).run(step)

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.kernels.latent import LatentKernels
+from tokenshard.kernels.lora import LoRAKernels
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.recurrent import ConvState, DeltaState, DeltaWeights, MambaWeights
 from tokenshard.kernels.rounding import Rounding
@@ -151,7 +152,15 @@ class GroupedLinear(Protocol):
     def unpack(self) -> Weight: ...
 
 
-class Kernels(LatentKernels, SamplingKernels, Protocol):
+class GatedExperts(GroupedLinear, Protocol):
+    def unfused(self, x: Tensor, routes: Routes) -> Tensor:
+        """The products alone: the gates of all a row's choices, if any, and then their ups.
+
+        `Kernels.activate` turns that into the bits of `self(x, routes)`.
+        """
+
+
+class Kernels(LatentKernels, LoRAKernels, SamplingKernels, Protocol):
     """A backend is a module with these functions."""
 
     REPLAYS_FEWER_ROWS: bool
@@ -283,7 +292,7 @@ class Kernels(LatentKernels, SamplingKernels, Protocol):
         *,
         bias: Tensor | None = None,
         codes: Rounding | None = None,
-    ) -> GroupedLinear:
+    ) -> GatedExperts:
         """The activation of each choice's product, from [rows, in] to [rows, k * width].
 
         It also takes an input for each choice, as [rows, k * in].

@@ -11,6 +11,7 @@ from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import gather_columns, span, split
 from tokenshard.collectives.group import Group
 from tokenshard.kernels.interface import Canvases, Kernels
+from tokenshard.layers.adapters import Adapters
 from tokenshard.layers.rotary import QueryScaling, Rope, query_scales, rotary_table
 from tokenshard.layers.state import StatePool
 from tokenshard.protocol.kv_cache import CacheScheme
@@ -36,6 +37,7 @@ class Context:
     routes: Tensor | None = None  # int32 [layers, rows, k]: each step's experts, if they are kept
     dcp_size: int = 1  # how many adjacent ranks split a latent cache between them
     kv_cache: CacheScheme = field(default_factory=CacheScheme)
+    adapters: Adapters | None = None  # LoRA adapters, if any may be applied
     tables: dict[Rope | QueryScaling, Tensor] = field(default_factory=dict)  # as they are made
 
     def add(self, parameter: P) -> P:

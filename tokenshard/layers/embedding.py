@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from tokenshard.collectives.columns import to_owners
+from tokenshard.kernels.lora import Product
+from tokenshard.layers.adapters import Term, sliced_site
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import Columns, projection
 from tokenshard.weights.parameters import Table, TensorSlice
@@ -16,6 +18,9 @@ class Embedding:
         self._context, self._widths = context, context.widths(hidden)
         index = slice(None), context.own_columns(hidden)
         self._table = context.add(Table(TensorSlice.of(weight, (vocab, hidden), *index)))
+        # To an adapter this is a product with one-hot rows, whose weight is the table transposed.
+        transposed = TensorSlice.of(weight, (hidden, vocab), index[1])
+        self._term = Term(context.adapters, sliced_site([transposed], Product.EMBEDDING))
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """May return the ranks' blocks, as `Context.all_gather_blocks` does."""
@@ -27,7 +32,8 @@ class Embedding:
 
     def _own_columns(self, tokens: Tensor) -> Tensor:
         width = self._widths[self._context.group.rank]
-        return self._context.kernels.run_torch(self._look_up, tokens, width)
+        rows = self._context.kernels.run_torch(self._look_up, tokens, width)
+        return self._term.add_to(rows, tokens)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """The CPU holds the table as it came, so its rows are rounded to the model's dtype here."""
@@ -53,18 +59,20 @@ class LMHead:
         self._kernels, self._soft_cap = context.kernels, soft_cap
         self._group, self._widths = context.group, context.widths(vocab)
         mine = Columns(weight.removesuffix(".weight"), vocab, context.own_columns(vocab))
-        self._matrix = projection(context, hidden, [mine], output_dtype=torch.float32)
+        self.product = projection(
+            context, hidden, [mine], output_dtype=torch.float32, module="lm_head"
+        )
 
     def __call__(self, hidden: Tensor, owned: list[int] | None) -> Tensor:
         """Whole rows of logits: this rank's, if `owned` has each rank's row count, or else all."""
-        logits = self._matrix(hidden)
+        logits = self.product(hidden)
         if self._soft_cap:
             logits = self._kernels.soft_cap(logits, self._soft_cap)
         return to_owners(self._group, logits, self._widths, owned)
 
     def argmax(self, hidden: Tensor) -> Tensor:
         """Each row's most likely token, as int32 [rows] on every rank."""
-        best, ids = self._matrix(hidden).max(dim=1)
+        best, ids = self.product(hidden).max(dim=1)
         ids = ids.int() + sum(self._widths[: self._group.rank])
         if self._group.size == 1:
             return ids

@@ -13,7 +13,9 @@ from torch import Tensor
 from tokenshard.api.config import Numerics, Positive
 from tokenshard.collectives.columns import gather_columns
 from tokenshard.kernels.interface import Activation, GroupedLinear, Routes, SigmoidRouter
+from tokenshard.kernels.lora import Product
 from tokenshard.kernels.quantised import Weight
+from tokenshard.layers.adapters import Term, experts_site
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import ALL, Columns, projection, replicated_logits
 from tokenshard.layers.mlp import GateUp, first_projections
@@ -138,14 +140,23 @@ class MixtureOfExperts:
         )
         self._gate_up = _stack(context, gate_up, count, prepare_up, is_down=False)
         self._down = _stack(context, down, count, prepare_down, is_down=True)
+        self._kernels, self._activation = kernels, activation
+        self._up_term = Term(context.adapters, experts_site(gate_up, Product.EXPERTS_UP, count))
+        self._down_term = Term(context.adapters, experts_site(down, Product.EXPERTS_DOWN, count))
 
     def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         routes = self._router(x if router_input is None else router_input)
-        inner = self._split.inputs(self._gate_up(x, routes), self._router.routing.top_k)
-        mine = self._down(inner, routes)
+        inner = self._split.inputs(self._activated(x, routes), self._router.routing.top_k)
+        mine = self._down_term.add_to(self._down(inner, routes), inner, routes)
         if self._shared:
             mine = self._shared.add_to(mine, x)
         return self._split.join(mine)
+
+    def _activated(self, x: Tensor, routes: Routes) -> Tensor:
+        if not self._up_term.is_active:
+            return self._gate_up(x, routes)
+        products = self._up_term.add_to(self._gate_up.unfused(x, routes), x, routes)
+        return self._kernels.activate(products, self._activation)
 
 
 def _biases(context: Context, weights: list[TensorSlice]) -> Tensor:

@@ -21,14 +21,21 @@ from tokenshard.collectives.columns import gather_columns, scatter_columns
 from tokenshard.collectives.group import Subgroup
 from tokenshard.kernels.interface import Batch, Kernels, Layer
 from tokenshard.kernels.latent import LatentCache, PairRope, PrefixNorm
+from tokenshard.layers.adapters import Term, absorbed_sites
 from tokenshard.layers.attention import head_columns
 from tokenshard.layers.cache_format import CacheFormat
 from tokenshard.layers.context import Context
-from tokenshard.layers.linear import Columns, RowParallelLinear, projection, replicated_logits
+from tokenshard.layers.linear import (
+    Columns,
+    Projection,
+    RowParallelLinear,
+    projection,
+    replicated_logits,
+)
 from tokenshard.layers.rotary import Rope
 from tokenshard.layers.rounding import Rounder
 from tokenshard.protocol.kv_cache import CacheScheme
-from tokenshard.weights.parameters import HeadMatrices, Matrix, TensorSlice
+from tokenshard.weights.parameters import HeadMatrices, TensorSlice
 
 LATENT_STATE, INDEX_STATE = "latent_attention", "indexer"
 # transformers gives this epsilon to the norms inside attention, whatever the config says.
@@ -171,6 +178,8 @@ class LatentAttention:
                 lambda rounding: Rounder(context, [rounding], shape.kv_rank),
             )
         )
+        sites = absorbed_sites(part, shape.plain_dim, shape.value_dim, shape.rotary_dim)
+        self._key_term, self._value_term = (Term(context.adapters, site) for site in sites)
 
         peers = self._keys.peers
         self._peer_heads = context.widths(shape.heads)[peers.first : peers.first + peers.size]
@@ -196,9 +205,10 @@ class LatentAttention:
             selected = self._indexer.select(x, query_latent, batch)
         dim = shape.plain_dim + shape.rotary_dim
         queries = kernels.norm_and_rotate(self._queries(query_latent), dim, None, self._rope, batch)
-        absorbed = kernels.multiply_heads(queries, self._up.keys)
+        absorbed = self._key_term.add_to(kernels.multiply_heads(queries, self._up.keys), queries)
         latents = self._attend_latents(absorbed, selected, batch)
-        return Attended(self._out(kernels.multiply_heads(latents, self._up.values)), selected)
+        values = self._value_term.add_to(kernels.multiply_heads(latents, self._up.values), latents)
+        return Attended(self._out(values), selected)
 
     def _attend_latents(self, queries: Tensor, selected: Tensor | None, batch: Batch) -> Tensor:
         kernels, peers, heads = self._kernels, self._keys.peers, self._peer_heads
@@ -217,7 +227,7 @@ class LatentAttention:
 
 def _replicated(
     context: Context, name: str, inputs: int, outputs: int, bias: bool = False
-) -> Matrix:
+) -> Projection:
     """A projection that is small enough for each rank to compute whole, which saves a gather."""
     return projection(context, inputs, [Columns(name, outputs)], bias=bias)
 

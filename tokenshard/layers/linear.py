@@ -13,6 +13,7 @@ from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.interface import Kernels, Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats
 from tokenshard.kernels.rounding import Rounding
+from tokenshard.layers.adapters import Term, sliced_site
 from tokenshard.layers.context import Context
 from tokenshard.layers.rounding import RoundedLinear, Rounder, SideBySide, check_split, code_scheme
 from tokenshard.weights.parameters import Matrix, Roundings, TensorSlice, Vector
@@ -28,6 +29,23 @@ class Columns(NamedTuple):
     own: slice = ALL
 
 
+class Projection:
+    """A matrix's product, plus what the rows' adapters add to it."""
+
+    def __init__(self, context: Context, matrix: Matrix, adapted: Sequence[TensorSlice]) -> None:
+        self._kernels, self.matrix = context.kernels, matrix
+        self.term = Term(context.adapters, sliced_site(adapted))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.term.add_to(self.matrix(x), x)
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        """A term is added before the activation, which then cannot be fused with the product."""
+        if self.term.is_active:
+            return self._kernels.activate(self(x), Activation.SILU)
+        return self.matrix.silu_mul(x)
+
+
 def projection(
     context: Context,
     inputs: int,
@@ -37,12 +55,14 @@ def projection(
     own_inputs: slice = ALL,
     output_dtype: torch.dtype | None = None,
     exact: bool = False,
-) -> Matrix:
+    module: str | None = None,
+) -> Projection:
     """One product that gives these columns side by side, from `own_inputs` of the `inputs`.
 
     Every linear layer of a checkpoint runs through this, whether it is called plainly or as
     `silu_mul`. Only the stacks of routed experts and the per-head matrices of latent attention have
     kernels of their own. An `exact` product has float weights and the exact kernel in any numerics.
+    A layer with another layer's weight has adapters of its own, under the name `module`.
     """
     kernels, dtype = context.kernels, output_dtype or context.dtype
     weights = [
@@ -77,12 +97,14 @@ def projection(
         return SideBySide(context, products)
 
     check = functools.partial(check_split, context, weights)
-    return context.add(Matrix(weights, prepare, check, takes_quantised=not exact))
+    matrix = context.add(Matrix(weights, prepare, check, takes_quantised=not exact))
+    adapted = [part._replace(name=f"{module}.weight") for part in weights] if module else weights
+    return Projection(context, matrix, adapted)
 
 
 def column_parallel(
     context: Context, inputs: int, outputs: Mapping[str, int], bias: bool
-) -> Matrix:
+) -> Projection:
     """This rank's columns of several projections, whose names and widths are `outputs`."""
     columns = [Columns(name, width, context.own_columns(width)) for name, width in outputs.items()]
     return projection(context, inputs, columns, bias=bias)
@@ -90,7 +112,7 @@ def column_parallel(
 
 def replicated_logits(
     context: Context, name: str, inputs: int, outputs: int, bias: bool = False
-) -> Matrix:
+) -> Projection:
     """Float32 logits that every rank computes whole. The ranks must agree, so they are exact."""
     columns = [Columns(name, outputs)]
     return projection(context, inputs, columns, bias=bias, output_dtype=torch.float32, exact=True)

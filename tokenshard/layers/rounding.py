@@ -1,14 +1,14 @@
 """Products whose checkpoint rounds their inputs."""
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tokenshard.api.config import Numerics
 from tokenshard.kernels.activation import Activation
-from tokenshard.kernels.interface import GroupedLinear, Linear, Routes
+from tokenshard.kernels.interface import GatedExperts, GroupedLinear, Linear, Routes
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.layers.context import Context
@@ -69,6 +69,10 @@ class RoundedExperts(_Rounded[GroupedLinear]):
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         return self._product(self._round(x, routes if self._by_choice else None), routes)
+
+    def unfused(self, x: Tensor, routes: Routes) -> Tensor:
+        rounded = self._round(x, routes if self._by_choice else None)
+        return cast(GatedExperts, self._product).unfused(rounded, routes)
 
 
 class SideBySide:

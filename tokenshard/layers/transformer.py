@@ -103,6 +103,7 @@ class Transformer:
     ) -> None:
         vocab, hidden = spec.vocab_size, spec.hidden_size
         self._kernels, self.blocks, self._norm = context.kernels, blocks, norm
+        self._adapters = context.adapters
         self.embedding = Embedding(context, EMBEDDING, vocab, hidden)
         self._embedding_scale, self._positions = embedding_scale, positions
         # Scaling before the head keeps the logits a plain product, which captures rely on.
@@ -133,6 +134,8 @@ class Transformer:
             stream = block.finish(block.cache(stream, batch), batch)
         # Most rows of a prompt pass through the last block only to leave their state there.
         batch, cached = self._kernels.keep_read_rows(batch, *last.cache(stream, batch))
+        if self._adapters:
+            self._adapters.select(batch.slots)
         return self.hidden_states(last.finish(cached, batch))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.interface import GroupedLinear, Layer, Linear, Routes
+from tokenshard.kernels.interface import GatedExperts, GroupedLinear, Layer, Linear, Routes
 from tokenshard.kernels.quantised import QuantisedWeight, Weight, layout_of
 from tokenshard.kernels.rounding import Rounding
 
@@ -139,6 +139,10 @@ class Matrix:
     def silu_mul(self, x: Tensor) -> Tensor:
         assert self._linear is not None, "the weights are not on the device"
         return cast(Linear, self._linear).silu_mul(x)
+
+    def unfused(self, x: Tensor, routes: Routes) -> Tensor:
+        assert self._linear is not None, "the weights are not on the device"
+        return cast(GatedExperts, self._linear).unfused(x, routes)
 
     def fill(self, value: Weight, roundings: Roundings) -> bool:
         is_alike = self.layout == layout_of(value) and self.roundings == roundings

@@ -31,7 +31,7 @@ def build_drafting(setup: WorkerSetup, target: Context, model: Transformer) -> D
 
     pools = {name: target.pools[DRAFT_POOL + name] for name in draft.spec.states}
     context = dataclasses.replace(
-        target, pools=pools, parameters=[], routes=None, kv_cache=draft.kv_cache
+        target, pools=pools, parameters=[], routes=None, kv_cache=draft.kv_cache, adapters=None
     )
     family, is_mtp = FAMILIES[draft.spec.family], draft.method is Method.MTP
     drafter: Drafter

@@ -15,6 +15,7 @@ from tokenshard.kernels.cpu.indexer import index_candidates, keep_best
 from tokenshard.kernels.cpu.integer_tiles import multiplies_codes
 from tokenshard.kernels.cpu.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cpu.latent_attention import attend_latents, finish_partials, merge_partials
+from tokenshard.kernels.cpu.lora import group_by_adapter, prepare_low_rank
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision, prepare_linear
 from tokenshard.kernels.cpu.norm import add_rms_norm, rms_norm
 from tokenshard.kernels.cpu.penalties import penalise
@@ -53,6 +54,7 @@ __all__ = [
     "finish_partials",
     "fused_sampler",
     "gated_delta",
+    "group_by_adapter",
     "head_squares",
     "index_candidates",
     "keep_best",
@@ -70,6 +72,7 @@ __all__ = [
     "prepare_experts_down",
     "prepare_experts_gate_up",
     "prepare_linear",
+    "prepare_low_rank",
     "rank",
     "reads_blocks",
     "record",
@@ -88,6 +91,11 @@ def in_bfloat16(precision: Precision = BFLOAT16) -> Kernels:
     """This backend, with products that round their operands and the layout of a bfloat16 cache."""
     backend = SimpleNamespace(**{name: globals()[name] for name in __all__})
     backend.block_shapes = partial(block_shapes, pairs=True)
-    for prepare in (prepare_linear, prepare_experts_gate_up, prepare_experts_down):
+    for prepare in (
+        prepare_linear,
+        prepare_experts_gate_up,
+        prepare_experts_down,
+        prepare_low_rank,
+    ):
         setattr(backend, prepare.__name__, partial(prepare, precision=precision))
     return cast(Kernels, backend)

@@ -13,7 +13,7 @@ from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.table import Operand
 from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile
-from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.interface import GatedExperts, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.rounding import Rounding
 
@@ -26,7 +26,7 @@ def prepare_experts_gate_up(
     *,
     bias: Tensor | None = None,
     codes: Rounding | None = None,
-) -> GroupedLinear:
+) -> GatedExperts:
     return _GateUp(weight, bias, experts, activation, ON_CODES if codes else precision)
 
 
@@ -62,12 +62,20 @@ class _GateUp(_PackedStack):
         self._terms = terms_of(activation)
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        return self._multiply(x, routes, unfused=False)
+
+    def unfused(self, x: Tensor, routes: Routes) -> Tensor:
+        return self._multiply(x, routes, unfused=True)
+
+    def _multiply(self, x: Tensor, routes: Routes, unfused: bool) -> Tensor:
         rows, k = routes.weights.shape
-        out = activations(rows, k * self._width)
-        by_choice = out.numpy().reshape(rows * k, self._width)
+        kept = self._count // len(routes.ends) if unfused else 1
+        out = activations(rows, kept * k * self._width)
+        by_choice = out.numpy().reshape(rows, kept, k, self._width)
         inputs_per_row = x.shape[1] // self._input_width
         inputs = x.numpy().reshape(rows * inputs_per_row, self._input_width), k // inputs_per_row
-        launch(_gate_up, rows, by_choice, *inputs, *self._terms, *self._operands(routes))
+        terms = int(unfused), *self._terms
+        launch(_gate_up, rows, by_choice, *inputs, *terms, *self._operands(routes))
         return out
 
 
@@ -103,9 +111,10 @@ def _gate_up(
     part: int,
     parts: int,
     rows: int,
-    out: np.ndarray,
+    out: np.ndarray,  # [rows, 1, k, width], or [rows, 2, k, width] to keep gate and up apart
     x: np.ndarray,
     choices_per_input: int,
+    unfused: int,
     curve: int,
     slope: float,
     limit: float,
@@ -118,7 +127,7 @@ def _gate_up(
     gathered: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    width, block, gates, ups = out.shape[1], gathered[part], scratch[part, 0], scratch[part, 1]
+    width, block, gates, ups = out.shape[3], gathered[part], scratch[part, 0], scratch[part, 1]
     halves = len(panels) // len(ends)  # Without a gate, an expert has one matrix.
     # A thread's share of the panels rotates from one expert to the next, so that narrow experts use
     # all threads.
@@ -140,16 +149,19 @@ def _gate_up(
                         _multiply(sums, block[tile.start :], weights, len(tile), turn)
                         _add_bias(sums[: len(tile)], bias[matrix * width :][:width], panel)
                     for i in range(len(tile)):
-                        own_out = out[choices[tile.start + i]]
+                        row, choice = divmod(choices[tile.start + i], out.shape[2])
                         for offset in range(0, PANEL_WIDTH, LANES):
                             column = panel * PANEL_WIDTH + offset
-                            value = load(gates[i], offset, ALL, 0.0)
+                            lanes, value = first(width - column), load(gates[i], offset, ALL, 0.0)
                             if halves == 2:
                                 up = load(ups[i], offset, ALL, 0.0)
-                                value = gated(value, up, curve, slope, limit, shift)
-                            else:
+                                if unfused:
+                                    store(out[row, 1, choice], column, lanes, up)
+                                else:
+                                    value = gated(value, up, curve, slope, limit, shift)
+                            elif not unfused:
                                 value = curved(value, curve, slope)
-                            store(own_out, column, first(width - column), value)
+                            store(out[row, 0, choice], column, lanes, value)
 
 
 @helper

@@ -21,22 +21,24 @@ def route(
     sigmoid: SigmoidRouter | None = None,
 ) -> Routes:
     rows, count = logits.shape
-    routes = Routes(
-        experts=activations(rows, k).view(torch.int32),
-        weights=activations(rows, k),
-        order=activations(rows, k).view(torch.int32).view(-1),
-        ends=activations(1, count).view(torch.int32).view(-1),
-    )
-    experts, logged = routes.experts.numpy(), _NO_LOG if log is None else log.numpy()
-    operands = experts, routes.weights.numpy(), logged, logits.numpy(), int(renormalise)
+    experts, weights = activations(rows, k).view(torch.int32), activations(rows, k)
+    logged = _NO_LOG if log is None else log.numpy()
+    operands = experts.numpy(), weights.numpy(), logged, logits.numpy(), int(renormalise)
     if sigmoid:
         rule = sigmoid.bias.numpy(), sigmoid.top_groups, float(sigmoid.scale)
         scratch = (activations(threads(), width).numpy() for width in (count, sigmoid.groups))
         launch(_choose_by_sigmoid, rows, *operands, *rule, *scratch)
     else:
         launch(_choose, rows, *operands)
-    launch(_group, rows, routes.order.numpy(), routes.ends.numpy(), experts)
-    return routes
+    return Routes(experts, weights, *group_choices(experts, count))
+
+
+def group_choices(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `order` and `ends` of `Routes`, for int32 `keys` [rows, k] below `count`."""
+    order = activations(*keys.shape).view(torch.int32).view(-1)
+    ends = activations(1, count).view(torch.int32).view(-1)
+    launch(_group, len(keys), order.numpy(), ends.numpy(), keys.numpy())
+    return order, ends
 
 
 def scale_routes(routes: Routes, scales: Tensor) -> Routes:

@@ -12,6 +12,7 @@ from tokenshard.kernels.cuda.gated_delta import gated_delta, mamba2
 from tokenshard.kernels.cuda.indexer import index_candidates, keep_best
 from tokenshard.kernels.cuda.latent import cache_keys, multiply_heads, norm_and_rotate
 from tokenshard.kernels.cuda.latent_attention import attend_latents, finish_partials, merge_partials
+from tokenshard.kernels.cuda.lora import group_by_adapter, prepare_low_rank
 from tokenshard.kernels.cuda.matmul import prepare_linear
 from tokenshard.kernels.cuda.norm import add_rms_norm, rms_norm
 from tokenshard.kernels.cuda.penalties import penalise
@@ -48,6 +49,7 @@ __all__ = [
     "finish_partials",
     "fused_sampler",
     "gated_delta",
+    "group_by_adapter",
     "head_squares",
     "index_candidates",
     "keep_best",
@@ -65,6 +67,7 @@ __all__ = [
     "prepare_experts_down",
     "prepare_experts_gate_up",
     "prepare_linear",
+    "prepare_low_rank",
     "rank",
     "reads_blocks",
     "record",

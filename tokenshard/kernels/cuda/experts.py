@@ -19,7 +19,7 @@ from tokenshard.kernels.cuda.matmul import STORE_WIDTH
 from tokenshard.kernels.cuda.operands import Operands
 from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.cuda.weights import load_weights, pointers
-from tokenshard.kernels.interface import GroupedLinear, Routes
+from tokenshard.kernels.interface import GatedExperts, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.utils import cdiv
@@ -44,7 +44,7 @@ NARROW_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 8, 3), Tiling(128, 64, 8,
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     ends: tl.tensor,
     tile: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -88,6 +88,7 @@ def _multiply_grouped(
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_SHIFT: tl.constexpr,
+    UNFUSED: tl.constexpr,  # k, if `out` takes the products alone, and 0 if their activation
     TILE_EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -104,7 +105,7 @@ def _multiply_grouped(
     outputs, block = units * UNIT, block_units * BLOCK_UNIT
     column_tiles = tl.cdiv(outputs, TILE_COLUMNS)
     tile = tl.program_id(0) // column_tiles
-    expert, start, end = _find_tile(ends, tile, EXPERTS, TILE_EXPERTS, TILE_ROWS)
+    expert, start, end = find_tile(ends, tile, EXPERTS, TILE_EXPERTS, TILE_ROWS)
     if start >= end:
         return
     place = start + tl.arange(0, TILE_ROWS)[None, :]
@@ -147,12 +148,18 @@ def _multiply_grouped(
         total += tl.load(bias + row, column < outputs, 0.0)
         if GATED:
             up += tl.load(bias + row + outputs, column < outputs, 0.0)
-    if GATED:
-        total = gated(total, up, CURVE, SLOPE, LIMIT, UP_SHIFT)
-    else:
-        total = curved(total, CURVE, SLOPE)
     out += choice.to(tl.int64) * outputs + column
-    tl.store(out, total, (place < end) & (column < outputs))
+    inside = (place < end) & (column < outputs)
+    # The products are rounded before the activation too, so that both forms have the same bits.
+    total = total.to(out.dtype.element_ty)
+    if GATED and UNFUSED:
+        out += (choice // UNFUSED * UNFUSED).to(tl.int64) * outputs
+        tl.store(out + UNFUSED * outputs, up, inside)
+    elif GATED:
+        total = gated(total, up.to(total.dtype), CURVE, SLOPE, LIMIT, UP_SHIFT)
+    elif not UNFUSED:
+        total = curved(total.to(tl.float32), CURVE, SLOPE)
+    tl.store(out, total, inside)
 
 
 @runtime.kernel("x", "out")
@@ -189,23 +196,26 @@ class _TiledStack(Operands):
         self._tilings = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
         if self._unit == 1 or codes:
             self._tilings = NARROW_TILINGS
-        self._compiled = False
+        self._compiled = set[bool]()
 
-    def _multiply(self, x: Tensor, routes: Routes) -> Tensor:
-        """[rows, k * outputs]: each choice's product."""
+    def _multiply(self, x: Tensor, routes: Routes, unfused: bool = False) -> Tensor:
+        """[rows, k * outputs]: each choice's activated product, or else what `unfused` gives."""
         (rows, k), x = routes.weights.shape, runtime.align(x)
-        out, choices = x.new_empty(rows, k * self._outputs, dtype=self.weight.dtype), rows * k
-        if not self._compiled:  # The first call compiles every tiling, so that no later one waits.
-            self._compiled = True
+        width, choices = (self._activation.inputs if unfused else 1) * k * self._outputs, rows * k
+        out = x.new_empty(rows, width, dtype=self.weight.dtype)
+        if unfused not in self._compiled:  # Compile every tiling now, so that no later call waits.
+            self._compiled.add(unfused)
             for tiling in self._tilings:
-                self._launch(x, out, routes, tiling, tiles=0)
+                self._launch(x, out, routes, tiling, unfused, tiles=0)
         fitting = (tiling for tiling in self._tilings if choices <= tiling.rows * self._experts)
         tiling = next(fitting, self._tilings[-1])
         most_padding = min(self._experts, choices) * (tiling.rows - 1)
-        self._launch(x, out, routes, tiling, (choices + most_padding) // tiling.rows)
+        self._launch(x, out, routes, tiling, unfused, (choices + most_padding) // tiling.rows)
         return out
 
-    def _launch(self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, tiles: int) -> None:
+    def _launch(
+        self, x: Tensor, out: Tensor, routes: Routes, tiling: Tiling, unfused: bool, tiles: int
+    ) -> None:
         rows, k = routes.weights.shape
         # Only the down product gets the ranks' blocks, and it has an input for each choice.
         per_row = k if x.dim() == 3 else x.shape[-1] // self.input_width
@@ -229,6 +239,7 @@ class _TiledStack(Operands):
             CHOICES_PER_ROW=k // per_row,
             GATED=self._activation.gated,
             **constants_of(self._activation),
+            UNFUSED=k if unfused else 0,
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
@@ -244,22 +255,23 @@ class _GateUp(_TiledStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         return self._multiply(x, routes)
 
+    def unfused(self, x: Tensor, routes: Routes) -> Tensor:
+        return self._multiply(x, routes, unfused=True)
+
 
 class _Down(_TiledStack):
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
-        rows, k = routes.weights.shape
-        out = x.new_empty(rows, self._outputs, dtype=self.weight.dtype)
-        runtime.launch(
-            _sum_choices,
-            (rows, cdiv(self._outputs, ROW_TILE.value)),
-            self._multiply(x, routes),
-            routes.weights,
-            out,
-            self._outputs // self._unit,
-            UNIT=self._unit,
-            K=k,
-        )
-        return out
+        return sum_choices(self._multiply(x, routes), routes.weights)
+
+
+def sum_choices(x: Tensor, weights: Tensor) -> Tensor:
+    """The sum of each row's choices in `x` [rows, k * width], by `weights` [rows, k]."""
+    rows, k = weights.shape
+    width = x.shape[1] // k
+    out, unit = x.new_empty(rows, width), 1 if width % STORE_WIDTH else STORE_WIDTH
+    grid = rows, cdiv(width, ROW_TILE.value)
+    runtime.launch(_sum_choices, grid, x, weights, out, width // unit, UNIT=unit, K=k)
+    return out
 
 
 def prepare_experts_gate_up(
@@ -269,7 +281,7 @@ def prepare_experts_gate_up(
     *,
     bias: Tensor | None = None,
     codes: Rounding | None = None,
-) -> GroupedLinear:
+) -> GatedExperts:
     return _GateUp(weight, bias, experts, codes, activation)
 
 

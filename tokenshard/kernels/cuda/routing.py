@@ -115,18 +115,13 @@ def route(
     sigmoid: SigmoidRouter | None = None,
 ) -> Routes:
     rows, count = logits.shape
-    routes = Routes(
-        experts=logits.new_empty(rows, k, dtype=torch.int32),
-        weights=logits.new_empty(rows, k),
-        order=logits.new_empty(rows * k, dtype=torch.int32),
-        ends=logits.new_empty(count, dtype=torch.int32),
-    )
+    experts, weights = logits.new_empty(rows, k, dtype=torch.int32), logits.new_empty(rows, k)
     runtime.launch(
         _choose_experts,
         (cdiv(rows, TILE_ROWS.value),),
         runtime.align(logits),
-        routes.experts,
-        routes.weights,
+        experts,
+        weights,
         log,
         sigmoid.bias if sigmoid else None,
         rows,
@@ -138,8 +133,14 @@ def route(
         TOP_GROUPS=sigmoid.top_groups if sigmoid else 1,
         SCALE=sigmoid.scale if sigmoid else 1.0,
     )
-    runtime.launch(_group_by_expert, (count,), routes.experts, routes.order, routes.ends, rows * k)
-    return routes
+    return Routes(experts, weights, *group_choices(experts, count))
+
+
+def group_choices(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `order` and `ends` of `Routes`, for those of the int32 `keys` that are below `count`."""
+    order, ends = keys.new_empty(keys.numel()), keys.new_empty(count)
+    runtime.launch(_group_by_expert, (count,), keys, order, ends, keys.numel())
+    return order, ends
 
 
 @runtime.kernel()

@@ -1,0 +1,196 @@
+"""Reads a LoRA adapter as PEFT names and configures it. Every tensor is applied, or it is refused.
+
+The engine and an exact trainer both read adapters here, so they cannot disagree. Nothing here reads
+a file or a tensor's values, and gradients flow from the result to the tensors given.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tokenshard.api.validation import suggestion
+from tokenshard.kernels.lora import Factors
+from tokenshard.weights.names import Rename
+
+Adapter = Mapping[str, Factors]
+"""By the model's name for each weight. All experts' `experts.N.up_proj.weight` are one entry,
+`experts.up_proj.weight`, with a matrix for each."""
+
+Shapes = Mapping[str, tuple[int, int, int]]
+"""The weights that an adapter may have, under those names, as (matrices, outputs, inputs)."""
+
+# A live model's names also hold the adapter's, such as `default`.
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])(\.[^.]+)?\.weight|embedding_(?P<table>[AB])(\.[^.]+)?)"
+)
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+\.weight)")
+_MERGE = "merge the adapter into float32 weights with PEFT's merge_and_unload(), and serve those"
+# These say how the adapter was made, or only repeat what its tensors show.
+_IGNORED = {
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying"),
+}
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of `init_lora_weights`
+
+_Rank = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Settings(msgspec.Struct, kw_only=True):
+    r: _Rank
+    lora_alpha: float
+    peft_type: str = "LORA"
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None
+    init_lora_weights: bool | str = True
+    bias: str = "none"
+
+
+def stack_name(name: str) -> str:
+    """The name under which an adapter has this weight, together with any other experts'."""
+    return _EXPERT.sub(r"\1\3", name)
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    """A `LoraConfig`, or the contents of adapter_config.json, as JSON's types."""
+    given = config if isinstance(config, Mapping) else config.to_dict()
+    return msgspec.json.decode(msgspec.json.encode(dict(given)))
+
+
+def read_adapter(
+    config: Any, tensors: Mapping[str, Tensor], rename: Rename, shapes: Shapes
+) -> dict[str, Factors]:
+    """The `Adapter` that these tensors make, as saved or as a live model names them.
+
+    Raises ValueError, with its name, for a setting or a tensor that could not be applied.
+    """
+    settings, adapter = _settings(plain_config(config)), dict[str, Factors]()
+    experts: dict[str, dict[int, Factors]] = {}
+    for module, (a, b) in _pairs(tensors).items():
+        for name, factors in _read_module(settings, module, a, b, rename, shapes).items():
+            if name in adapter:
+                raise ValueError(f"{module} adapts {name}, which has another pair of tensors")
+            adapter[name] = factors
+    for name in list(adapter):
+        if match := _EXPERT.fullmatch(name):
+            experts.setdefault(stack_name(name), {})[int(match[2])] = adapter.pop(name)
+    for name, members in experts.items():
+        if name in adapter:
+            raise ValueError(f"{name} is adapted both as a stack and expert by expert")
+        adapter[name] = _stacked(name, members, shapes[name][0])
+    if not adapter:
+        raise ValueError("the adapter holds no lora_A and lora_B tensors of the language model")
+    return adapter
+
+
+def _settings(config: dict[str, Any]) -> _Settings:
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise ValueError(f"peft_type is {kind!r}, but only LORA adapters are applied; {_MERGE}")
+    try:
+        settings = msgspec.convert(config | {"peft_type": kind}, _Settings)
+        for pattern in *(settings.rank_pattern or ()), *(settings.alpha_pattern or ()):
+            re.compile(pattern)
+    except (msgspec.ValidationError, re.error) as error:
+        raise ValueError(f"the adapter's config is invalid: {error}") from error
+    known = _IGNORED.union(_Settings.__struct_fields__)
+    refused = [key for key, value in config.items() if value and key not in known]
+    refused += ["bias"] * (settings.bias != "none")
+    refused += ["init_lora_weights"] * (settings.init_lora_weights not in _KEEP_THE_BASE)
+    if refused:
+        raise ValueError(f"{refused[0]}={config[refused[0]]!r} is not supported; {_MERGE}")
+    return settings
+
+
+def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each module's A and B."""
+    modules: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if not (match := _FACTOR.fullmatch(name)):
+            raise ValueError(
+                f"{name} is no lora_A or lora_B weight, so it is not applied; {_MERGE}"
+            )
+        if tensor.ndim != 2 or not tensor.is_floating_point():
+            raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not a float matrix")
+        halves, half = modules.setdefault(match["module"], {}), match["linear"] or match["table"]
+        if half in halves:
+            raise ValueError(f"{name} belongs to a second adapter of {match['module']}")
+        halves[half] = tensor
+    for module, halves in modules.items():
+        if len(halves) == 1:
+            raise ValueError(f"{module} has no lora_{'B' if 'A' in halves else 'A'}")
+    return {module: (halves["A"], halves["B"]) for module, halves in modules.items()}
+
+
+def _read_module(
+    settings: _Settings, module: str, a: Tensor, b: Tensor, rename: Rename, shapes: Shapes
+) -> dict[str, Factors]:
+    """The weights that one pair of tensors adapts."""
+    if (name := rename(f"{module}.weight")) is None:
+        return {}
+    # PEFT wraps a module once for each of its parameters, and matches patterns without that.
+    key = re.sub(r"^base_model\.model\.|\.(base_layer|_\w+_wrapped_module)\b", "", module)
+    if name.endswith(".experts.weight"):
+        return _read_stack(settings, key, name.removesuffix(".weight"), a, b, shapes)
+    if any(f".{key}.weight".endswith(f".{each}") for each in settings.target_parameters or ()):
+        key += ".weight"
+    expert = _EXPERT.fullmatch(name)
+    matrices, outputs, inputs = shapes.get(stack_name(name), (0, 0, 0))
+    if matrices <= (int(expert[2]) if expert else 0):
+        raise ValueError(f"{module} is no layer that takes an adapter{suggestion(name, shapes)}")
+    rank, scale = _rank_and_scale(settings, key)
+    _check_shapes(module, a, b, rank, outputs, inputs)
+    return {name: Factors(a[None], b[None], scale)}
+
+
+def _read_stack(
+    settings: _Settings, key: str, name: str, a: Tensor, b: Tensor, shapes: Shapes
+) -> dict[str, Factors]:
+    """The tensors' names leave out which of the experts' parameters they adapt. Shapes tell."""
+    if (down := shapes.get(f"{name}.down_proj.weight")) is None:
+        raise ValueError(f"{key} is no layer that takes an adapter")
+    experts, hidden, width = down
+    is_down = (len(b), a.shape[1]) == (hidden, width)
+    parts = ["down"] if is_down else ["gate", "up"]
+    key = f"{key}.{'_'.join(parts)}_proj"
+    rank, scale = _rank_and_scale(settings, key)
+    _check_shapes(key, a, b, experts * rank, *((hidden, width) if is_down else (2 * width, hidden)))
+    # A has the expert first, and B has it last.
+    a, b = a.unflatten(0, (experts, rank)), b.unflatten(1, (rank, experts)).permute(2, 0, 1)
+    halves = zip(parts, b.chunk(len(parts), dim=1), strict=True)
+    return {f"{name}.{part}_proj.weight": Factors(a, half, scale) for part, half in halves}
+
+
+def _stacked(name: str, members: Mapping[int, Factors], experts: int) -> Factors:
+    """Experts that were saved one by one, as a stack. One that was left out gets zeros."""
+    if len({(len(a[0]), scale) for a, _, scale in members.values()}) > 1:
+        raise ValueError(f"the experts of {name} differ in their rank or alpha; {_MERGE}")
+    a, b, scale = next(iter(members.values()))
+    zeros = Factors(torch.zeros_like(a), torch.zeros_like(b), scale)
+    ordered = [members.get(expert, zeros) for expert in range(experts)]
+    return Factors(torch.cat([x.a for x in ordered]), torch.cat([x.b for x in ordered]), scale)
+
+
+def _rank_and_scale(settings: _Settings, key: str) -> tuple[int, float]:
+    def setting(patterns: Mapping[str, Any] | None, default: Any) -> Any:
+        pairs = (patterns or {}).items()
+        return next((v for k, v in pairs if re.match(rf"(.*\.)?({k})$", key)), default)
+
+    rank = setting(settings.rank_pattern, settings.r)
+    alpha = setting(settings.alpha_pattern, settings.lora_alpha)
+    return rank, alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+
+
+def _check_shapes(module: str, a: Tensor, b: Tensor, rank: int, outputs: int, inputs: int) -> None:
+    if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+        raise ValueError(
+            f"{module} has A {list(a.shape)} and B {list(b.shape)}, but the model and the "
+            f"adapter's config call for {[rank, inputs]} and {[outputs, rank]}"
+        )
