@@ -15,7 +15,8 @@ from torch import Tensor
 
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.lora import Factors
-from tokenshard.weights.names import Rename
+from tokenshard.weights.mapper import Location, WeightsMapper
+from tokenshard.weights.parameters import TensorSlice
 
 Adapter = Mapping[str, Factors]
 """By the model's name for each weight. All experts' `experts.N.up_proj.weight` are one entry,
@@ -39,6 +40,9 @@ _IGNORED = {
 }
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of `init_lora_weights`
 
+_Sources = dict[
+    str, list[tuple[str, Location]]
+]  # for a module of PEFT's, the weights that lie in it
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -66,16 +70,16 @@ def plain_config(config: Any) -> dict[str, Any]:
 
 
 def read_adapter(
-    config: Any, tensors: Mapping[str, Tensor], rename: Rename, shapes: Shapes
+    config: Any, tensors: Mapping[str, Tensor], mapper: WeightsMapper, shapes: Shapes
 ) -> dict[str, Factors]:
     """The `Adapter` that these tensors make, as saved or as a live model names them.
 
     Raises ValueError, with its name, for a setting or a tensor that could not be applied.
     """
     settings, adapter = _settings(plain_config(config)), dict[str, Factors]()
-    experts: dict[str, dict[int, Factors]] = {}
+    sources, experts = _sources(mapper, shapes), dict[str, dict[int, Factors]]()
     for module, (a, b) in _pairs(tensors).items():
-        for name, factors in _read_module(settings, module, a, b, rename, shapes).items():
+        for name, factors in _read_module(settings, module, a, b, mapper, sources).items():
             if name in adapter:
                 raise ValueError(f"{module} adapts {name}, which has another pair of tensors")
             adapter[name] = factors
@@ -85,7 +89,7 @@ def read_adapter(
     for name, members in experts.items():
         if name in adapter:
             raise ValueError(f"{name} is adapted both as a stack and expert by expert")
-        adapter[name] = _stacked(name, members, shapes[name][0])
+        adapter[name] = _stacked(name, members, mapper.experts)
     if not adapter:
         raise ValueError("the adapter holds no lora_A and lora_B tensors of the language model")
     return adapter
@@ -129,43 +133,50 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     return {module: (halves["A"], halves["B"]) for module, halves in modules.items()}
 
 
+def _sources(mapper: WeightsMapper, shapes: Shapes) -> _Sources:
+    sources: _Sources = {}
+    for name, (_, *shape) in shapes.items():
+        first_expert = re.sub(r"(?<=\.experts\.)(?=\w+\.weight$)", "0.", name)
+        for location in mapper.locations(TensorSlice.of(first_expert, tuple(shape))):
+            # The names of a stack's A and B leave out which of the experts' parameters it is.
+            is_stack = location.expert is not None
+            source = location.name.rpartition(".")[0] + ".weight" if is_stack else location.name
+            sources.setdefault(stack_name(source), []).append((name, location))
+    return sources
+
+
 def _read_module(
-    settings: _Settings, module: str, a: Tensor, b: Tensor, rename: Rename, shapes: Shapes
+    settings: _Settings, module: str, a: Tensor, b: Tensor, mapper: WeightsMapper, sources: _Sources
 ) -> dict[str, Factors]:
-    """The weights that one pair of tensors adapts."""
-    if (name := rename(f"{module}.weight")) is None:
+    """The weights that one pair of tensors adapts. A fused layer has several."""
+    if (source := mapper(f"{module}.weight")) is None:
         return {}
-    # PEFT wraps a module once for each of its parameters, and matches patterns without that.
+    expert = _EXPERT.fullmatch(source)
+    found = sources.get(stack_name(source))
+    if not found or (expert and int(expert[2]) >= mapper.experts):
+        raise ValueError(f"{module} is no layer that takes an adapter{suggestion(source, sources)}")
+    fitting = [(name, place) for name, place in found if place.shape == (len(b), a.shape[1])]
+    location = (fitting or found)[0][1]
+    if any(place.name != location.name for _, place in fitting):
+        raise ValueError(f"{module}'s parameters have one shape, so A and B could belong to either")
+
+    # PEFT wraps a module once for each targeted parameter, and matches patterns without that.
     key = re.sub(r"^base_model\.model\.|\.(base_layer|_\w+_wrapped_module)\b", "", module)
-    if name.endswith(".experts.weight"):
-        return _read_stack(settings, key, name.removesuffix(".weight"), a, b, shapes)
-    if any(f".{key}.weight".endswith(f".{each}") for each in settings.target_parameters or ()):
-        key += ".weight"
-    expert = _EXPERT.fullmatch(name)
-    matrices, outputs, inputs = shapes.get(stack_name(name), (0, 0, 0))
-    if matrices <= (int(expert[2]) if expert else 0):
-        raise ValueError(f"{module} is no layer that takes an adapter{suggestion(name, shapes)}")
+    matrices, parameter = 1, f"{key}.{location.name.rpartition('.')[2]}"
+    if location.expert is not None:
+        matrices, key = mapper.experts, parameter
+    elif any(f".{parameter}".endswith(f".{each}") for each in settings.target_parameters or ()):
+        key = parameter
     rank, scale = _rank_and_scale(settings, key)
-    _check_shapes(module, a, b, rank, outputs, inputs)
-    return {name: Factors(a[None], b[None], scale)}
+    _check_shapes(key, a, b, matrices * rank, *location.shape)
 
-
-def _read_stack(
-    settings: _Settings, key: str, name: str, a: Tensor, b: Tensor, shapes: Shapes
-) -> dict[str, Factors]:
-    """The tensors' names leave out which of the experts' parameters they adapt. Shapes tell."""
-    if (down := shapes.get(f"{name}.down_proj.weight")) is None:
-        raise ValueError(f"{key} is no layer that takes an adapter")
-    experts, hidden, width = down
-    is_down = (len(b), a.shape[1]) == (hidden, width)
-    parts = ["down"] if is_down else ["gate", "up"]
-    key = f"{key}.{'_'.join(parts)}_proj"
-    rank, scale = _rank_and_scale(settings, key)
-    _check_shapes(key, a, b, experts * rank, *((hidden, width) if is_down else (2 * width, hidden)))
-    # A has the expert first, and B has it last.
-    a, b = a.unflatten(0, (experts, rank)), b.unflatten(1, (rank, experts)).permute(2, 0, 1)
-    halves = zip(parts, b.chunk(len(parts), dim=1), strict=True)
-    return {f"{name}.{part}_proj.weight": Factors(a, half, scale) for part, half in halves}
+    # A stack's A has the expert first, and its B has the expert last.
+    a, b = a.unflatten(0, (matrices, rank)), b.unflatten(1, (rank, matrices))
+    number = f".experts.{expert[2]}." if expert else ".experts."
+    return {
+        name.replace(".experts.", number): Factors(a, place.rows_of(b).permute(2, 0, 1), scale)
+        for name, place in fitting
+    }
 
 
 def _stacked(name: str, members: Mapping[int, Factors], experts: int) -> Factors:

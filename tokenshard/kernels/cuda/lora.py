@@ -172,7 +172,8 @@ class _TiledLowRank:
         self._b = self._a.new_empty(slots, matrices, sum(shape.widths), rank)
         self._ranks = self._a.new_zeros(slots, parts, dtype=torch.int32)
         self._scales = self._a.new_zeros(slots, parts, dtype=torch.float32)
-        self._columns = self._ranks.new_tensor([0, *itertools.accumulate(shape.widths)])
+        columns = [0, *itertools.accumulate(shape.widths)]
+        self._columns = torch.tensor(columns, dtype=torch.int32, device=device)
         self._looks_up = shape.product is Product.EMBEDDING
         depth = 1 if self._looks_up else max(shape.inputs, 1)
         self._segments = min(cdiv(depth, MIN_SEGMENT), MAX_SEGMENTS)
