@@ -89,6 +89,7 @@ def random_request(rng, stems, routed, refused=()):
         "return_prompt_logits": (0.1, True),
         "return_sample_logits": (0.2, True),
         "trace_decode_token_ids": (0.08, ids(1, 40)),
+        "priority": (0.3, rng.randint(-2, 2)),
         "skip_reading_prefix_cache": (0.05, True),
         "output_kind": (1, rng.choice([0, 1, 1, 2])),
         "extra_args": (

@@ -55,7 +55,7 @@ BAD_PARAMS = [
     {"prompt_logprob_start": 1},
     {"prompt_logprob_start": 2, "prompt_logprobs": 0},
     {"prompt_logprob_token_ids": [[1]]},
-    {"prompt_logprob_token_ids": [[1], [1, 2]]},
+    {"prompt_logprob_token_ids": [[], []]},
     {"structured_outputs": {"regex": "("}},
 ]
 

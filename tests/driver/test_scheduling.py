@@ -124,3 +124,26 @@ def test_the_pool_evicts_the_oldest_unused_prefix_from_its_tail():
     pool.release(newer)
     assert pool.allocate(1) == older[1:]
     assert (pool.cached, pool.free) == ({b"a": older[0], b"c": newer[0], b"d": newer[1]}, 3)
+
+
+def test_a_lower_priority_starts_sooner(checkpoint):
+    joined = []
+    batch = [replace(PARAMS, seed=seed, priority=p) for seed, p in enumerate([1, 0, -5, 0, 1])]
+    with threaded_driver(checkpoint, lambda plan: joined.extend(plan.joins), **PLAINEST) as driver:
+        driver.generate([[5 + index] for index in range(5)], batch)
+    assert [join.seed for join in joined] == [2, 1, 3, 0, 4]
+
+
+def test_a_lower_priority_is_preempted_later_even_if_it_came_last(checkpoint):
+    joined, late, long = [], [], replace(PARAMS, max_tokens=50)
+
+    def on_launch(plan):
+        joined.extend(join.seed for join in plan.joins)
+        late[:] = late or [driver.submit([7], replace(long, seed=2, priority=-1))]
+
+    with threaded_driver(checkpoint, on_launch, num_kv_blocks=6, block_size=16) as driver:
+        [first] = driver.generate([[5]], long)
+        second = late[0].result()
+    assert joined == [1, 2, 1]
+    alone = run(checkpoint, [[5], [7]], [long, replace(long, seed=2)], **PLAINEST)
+    assert_same([first, second], alone)

@@ -120,7 +120,9 @@ def strict(data):
 def error_of(response):
     error = strict(response.content)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    assert error["code"] == response.status_code and error["message"]
+    is_too_long = "maximum context length" in error["message"] and response.url.path[:4] == "/v1/"
+    assert error["code"] == ("context_length_exceeded" if is_too_long else response.status_code)
+    assert error["message"]
     return error
 
 

@@ -40,9 +40,13 @@ def test_choices_that_end_at_different_times(client, gate, route):
     body = scored(route, 3, n=4, seed=7, max_tokens=24, top_p=0.95, **stops, **OUTPUTS)
     if route == COMPLETIONS:
         body["prompt"] = ["the café", [5, 17, 3]]
+        echoed = body | {"return_token_ids": False}  # A prompt that comes as ids is not echoed.
     chunks = stream_in_steps(client, gate, route, body, 3)
     whole = client.ok(route, body)
     assert joined(chunks) == joined([whole])
+    if route == COMPLETIONS:
+        expected = joined([client.ok(route, echoed)])["choices"]
+        assert joined(client.streamed(route, echoed))["choices"] == expected
     assert len({len(choice["token_ids"]) for choice in whole["choices"]}) > 1
     assert len(chunks) > len(whole["choices"]) + 1
     assert [len(chunk["choices"]) for chunk in chunks] == [1] * (len(chunks) - 1) + [0]
@@ -81,9 +85,9 @@ def test_continuous_usage_counts_the_tokens_sent_so_far(client):
     body = body_for(GENERATE, n=2, max_tokens=5, ignore_eos=True)
     sent = 0
     for chunk in client.streamed(
-        GENERATE, body | {"stream_options": {"continuous_usage_stats": True}}
+        GENERATE, body | {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     ):
-        sent += len(chunk["choices"][0]["token_ids"])
+        sent += sum(len(choice["token_ids"]) for choice in chunk["choices"])
         assert chunk["usage"] == {
             "prompt_tokens": 3,
             "completion_tokens": sent,

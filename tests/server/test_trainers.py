@@ -108,7 +108,7 @@ def test_rendering_fixes_no_seed_and_refuses_what_a_chat_does(client):
 
 
 def test_trl_finds_the_settings_that_it_checks(client, engine):
-    versions = {"version": "0.35.0", "tokenshard_version": tokenshard.__version__}
+    versions = {"version": "0.36.0", "tokenshard_version": tokenshard.__version__}
     assert client.get("/version").json() == versions
     config = client.get("/server_info?config_format=json").json()["vllm_config"]
     model = {"dtype": "torch.float32", "logprobs_mode": "raw_logprobs", "max_model_len": 512}

@@ -26,6 +26,18 @@ class InvalidRequestError(TokenshardError, ValueError):
         super().__init__(message)
         self.param = param
 
+    def at(self, place: str) -> Self:
+        """The same refusal, of one among several prompts."""
+        return type(self)(f"{place}: {self}", self.param)
+
+
+class ContextLengthError(InvalidRequestError):
+    """A prompt is too long. Clients shorten or skip it when they find `describe`'s words."""
+
+    @classmethod
+    def describe(cls, limit: int, cause: str, param: str = "prompt") -> Self:
+        return cls(f"This model's maximum context length is {limit} tokens; {cause}", param)
+
 
 class WeightUpdateError(TokenshardError, ValueError):
     """An update was refused or cut short. Every rank still has the weights it had."""

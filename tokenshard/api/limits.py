@@ -39,7 +39,7 @@ LIMITS = {
     "stop": Limit(2**17, 2**17, 2**21),
     "structured_outputs": Limit(MAX_FIELDS, 2**18, MAX_GRAMMAR_BYTES),
     "extra_args": Limit(2**19, 2**19),
-    "messages": Limit(2**14, 2**18, 2**23),
+    **dict.fromkeys(("messages", "input", "system"), Limit(2**14, 2**18, 2**23)),
     "tools": Limit(2**12, 2**17, 2**22),
     "chat_template_kwargs": Limit(MAX_FIELDS, 2**18, 2**23),
     "cache_salt": _LABEL,

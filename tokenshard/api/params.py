@@ -40,6 +40,11 @@ class RequestOutputKind(enum.IntEnum):
     FINAL_ONLY = 2
 
 
+class TruncationSide(enum.StrEnum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
 class StructuredOutputsParams(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
@@ -142,10 +147,17 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         list[int] | None, doc("End at these tokens, as at EOS.", Heading.LENGTH)
     ] = None
     ignore_eos: Annotated[bool, doc("Go on past EOS.", Heading.LENGTH)] = False
+    thinking_token_budget: Annotated[
+        CountOrAll | None,
+        doc("End the reasoning after this many tokens; -1 never does.", Heading.LENGTH),
+    ] = None
     truncate_prompt_tokens: Annotated[
         CountOrAll | None,
-        doc("Keep this many of the prompt's last tokens; -1 keeps as many as fit.", Heading.LENGTH),
+        doc("Keep this many of the prompt's tokens; -1 keeps as many as fit.", Heading.LENGTH),
     ] = None
+    truncation_side: Annotated[
+        TruncationSide, doc("The side that truncate_prompt_tokens cuts off.", Heading.LENGTH)
+    ] = TruncationSide.LEFT
 
     logprobs_mode: Annotated[
         LogprobsMode | None, doc("Which scores to report.", Heading.OUTPUTS)
@@ -212,6 +224,15 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         ),
     ] = None
 
+    priority: Annotated[
+        int,
+        doc(
+            "Lower values start sooner, and are preempted later.",
+            Heading.SCHEDULING,
+            ge=-(2**63),
+            le=2**63 - 1,
+        ),
+    ] = 0
     skip_reading_prefix_cache: Annotated[
         bool | None, doc("Compute the whole prompt, even if it is cached.", Heading.SCHEDULING)
     ] = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 
-from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.errors import ContextLengthError, InvalidRequestError, reading
 from tokenshard.api.validation import checked, is_empty, plain, without_ignored_fields
 from tokenshard.utils import without_nulls
 
@@ -54,7 +54,7 @@ class TokenLimit(NamedTuple):
     """Bounds the cost of reading a prompt, by refusing early one that is well past the limit."""
 
     tokens: int
-    name: str  # What an error calls the limit.
+    name: str | None = None  # What an error calls the limit, unless it is `max_model_len`.
     margin: int = 2**14
 
     @property
@@ -62,8 +62,13 @@ class TokenLimit(NamedTuple):
         return self.tokens + min(self.tokens, self.margin)
 
     def refusal(self) -> InvalidRequestError:
-        found = f"the prompt has over {self.most} tokens"
-        return InvalidRequestError(f"{found}, far more than {self.name} {self.tokens}", "prompt")
+        limit = f"{self.name or 'max_model_len'} {self.tokens}"
+        return self.error(f"the prompt has over {self.most} tokens, far more than {limit}")
+
+    def error(self, message: str) -> InvalidRequestError:
+        if self.name is None:
+            return ContextLengthError.describe(self.tokens, message)
+        return InvalidRequestError(message, "prompt")
 
 
 def is_single(prompts: Any) -> bool:

@@ -47,7 +47,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": (),
     "verbosity": ("medium",),
     "modalities": (["text"],),
-    "store": (False,),
+    "store": (False, True),  # OpenAI would keep a copy for its dashboard.
     "suffix": (),
     "best_of": (1,),
     "use_beam_search": (False,),

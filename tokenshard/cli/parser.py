@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.fields import Heading
+from tokenshard.api.params import SamplingParams
 from tokenshard.compat.options import unknown_option
 
 _FLAG = re.compile(r"--?(?P<name>[A-Za-z][^.=]*)(?P<path>\.[^=]*)?(?:=(?P<value>.*))?", re.DOTALL)
@@ -124,6 +125,10 @@ class Parser(argparse.ArgumentParser):
             if spelling in self.flags:
                 return spelling
         longer = [spelling for spelling in self.flags if spelling.startswith(flag)]
+        # A flag that vLLM adds to its server must not make a sampling flag's short form ambiguous.
+        listed = [each for each in longer if self.flags[each].help != argparse.SUPPRESS]
+        if listed and self.flags[listed[0]].dest in SamplingParams.__struct_fields__:
+            longer = listed
         if len(longer) > 1:
             self.error(f"{flag} is ambiguous: it begins {', '.join(longer)}")
         return longer[0] if longer else ""

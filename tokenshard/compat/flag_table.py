@@ -1,4 +1,4 @@
-"""What each flag of `vllm serve` does here, from vLLM 0.6 to 0.35. They are `LLM`'s arguments too.
+"""What each flag of `vllm serve` does here, from vLLM 0.6 to 0.36. They are `LLM`'s arguments too.
 
 A name that ends in = takes a value. The first row that fits a flag and its value decides.
 """
@@ -178,7 +178,8 @@ TABLE: list[Works | Passes | Refused] = [
     Passes(
         """safetensors-load-strategy= safetensors-prefetch-num-threads= pt-load-map-location=
         safetensors-prefetch-block-size= model-loader-extra-config= ignore-patterns=
-        use-tqdm-on-load max-parallel-loading-workers= allow-deprecated-quantization""",
+        use-tqdm-on-load max-parallel-loading-workers= allow-deprecated-quantization
+        release-weight-page-cache shuffle-safetensors-files model-share-config=""",
         "each rank reads just its own slices of the safetensors files",
     ),
     Refused("quantization-config=", "give --quantization fp8 or int8, or a quantised checkpoint"),
@@ -198,7 +199,9 @@ TABLE: list[Works | Passes | Refused] = [
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=
         skip-mm-profiling video-pruning-rate= video-pruning-method= mm-processor-device=
         mm-ipc-gpu-memory-gb= mm-device-do-normalize disable-mm-preprocessor-cache
-        disable-chunked-mm-input enable-mm-processor-stats ec-manager-config=""",
+        disable-chunked-mm-input enable-mm-processor-stats ec-manager-config= ec-events-config=
+        encoder-cache-size= mm-encoder-fp8-scale-save-every-wrap mm-shm-cache-buffer-name=
+        mm-tensor-refs-config= trust-request-mm-kwargs""",
         "only text is served, and a request with images, audio or video is refused",
     ),
     Refused(
@@ -211,6 +214,7 @@ TABLE: list[Works | Passes | Refused] = [
         fully-sharded-loras enable-tower-connector-lora specialize-active-lora enable-lora-bias
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=
         lora-extra-vocab-size= long-lora-scaling-factors= max-prompt-adapters=
+        max-expert-lora-rank= lora-split-k-reduction= enable-lora-embedding-modules
         max-prompt-adapter-token=""",
         "it only tunes adapters",
     ),
@@ -232,7 +236,8 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Passes("nnodes=", "the ranks run wherever Ray has room", only=(1,)),
     Refused(
-        "nnodes= node-rank= headless data-parallel-rank= data-parallel-start-rank=",
+        """nnodes= node-rank= headless data-parallel-rank= data-parallel-start-rank=
+        headless-client-handshake-address=""",
         "one command drives all nodes; join them in a Ray cluster, and start it once",
     ),
     Passes(
@@ -241,7 +246,8 @@ TABLE: list[Works | Passes | Refused] = [
         data-parallel-supervisor-port= dp-supervisor-probe-interval-s= aggregate-engine-logging
         dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= dcp-comm-backend=
         disable-nccl-for-dp-synchronization dcp-q-replicate dcp-kv-cache-interleave-size=
-        cp-kv-cache-interleave-size= enable-elastic-ep elastic-ep-max-dp-size=""",
+        cp-kv-cache-interleave-size= enable-elastic-ep elastic-ep-max-dp-size=
+        data-parallel-coordinator-startup-timeout-seconds=""",
         "one driver routes to all replicas, and context parallelism has one layout",
     ),
     Passes(
@@ -258,7 +264,7 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Passes(
         """distributed-timeout-seconds= cpu-distributed-timeout-seconds= enable-fault-tolerance
-        fault-tolerance-config= watchdog-config=""",
+        fault-tolerance-config= watchdog-config= all2all-timeout-seconds=""",
         "--step-timeout and --max-restarts decide when failed workers are rebuilt",
     ),
     Refused("device-ids=", "choose the GPUs with CUDA_VISIBLE_DEVICES"),
@@ -285,10 +291,13 @@ TABLE: list[Works | Passes | Refused] = [
         """max-num-active-seqs= max-num-queued-tokens= scheduler-reserve-full-isl watermark=
         scheduler-delay-factor= num-scheduler-steps= multi-step-stream-outputs stream-interval=
         num-lookahead-slots= disable-async-output-proc use-v2-block-manager enable-dbo ubatch-size=
-        dbo-decode-token-threshold= dbo-prefill-token-threshold=""",
+        dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule=
+        async-scheduling-depth= cache-aware-admission-threshold= cache-aware-admission-window=
+        enable-prefill-hold prefill-hold-max-wait= prefill-hold-ttft-weight=
+        pp-microbatch-min-tokens= max-async-kv-loads-per-step= max-num-inflight-kv-loads=""",
         "it tunes vLLM's scheduler",
     ),
-    Refused("scheduling-policy=", "requests run in order of arrival; leave it out", ("fcfs",)),
+    Passes("scheduling-policy=", "requests run by their priority, and then in order of arrival"),
     Passes(
         "swap-space= preemption-mode= kv-offloading-size= kv-offloading-backend=",
         "the KV cache stays on the device, and what is evicted is computed again",
@@ -329,7 +338,7 @@ TABLE: list[Works | Passes | Refused] = [
         "it only tunes the offloading of weights",
     ),
     Refused(
-        "kv-transfer-config= kv-events-config= ec-transfer-config=",
+        "kv-transfer-config= kv-events-config= ec-transfer-config= enable-prompt-token-ids",
         "the KV cache is not shared with other servers; let one server prefill and decode",
     ),
     Passes(
@@ -338,7 +347,7 @@ TABLE: list[Works | Passes | Refused] = [
         max-context-len-to-capture= kernel-config= disable-cascade-attn moe-backend= linear-backend=
         sparse-indexer-topk-backend= monokernel ir-op-priority= enable-flashinfer-autotune
         mamba-backend= mamba-ssu-algorithm= gdn-prefill-backend= kda-prefill-backend=
-        kda-decode-backend= fail-on-environ-validation""",
+        kda-decode-backend= mamba-prefill-backend= fail-on-environ-validation""",
         _OWN_KERNELS,
     ),
     Works(
@@ -363,6 +372,10 @@ TABLE: list[Works | Passes | Refused] = [
         "there is one way to draw a token, with or without drafts",
     ),
     Refused("use-fp64-gumbel", "there is one way to draw a token; leave it out"),
+    Refused(
+        "masked-token-ids=",
+        "ids that the tokenizer lacks are always masked; ban others with --logits-processors",
+    ),
     Passes("enable-trace-replay", "any request may give trace_decode_token_ids"),
     Refused("aux-output-config=", "for routes, use --enable-return-routed-experts"),
     Refused(
@@ -387,6 +400,12 @@ TABLE: list[Works | Passes | Refused] = [
         "tool-parser-plugin= reasoning-parser-plugin= reasoning-config=",
         "parsers cannot be added or changed; leave it out to use the checkpoint's own format",
     ),
+    Refused("tool-strict-level=", "give each tool `strict`, or a tool_choice", unless=("auto",)),
+    Refused(
+        "reasoning-effort-map= anthropic-disabled-thinking-effort=",
+        "the template gets each request's own effort; send the one that it knows",
+        unless=("auto",),
+    ),
     Refused("tool-server=", "the server runs no tools; run them in the client"),
     Refused("exclude-tools-when-tool-choice-none", "leave tools out of such requests"),
     Refused("trust-request-chat-template", "requests cannot bring one; use --chat-template"),
@@ -398,6 +417,7 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     # The server
     Works("host= port= return-tokens-as-token-ids enable-prompt-tokens-details"),
+    Works("enable-tokenizer-info-endpoint"),
     Works("api-key=", _api_key),
     Works("shutdown-timeout=", _becomes("drain_timeout")),
     Passes(
@@ -411,18 +431,20 @@ TABLE: list[Works | Passes | Refused] = [
         """api-server-count= disable-frontend-multiprocessing renderer-num-workers=
         tokenizer-pool-size= tokenizer-pool-type= tokenizer-pool-extra-config= disable-fastapi-docs
         enable-offline-docs h11-max-incomplete-event-size= h11-max-header-count=
-        enable-flash-late-interaction enable-ssl-refresh ssl-ciphers=""",
+        enable-flash-late-interaction enable-ssl-refresh ssl-ciphers=
+        endpoint-plugin-stop-timeout=""",
         "it tunes vLLM's HTTP server",
     ),
     Passes(
         "enable-request-id-headers fingerprint-mode= fingerprint-value=",
         "a reply has its id in the body, and no system_fingerprint",
     ),
-    Passes("enable-tokenizer-info-endpoint", "there is no /tokenizer_info; see /info"),
+    Passes("max-tokenize-tokens=", "/tokenize and /detokenize take about a million tokens"),
+    Passes("sse-keep-alive-interval=", "an idle stream sends nothing; let your proxy wait longer"),
     Refused("enable-force-include-usage", "send stream_options.include_usage with each request"),
     Refused(
         """ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= allowed-origins= allowed-methods=
-        allowed-headers= allow-credentials root-path= middleware= uds= grpc""",
+        allowed-headers= allow-credentials root-path= middleware= uds= grpc grpc-port=""",
         "the server speaks plain HTTP over TCP, with no TLS, CORS or prefix; put a proxy in front",
     ),
     # Logs and metrics

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from tokenshard.api import codec
-from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.errors import ContextLengthError, InvalidRequestError, reading
 from tokenshard.api.limits import check_sizes
-from tokenshard.api.params import RequestOutputKind, SamplingParams
+from tokenshard.api.params import RequestOutputKind, SamplingParams, TruncationSide
 from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, is_single
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
 from tokenshard.driver.defaults import Defaults
@@ -20,6 +20,7 @@ from tokenshard.driver.request_checks import check_drawable, check_params, check
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.requests.sizes import fewest_tokens
 from tokenshard.driver.startup.settings import ServedModel
+from tokenshard.driver.thinking import thinking_markers
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.records import Source, score_source
 from tokenshard.sampling.extensions import Extensions, describe
@@ -84,12 +85,18 @@ class Admission:
         self._model.setup.check_decodable(params)
         text, tokens = prompt.text, prompt.token_ids
         if (kept := self._tokens_to_keep(params, only_scores)) and kept < len(tokens):
-            text, tokens = None, tokens[-kept:]
+            keeps_start = params.truncation_side is TruncationSide.RIGHT
+            text, tokens = None, tokens[:kept] if keeps_start else tokens[-kept:]
 
         check_prompt(tokens, only_scores, self._model.setup)
         params = self._settled(params, len(tokens), default_params.get("max_tokens"))
         check_params(params, len(tokens), self._model.setup)
         grammar, grammar_bytes = self.grammars.grammar_of(params)
+        thinking = None
+        if params.thinking_token_budget not in (None, -1):
+            thinking = thinking_markers(
+                self.renderer, tokens, self._model.eos_token_ids, self._vocab
+            )
         settings = SequenceSettings(
             params=_as_workers_see(params),
             prompt_length=len(tokens),
@@ -99,6 +106,7 @@ class Admission:
             custom_sampler=self._uses_sampler(params),
             grammar=grammar,
             grammar_bytes=grammar_bytes,
+            thinking=thinking,
         )
         check_drawable(settings, self._undrawable)
         return Request(
@@ -128,7 +136,7 @@ class Admission:
             try:
                 requests.append(self.admit(prompt, own_params, streamed=False))
             except InvalidRequestError as error:
-                raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
+                raise error.at(f"prompt {index}") from None
         return requests
 
     def defaults(self, front: Defaults) -> dict[str, Any]:
@@ -136,7 +144,7 @@ class Admission:
 
     def render(self, prompt: PromptLike | Prompt, will_truncate: bool) -> RenderedPrompt:
         """The first step of `admit`, for a caller whose parameters depend on the reply's form."""
-        limit = TokenLimit(self._max_length, "max_model_len")
+        limit = TokenLimit(self._max_length)
         if will_truncate:
             tokens = max(limit.tokens, _LONGEST_TO_TRUNCATE)
             limit = TokenLimit(tokens, "the limit for truncating of", margin=tokens)
@@ -202,11 +210,11 @@ class Admission:
         is_open_ended = params.max_tokens in (None, default_max_tokens)
         needed = fewest_tokens(params, max_tokens) if is_open_ended else max_tokens
         if prompt_length + needed - 1 > self._cache_tokens:
-            raise InvalidRequestError(
+            cause = (
                 f"{prompt_length} prompt tokens and {needed} more do not fit the KV cache of "
-                f"{self._cache_tokens} tokens; lower max_tokens or raise num_kv_blocks",
-                "max_tokens",
+                f"{self._cache_tokens} tokens; lower max_tokens or raise num_kv_blocks"
             )
+            raise ContextLengthError.describe(self._cache_tokens, cause, "max_tokens")
         if not room:  # Such a request ends at its prompt's last score, so it must ask for scores.
             params = msgspec.structs.replace(params, prompt_logprobs=params.prompt_logprobs or 0)
         mask, routes = params.return_sampling_mask, params.return_routed_experts

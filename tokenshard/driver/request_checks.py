@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 
-from tokenshard.api.errors import InvalidRequestError, reading
+from tokenshard.api.errors import ContextLengthError, InvalidRequestError, reading
 from tokenshard.api.params import SamplingParams
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.setup import WorkerSetup
@@ -13,10 +13,10 @@ def check_prompt(tokens: list[int], only_scores: bool, setup: WorkerSetup) -> No
         raise InvalidRequestError("the prompt is empty", "prompt")
     needs_room = not only_scores or len(tokens) == 1  # A lone token has no position to score.
     if len(tokens) + needs_room > setup.max_model_len:
-        raise InvalidRequestError(
+        raise ContextLengthError.describe(
+            setup.max_model_len,
             f"the prompt has {len(tokens)} tokens, which leaves no room for output within "
             f"max_model_len {setup.max_model_len}",
-            "prompt",
         )
     _check_range("token_ids", tokens, setup.spec.vocab_size)
 
@@ -69,7 +69,7 @@ def _check_scores(params: SamplingParams, prompt_length: int, setup: WorkerSetup
         "logprobs": params.logprobs,
         "prompt_logprobs": params.prompt_logprobs,
         "logprob_token_ids": len(params.logprob_token_ids or ()),
-        "prompt_logprob_token_ids": len(given[0]) if given else 0,
+        "prompt_logprob_token_ids": max(map(len, given or ()), default=0),
     }
     limit = setup.config.max_logprobs
     for name, count in counts.items():
@@ -88,9 +88,8 @@ def _check_scores(params: SamplingParams, prompt_length: int, setup: WorkerSetup
         raise InvalidRequestError(message, "prompt_logprob_start")
     if given is None:
         return
-    is_ragged = any(not row or len(row) != len(given[0]) for row in given)
-    if len(given) != rows or is_ragged:
-        message = f"prompt_logprob_token_ids needs {rows} rows of one length, padded with -1"
+    if len(given) != rows or (given and not any(given)):
+        message = f"prompt_logprob_token_ids needs {rows} rows, and an id in one of them"
         raise InvalidRequestError(message, "prompt_logprob_token_ids")
 
 

@@ -70,6 +70,13 @@ def entries(scores: Scores) -> Iterator[dict[str, Any]]:
     return chain.from_iterable(_entry_blocks(scores))
 
 
+def with_itself_listed(entry: dict[str, Any]) -> dict[str, Any]:
+    """One of `entries`, whose token comes first among its own alternatives."""
+    own = {name: value for name, value in entry.items() if name != "top_logprobs"}
+    others = (item for item in entry["top_logprobs"] if item["token_id"] != own["token_id"])
+    return own | {"top_logprobs": [own, *others]}
+
+
 def rows_of(scores: Scores, start: int, end: int) -> Scores:
     columns = msgspec.structs.asdict(scores)
     return Scores(**{name: column[start:end] for name, column in columns.items()})
@@ -96,6 +103,8 @@ def _choice(choice: CompletionOutput, names_tokens: bool) -> dict[str, Any]:
     del fields["error"]
     if choice.logprobs is not None:
         blocks = _entry_blocks(choice.logprobs)
+        if not choice.logprobs.top_token_ids.shape[1]:  # vLLM lists one entry for `logprobs=0`.
+            blocks = ([*map(with_itself_listed, block)] for block in blocks)
         if names_tokens:
             blocks = ([*map(_named, block)] for block in blocks)
         fields["logprobs"] = {"content": array_of_blocks(blocks)}

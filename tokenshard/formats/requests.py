@@ -19,13 +19,13 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
     return_token_ids: bool = False  # Whether the reply repeats the prompt's ids.
     stream: bool = False
     stream_options: dict[str, bool] | None = None
-    priority: int = 0
+    priority: int = 0  # vLLM has it here, and `parse` moves it among the sampling parameters.
     output_mode: str = "tokens"
 
     @classmethod
     def parse(cls, body: Mapping[str, Any]) -> "GenerateRequest":
         for name in SamplingParams.__struct_fields__:
-            if body.get(name) is not None:
+            if body.get(name) is not None and name not in cls.__struct_fields__:
                 raise InvalidRequestError(f"{name!r} belongs in sampling_params", name)
         for name, ours in OTHER_NAMES.items():
             if body.get(name) is not None:
@@ -34,9 +34,11 @@ class GenerateRequest(Prompt, frozen=True, kw_only=True):
         fields["request_id"] = as_request_id(body.get("request_id"))
         request = checked(cls, fields, "field")
         if request.priority:
-            raise InvalidRequestError(
-                "priority is not supported: requests run in order", "priority"
-            )
+            params = request.sampling_params or {}
+            if params.get("priority") not in (None, request.priority):
+                raise InvalidRequestError("priority is given twice, and differs", "priority")
+            params = params | {"priority": request.priority}
+            request = msgspec.structs.replace(request, sampling_params=params)
         if request.output_mode != "tokens":
             message = "output_mode must be 'tokens'; replies hold the text as well"
             raise InvalidRequestError(message, "output_mode")

@@ -24,7 +24,7 @@ REFUSED_PARAMS = {
     **dict.fromkeys(
         ("repetition_penalty", "frequency_penalty", "presence_penalty"), _LEFT_TO_RIGHT
     ),
-    **dict.fromkeys(("bad_words", "structured_outputs"), _LEFT_TO_RIGHT),
+    **dict.fromkeys(("bad_words", "structured_outputs", "thinking_token_budget"), _LEFT_TO_RIGHT),
     **dict.fromkeys(("return_sampling_mask", "trace_decode_token_ids"), _NOT_DRAWN),
 }
 _REFUSED_SETTINGS = {

@@ -8,6 +8,14 @@ from tokenshard.api.params import SamplingParams
 from tokenshard.protocol.timing import Timing
 
 
+class ThinkingMarkers(msgspec.Struct, frozen=True):
+    """The token ids by which the sampler holds a reply to its `thinking_token_budget`."""
+
+    opener: tuple[int, ...]  # This is empty if the prompt has opened the reasoning.
+    closer: int
+    other_ends: tuple[int, ...]  # Each of these ends the reasoning too, as a tool call does.
+
+
 class SequenceSettings(msgspec.Struct, frozen=True, kw_only=True):
     """How a request is sampled. Its choices differ only in their seeds."""
 
@@ -19,6 +27,7 @@ class SequenceSettings(msgspec.Struct, frozen=True, kw_only=True):
     custom_sampler: bool
     grammar: str | None = None  # in Lark; every rank has compiled it before the request joins
     grammar_bytes: int = 0  # about how much memory it takes once it is compiled
+    thinking: ThinkingMarkers | None = None
 
 
 class Join(msgspec.Struct, array_like=True, gc=False):

@@ -211,7 +211,7 @@ def prompt_format(params: SamplingParams, vocab: int) -> RowFormat | None:
         vocab,
         normalised=_mode(params).normalised,
         listed=_listed(params.prompt_logprobs, vocab),
-        given=len(given[0]) if given else 0,
+        given=max(map(len, given or ()), default=0),
         logits=params.return_prompt_logits,
     )
 

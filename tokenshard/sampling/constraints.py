@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Kernels
 from tokenshard.kernels.transfer import upload
+from tokenshard.protocol.plan import ThinkingMarkers
 from tokenshard.sampling.rows import Entries, Rows
 from tokenshard.sampling.settings import SlotSettings
 
@@ -78,6 +79,38 @@ def ban_bad_words(scores: Tensor, rows: Rows) -> None:
         last = torch.arange(len(back), device=scores.device) - back
         differences = torch.zeros_like(back).index_add_(0, last, differs.long())
         _ban(scores, row, ids, (back == 0) & (differences == 0))
+
+
+def end_thinking(scores: Tensor, rows: Rows) -> None:
+    """Leave only the closer where reasoning has spent its budget, once nothing else bans it."""
+    if not any(segment.request.settings.thinking for segment in rows.segments):
+        return
+    for markers, where, part in rows.groups(lambda segment: segment.request.settings.thinking):
+        if markers is None:
+            continue
+        budgets = [segment.request.params.thinking_token_budget for segment, _ in part.each()]
+        is_spent = _thinking_tokens(part, markers) >= upload(budgets, np.int64, rows.device)
+        own = scores[where]
+        closer = own[:, markers.closer].clone()
+        own.masked_fill_((is_spent & closer.isfinite())[:, None], -math.inf)
+        own[:, markers.closer] = closer
+
+
+def _thinking_tokens(rows: Rows, markers: ThinkingMarkers) -> Tensor:
+    """int64 [rows]: the length of each row's open reasoning, or less than 0 if it has none."""
+    history = rows.history
+    tokens = history.tokens[history.slots, : rows.max_length]  # [rows, positions]
+    positions = torch.arange(tokens.shape[1], device=rows.device)
+    opens = positions >= history.prompt_lengths[:, None]
+    for offset, token in enumerate(markers.opener):
+        opens &= tokens.roll(-offset, dims=1) == token
+    # An opener that lies past a row's length, where the table is stale, gives a negative length.
+    starts = positions.where(opens, tokens.shape[1] + 1).amin(dim=1) + len(markers.opener)
+    ends = tokens == markers.closer
+    for token in markers.other_ends:
+        ends |= tokens == token
+    ends &= (positions >= starts[:, None]) & (positions < history.lengths[:, None])
+    return (history.lengths - starts).masked_fill(ends.any(dim=1), -1)
 
 
 def within_trace_masks(scores: Tensor, rows: Rows) -> Tensor:

@@ -143,6 +143,7 @@ class BatchSampler:
         constraints.hold_back_stops(processed, rows, self._settings, masks)
         constraints.penalise(processed, rows, self._settings, self._kernels)
         constraints.ban_bad_words(processed, rows)
+        constraints.end_thinking(processed, rows)
         if not any(segment.request.extended for segment in rows.segments):
             return processed, {}, restore
         faults = self._extensions.apply(processed, rows, self._settings.seeds[rows.history.slots])

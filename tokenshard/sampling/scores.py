@@ -82,5 +82,6 @@ def _given_ids(rows: Rows, width: int) -> Tensor:
         index = (
             first_prompt_row(params) + segment.start + place - (params.prompt_logprob_start or 0)
         )
-        ids.append(params.prompt_logprob_token_ids[index] if index >= 0 else [-1] * width)
+        given = params.prompt_logprob_token_ids[index] if index >= 0 else []
+        ids.append(given + [-1] * (width - len(given)))
     return upload(ids, np.int32, rows.device)

@@ -58,8 +58,8 @@ class RequestSampling:
     def constrained(self) -> bool:
         """Whether anything but penalties edits the scores."""
         tables = self.allowed_ids, self.bias_ids, self.end_ids, self.bad_words
-        has_grammar = self.settings.grammar is not None
-        return self.extended or has_grammar or any(table is not None for table in tables)
+        rules = self.settings.grammar, self.settings.thinking
+        return self.extended or any(each is not None for each in (*rules, *tables))
 
     @functools.cached_property
     def allowed_ids(self) -> Tensor | None:

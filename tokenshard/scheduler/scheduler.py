@@ -35,7 +35,8 @@ class Scheduler:
         )
         self._pacer = MaskPacer()
         self.waiting = WaitingQueue()
-        self.running: dict[Sequence, RunningSequence] = {}  # oldest first
+        self.running: dict[Sequence, RunningSequence] = {}  # by priority, and then oldest first
+        self._is_out_of_order = False  # A sequence has joined behind one that it should precede.
         self._groups: dict[int, SequenceGroup] = {}  # by request id
         self._free_slots = list(reversed(range(setup.config.max_num_seqs)))
         self._left: list[int] = []  # slots that were freed since the last plan
@@ -60,6 +61,9 @@ class Scheduler:
 
     def plan(self, in_flight: Collection[Step]) -> Step | None:
         """The next step. Requests with slow masks sit it out, unless there is no other work."""
+        if self._is_out_of_order:
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[0].priority))
+            self._is_out_of_order = False
         resting = self._pacer.resting()
         step = self._plan(self._pacer.select(self.running.values(), resting), in_flight)
         if step or in_flight or not resting:
@@ -68,10 +72,10 @@ class Scheduler:
         return self._plan(self._pacer.select(self.running.values(), ()), in_flight)
 
     def _plan(self, sequences: list[RunningSequence], in_flight: Iterable[Step]) -> Step | None:
-        """Running sequences go first, oldest first, and then as many new ones as fit."""
+        """Running sequences go first, in their order, and then as many new ones as fit."""
         step, preemptions = Step(self._samplers, self._shape.kind), self._stats.preemptions
-        prefilled, oldest_first = [], iter(sequences)
-        while running := self._schedule_decodes(step, oldest_first):
+        prefilled, in_order = [], iter(sequences)
+        while running := self._schedule_decodes(step, in_order):
             if running.is_current and self._advance(step, running):
                 prefilled.append((running, step.rows - 1))
         # Forks come only now, so that no sequence joins and is preempted in the same step.
@@ -206,7 +210,7 @@ class Scheduler:
         return False
 
     def _reserve(self, step: Step, running: RunningSequence, tokens: int) -> bool:
-        """Preempt the newest sequences until there is room. False if that took this one too."""
+        """Preempt the last sequences until there is room. False if that took this one too."""
         while not self.states.reserve(step.plan, running.slot, tokens):
             self._requeue(next(reversed(self.running)))
             self._stats.preemptions += 1
@@ -294,6 +298,8 @@ class Scheduler:
             traced_from=sequence.length - 1 if sequence.trace else None,
         )
         self.waiting.discard(sequence)
+        last = next(reversed(self.running), sequence)
+        self._is_out_of_order |= sequence.priority < last.priority
         self.running[sequence] = sequence.running = running
         settings = next(iter(group.slots)) if group.slots else group.request.settings
         group.slots.add(running.slot)

@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.protocol.core import CoreChoice, CoreRequest, PackedRecords
@@ -56,7 +57,7 @@ class Sequence:
         request = group.request
         self.group, self.prompt, self.stop_ids = group, request.prompt, request.stop_ids
         self.index, self.seed, self.tokens = choice.index, choice.seed, choice.tokens
-        self.max_tokens = request.max_tokens
+        self.max_tokens, self.priority = request.max_tokens, group.params.priority
         self.max_planned = len(self.prompt) + self.max_tokens - 1 + overrun  # The last is not run.
         self.trace = (group.params.trace_decode_token_ids or [])[: self.max_tokens]
         self.running: RunningSequence | None = None
@@ -133,10 +134,11 @@ class RunningSequence:
 
 
 class WaitingQueue:
-    """First come, first served, except that a sequence may be forked from a prefill early."""
+    """By priority and then by arrival, except that a sequence may be forked from a prefill."""
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[Sequence, Hashable | None] = OrderedDict()
+        self._keys: dict[Sequence, Hashable | None] = {}
+        self._by_priority: dict[int, OrderedDict[Sequence, None]] = {}
         self._by_key: dict[Hashable, dict[Sequence, None]] = {}
 
     def __len__(self) -> int:
@@ -146,19 +148,29 @@ class WaitingQueue:
         return sequence in self._keys
 
     def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._keys)
+        queues = self._by_priority
+        return itertools.chain.from_iterable(map(queues.__getitem__, sorted(queues)))
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
         key = self._keys[sequence] = sequence.fork_key()
-        self._keys.move_to_end(sequence, last=not first)
+        queue = self._by_priority.setdefault(sequence.priority, OrderedDict())
+        queue[sequence] = None
+        queue.move_to_end(sequence, last=not first)
         if key is not None:
             self._by_key.setdefault(key, {})[sequence] = None
 
     def discard(self, sequence: Sequence) -> None:
-        if (key := self._keys.pop(sequence, None)) is not None:
-            del self._by_key[key][sequence]
-            if not self._by_key[key]:
-                del self._by_key[key]
+        if sequence not in self._keys:
+            return
+        _remove(self._by_priority, sequence.priority, sequence)
+        if (key := self._keys.pop(sequence)) is not None:
+            _remove(self._by_key, key, sequence)
 
     def with_fork_key(self, key: Hashable, most: int) -> list[Sequence]:
         return list(itertools.islice(self._by_key.get(key, ()), most))
+
+
+def _remove(queues: dict[Any, Any], key: Hashable, sequence: Sequence) -> None:
+    del queues[key][sequence]
+    if not queues[key]:
+        del queues[key]

@@ -21,7 +21,7 @@ class MessageReader:
 
     def read(self, output: CompletionOutput, is_delta: bool) -> dict[str, Any]:
         if output.finish_reason:
-            parsed = self._parser.finish(output.text, self._is_cut_off(output))
+            parsed = self._parser.finish(output.text, is_cut_off(output, self._eos_ids))
         else:
             parsed = self._parser.feed(output.text)
         # As in vLLM, a request for one call gets the first of those that the model wrote.
@@ -44,11 +44,12 @@ class MessageReader:
     def finish_reason(self, output: CompletionOutput) -> str | None:
         """As in vLLM, a call that the request named ends with "stop"."""
         chose_call = self._calls and not self._choice.is_named
-        if output.finish_reason and chose_call and not self._is_cut_off(output):
+        if output.finish_reason and chose_call and not is_cut_off(output, self._eos_ids):
             return "tool_calls"
         return output.finish_reason
 
-    def _is_cut_off(self, output: CompletionOutput) -> bool:
-        """A trace always ends by its length, and is whole if its last token is EOS."""
-        at_eos = output.token_ids and output.token_ids[-1] in self._eos_ids
-        return not (output.finish_reason is FinishReason.STOP or at_eos)
+
+def is_cut_off(output: CompletionOutput, eos_ids: Collection[int]) -> bool:
+    """A trace always ends by its length, and is whole if its last token is EOS."""
+    at_eos = output.token_ids and output.token_ids[-1] in eos_ids
+    return not (output.finish_reason is FinishReason.STOP or at_eos)

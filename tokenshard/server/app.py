@@ -5,7 +5,6 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenshard.api.errors import ConfigError
@@ -22,6 +21,8 @@ from tokenshard.server.routes import (
     completions,
     discovery,
     generate,
+    messages,
+    responses,
     status,
     tokens,
 )
@@ -39,6 +40,7 @@ _ADVICE = {
     **dict.fromkeys(
         ["/load_lora_adapter", "/v1/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], _NO_LORA
     ),
+    tokens.INFO_ROUTE.path: (404, "start the server with --enable-tokenizer-info-endpoint"),
     "/collective_rpc": (404, "no route runs a method by its name, so use WeightSender or a folder"),
     "/init_broadcaster": (404, "set prime-rl's weight_broadcast.type to filesystem"),
     "/skyrl/v1/generate": (404, "/inference/v1/generate returns the routed experts"),
@@ -69,10 +71,12 @@ def create_app(driver: Driver, **settings: Any) -> ASGIApp:
 
 
 def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -> ASGIApp:
-    modules = [generate, completions, chat, tokens, status, discovery]
+    modules = [generate, completions, chat, responses, messages, tokens, status, discovery]
     if config.enable_admin_routes:
         modules.append(admin)
     routes = [route for module in modules for route in module.ROUTES]
+    if config.enable_tokenizer_info_endpoint:
+        routes.append(tokens.INFO_ROUTE)
     handlers: dict[Any, Any] = errors.HANDLERS | {HTTPException: _no_such_route}
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False  # A redirect would repeat the client's Host header.
@@ -83,14 +87,16 @@ def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -
     return logged(counted, every_request=config.access_log) if log_requests else counted
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _no_such_route(request: Request, error: Exception) -> errors.HttpError:
     assert isinstance(error, HTTPException)
     status, path = error.status_code, request.scope["path"]
     message = f"there is no route {request.method} {path!r}"
     if status == 404 and path in _ADVICE:
         status, advice = _ADVICE[path]
         message = f"there is no route {path}; {advice}"
-    return errors.HttpError(status, message).response(error.headers)
+    refusal = errors.HttpError(status, message)
+    refusal.headers |= error.headers or {}
+    return refusal
 
 
 class _Embedded:

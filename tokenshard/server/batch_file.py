@@ -145,7 +145,7 @@ def _failed(error: Exception) -> Response:
     """As under a server, a fault in one request does not end the others."""
     if isinstance(error, EngineError):
         raise error  # The line is left unanswered, so that a resumed run tries it again.
-    failure = as_http_error(error).failure
+    failure = (http_error := as_http_error(error)).failure
     if failure.code == 500 and not isinstance(error, HttpError):
         logger.error("a request failed", exc_info=error)
-    return Response([msgspec.json.encode({"error": failure})], failure)
+    return Response([msgspec.json.encode(http_error.body(_CHAT))], failure)

@@ -31,6 +31,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
             Heading.SERVER,
         ),
     ] = False
+    enable_tokenizer_info_endpoint: Annotated[
+        bool, doc("Serve /tokenizer_info, which shows the chat template.", Heading.SERVER)
+    ] = False
     client_timeout: Annotated[
         float,
         doc(

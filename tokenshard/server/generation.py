@@ -24,7 +24,7 @@ from tokenshard.driver.requests.open_requests import Watcher
 from tokenshard.driver.requests.reader import empty_output
 from tokenshard.driver.requests.request import Request
 from tokenshard.formats.piecewise import Piece, json_pieces
-from tokenshard.formats.replies import Failure, PromptTokensDetails, Usage
+from tokenshard.formats.replies import CompletionTokensDetails, Failure, PromptTokensDetails, Usage
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.errors import FAILURE, HttpError, as_http_error
 from tokenshard.utils import without_nulls
@@ -51,6 +51,10 @@ class StreamOptions(msgspec.Struct, frozen=True):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # OpenAI pads events for this, but no client reads that.
+
+    @property
+    def always_includes_usage(self) -> bool:
+        return self.include_usage and self.continuous_usage_stats
 
     @classmethod
     def parse(cls, stream: bool, options: Mapping[str, Any] | None) -> Self | None:
@@ -91,6 +95,8 @@ class ReplyFormat:
     edit: Callable[[CompletionOutput], CompletionOutput] = lambda choice: choice
     # If true, a stream begins with an empty part for each choice, in order.
     announces_choices: bool = False
+    # Gives the reasoning tokens that a part adds, or None if the reply can hold no reasoning.
+    count_reasoning: Callable[[ChoicePart], int | None] = lambda part: None
 
 
 class Generation(NamedTuple):
@@ -150,8 +156,7 @@ def admit_all(
         try:
             requests.append(request := admit(prompt))
         except InvalidRequestError as error:
-            place = f"prompt {number}: " if len(prompts) > 1 else ""
-            raise InvalidRequestError(f"{place}{error}", error.param) from None
+            raise error.at(f"prompt {number}") if len(prompts) > 1 else error from None
         if (count := len(prompts) * request.params.n) > config.max_pending_sequences:
             limit = f"max_pending_sequences is {config.max_pending_sequences:,}"
             raise InvalidRequestError(f"this asks for {count:,} choices, but {limit}", "n")
@@ -209,11 +214,14 @@ class _Results:
         self._reports_cached_tokens = call.server.config.enable_prompt_tokens_details
         self._cached = [0] * len(requests)  # Each request's part of `_cached_tokens`.
         self._cached_tokens = 0
+        self._count_reasoning = reply_format.count_reasoning
+        self._reasoning: CompletionTokensDetails | None = None
 
     @property
     def usage(self) -> Usage:
         details = PromptTokensDetails(self._cached_tokens) if self._reports_cached_tokens else None
-        return Usage(self._prompt_tokens, self._tokens, self._prompt_tokens + self._tokens, details)
+        total = self._prompt_tokens + self._tokens
+        return Usage(self._prompt_tokens, self._tokens, total, details, self._reasoning)
 
     def add(self, number: int, output: RequestOutput) -> Iterator[ChoicePart]:
         _check_succeeded(self._engine, output)
@@ -229,9 +237,12 @@ class _Results:
             opens = index not in self._opened, number not in self._prompts
             self._opened.add(index)
             self._tokens += len(choice.token_ids)
-            yield ChoicePart(
-                index, choice, self._prompts.setdefault(number, output), params, *opens
-            )
+            prompt = self._prompts.setdefault(number, output)
+            part = ChoicePart(index, choice, prompt, params, *opens)
+            if (more := self._count_reasoning(part)) is not None:
+                earlier = self._reasoning.reasoning_tokens if self._reasoning else 0
+                self._reasoning = CompletionTokensDetails(earlier + more)
+            yield part
 
 
 async def _messages(
@@ -246,7 +257,7 @@ async def _messages(
         async with contextlib.aclosing(_merged(handles)) as deltas:
             async for number, delta in deltas:
                 for part in results.add(number, delta):
-                    usage = results.usage if options.continuous_usage_stats else None
+                    usage = results.usage if options.always_includes_usage else None
                     yield encoding.message(reply_format.document([part], usage))
         if options.include_usage:
             yield encoding.message(reply_format.document([], results.usage))

@@ -28,8 +28,11 @@ def check_access(config: ServerConfig, on_loopback: bool) -> None:
 def is_authorised(scope: Scope, key: str | None) -> bool:
     if key is None:
         return True
-    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients send the second header.
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in given)
 
 
 def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
@@ -39,7 +42,8 @@ def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
         if scope["path"] == _OPEN_PATH or is_authorised(scope, key):
             await app(scope, receive, send)
         else:
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            await HttpError(401, message).response()(scope, receive, send)
+            ways = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            message = f"the API key is missing or wrong; send it as {ways}"
+            await HttpError(401, message)(scope, receive, send)
 
     return guard

@@ -70,7 +70,7 @@ class Server:
 
     def close(self) -> None:
         if not self._app.done():
-            self._app.set_result(HttpError(503, "the engine did not start").response())
+            self._app.set_result(HttpError(503, "the engine did not start"))
         if not self.drain(_CLOSING_SECONDS):
             self._uvicorn.force_exit = True
             self.wait(_CLOSING_SECONDS)
@@ -87,7 +87,7 @@ class Server:
         if self._app.done():
             app = self._app.result()
         elif scope["path"] == "/health":
-            app = HttpError(503, "the engine is starting").response()
+            app = HttpError(503, "the engine is starting")
         else:
             app = await asyncio.wrap_future(self._app)
         await app(scope, receive, send)

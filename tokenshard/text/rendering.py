@@ -91,8 +91,7 @@ def _check_length(text: str, limit: TokenLimit, tokenizer: Tokenizer) -> None:
     if tokenizer.is_far_longer(text if len(text) <= most else text[:_START], limit.most):
         raise limit.refusal()
     if len(text) > most:
-        message = f"the prompt has {len(text):,} characters, and the limit is {most:,}"
-        raise InvalidRequestError(message, "prompt")
+        raise limit.error(f"the prompt has {len(text):,} characters, and the limit is {most:,}")
 
 
 def _template_options(prompt: Prompt) -> dict[str, Any]:

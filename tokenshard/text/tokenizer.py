@@ -52,6 +52,7 @@ class Tokenizer:
         self.eos_token_ids: list[int] = [] if eos is None else [eos]
         added = self._backend.get_added_tokens_decoder()
         self._special = {i: token.content for i, token in added.items() if token.special}
+        self.added_ids = frozenset(added)  # Their texts are always encoded as one token.
         self.special_tokens = {text: token for token, text in self._special.items()}
         self.decode_token = functools.cache(self._decode_token)
 
@@ -63,6 +64,16 @@ class Tokenizer:
         wrapper = self._wrapper
         parts = self._backend.to_str(), wrapper.chat_template, wrapper.special_tokens_map
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def settings(self) -> dict[str, Any]:
+        """What tokenizer_config.json would hold, with the template in use and without paths."""
+        wrapper = self._wrapper
+        given = wrapper.init_kwargs | wrapper.special_tokens_map
+        private = re.compile(r"\w+_(file|path)|vocab|merges|post_processor|tokenizer_object")
+        settings = {name: value for name, value in given.items() if not private.fullmatch(name)}
+        settings |= {"tokenizer_class": type(wrapper).__name__}
+        settings |= {"chat_template": wrapper.chat_template}
+        return json.loads(json.dumps(settings, default=str))  # An AddedToken becomes its text.
 
     def missing_ids(self, vocab_size: int) -> list[int]:
         return sorted(set(range(vocab_size)).difference(self.vocabulary().values()))
@@ -159,9 +170,13 @@ class Tokenizer:
     def holds_special_token(self, text: str) -> bool:
         return bool(self._special and self._special_pattern.search(text))
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._wrapper.chat_template)
+
     def chat_template(self, tools: Sequence[Any] | None = None) -> str:
         """Some checkpoints have a second template for chats with tools."""
-        if not self._wrapper.chat_template:
+        if not self.has_chat_template:
             raise InvalidRequestError("this checkpoint has no chat template", "messages")
         try:
             return self._wrapper.get_chat_template(tools=tools or None)

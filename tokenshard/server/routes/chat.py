@@ -1,6 +1,7 @@
 """OpenAI's chat completions."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,16 +22,20 @@ from tokenshard.server.generation import (
     Generation,
     ReplyEncoding,
     ReplyFormat,
+    StreamOptions,
     client_id,
     respond,
 )
+from tokenshard.server.reasoning_tokens import ReasoningCounter
 from tokenshard.server.routes import openai
-from tokenshard.server.token_names import TokenNames
+from tokenshard.text.messages import read_message
 from tokenshard.text.tools.choice import ToolChoice, chosen_form
 from tokenshard.text.tools.definitions import read_tools
 from tokenshard.text.tools.formats import reasoning_format, uses_variable
 from tokenshard.text.tools.parser import ReplyForm
 from tokenshard.utils import without_nulls
+
+THINKING_SWITCHES = "enable_thinking", "thinking"  # Templates have one of these variables.
 
 
 class ChatBody(openai.Body, frozen=True, kw_only=True):
@@ -48,29 +53,36 @@ class ChatBody(openai.Body, frozen=True, kw_only=True):
         None
     )
     include_reasoning: bool = True
+    echo: bool = False
 
 
-class _Turn:
+Parsed = tuple[ChatBody, StreamOptions | None, dict[str, Any]]  # as `ChatBody.parse` gives it
+
+
+class Turn:
     """The reply to a chat. `admit` renders the prompt, which decides how the reply is parsed."""
 
     def __init__(self, call: Call, body: ChatBody) -> None:
-        self._engine, self._body = call.engine, body
+        self._engine, self._body, self._names = call.engine, body, call.server.token_names
         tools = read_tools(body.tools or ())
         self.tool_choice = ToolChoice.read(body.tool_choice, tools, body.parallel_tool_calls)
         self._form = ReplyForm()
         self._readers: dict[int, MessageReader] = {}
+        self._counters: dict[int, ReasoningCounter] = {}
 
-    def admit(self, params: dict[str, Any]) -> Request:
-        body, admission = self._body, self._engine.admission
+    def prompt(self) -> Prompt:
+        body = self._body
         if (tokenizer := self._engine.model.tokenizer) is None:
             raise InvalidRequestError("this checkpoint has no tokenizer; send token ids", "prompt")
         fields = {
             name: getattr(body, name) for name in Prompt.__struct_fields__ if hasattr(body, name)
         }
         fields["chat_template_kwargs"] = _template_kwargs(body, tokenizer.chat_template(body.tools))
-        prompt = admission.render(
-            Prompt(**fields), will_truncate="truncate_prompt_tokens" in params
-        )
+        return Prompt(**fields)
+
+    def admit(self, params: dict[str, Any]) -> Request:
+        body, admission = self._body, self._engine.admission
+        prompt = admission.render(self.prompt(), will_truncate="truncate_prompt_tokens" in params)
         allows_auto = self._engine.config.enable_auto_tool_choice
         self._form = chosen_form(prompt.reply_form, self.tool_choice, allows_auto)
 
@@ -84,7 +96,7 @@ class _Turn:
                 tool_choice=self.tool_choice,
             )
 
-    def fields(self, part: ChoicePart) -> dict[str, Any]:
+    def read(self, part: ChoicePart) -> tuple[dict[str, Any], str | None]:
         """A choice's message or delta, and its finish reason. Call this once for each part."""
         message: dict[str, Any] = {"content": part.choice.text}
         reason: str | None = part.choice.finish_reason
@@ -95,11 +107,26 @@ class _Turn:
             reader = self._readers[part.index]
             message = reader.read(part.choice, self._body.stream)
             reason = reader.finish_reason(part.choice)
-        role = {"role": "assistant"} if part.opens_choice else {}
-        return {
-            "delta" if self._body.stream else "message": role | message,
-            "finish_reason": reason,
-        }
+        if not part.opens_choice:
+            return message, reason
+        if echo := self._echo():
+            message["content"] = echo + (message["content"] or "")
+        return {"role": "assistant"} | message, reason
+
+    def count_reasoning(self, part: ChoicePart) -> int | None:
+        if not self._form.reasoning:
+            return None
+        if part.opens_choice:
+            self._counters[part.index] = ReasoningCounter(self._form)
+        tokens = map(self._names.token, part.choice.token_ids)
+        return self._counters[part.index].add(token.data for token in tokens)
+
+    def _echo(self) -> str:
+        """As in vLLM, only a last message that is the assistant's is repeated."""
+        match self._body.messages:
+            case [*_, {"role": "assistant"} as last] if self._body.echo:
+                return read_message(last, "the last message")["content"]
+        return ""
 
 
 async def chat(call: Call) -> Reply | Stream:
@@ -110,17 +137,32 @@ async def read_call(call: Call) -> Generation:
     body, stream, given = await call.parse(ChatBody.parse)
     kind = "chat.completion.chunk" if stream else "chat.completion"
     heading, names = openai.heading(call, body, "chatcmpl-", kind)
-    params, turn = await _prepare(call, body, given)
+    params, turn = await prepare(call, body, given)
+
+    def choice(part: ChoicePart) -> dict[str, Any]:
+        message, reason = turn.read(part)
+        is_scored = part.choice.logprobs is not None
+        return openai.choice_fields(part, body) | {
+            "logprobs": {"content": array(logprobs(part, call, body))} if is_scored else None,
+            "delta" if stream else "message": message,
+            "finish_reason": reason,
+        }
 
     def document(parts: list[ChoicePart], usage: Usage | None) -> dict[str, Any]:
-        token_names = call.server.token_names
-        choices = array(_choice(part, body, token_names) | turn.fields(part) for part in parts)
+        choices = array(map(choice, parts))
         fields = openai.prompt_fields(parts[0], body, parts[0].opens_prompt) if parts else {}
         return heading | {"choices": choices, "usage": usage} | fields
 
     # The openai package's stream helper takes choices to begin in the order of their indices, and
     # counts twice any logprobs in a choice's first chunk. So those chunks hold only the role.
-    reply_format = ReplyFormat(names, document, stream, ReplyEncoding(), announces_choices=True)
+    reply_format = ReplyFormat(
+        names,
+        document,
+        stream,
+        ReplyEncoding(),
+        announces_choices=True,
+        count_reasoning=turn.count_reasoning,
+    )
     return Generation([params], turn.admit, reply_format)
 
 
@@ -128,7 +170,7 @@ async def render(call: Call) -> Reply:
     """The body for the generate route that draws the same tokens as this chat would."""
     body, _, given = await call.parse(ChatBody.parse)
     call.check_model(body.model)
-    params, turn = await _prepare(call, body, given)
+    params, turn = await prepare(call, body, given)
     request = await call.run_in_thread(turn.admit, params)
     # The two routes have different defaults for `max_tokens`, and a seed is drawn for each run.
     # A `max_tokens` beyond the cache would be refused, whereas the chat may stop in time.
@@ -152,12 +194,10 @@ async def render(call: Call) -> Reply:
     )
 
 
-async def _prepare(
-    call: Call, body: ChatBody, given: dict[str, Any]
-) -> tuple[dict[str, Any], _Turn]:
+async def prepare(call: Call, body: ChatBody, given: dict[str, Any]) -> tuple[dict[str, Any], Turn]:
     if body.messages is None:
         raise InvalidRequestError("messages is missing", "messages")
-    params, turn = _params(body, given), await call.read_body(_Turn, call, body)
+    params, turn = _params(body, given), await call.read_body(Turn, call, body)
     if params.get("structured_outputs") or turn.tool_choice.enforced:
         call.expect_grammar()
     return params, turn
@@ -167,7 +207,7 @@ def _template_kwargs(body: ChatBody, template: str) -> dict[str, Any] | None:
     """The request's own variables, over those that its `reasoning_effort` stands for."""
     if (effort := body.reasoning_effort) is None:
         return body.chat_template_kwargs
-    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    switches = dict.fromkeys(THINKING_SWITCHES, effort != "none")
     variables = {
         name: value
         for name, value in (switches | {"reasoning_effort": effort}).items()
@@ -191,7 +231,10 @@ def _params(body: ChatBody, given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _choice(part: ChoicePart, body: ChatBody, names: TokenNames) -> dict[str, Any]:
+def logprobs(part: ChoicePart, call: Call, body: ChatBody) -> Iterator[dict[str, Any]]:
+    """An entry for each token of a part that has scores."""
+    names = call.server.token_names
+
     def scored(item: dict[str, Any]) -> dict[str, Any]:
         return {
             "token": names.name(item["token_id"], body.return_tokens_as_token_ids),
@@ -199,12 +242,11 @@ def _choice(part: ChoicePart, body: ChatBody, names: TokenNames) -> dict[str, An
             "bytes": list(names.token(item["token_id"]).data),
         }
 
-    logprobs = None
-    if part.choice.logprobs is not None:
-        entries = reply_json.entries(part.choice.logprobs)
-        rows = (scored(e) | {"top_logprobs": [*map(scored, e["top_logprobs"])]} for e in entries)
-        logprobs = {"content": array(rows)}
-    return openai.choice_fields(part, body) | {"logprobs": logprobs}
+    assert part.choice.logprobs is not None
+    entries = reply_json.entries(part.choice.logprobs)
+    if part.params.logprob_token_ids:
+        entries = map(reply_json.with_itself_listed, entries)
+    return (scored(e) | {"top_logprobs": [*map(scored, e["top_logprobs"])]} for e in entries)
 
 
 ROUTES = [

@@ -43,7 +43,7 @@ async def read_call(call: Call) -> Generation:
         params.setdefault("prompt_logprobs", params.get("logprobs", 0))
     if params.get("structured_outputs"):
         call.expect_grammar()
-    choices = _Choices(call, body, lists_prompt_scores="prompt_logprobs" in given)
+    choices = _Choices(call, body, asks_for_prompt_scores="prompt_logprobs" in given)
 
     def admit(prompt: Any) -> Request:
         fields = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
@@ -124,13 +124,15 @@ class _Offsets:
 
 
 class _Choices:
-    def __init__(self, call: Call, body: CompletionBody, lists_prompt_scores: bool) -> None:
-        self._body, self._lists_prompt_scores = body, lists_prompt_scores
+    def __init__(self, call: Call, body: CompletionBody, asks_for_prompt_scores: bool) -> None:
+        # As in vLLM, a prompt that comes back as ids is not echoed too. Its scores stand apart.
+        self._body, self._echoes = body, body.echo and not body.return_token_ids
+        self._lists_prompt_scores = asks_for_prompt_scores or not self._echoes
         self._tokenizer, self._names = call.engine.model.tokenizer, call.server.token_names
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def format(self, part: ChoicePart) -> dict[str, Any]:
-        echo = self._prompt_text(part) if self._body.echo and part.opens_choice else None
+        echo = self._prompt_text(part) if self._echoes and part.opens_choice else None
         scores = part.choice.logprobs
         fields = {
             **openai.choice_fields(part, self._body),

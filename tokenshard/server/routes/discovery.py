@@ -10,7 +10,7 @@ from tokenshard.server.endpoint import route
 from tokenshard.workers.devices import resolve_dtype
 
 # Clients compare this with the release of vLLM that brought a feature.
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = "0.36.0"
 
 
 async def version(call: Call) -> Reply:

@@ -34,13 +34,7 @@ async def tokenize(call: Call) -> Reply:
     tokenizer = _tokenizer(call, body.model)
     if body.token_ids is not None or (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give exactly one of prompt and messages", "prompt")
-    limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
-    render = call.engine.admission.renderer.render
-    prompt = await call.run_in_thread(render, body, TokenLimit(limit, "this route's limit of"))
-    ids = prompt.token_ids
-    if len(ids) > limit:
-        message = f"the prompt has {len(ids)} tokens, more than this route's limit of {limit}"
-        raise InvalidRequestError(message, "prompt")
+    ids = await call.run_in_thread(token_ids, call, body)
     return Reply.json(
         {
             "count": len(ids),
@@ -49,6 +43,17 @@ async def tokenize(call: Call) -> Reply:
             "token_strs": array(map(tokenizer.piece, ids)) if body.return_token_strs else None,
         }
     )
+
+
+def token_ids(call: Call, prompt: Prompt) -> list[int]:
+    """The prompt's ids, even if they are more than the context holds."""
+    limit = max(MAX_TOKENS, call.engine.model.setup.max_model_len)
+    render = call.engine.admission.renderer.render
+    ids = render(prompt, TokenLimit(limit, "this route's limit of")).token_ids
+    if len(ids) > limit:
+        message = f"the prompt has {len(ids)} tokens, more than this route's limit of {limit}"
+        raise InvalidRequestError(message, "prompt")
+    return ids
 
 
 async def detokenize(call: Call) -> Reply:
@@ -69,6 +74,10 @@ async def detokenize(call: Call) -> Reply:
     return Reply.json({"prompt": await call.read_body(decode)})
 
 
+async def tokenizer_info(call: Call) -> Reply:
+    return Reply.json(await call.run_in_thread(_tokenizer(call, None).settings))
+
+
 def _read(body: type[S], fields: dict[str, Any]) -> S:
     given = without_nulls(fields)
     return checked(body, without_ignored_fields(given, body.__struct_fields__), "field")
@@ -85,3 +94,4 @@ ROUTES = [
     route("POST", "/tokenize", tokenize, queued=True),
     route("POST", "/detokenize", detokenize, queued=True),
 ]
+INFO_ROUTE = route("GET", "/tokenizer_info", tokenizer_info)
