@@ -1,4 +1,4 @@
-"""Counts what a decode step of Llama-3-8B launches, by running it on fake CUDA tensors.
+"""Counts what a step of Llama-3-8B launches, by running it on fake CUDA tensors.
 
 It needs no GPU. A call of torch counts as one launch, though a few, such as a sort, make several.
 """
@@ -13,18 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import save_file
-
-from benchmarks.gpu_models import MODELS, Config
+from benchmarks.gpu_models import MODELS, Config, write_config
 from tests.cuda.fake_gpu import Launch, fake_worker
 from tokenshard import SamplingParams
 from tokenshard.api.stats import EngineStats
 from tokenshard.driver.admission import Admission
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.scheduler.scheduler import Scheduler
+from tokenshard.workers.forward import DECODE_BUCKETS
 
-ROWS, BLOCKS = 64, 1024
+ROWS, PROMPT, BLOCKS = 64, 512, 2048
 MATMUL_ROWS = 1, 64, 65, 256
 GREEDY: dict[str, Any] = {"temperature": 0}
 SAMPLED: dict[str, Any] = {"top_k": 50, "top_p": 0.95, "logprobs": 5, "return_sampling_mask": True}
@@ -36,23 +34,29 @@ class Trace(NamedTuple):
     graphs: list[list[Launch]]  # the launches of each graph that it replays, in order
 
 
-def trace(config: Config, ranks: int, rows: int, *params: dict[str, Any]) -> Trace:
-    """Rank 0's fourth decode step, of sequences that take `params` in turn.
+def trace(config: Config, ranks: int, rows: int, *params: dict[str, Any], prompt: int = 0) -> Trace:
+    """Rank 0's fourth step, in which `rows` sequences that take `params` in turn decode.
 
-    They all stay within their KV block.
+    Their lengths differ, so some get a new KV block. A `prompt` of so many tokens may join them.
     """
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        save_file({"model.norm.weight": torch.ones(1)}, Path(folder, "model.safetensors"))
-        sizes = {"tensor_parallel_size": ranks, "max_num_seqs": rows}
-        model = prepare({"model": folder, "enable_prefix_caching": False, **sizes})
+        write_config(config, Path(folder))
+        sizes = {"tensor_parallel_size": ranks, "max_num_seqs": rows + bool(prompt)}
+        model = prepare({"model": folder, **sizes})
     scheduler = Scheduler(model.setup, BLOCKS, EngineStats(kv_blocks=BLOCKS))
-    admission = Admission(model, scheduler.states.max_tokens)
-    for row, own in zip(range(rows), itertools.cycle(params)):
-        scheduler.add(admission.admit([row], SamplingParams(**own)).for_core(row, 1))
+    admission, turns = Admission(model, scheduler.states.max_tokens), itertools.cycle(params)
+
+    def add(index: int, length: int) -> None:
+        request = admission.admit([index] * length, SamplingParams(**next(turns)))
+        scheduler.add(request.for_core(index, 1))
+
+    for row in range(rows):
+        add(row, 1 + (13 + row) % model.setup.config.block_size)
     with fake_worker(model.setup, only_largest_graph=True) as (gpu, worker):
         worker.allocate_cache(BLOCKS)
-        for _ in range(4):
+        for step in range(4):
+            if prompt and step == 3:
+                add(rows, prompt)
             gpu.launches, gpu.replayed = [], []
             worker.launch(scheduler.plan([]).plan)
             worker.collect()
@@ -60,14 +64,16 @@ def trace(config: Config, ranks: int, rows: int, *params: dict[str, Any]) -> Tra
 
 
 def fewest_matmul_programs(config: Config, rows: int) -> int:
-    """Over a layer's projections at TP 8, with no padding of the rows."""
-    forward = trace(config | {"num_hidden_layers": 1}, 8, rows, GREEDY).graphs[0]
+    """Over a layer's projections at TP 8, with the rows padded as an engine pads them."""
+    padded = next(bucket for bucket in DECODE_BUCKETS if bucket >= rows)
+    forward = trace(config | {"num_hidden_layers": 1}, 8, padded, GREEDY).graphs[0]
     return min(math.prod(launch.grid) for launch in forward if launch.name == "_multiply")
 
 
 def counts(config: Config) -> dict[str, dict[str, int]]:
     kinds = {"greedy": [GREEDY], "sampled": [SAMPLED], "mixed": MIXED}
     steps = {name: trace(config, 1, ROWS, *params) for name, params in kinds.items()}
+    steps["with_prompt"] = trace(config, 1, ROWS, SAMPLED, prompt=PROMPT)
     tp1, tp8 = steps["greedy"], trace(config, 8, ROWS, GREEDY)
     return {
         "launches_outside_graphs": {name: len(step.outside) for name, step in steps.items()},

@@ -32,6 +32,12 @@ MODELS = {
 }
 
 
+def write_config(config: Config, folder: Path) -> None:
+    """A checkpoint that an engine's settings can be worked out from, without its weights."""
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({"model.norm.weight": torch.ones(1)}, folder / "model.safetensors")
+
+
 def write_checkpoint(config: Config, folder: Path, device: torch.device) -> int:
     """One file for each tensor, made on `device`. Returns the bytes that a decode step reads."""
     files, read = {}, 0

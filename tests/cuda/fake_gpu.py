@@ -234,12 +234,15 @@ class Blank(DummyCheckpoint):
 
 @contextlib.contextmanager
 def fake_worker(setup, rank=0, only_largest_graph=False):
-    """A real worker on a fake GPU. Recording only the largest bucket of rows saves time."""
+    """A real worker on a fake GPU. Recording only the largest buckets of rows saves time."""
+
+    def buckets(usual):
+        return () if only_largest_graph else usual
+
     with (
         mock.patch.object(worker, "open_checkpoint", lambda *_: contextlib.nullcontext(Blank())),
-        mock.patch.object(
-            forward, "GRAPH_BUCKETS", () if only_largest_graph else forward.GRAPH_BUCKETS
-        ),
+        mock.patch.object(forward, "DECODE_BUCKETS", buckets(forward.DECODE_BUCKETS)),
+        mock.patch.object(forward, "PROMPT_BUCKETS", buckets(forward.PROMPT_BUCKETS)),
         FakeGPU().installed() as gpu,
     ):
         group = LoneRank(gpu, rank, setup.config.tensor_parallel_size)

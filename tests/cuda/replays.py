@@ -6,7 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tokenshard.kernels import cuda
 from tokenshard.kernels.cuda import runtime
+from tokenshard.workers import forward
 
 
 def run_again(work):
@@ -51,6 +53,12 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             step()
         return self._output[:rows]
+
+
+def record_on_tapes(monkeypatch):
+    """The forward pass gets small buckets, since a row of padding is slow in the interpreter."""
+    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    monkeypatch.setattr(forward, "PROMPT_BUCKETS", (2, 6, 10))
 
 
 def padded(replay):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
-from tests.cuda.replays import Tape
+from tests.cuda.replays import Tape, record_on_tapes
 from tests.eight_bits import tiny_w8a8
 from tests.gpu import workload
 from tests.gpu.engines import inline_driver
@@ -51,7 +51,7 @@ def test_a_model_generates_what_it_does_on_the_cpu_and_padding_changes_no_bit(
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     with engine(enforce_eager=True) as driver:
         [alone] = driver.generate(PROMPTS[:1], PARAMS)
-    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    record_on_tapes(monkeypatch)
     monkeypatch.setattr(cuda, "capturer", lambda device: None if any(keeps.values()) else Tape)
     with engine() as driver:
         padded = driver.generate(PROMPTS, PARAMS)  # three rows as four
@@ -83,7 +83,7 @@ def test_an_fp8_cache_rounds_as_on_the_cpu_in_recordings_and_forks(scales, tmp_p
 
     on_cpu = outputs()
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
-    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    record_on_tapes(monkeypatch)
     monkeypatch.setattr(cuda, "capturer", lambda device: None)
     for got, expected in zip(outputs(), on_cpu, strict=True):
         workload.assert_close(got.sample_logits, expected.sample_logits, "float32")
@@ -108,7 +108,7 @@ def test_a_w8a8_model_multiplies_codes_in_every_layer_and_recording(kind, tmp_pa
     on_cpu = logits()
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     monkeypatch.setattr(cuda, "round_inputs", spy)
-    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    record_on_tapes(monkeypatch)
     monkeypatch.setattr(cuda, "capturer", lambda device: None)
     workload.assert_close(logits(), on_cpu, "float32")
     assert dtypes == {torch.uint8}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.cuda.fake_gpu import Blank, fake_worker
 from tests.cuda.plans import record
-from tests.cuda.replays import Tape
+from tests.cuda.replays import record_on_tapes
 from tests.latents import TWO_LAYERS, tiny_latent
 from tests.mixtures import PARAMS, assert_close_to_transformers
 from tests.ranks import run
@@ -39,7 +39,7 @@ def test_context_parallel_steps_with_drafts_never_wait_or_compile(tmp_path, monk
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off when there is a GPU")
 def test_a_whole_glm_runs_through_the_triton_kernels_and_their_graphs(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
-    monkeypatch.setattr(cuda, "record", lambda works, device: list(map(Tape, works)))
+    record_on_tapes(monkeypatch)
     monkeypatch.setattr(cuda, "capturer", lambda device: None)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     model = tiny_latent(tmp_path, hidden_size=32, index_topk=2, **TWO_LAYERS, **heads)

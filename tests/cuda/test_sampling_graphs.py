@@ -8,7 +8,7 @@ from tests.cuda.replays import padded, run_again
 from tests.ranks import PLAINEST, run
 from tokenshard import SamplingParams
 from tokenshard.kernels import cpu
-from tokenshard.workers import sampling_graphs
+from tokenshard.workers import forward, sampling_graphs
 
 PROMPTS = [[5 + row, 6, 7, 5 + row, 6] for row in range(5)]
 SCORED = {"top_k": 6, "logprobs": 3, "return_sampling_mask": True}
@@ -86,9 +86,9 @@ MIXES = {
 def test_requests_with_different_outputs_share_a_graph(checkpoint, replayed, monkeypatch, mix):
     served, call = [], sampling_graphs.SamplingGraphs.__call__
 
-    def watched(self, plan):
-        records = call(self, plan)
-        if len(plan.chunks) == len(PROMPTS) and not plan.joins:
+    def watched(self, plan, *rest):
+        records = call(self, plan, *rest)
+        if len(plan.chunks) == len(PROMPTS):
             served.append(records is not None)
         return records
 
@@ -96,6 +96,20 @@ def test_requests_with_different_outputs_share_a_graph(checkpoint, replayed, mon
     params = [replace(p, **own) for p, own in zip(requests(), MIXES[mix], strict=True)]
     assert_same_as_eager(checkpoint, params, tensor_parallel_size=2, num_speculative_tokens=1)
     assert served and all(served) and replayed
+
+
+@pytest.mark.parametrize("recorded_rows", [2048, 16], ids=["after-a-graph", "after-eager"])
+def test_steps_with_prompts_and_forks_replay_the_sampler(
+    checkpoint, replayed, monkeypatch, recorded_rows
+):
+    monkeypatch.setattr(forward, "MAX_RECORDED_ROWS", recorded_rows)
+    monkeypatch.setattr(forward, "PROMPT_BUCKETS", (8, 12))
+    prompts = [list(range(row, 2 * row + 9)) for row in range(8)]
+    params = [SamplingParams(seed=row, max_tokens=1, n=1 + row % 2, **SCORED) for row in range(8)]
+    settings = {"max_num_seqs": 3, "max_num_batched_tokens": 24, "tensor_parallel_size": 2}
+    results = run(checkpoint, prompts, params, **settings)
+    assert_same(results, run(checkpoint, prompts, params, enforce_eager=True, **PLAINEST))
+    assert len(replayed) >= 4
 
 
 @pytest.mark.parametrize(
@@ -111,6 +125,6 @@ def test_a_step_with_one_odd_request_is_not_replayed(checkpoint, replayed, odd):
 
 
 def test_steps_run_eagerly_once_there_are_enough_graphs(checkpoint, replayed, monkeypatch):
-    monkeypatch.setattr(sampling_graphs, "MAX_GRAPHS", 2)  # The warm-up takes one.
+    monkeypatch.setattr(sampling_graphs, "MAX_GRAPHS", 3)  # The warm-up and the prompts take two.
     assert_same_as_eager(checkpoint, requests())
     assert len(set(replayed)) == 1

@@ -133,7 +133,7 @@ def test_the_fake_gpu_counts_pinned_memory_as_torch_keeps_it():
 
 @pytest.mark.parametrize(
     ("params", "launches"),
-    [([gpu_counts.GREEDY], 7), ([gpu_counts.SAMPLED], 7), (gpu_counts.MIXED, 12)],
+    [([gpu_counts.GREEDY], 9), ([gpu_counts.SAMPLED], 9), (gpu_counts.MIXED, 14)],
     ids=["greedy", "sampled", "mixed"],
 )
 def test_a_decode_step_is_two_graphs_and_a_few_launches(params, launches):

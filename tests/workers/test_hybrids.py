@@ -53,6 +53,12 @@ def test_states_are_planned_with_the_cache():
     assert sizes == [0, 4 + 2, 16 + 4, 64 + 16]
 
 
+def test_large_states_leave_no_slot_empty_if_sequences_are_short():
+    config = EngineConfig("model", max_num_seqs=64, max_model_len=512)
+    states = {"kv": Paged(), "delta": PerSequence(kv_tokens=5000)}
+    assert pool_sizes(states, 64 * 512 // 16, config)["delta"] == 64 + 16
+
+
 @pytest.mark.parametrize("level", [1, 2])
 def test_sleep_updates_and_a_failed_rank_leave_the_right_bits(model, tmp_path, level):
     retrained, failures = tiny_hybrid(tmp_path, seed=1), []

@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenshard.kernels.interface import Batch, Kernels
 from tokenshard.kernels.sampling import History
 from tokenshard.kernels.tokens import TokenTable
-from tokenshard.kernels.transfer import upload
+from tokenshard.kernels.transfer import upload, upload_into
 from tokenshard.protocol.plan import Chunk, Join, StepPlan
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.utils import LastResult
@@ -24,13 +24,15 @@ class SlotTokens:
         self._kernels, self._device = kernels, device
         # The last slot belongs to the rows that pad a step.
         self._slots = setup.config.max_num_seqs + 1
+        # Cursors and prompt lengths lie together, so that one launch sets both.
+        self._lengths = torch.zeros(2, self._slots, dtype=torch.int64, device=device)
+        cursors, self._prompt_lengths = self._lengths
         self.table = TokenTable(
             tokens=self.zeros(setup.max_reserved_len + setup.decode_rows, dtype=torch.int32),
-            cursors=self.zeros(dtype=torch.int64),
+            cursors=cursors,
             draft_counts=self.zeros(dtype=torch.int32),
             max_drafts=setup.config.num_speculative_tokens,
         )
-        self._prompt_lengths = self.zeros(dtype=torch.int64)
         self._forward_rows = LastResult(_forward_rows)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -41,12 +43,10 @@ class SlotTokens:
         """Put these sequences into their slots, and return the slots."""
         table = self.table
         for join in joins:
-            table.tokens[join.slot, : len(join.tokens)] = upload(
-                join.tokens, np.int32, self._device
-            )
+            upload_into(table.tokens[join.slot, : len(join.tokens)], join.tokens)
         joined = [(join.slot, join.cached, join.prompt_length) for join in joins]
-        slots, cached, prompt_lengths = upload(np.transpose(joined), np.int64, self._device)
-        table.cursors[slots], self._prompt_lengths[slots] = cached, prompt_lengths
+        uploaded = upload(np.transpose(joined), np.int64, self._device)
+        self._lengths.index_copy_(1, slots := uploaded[0], uploaded[1:])
         table.draft_counts.index_fill_(0, slots, 0)
         return slots
 

@@ -20,6 +20,12 @@ def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor
     return host.pin_memory().to(device, non_blocking=True)
 
 
+def upload_into(target: Tensor, values: Any) -> None:
+    """Like `upload`, into a contiguous tensor of the values' shape."""
+    host = torch.from_numpy(np.asarray(values, str(target.dtype).removeprefix("torch."), order="C"))
+    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+
+
 class Download:
     """The bytes of a flat tensor, on their way to the host while later work runs.
 

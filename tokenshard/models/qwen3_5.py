@@ -33,7 +33,6 @@ from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged, PerSequence, StateSpec
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
-_STATES: dict[str, StateSpec] = {_FULL: Paged(), _LINEAR: PerSequence()}
 
 
 class Qwen35Details(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -124,6 +123,14 @@ def _build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLaye
     )
 
 
+def _states(qwen: Qwen35Details) -> dict[str, StateSpec]:
+    layers, delta = qwen.layer_types, qwen.delta
+    state_bytes = layers.count(_LINEAR) * delta.value_heads * delta.key_dim * delta.value_dim * 4
+    token_bytes = layers.count(_FULL) * 2 * qwen.kv_heads * qwen.head_dim * 2
+    recurrent = PerSequence(kv_tokens=state_bytes // max(token_bytes, 1))
+    return {kind: Paged() if kind == _FULL else recurrent for kind in layers}
+
+
 def _parse(config: Any) -> ModelSpec:
     configs.refuse_foreign_keys(config, own_keys=["partial_rotary_factor"])
     configs.require_silu(config)
@@ -131,7 +138,7 @@ def _parse(config: Any) -> ModelSpec:
         raise ValueError("attn_output_gate=False is not supported")
     if getattr(config, "mlp_only_layers", None):
         raise ValueError("mlp_only_layers is not supported for Qwen3.5")
-    if unknown := set(config.layer_types) - _STATES.keys():
+    if unknown := set(config.layer_types) - {_FULL, _LINEAR}:
         raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
     delta = DeltaShape(
         key_heads=config.linear_num_key_heads,
@@ -170,7 +177,7 @@ def _parse(config: Any) -> ModelSpec:
         dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=min(details.query_heads, delta.value_heads),
         head_weight=EMBEDDING if details.tied_embeddings else HEAD,
-        states={kind: _STATES[kind] for kind in details.layer_types},
+        states=_states(details),
         details=configs.checked(details),
         routing=routing,
     )

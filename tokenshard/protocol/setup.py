@@ -10,7 +10,7 @@ from tokenshard.protocol.diffusion import DiffusionConfig
 from tokenshard.protocol.kv_cache import CacheScheme
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.probes import ProbeSpec
-from tokenshard.protocol.states import Paged, PerSequence, StateSpec
+from tokenshard.protocol.states import Paged, StateSpec
 
 DRAFT_POOL = "draft:"  # precedes the names of a model drafter's states
 
@@ -46,13 +46,16 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
         states: dict[str, StateSpec] = {
             name: msgspec.structs.replace(state, overrun=overrun)
             if isinstance(state, Paged)
-            else PerSequence(drafts)
+            else msgspec.structs.replace(state, rollback=drafts)
             for name, state in self.spec.states.items()
         }
         # A drafter also runs the token before the newest again, so it looks one further back.
         for name, state in self.draft.spec.states.items() if self.draft else ():
-            paged = isinstance(state, Paged) and Paged(state.window, lookahead=drafts)
-            states[DRAFT_POOL + name] = paged or PerSequence(drafts + 1)
+            states[DRAFT_POOL + name] = (
+                Paged(state.window, lookahead=drafts)
+                if isinstance(state, Paged)
+                else msgspec.structs.replace(state, rollback=drafts + 1)
+            )
         return states
 
     @property

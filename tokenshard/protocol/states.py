@@ -8,7 +8,7 @@ import msgspec
 from tokenshard.api.config import EngineConfig
 from tokenshard.utils import cdiv
 
-_TYPICAL_LENGTH = 256  # tokens in the cache for each recurrent state, if memory is short
+_TYPICAL_LENGTH = 256  # the fewest tokens in the cache for each recurrent state, if memory is short
 _FEWEST_STATES = 4
 
 STRIPES = 8
@@ -27,6 +27,7 @@ class PerSequence(msgspec.Struct, frozen=True, tag=True):
     """One recurrent state for a whole sequence."""
 
     rollback: int = 0  # how many of the latest positions may be run again with other tokens
+    kv_tokens: int = 0  # The model's keys and values of so many tokens take as much memory.
 
 
 StateSpec = Paged | PerSequence
@@ -42,7 +43,7 @@ def pool_sizes(
     return {
         name: _blocks(state, num_blocks, max(windows), config)
         if isinstance(state, Paged)
-        else _entries(num_blocks, config)
+        else _entries(state, num_blocks, config)
         for name, state in states.items()
     }
 
@@ -61,9 +62,14 @@ def _blocks(state: Paged, num_blocks: int, longest_window: float, config: Engine
     return num_blocks + cdiv(state.lookahead, size)
 
 
-def _entries(num_blocks: int, config: EngineConfig) -> int:
-    """One for each sequence that the blocks are likely to hold, and some more for snapshots."""
-    length = min(_TYPICAL_LENGTH, config.max_model_len or _TYPICAL_LENGTH)
+def _entries(state: PerSequence, num_blocks: int, config: EngineConfig) -> int:
+    """One for each sequence that the blocks are likely to hold, and some more for snapshots.
+
+    Together they take no more memory than the blocks, unless no sequence can be that long.
+    """
+    with_snapshots = state.kv_tokens * 5 // 4 if config.enable_prefix_caching else state.kv_tokens
+    length = max(_TYPICAL_LENGTH, with_snapshots)
+    length = min(length, config.max_model_len or length)
     sequences = max(_FEWEST_STATES, cdiv(num_blocks * config.block_size, length))
     sequences = min(sequences, config.max_num_seqs)
     return sequences + (max(2, sequences // 4) if config.enable_prefix_caching else 0)

@@ -104,7 +104,8 @@ class SlotSettings:
         self._penalties = by_slot(3, torch.float32)
         self._filters[3].fill_(1)  # top_p
         self._penalties[0].fill_(1)  # repetition
-        self.seeds, self._min_tokens = by_slot(2, torch.int64)
+        self._integers = by_slot(2, torch.int64)
+        self.seeds, self._min_tokens = self._integers
         self.tables = SamplerTables(self._filters, self._penalties, self.seeds)
 
     def update(self, left: Sequence[int], joins: Sequence[Join]) -> None:
@@ -120,8 +121,8 @@ class SlotSettings:
                 self.requests[join.slot] = RequestSampling(join.settings, self._setup, device)
             joined.append(self.requests[join.slot])
         integers = [(j.slot, j.seed, self.requests[j.slot].params.min_tokens) for j in joins]
-        slots, seeds, min_tokens = upload(np.array(integers, np.int64).T, np.int64, device)
-        self.seeds[slots], self._min_tokens[slots] = seeds, min_tokens
+        uploaded = upload(np.array(integers, np.int64).T, np.int64, device)
+        self._integers.index_copy_(1, slots := uploaded[0], uploaded[1:])
         filters, penalties = [r.filters for r in joined], [r.penalties for r in joined]
         self._filters[:, slots] = upload(np.transpose(filters), np.float64, device)
         self._penalties[:, slots] = upload(np.transpose(penalties), np.float32, device)

@@ -5,11 +5,13 @@ into fixed buffers, and whoever frees the weights or the state drops the recordi
 
 A CUDA graph runs a fixed number of rows, so there is one for each bucket of row counts. The rows
 that fill up a bucket are one-token sequences in a slot and a block of their own. Exact kernels give
-a row the same bits whatever its neighbours, so the padding changes nothing.
+a row the same bits whatever its neighbours, so the padding changes nothing. Kernels read lengths on
+the device, so one graph serves any mix of prompts and decodes. Steps that only decode have graphs
+of their own, in finer buckets and without the launches that only a prompt needs.
 """
 
-import bisect
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -23,12 +25,21 @@ from tokenshard.protocol.plan import Readout
 from tokenshard.protocol.setup import WorkerSetup
 
 # A larger step computes for so long that Python's share of it is negligible.
-MAX_RECORDED_ROWS, MAX_GRAPH_ROWS = 2048, 512
-GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, MAX_GRAPH_ROWS, 32))
+MAX_RECORDED_ROWS, MAX_DECODE_ROWS = 2048, 512
+DECODE_BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, MAX_DECODE_ROWS, 32))
+PROMPT_BUCKETS = (64, *range(128, MAX_RECORDED_ROWS, 128))
+
+
+class _Bucket(NamedTuple):
+    """The largest batch that a recording serves."""
+
+    rows: int
+    sequence_rows: int  # of one sequence
+    sequences: int  # those that pad it included
 
 
 class PaddedRows(NamedTuple):
-    """A replay's rows, padding included. For one bucket they have the same addresses each step."""
+    """Rows that draw tokens, and padding. For one bucket they have the same addresses each step."""
 
     hidden: Tensor  # [rows, hidden]
     slots: Tensor  # int64 [rows]
@@ -52,17 +63,15 @@ class Forward:
         kernels, device = context.kernels, context.device
         self._model, self._kernels, self._setup, self._device = model, kernels, setup, device
         config = setup.config
+        most = min(config.max_num_batched_tokens, MAX_RECORDED_ROWS)
+        self.max_decode_rows = min(config.max_num_seqs * setup.decode_rows, most, MAX_DECODE_ROWS)
         if kernels.REPLAYS_FEWER_ROWS:
-            self._sequence_rows = most = min(config.max_num_batched_tokens, MAX_RECORDED_ROWS)
-            self._buckets = [most]
-        else:  # A graph also fixes how attention is launched, so only decode steps are recorded.
-            self._sequence_rows = setup.decode_rows
-            decoding = config.max_num_seqs * setup.decode_rows
-            most = min(decoding, config.max_num_batched_tokens, MAX_GRAPH_ROWS)
-            self._buckets = [*(rows for rows in GRAPH_BUCKETS if rows < most), most]
-        self._replays: dict[int, Replay] = {}  # by bucket
-        self.max_rows, self._padding_slot = most, config.max_num_seqs
-        self.padded: PaddedRows | None = None  # of the last call, if it was a replay
+            self._buckets = [_Bucket(most, most, most)]
+        else:
+            self._buckets = _graph_buckets(setup, self.max_decode_rows, most)
+        self._replays: dict[_Bucket, Replay] = {}
+        self._padding_slot = config.max_num_seqs
+        self.padded: PaddedRows | None = None  # of the last call, if it replayed a decode step
 
         # Every recording reads these buffers, from their first row on.
         self._tokens = torch.zeros(most, dtype=torch.int32, device=device)
@@ -100,48 +109,70 @@ class Forward:
         whole[self._read_rows] = states
         return whole
 
+    def decode_bucket(self, rows: int) -> int:
+        """The size that a decode step of up to `max_decode_rows` is padded to."""
+        return next(bucket.rows for bucket in self._buckets if rows <= bucket.rows)
+
     def _run(self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor]) -> Tensor:
         rows, self.padded = len(tokens), None
-        fits_a_replay = batch.max_rows <= self._sequence_rows and rows <= self.max_rows
-        if not (self._replays and fits_a_replay):
+        fitting = (b for b in self._buckets if rows <= b.rows and batch.max_rows <= b.sequence_rows)
+        if not self._replays or not (bucket := next(fitting, None)):
             return self._model(tokens, batch, *hidden)
-        bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
-        size = rows if self._kernels.REPLAYS_FEWER_ROWS else bucket
-        padded = self._batch(size)
-        self._kernels.pad_batch(tokens, batch, self._tokens[:size], padded, self._padding_slot)
+        size = rows if self._kernels.REPLAYS_FEWER_ROWS else bucket.rows
+        padded = self._pad(tokens, batch, size)
         for buffer, states in zip(self._hidden, hidden, strict=True):
             buffer[:rows] = states
-        self.padded = PaddedRows(self._replays[bucket](size), padded.slots, padded.positions)
-        return self.padded.hidden[:rows]
+        output = self._replays[bucket](size)
+        if bucket.sequence_rows == self._setup.decode_rows:
+            self.padded = PaddedRows(output, padded.slots, padded.positions)
+        return output[:rows]
 
     @torch.inference_mode()
     def record(self) -> None:
         """Make the recordings if they are missing. All ranks call this together, between steps."""
         if self._replays or self._setup.config.enforce_eager:
             return
-        nothing, padded = self._tokens[:0], self._batch(self.max_rows)
-        self._kernels.pad_batch(nothing, self._batch(0), self._tokens, padded, self._padding_slot)
+        self._pad(self._tokens[:0], self._batch(_Bucket(0, 0, 0)), len(self._tokens))
         # The largest goes first, so that the others fit in its memory.
-        buckets = self._buckets[::-1]
+        buckets = sorted(self._buckets, reverse=True)
         replays = self._kernels.record([self._work(bucket) for bucket in buckets], self._device)
         self._replays = dict(zip(buckets, replays, strict=True))
 
     def drop_recordings(self) -> None:
         self._replays, self.padded = {}, None
 
-    def _batch(self, rows: int) -> Batch:
+    def _pad(self, tokens: Tensor, batch: Batch, rows: int) -> Batch:
+        """Fill so many rows of the buffers, with this batch and then with padding."""
+        padded = self._batch(_Bucket(rows, rows, rows))
+        self._kernels.pad_batch(tokens, batch, self._tokens[:rows], padded, self._padding_slot)
+        return padded
+
+    def _batch(self, bucket: _Bucket) -> Batch:
         return Batch(
-            slots=self._slots[:rows],
-            positions=self._positions[:rows],
-            row_starts=self._row_starts[: rows + 1],
-            max_rows=self._sequence_rows,
+            slots=self._slots[: bucket.rows],
+            positions=self._positions[: bucket.rows],
+            row_starts=self._row_starts[: bucket.sequences + 1],
+            max_rows=bucket.sequence_rows,
             read_rows=self._read_rows,
             max_length=self._setup.max_reserved_len,
         )
 
-    def _work(self, bucket: int) -> Work:
-        model, tokens, batch = self._model, self._tokens[:bucket], self._batch(bucket)
-        hidden = [buffer[:bucket] for buffer in self._hidden]
+    def _work(self, bucket: _Bucket) -> Work:
+        model, tokens, batch = self._model, self._tokens[: bucket.rows], self._batch(bucket)
+        hidden = [buffer[: bucket.rows] for buffer in self._hidden]
         # Each run gets a new batch. Otherwise the recording would miss the launches whose results
         # the warm-up run left in `Batch.shared`.
         return lambda: model(tokens, dataclasses.replace(batch), *hidden)
+
+
+def _graph_buckets(setup: WorkerSetup, most_decoding: int, most: int) -> list[_Bucket]:
+    """A step takes the first of these that it fits."""
+    sizes = [*(rows for rows in DECODE_BUCKETS if rows < most_decoding), most_decoding]
+    buckets = [_Bucket(rows, setup.decode_rows, rows) for rows in sizes]
+    sizes = [*(rows for rows in PROMPT_BUCKETS if rows < most), most]
+    for fewer, rows in itertools.pairwise([0, *sizes]):
+        # Kernels start programs for each sequence that a batch may have, so the bound saves time.
+        sequences = min(rows, setup.config.max_num_seqs + rows - fewer - 1)
+        if rows > setup.decode_rows:
+            buckets.append(_Bucket(rows, rows, sequences))
+    return buckets

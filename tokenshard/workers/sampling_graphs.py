@@ -1,14 +1,17 @@
-"""The rest of a decode step as a second graph: the head, the exchange, the sampler and the gather.
+"""The rest of a step as a second graph: the head, the exchange, the sampler and the gather.
 
-It serves a step whose forward pass was replayed, and in which every row draws a token. It reads the
-forward pass's own buffers, padding included, and finds each row's settings by its slot, so the host
-has nothing to give it. Which outputs requests will ask for is not known at start-up, so a graph is
+It serves a step whose readouts all draw tokens. After a replayed decode step it reads the forward
+pass's own buffers, padding included, and finds each row's settings by its slot, so the host has
+nothing to give it. After any other step, the rows that draw are first copied into buffers of its
+own. Which outputs requests will ask for is not known at start-up, so a graph is
 captured when a step first needs it. If they ask for different ones, the graph works out all of them
 for every row, and each row's own record is picked out afterwards.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +19,11 @@ from tokenshard.collectives.columns import span
 from tokenshard.collectives.group import SoloGroup
 from tokenshard.collectives.owners import OwnerPlan
 from tokenshard.decoding.interface import Decoder
-from tokenshard.kernels.interface import Capture, Replay
+from tokenshard.kernels.interface import Batch, Capture, Replay
+from tokenshard.kernels.transfer import upload_into
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import LMHead
-from tokenshard.protocol.plan import RowKind, StepPlan
+from tokenshard.protocol.plan import Readout, RowKind, StepPlan
 from tokenshard.protocol.records import RowFormat
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling.settings import RequestSampling, SlotSettings
@@ -38,6 +42,7 @@ class _Kind(NamedTuple):
     """All that decides what the sampler launches for rows without constraints."""
 
     bucket: int
+    is_picked: bool  # Its rows were copied out of a larger batch.
     formats: tuple[RowFormat, ...]
     penalised: bool
 
@@ -66,14 +71,19 @@ class SamplingGraphs:
         self._largest: Replay | None = None
         self._replays: dict[_Kind, Replay] = {}
         self._records = torch.empty(0)  # Every graph writes here, and so holds no memory itself.
+        self._picked: tuple[Tensor, Tensor] | None = None  # for `_pick`
 
-    def __call__(self, plan: StepPlan) -> Tensor | None:
+    def __call__(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> Tensor | None:
         """The step's gathered records, or None if it is not one that a graph serves."""
-        padded = self._forward.padded
-        if not self._capture or padded is None or not (outputs := self._outputs_of(plan)):
+        if not self._capture or not (outputs := self._outputs_of(plan)):
             return None
-        kind = _Kind(len(padded.slots), outputs.formats, outputs.penalised)
-        rows = [chunk.rows for chunk in plan.chunks]
+        rows = [readout.rows for readout in plan.readouts]
+        sampled = [(readout.slot, readout.rows) for readout in plan.readouts]
+        padded = self._forward.padded
+        if padded is None or sampled != [(chunk.slot, chunk.rows) for chunk in plan.chunks]:
+            padded = self._pick(plan.readouts, hidden, batch)
+        is_picked = padded is not self._forward.padded
+        kind = _Kind(len(padded.slots), is_picked, outputs.formats, outputs.penalised)
         if replay := self._replays.get(kind):
             return outputs.pick(replay(sum(rows) * outputs.words), rows)
         if len(self._replays) == MAX_GRAPHS:
@@ -85,7 +95,7 @@ class SamplingGraphs:
     @torch.inference_mode()
     def record(self) -> None:
         """Capture the largest graph, only so that its memory is measured and all others fit it."""
-        context, rows = self._context, self._forward.max_rows
+        context, rows = self._context, self._forward.max_decode_rows
         # A canvas has so many rows that launching its sampler from Python costs little.
         if self._capture or self._setup.config.enforce_eager or self._setup.diffusion:
             return
@@ -93,6 +103,7 @@ class SamplingGraphs:
             zeros = torch.zeros(rows, dtype=torch.int64, device=context.device)
             hidden = zeros.new_zeros(rows, self._setup.spec.hidden_size, dtype=context.dtype)
             padded = PaddedRows(hidden, zeros + self._setup.config.max_num_seqs, zeros)
+            self._picked = hidden, zeros.new_zeros(3 * rows)
             self._records = zeros.new_empty(rows * self._widest.words, dtype=torch.int32)
             self._sample(padded, self._widest)
             self._largest = capture(lambda: self._sample(padded, self._widest))
@@ -100,21 +111,34 @@ class SamplingGraphs:
 
     def drop_recordings(self) -> None:
         self._capture, self._largest, self._replays, self._records = None, None, {}, torch.empty(0)
+        self._picked = None
 
     def _outputs_of(self, plan: StepPlan) -> GraphOutputs | None:
         """What the step's graph must work out, if a graph can."""
-        sampled = [(r.slot, r.rows) for r in plan.readouts if r.kind is RowKind.SAMPLE]
-        only_samples = len(sampled) == len(plan.readouts)
-        samples_every_row = sampled == [(chunk.slot, chunk.rows) for chunk in plan.chunks]
-        if not (only_samples and samples_every_row):
+        only_samples = all(readout.kind is RowKind.SAMPLE for readout in plan.readouts)
+        rows = sum(readout.rows for readout in plan.readouts)
+        if not (only_samples and 0 < rows <= self._forward.max_decode_rows):
             return None
-        each = [self._settings.requests[slot] for slot, _ in sampled]
+        each = [self._settings.requests[readout.slot] for readout in plan.readouts]
         if any(request.constrained for request in each):
             return None
         outputs = GraphOutputs(each)
         fits = len(outputs.formats) <= MAX_FORMATS and outputs.words <= self._widest.words
         needs_eager = any(row.direct.itemsize or row.listed_by_id for row in outputs.formats)
         return outputs if fits and not needs_eager else None
+
+    def _pick(self, readouts: Sequence[Readout], hidden: Tensor, batch: Batch) -> PaddedRows:
+        """Copy the rows that draw into fixed buffers, padded as a decode step of them would be."""
+        assert self._picked is not None
+        picks = [(r.first_row + row, r.slot) for r in readouts for row in range(r.rows)]
+        size = self._forward.decode_bucket(len(picks))
+        picks += [(picks[0][0], self._setup.config.max_num_seqs)] * (size - len(picks))
+        states, integers = self._picked[0][:size], self._picked[1][: 3 * size].view(3, size)
+        upload_into(integers[:2], np.transpose(picks))
+        rows, slots, positions = integers
+        torch.index_select(hidden, 0, rows, out=states)
+        torch.index_select(batch.positions, 0, rows, out=positions)
+        return PaddedRows(states, slots, positions)
 
     def _sample(self, padded: PaddedRows, outputs: GraphOutputs) -> Tensor:
         """Each rank takes a run of adjacent rows, so the gather leaves them in batch order."""

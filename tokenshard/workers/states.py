@@ -48,8 +48,10 @@ class States:
                 for entry, block in enumerate(grant.blocks, grant.start)
             ]
             if granted:
-                slots, entries, blocks = upload(np.transpose(granted), np.int64, self._device)
-                pool.block_tables[slots, entries] = blocks.int()
+                flat = upload(np.transpose(granted).ravel(), np.int64, self._device)
+                slots, entries, blocks = flat.view(3, -1)
+                # A view of each number's low half saves the launch that would narrow it.
+                pool.block_tables[slots, entries] = blocks.view(torch.int32)[::2]
 
     def copy(self, copies: Sequence[BlockCopy]) -> None:
         for name, pool in self.pools.items():

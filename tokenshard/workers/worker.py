@@ -137,7 +137,7 @@ class Worker:
             sharded = self._setup.config.enable_batch_sharded_sampling
             readouts = self._readouts = Readouts(plan, self._settings, self._group, sharded)
         sampled: list[Records] = []
-        if (records := self._sampling_graphs(plan)) is None:
+        if (records := self._sampling_graphs(plan, hidden, batch)) is None:
             tiles = readouts.exchange(plan, hidden, self._model.head, batch, self._decoder)
             sampled = [self._sample(tile, grammars, watch) for tile in tiles]
             records = readouts.gather(sampled, self._device)

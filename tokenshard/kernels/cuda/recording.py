@@ -66,18 +66,16 @@ def capturer(device: torch.device) -> Capture:
 
 
 def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
-    capture, main = _GraphPool(device), torch.cuda.current_stream(device)
-    replays = []
-    for work in works:
-        # Loading a kernel, linking NCCL ranks and setting up cuBLAS cannot be captured, so the
-        # work runs once beforehand. Its memory then goes back, for the graph's pool to take.
-        capture.stream.wait_stream(main)
-        with torch.cuda.stream(capture.stream):
+    # Loading a kernel, linking NCCL ranks and setting up cuBLAS cannot be captured, so each work
+    # runs once beforehand. Its memory then goes back, for the graphs' pool to take.
+    capture = _GraphPool(device)
+    capture.stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(capture.stream):
+        for work in works:
             work()
-        torch.cuda.synchronize(device)
-        torch.cuda.empty_cache()
-        replays.append(capture(work))
-    return replays
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return [capture(work) for work in works]
 
 
 def keep_read_rows(batch: Batch, *tensors: Tensor) -> tuple[Batch, list[Tensor]]:
