@@ -60,6 +60,7 @@ def tiny_checkpoint(
         "max_position_embeddings": 512,
         "bos_token_id": 0,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
     settings |= config
     if wrapper is not None:
@@ -80,8 +81,10 @@ def tiny_checkpoint(
 
 def oracle(folder):
     """transformers' model of a checkpoint, in float32. It may leave a wrapper out."""
-    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder), whole=False)
-    return auto.from_pretrained(folder, dtype=torch.float32, **EAGER)
+    auto = _auto_class(
+        transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), whole=False
+    )
+    return auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **EAGER)
 
 
 def _auto_class(config, whole):

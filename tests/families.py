@@ -13,11 +13,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.checkpoints import oracle, tiny_checkpoint
-from tests.diffusion.gemma import tiny_gemma
-from tests.hybrids import tiny_hybrid
-from tests.latents import tiny_latent
-from tests.mixtures import tiny_mixture
+from tests.checkpoints import edit_weights, oracle, tiny_checkpoint
+from tests.diffusion.gemma import GEMMA4_TOWER, tiny_gemma
+from tests.hybrids import TOWER, tiny_hybrid
+from tests.latents import tiny_glm4_moe, tiny_kimi, tiny_latent
+from tests.mixtures import EXPERTS, GRANITE_MOE, QWEN3_MOE, TOP_K, tiny_mixture
 from tokenshard.driver.startup.model_files import ModelFiles
 
 
@@ -30,6 +30,17 @@ class Row(NamedTuple):
 
 def row(family, write=tiny_checkpoint, *, slow=False, has_mtp=False, **config):
     return Row(family, partial(write, family=family, **config), slow, has_mtp)
+
+
+def tiny_qwen3_vl_moe(folder, **config):
+    """The published files hold each expert as [inputs, outputs]."""
+
+    def transpose(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            if tensors[name].shape[1 if name.endswith("up_proj") else 2] != 72:
+                tensors[name] = tensors[name].mT.contiguous()
+
+    return edit_weights(tiny_checkpoint(folder, **config), transpose)
 
 
 LLAMA3_ROPE = {
@@ -48,6 +59,39 @@ YARN = {
 }
 TIED = {"tie_word_embeddings": True}
 ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+MULTIPLIERS = {key: GRANITE_MOE[key] for key in GRANITE_MOE if key.endswith(("plier", "scaling"))}
+GRANITE4 = {
+    "layer_types": ["attention"] * 2,
+    "shared_intermediate_size": 53,
+    "mamba_n_heads": 6,
+}
+GEMMA3 = ALTERNATING | {
+    "query_pre_attn_scalar": 12,
+    "num_attention_heads": 6,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 32}
+GEMMA4 = ALTERNATING | {
+    "num_attention_heads": 6,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 7.0, 30.0],
+}
+QWEN2_VL = {"rope_parameters": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+QWEN3_VL = {
+    "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]},
+    "wrapper": {"vision_config": TOWER | {"deepstack_visual_indexes": [0]}},
+}
 
 CAUSAL = {
     "deepseek_v3": row(
@@ -60,15 +104,68 @@ CAUSAL = {
     "deepseek_v3-moonlight": row(
         "deepseek_v3", tiny_latent, slow=True, has_mtp=True, q_lora_rank=None, norm_topk_prob=False
     ),
+    "deepseek_v32": row("deepseek_v32", tiny_latent, has_mtp=True),
+    "gemma3": row("gemma3", wrapper={"vision_config": SIGLIP | {"num_hidden_layers": 1}}, **GEMMA3),
+    "gemma3_text": row("gemma3_text", slow=True, final_logit_softcapping=3.0, **GEMMA3),
+    "gemma4": row(
+        "gemma4",
+        wrapper={"vision_config": GEMMA4_TOWER},
+        enable_moe_block=True,
+        num_experts=EXPERTS,
+        top_k_experts=TOP_K,
+        moe_intermediate_size=19,
+        **GEMMA4 | K_IS_V,
+    ),
+    "gemma4_text": row("gemma4_text", tie_word_embeddings=False, **GEMMA4),
+    "gemma4_unified": row(
+        "gemma4_unified",
+        slow=True,
+        wrapper={
+            "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2},
+            "audio_config": {},
+        },
+        **GEMMA4 | K_IS_V,
+    ),
+    "glm": row("glm", slow=True),
+    "glm4": row("glm4"),
+    "glm4_moe": row(
+        "glm4_moe",
+        tiny_glm4_moe,
+        has_mtp=True,
+        attention_bias=True,
+        use_qk_norm=True,
+        routed_scaling_factor=2.5,
+    ),
+    "glm4_moe_lite": row("glm4_moe_lite", tiny_latent, slow=True, has_mtp=True),
     "glm_moe_dsa": row("glm_moe_dsa", tiny_latent, has_mtp=True),
+    "granite": row("granite", mlp_bias=True, **MULTIPLIERS),
     "granitemoe": row("granitemoe", tiny_mixture),
+    "granitemoehybrid-dense": row(
+        "granitemoehybrid",
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        position_embedding_type="rope",
+        **GRANITE4 | MULTIPLIERS | TIED,
+    ),
+    "granitemoehybrid-experts": row("granitemoehybrid", slow=True, **GRANITE4 | GRANITE_MOE),
+    "kimi_k25": row("kimi_k25", tiny_kimi, slow=True),
     "llama": row("llama", rope_parameters=LLAMA3_ROPE),
     "llama-biased": row("llama", attention_bias=True, mlp_bias=True, **TIED),
     "llama-bfloat16-indexed": row("llama", slow=True, dtype=torch.bfloat16, shard="40KB"),
     "llama-float16-one-kv-head": row("llama", dtype=torch.float16, num_key_value_heads=1),
     "ministral": row("ministral", slow=True, **ALTERNATING),
     "mistral": row("mistral", sliding_window=21),
+    "mixtral": row("mixtral", intermediate_size=19, num_local_experts=EXPERTS, sliding_window=21),
+    "phi3": row("phi3", slow=True, sliding_window=21),
+    "phi3-longrope": row("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=256),
     "qwen2": row("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1, **TIED),
+    "qwen2_5_vl": row("qwen2_5_vl", wrapper={"vision_config": TOWER, **TIED}, **QWEN2_VL),
+    "qwen2_moe": row(
+        "qwen2_moe", **QWEN3_MOE | {"norm_topk_prob": False, "shared_expert_intermediate_size": 23}
+    ),
+    "qwen2_vl": row(
+        "qwen2_vl", slow=True, wrapper={"vision_config": TOWER | {"embed_dim": 16}}, **QWEN2_VL
+    ),
     "qwen3": row("qwen3", head_dim=24),
     "qwen3_5": row("qwen3_5", tiny_hybrid, has_mtp=True),
     "qwen3_5_moe": row("qwen3_5_moe", tiny_hybrid, has_mtp=True),
@@ -84,6 +181,10 @@ CAUSAL = {
         sliding_window=21,
         dtype=torch.bfloat16,
     ),
+    "qwen3_next": row("qwen3_next", tiny_hybrid, has_mtp=True),
+    "qwen3_vl": row("qwen3_vl", slow=True, **QWEN3_VL),
+    "qwen3_vl_moe": row("qwen3_vl_moe", tiny_qwen3_vl_moe, **QWEN3_VL | QWEN3_MOE),
+    "smollm3": row("smollm3", no_rope_layer_interval=2),
 }
 # transformers has no causal pass to compare a diffusion model with, so tests/diffusion checks it.
 TABLE = CAUSAL | {"diffusion_gemma": Row("diffusion_gemma", tiny_gemma)}

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.checkpoints import EAGER, EOS, VOCAB, edit_weights, oracle, tiny_tokenizer
 
@@ -42,20 +42,24 @@ _OWN = {
         "tie_word_embeddings": False,
     },
 }
-_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+_OWN["qwen3_next"] = _OWN["qwen3_5_moe"]
+TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+TOWER |= {"out_hidden_size": HIDDEN, "num_position_embeddings": 16}
 _MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post": "norm"}
 
 
 def tiny_hybrid(folder, family="qwen3_5", *, seed=0, **changes):
-    """A wrapper with a vision tower, as published, and with an MTP layer."""
+    """As published: with an MTP layer, and from Qwen3.5 on in a wrapper with a vision tower."""
     text = copy.deepcopy(_TEXT) | _OWN[family] | changes
-    config = AutoConfig.for_model(
-        family,
-        text_config=text,
-        vision_config=_VISION | {"out_hidden_size": HIDDEN, "num_position_embeddings": 16},
-        tie_word_embeddings=text["tie_word_embeddings"],
-    )
-    model = AutoModelForImageTextToText.from_config(config, **EAGER)
+    if family == "qwen3_next":
+        text["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.25}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **text), **EAGER)
+    else:
+        tied = text["tie_word_embeddings"]
+        config = AutoConfig.for_model(
+            family, text_config=text, vision_config=dict(TOWER), tie_word_embeddings=tied
+        )
+        model = AutoModelForImageTextToText.from_config(config, **EAGER)
     generator = torch.Generator().manual_seed(seed)
 
     def random(name, shape):
@@ -65,9 +69,9 @@ def tiny_hybrid(folder, family="qwen3_5", *, seed=0, **changes):
         return 0.2 * noise + ("linear_attn.norm" in name)  # The other norms add 1 themselves.
 
     def add_mtp_layer(tensors):
-        last = f"model.language_model.layers.{text['num_hidden_layers'] - 1}."
+        last = f"model.layers.{text['num_hidden_layers'] - 1}."
         shapes = {
-            n.replace(last, "mtp.layers.0."): t.shape for n, t in tensors.items() if last in n
+            f"mtp.layers.0.{n.split(last)[1]}": t.shape for n, t in tensors.items() if last in n
         }
         shapes |= {f"mtp.{norm}.weight": (HIDDEN,) for norm in _MTP_NORMS.values()}
         shapes["mtp.fc.weight"] = HIDDEN, 2 * HIDDEN
@@ -75,7 +79,7 @@ def tiny_hybrid(folder, family="qwen3_5", *, seed=0, **changes):
 
     for name, tensor in model.state_dict().items():
         tensor.copy_(random(name, tensor.shape))
-    model.save_pretrained(folder, save_original_format=family == "qwen3_5")  # stacked experts
+    model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")  # stacked experts
     tiny_tokenizer().save_pretrained(folder)
     return edit_weights(folder, add_mtp_layer)
 

@@ -1,15 +1,25 @@
 """Tiny GLM-5 and DeepSeek-V3 checkpoints in the published layout, with an MTP layer."""
 
 import copy
+import json
+import re
+from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import EOS, VOCAB, edit_config, edit_weights, tiny_tokenizer
+from tests.checkpoints import (
+    EOS,
+    VOCAB,
+    edit_config,
+    edit_weights,
+    oracle,
+    tiny_checkpoint,
+    tiny_tokenizer,
+)
 from tests.mixtures import PARAMS as LONGER
-from tests.mixtures import oracle
 
 HIDDEN, TOP_K = 72, 24
 _COMMON = {
@@ -45,6 +55,8 @@ _OWN = {
         "scoring_func": "sigmoid",
     },
     "deepseek_v3": {},
+    "deepseek_v32": {"index_n_heads": 32, "index_head_dim": 16, "index_topk": TOP_K},
+    "glm4_moe_lite": {},
 }
 TWO_LAYERS = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 _MTP_NORMS = "enorm", "hnorm", "shared_head.norm"
@@ -56,27 +68,59 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 def tiny_latent(folder, family="glm_moe_dsa", *, seed=0, **changes):
     config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | _OWN[family] | changes))
     model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    generator, layers = torch.Generator().manual_seed(seed), config.num_hidden_layers
+    generator = torch.Generator().manual_seed(seed)
 
-    def random(name, shape):
-        return 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight")
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(_random(name, tensor.shape, generator))
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return _with_mtp_layer(folder, config.num_hidden_layers, generator)
 
-    def add_mtp_layer(tensors):
+
+def tiny_glm4_moe(folder, family, *, seed=0, **changes):
+    """GLM-4.5 has these models' experts and MTP layer, without their attention."""
+    shared = {key: value for key, value in _COMMON.items() if not re.search("rank|_dim|heads", key)}
+    tiny_checkpoint(folder, family, seed=seed, **shared | changes)
+    return _with_mtp_layer(folder, shared["num_hidden_layers"], torch.Generator().manual_seed(seed))
+
+
+def tiny_kimi(folder, family, *, seed=0):
+    """Kimi K2.5 as published: with code of its own, and a decoder of a type that is DeepSeek's."""
+    text = _COMMON | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0, "head_dim": 8}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "patch_size": 2}
+    wrapper = {
+        "vision_config": tower | {"num_hidden_layers": 1},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
+    }
+    tiny_checkpoint(folder, family, seed=seed, wrapper=wrapper, **text)
+    saved = json.loads(Path(folder, "config.json").read_text())["text_config"]
+    return edit_config(
+        folder,
+        architectures=["KimiK25ForConditionalGeneration"],
+        auto_map={"AutoModel": "modeling_kimi_k25.KimiK25ForConditionalGeneration"},
+        text_config=saved | {"model_type": "kimi_k2"},
+    )
+
+
+def _random(name, shape, generator):
+    return 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight")
+
+
+def _with_mtp_layer(folder, layers, generator):
+    def add(tensors):
         last, own = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
         like = {n: t for n, t in tensors.items() if last in n or ".0.self_attn.indexer." in n}
         shapes = {name.split(".", 3)[3]: tensor.shape for name, tensor in like.items()}
-        shapes |= {f"{norm}.weight": (config.hidden_size,) for norm in _MTP_NORMS}
-        shapes["eh_proj.weight"] = config.hidden_size, 2 * config.hidden_size
-        tensors |= {own + name: random(name, shape) for name, shape in shapes.items()}
+        (hidden,) = tensors["model.norm.weight"].shape
+        shapes |= {f"{norm}.weight": (hidden,) for norm in _MTP_NORMS}
+        shapes["eh_proj.weight"] = hidden, 2 * hidden
+        tensors |= {own + name: _random(name, shape, generator) for name, shape in shapes.items()}
         # DeepSeek-V3 repeats these two in the layer.
         tensors[f"{own}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors[f"{own}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
-    for name, tensor in model.state_dict().items():
-        tensor.copy_(random(name, tensor.shape))
-    model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return edit_weights(folder, add_mtp_layer)
+    return edit_weights(folder, add)
 
 
 def as_published(folder):

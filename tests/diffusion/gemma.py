@@ -38,7 +38,7 @@ _TEXT = {
     "moe_intermediate_size": 19,
     "use_bidirectional_attention": "vision",
 }
-_TOWER = {
+GEMMA4_TOWER = {
     "model_type": "gemma4_vision",
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -57,7 +57,7 @@ def random_gemma(seed=0, **text):
         "diffusion_gemma",
         canvas_length=CANVAS,
         text_config=_TEXT | text,
-        vision_config=dict(_TOWER),
+        vision_config=dict(GEMMA4_TOWER),
     )
     model = transformers.AutoModelForImageTextToText.from_config(config, **EAGER)
     generator = torch.Generator().manual_seed(seed)

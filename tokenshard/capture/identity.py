@@ -43,6 +43,7 @@ def of_model(model: ServedModel) -> Model:
         vocab_size=setup.spec.vocab_size,
         hidden_size=setup.spec.hidden_size,
         quantization=setup.quantization,
+        logit_cap=setup.spec.logit_cap,
     )
 
 

@@ -30,6 +30,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: Positive
     hidden_size: Positive
     quantization: str | None = None  # what float weights were rounded to as they loaded
+    logit_cap: float | None = None  # If it is set, a logit is `cap * tanh(product / cap)`.
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +65,7 @@ class ReferenceHead(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int  # only the ids below this are compared
     hidden_size: int
     dtype: DType  # the dtype that the captured model computed in
+    logit_cap: float | None = None
 
 
 class Text(msgspec.Struct, frozen=True, kw_only=True):

@@ -83,8 +83,11 @@ class ReferenceLogits:
         if device.type == "cuda":
             weight = weight.to(device, self._dtype)
         self._linear = kernels.prepare_linear(weight, None, torch.float32)
+        self._kernels, self._cap = kernels, head.logit_cap
 
     def __call__(self, states: np.ndarray, owned: list[int] | None = None) -> Tensor:
         """Computes whole rows of float32 logits from float32 `states` [rows, hidden]."""
         mine = self._linear(upload(states, np.float32, self._device).to(self._dtype))
+        if self._cap:
+            mine = self._kernels.soft_cap(mine, self._cap)
         return to_owners(self._group, mine, self._widths, owned)

@@ -92,6 +92,7 @@ class Capture:
             vocab_size=vocab_size,
             hidden_size=self.manifest.model.hidden_size,
             dtype=self.numerics.dtype,
+            logit_cap=self.manifest.model.logit_cap,
         )
 
     def _read(self, index: int) -> bytes:

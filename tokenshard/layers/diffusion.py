@@ -1,4 +1,4 @@
-"""The transformer of a diffusion model, and the layers that tell a canvas from causal rows."""
+"""The transformer of a diffusion model, and what it adds to a canvas's embeddings."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -10,42 +10,25 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.kernels.interface import Activation, Batch, Kernels, Layer
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
+from tokenshard.layers.mix import Mix
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.layers.transformer import EMBEDDING, Block, ResidualStream, Transformer
 from tokenshard.protocol.model import ModelSpec
-from tokenshard.weights.parameters import Matrix, TensorSlice, Vector
-
-
-class _Mix:
-    """`a * x + b * y`, with `factors` a and b for causal rows, and then those for a canvas."""
-
-    def __init__(self, context: Context, factors: Tensor) -> None:
-        if context.canvases is None:
-            raise ConfigError("speculative_config: a diffusion model cannot be a draft model")
-        self._kernels, self._canvases, self._factors = context.kernels, context.canvases, factors
-
-    def __call__(self, x: Tensor, y: Tensor, batch: Batch) -> Tensor:
-        return self._kernels.mix_rows(x, y, self._factors, batch, self._canvases)
-
-
-class ScaledSum(_Mix):
-    """`(x + y) * scalar`, where causal rows and canvas rows each have a weight of their own."""
-
-    def __init__(self, context: Context, causal: str, canvas: str) -> None:
-        parts = [TensorSlice.of(name, (1,)) for name in (causal, causal, canvas, canvas)]
-        super().__init__(context, context.add(Vector(parts, context.device)).tensor)
+from tokenshard.weights.parameters import Matrix, TensorSlice
 
 
 class SelfConditioning:
     """Adds the last step's beliefs to a canvas's embeddings. Causal rows are left unchanged."""
 
     def __init__(self, context: Context, name: str, hidden: int, width: int, eps: float) -> None:
+        if context.canvases is None:
+            raise ConfigError("speculative_config: a diffusion model cannot be a draft model")
         self._before = RMSNorm(context, f"{name}.pre_norm", hidden, eps)
         self._mlp = GatedMLP(context, name, hidden, width, Activation.GELU)
         self._kernels, self._eps = context.kernels, eps
         self._ones = torch.ones(hidden, device=context.device)
-        self._pick = _Mix(context, torch.eye(2, device=context.device).view(-1))
+        self._pick = Mix(context, torch.eye(2, device=context.device).view(-1))
 
     def __call__(self, embedded: Tensor, beliefs: Tensor, batch: Batch) -> Tensor:
         total = self._kernels.run_torch(torch.clone, embedded, embedded.shape[1])
@@ -66,9 +49,8 @@ class DiffusionTransformer(Transformer):
         norm: RMSNorm,
         *,
         embedding_scale: float,
-        soft_cap: float,
     ) -> None:
-        super().__init__(context, spec, blocks, norm, soft_cap=soft_cap)
+        super().__init__(context, spec, blocks, norm)
         self._condition, self._scale_input = conditioning, Scale(context, embedding_scale)
         # From probabilities [rows, vocab] to their weighted embeddings, as float32 [rows, hidden].
         # Every rank holds the whole table. A canvas's owner can then take the product alone, and

@@ -56,3 +56,16 @@ def query_scales(scaling: QueryScaling, positions: int) -> Tensor:
     """float32 [positions]."""
     factors = 1 + scaling.beta * np.log1p(np.arange(positions) // scaling.period)
     return torch.from_numpy(factors.astype(np.float32))
+
+
+def pairs_as_halves(rotary_dim: int, head_dim: int) -> list[int]:
+    """The order of a head's dimensions in which rotating halves rotates what were adjacent pairs.
+
+    Queries and keys may have any order, if they have the same.
+    """
+    return [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
+
+
+def halves_as_pairs(rotary_dim: int, head_dim: int) -> list[int]:
+    """The inverse of `pairs_as_halves`."""
+    return sorted(range(head_dim), key=pairs_as_halves(rotary_dim, head_dim).__getitem__)

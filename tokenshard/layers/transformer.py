@@ -67,6 +67,28 @@ class PreNormBlock:
 
 
 @dataclass(frozen=True)
+class SandwichBlock:
+    """Each branch lies between two norms: `h += after(branch(before(h)))`."""
+
+    before_mixer: RMSNorm
+    mixer: Mixer
+    after_mixer: RMSNorm
+    before_mlp: RMSNorm
+    mlp: Layer
+    after_mlp: RMSNorm
+
+    def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
+        x, residual = self.before_mixer.of_sum(stream.x, stream.residual, stream.scale)
+        return residual, *self.mixer.cache(x, batch)
+
+    def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
+        residual, *rest = cached
+        mixed = self.after_mixer(self.mixer.finish(rest, batch))
+        x, residual = self.before_mlp.of_sum(mixed, residual)
+        return ResidualStream(self.after_mlp(self.mlp(x)), residual)
+
+
+@dataclass(frozen=True)
 class ParallelBlock:
     """`h += mixer(norm(h)) + mlp(norm(h))`. Without `mlp_norm`, both branches share one norm."""
 
@@ -98,7 +120,6 @@ class Transformer:
         *,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
-        soft_cap: float | None = None,
         positions: PositionEmbedding | None = None,
     ) -> None:
         vocab, hidden = spec.vocab_size, spec.hidden_size
@@ -108,7 +129,7 @@ class Transformer:
         self._embedding_scale, self._positions = embedding_scale, positions
         # Scaling before the head keeps the logits a plain product, which captures rely on.
         self._scale = Scale(context, logit_scale)
-        self.head = LMHead(context, spec.head_weight, vocab, hidden, soft_cap)
+        self.head = LMHead(context, spec.head_weight, vocab, hidden, spec.logit_cap)
         # The second name of each tied tensor, mapped to its first.
         self.aliases: Mapping[str, str] = {HEAD: EMBEDDING} if spec.head_weight == EMBEDDING else {}
 

@@ -1,12 +1,13 @@
 """The parts of transformers' configs that families have in common. Only the driver runs this."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from tokenshard.api.config import DType
-from tokenshard.layers.rotary import Llama3Scaling, Rope
+from tokenshard.layers.rotary import Llama3Scaling, Rope, plain_rope
 from tokenshard.protocol.model import ModelSpec, Routing
 
 # Keys that change the maths in some engine or in a checkpoint's own code, with the value at which
@@ -101,6 +102,18 @@ def require_silu(config: Any) -> None:
         raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; 'silu' is")
 
 
+def require_gelu(config: Any) -> None:
+    if (given := config.hidden_activation) != "gelu_pytorch_tanh":
+        raise ValueError(f"hidden_activation {given!r} is not supported; 'gelu_pytorch_tanh' is")
+
+
+def require_values(config: Any, values: Mapping[str, Any]) -> None:
+    """A config may leave these keys out, but may give them no other values."""
+    for key, value in values.items():
+        if (given := getattr(config, key, value)) != value:
+            raise ValueError(f"{key}={given!r} is not supported; {value!r} is")
+
+
 def require_groups(heads: int, shared: int) -> None:
     if shared < 1 or heads % shared:
         raise ValueError(f"{heads} heads cannot be grouped over {shared} key heads")
@@ -144,9 +157,19 @@ def routing(config: Any, experts: int | None, top_k_key: str = "num_experts_per_
     return Routing(config.num_hidden_layers, experts or 0, top_k)
 
 
-def extended(spec: ModelSpec, details: msgspec.Struct, routing: Routing | None) -> ModelSpec:
-    """`spec` with experts, and with more settings, whose ranges are checked here."""
-    return msgspec.structs.replace(spec, details=spec.details | checked(details), routing=routing)
+def extended(
+    spec: ModelSpec, details: msgspec.Struct, routing: Routing | None = None, **changes: Any
+) -> ModelSpec:
+    """`spec` with experts, with `changes`, and with more settings, whose ranges are checked."""
+    joined = spec.details | checked(details)
+    return msgspec.structs.replace(spec, details=joined, routing=routing, **changes)
+
+
+def with_rope(config: Any, parameters: Mapping[str, Any]) -> Any:
+    """A copy of a config with these `rope_parameters`, such as those of one kind of its layers."""
+    changed = copy.copy(config)
+    changed.rope_parameters = dict(parameters)
+    return changed
 
 
 def rope_type(config: Any) -> str:
@@ -176,6 +199,22 @@ def interpolated_rope(config: Any) -> Rope | None:
     # transformers ignores this key. In YaRN's own code and in vLLM, it multiplies the factor.
     if (multiplier := config.rope_parameters.get("attn_factor")) is not None:
         factor *= multiplier
+    return Rope(tuple(frequencies.tolist()), float(factor))
+
+
+def rope(config: Any, dim: int) -> Rope:
+    """The frequencies of `dim` rotating dimensions, with any scaling."""
+    scaling, theta = llama3_scaling(config), config.rope_parameters["rope_theta"]
+    if not theta > 0:
+        raise ValueError(f"rope_theta is {theta}, not above 0")
+    return interpolated_rope(config) or plain_rope(dim, float(theta), scaling)
+
+
+def long_rope(config: Any, length: int) -> Rope:
+    """The frequencies that LongRoPE has for a sequence of this length."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, factor = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=length)
     return Rope(tuple(frequencies.tolist()), float(factor))
 
 

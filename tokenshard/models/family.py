@@ -51,11 +51,14 @@ class Family:
     unused: tuple[str, ...] = ()
     """The prefixes, after renaming, of tensors that cannot change the result."""
 
+    parse_long: Callable[[Any], ModelSpec] | None = None
+    """Takes the place of `parse` if `max_model_len` is more than the spec from `parse` allows."""
+
 
 def with_wrapper(decoder: Family, *architectures: str) -> Family:
-    """A family whose models may also take images, and then keep their decoder in `text_config`.
+    """The family of these classes, which also take images and keep a decoder in `text_config`.
 
-    `architectures` are the wrappers' classes. Only the decoder runs.
+    Only the decoder runs. A decoder that was saved without the wrapper parses too.
     """
 
     def standardise(raw: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def with_wrapper(decoder: Family, *architectures: str) -> Family:
 
     return replace(
         decoder,
-        architectures=decoder.architectures + architectures,
+        architectures=architectures,
         standardise=standardise,
         parse=parse,
     )

@@ -11,9 +11,9 @@ import msgspec
 from torch import Tensor
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Batch, Layer
+from tokenshard.kernels.interface import Batch
 from tokenshard.layers.context import Context
-from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert, SigmoidScoring
+from tokenshard.layers.experts import SigmoidScoring
 from tokenshard.layers.latent_attention import (
     INDEX_STATE,
     LATENT_STATE,
@@ -21,12 +21,11 @@ from tokenshard.layers.latent_attention import (
     LatentAttention,
     LatentShape,
 )
-from tokenshard.layers.linear import SplitInputLinear
-from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope
 from tokenshard.layers.transformer import EMBEDDING, HEAD, MTPLayer, ResidualStream, Transformer
 from tokenshard.models import config as configs
+from tokenshard.models import deepseek_parts
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.states import Paged
@@ -36,10 +35,7 @@ from tokenshard.protocol.states import Paged
 _FIXED = {
     "rope_interleave": True,
     "indexer_rope_interleave": True,
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
-    "moe_layer_freq": 1,
-    "mlp_bias": False,
+    **deepseek_parts.FIXED,
 }
 UNLISTED_KEYS = *_FIXED, "num_nextn_predict_layers"
 _LAYER_TYPES = {"indexed_attention", "deepseek_sparse_attention"}
@@ -72,15 +68,10 @@ class GlmDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tied_embeddings: bool
 
 
-CONFIG_KEYS = configs.COMMON_KEYS | {
-    "layers": "num_hidden_layers",
+CONFIG_KEYS = deepseek_parts.CONFIG_KEYS | {
     "attention": "num_attention_heads, attention_bias, or a *_lora_rank or *_head_dim",
     "indexer": "index_n_heads, index_head_dim or index_topk",
     "indexer_layers": "indexer_types",
-    "expert_layers": "the expert layers of mlp_layer_types or first_k_dense_replace",
-    "mlp_width": "intermediate_size",
-    "shared_expert_width": "n_shared_experts times moe_intermediate_size",
-    "scoring": "n_group, topk_group or routed_scaling_factor",
 }
 
 
@@ -97,7 +88,7 @@ class _Block:
             context, f"{name}.self_attn", hidden, glm.attention, rope, indexer
         )
         self._mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps)
-        self._mlp = _mlp(context, spec, glm, f"{name}.mlp", index)
+        self._mlp = deepseek_parts.mlp(context, spec, name, index)
 
     def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
         x, residual = self._attention_norm.of_sum(stream.x, stream.residual, stream.scale)
@@ -111,26 +102,6 @@ class _Block:
         return ResidualStream(self._mlp(x), residual, selected=selected)
 
 
-def _mlp(context: Context, spec: ModelSpec, glm: GlmDetails, name: str, index: int) -> Layer:
-    hidden, silu, is_mtp = spec.hidden_size, Activation.SILU, index == glm.layers
-    if spec.routing is None or not (is_mtp or index in glm.expert_layers):
-        return GatedMLP(context, name, hidden, glm.mlp_width, silu)
-    router = Router(
-        context,
-        f"{name}.gate",
-        hidden,
-        spec.routing,
-        layer=None if is_mtp else index,
-        renormalise=glm.renormalise,
-        sigmoid=glm.scoring,
-    )
-    shared = None
-    if width := glm.shared_expert_width:
-        shared = SharedExpert(context, f"{name}.shared_experts", hidden, width, silu)
-    experts = f"{name}.experts"
-    return MixtureOfExperts(context, experts, hidden, glm.expert_width, router, silu, shared)
-
-
 def build(context: Context, spec: ModelSpec) -> Transformer:
     glm = msgspec.convert(spec.details, GlmDetails)
     blocks = [_Block(context, spec, glm, index) for index in range(glm.layers)]
@@ -140,15 +111,7 @@ def build(context: Context, spec: ModelSpec) -> Transformer:
 
 def build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLayer:
     glm = msgspec.convert(spec.details, GlmDetails)
-    name, hidden, eps = f"model.layers.{glm.layers}", spec.hidden_size, glm.norm_eps
-    return MTPLayer(
-        embedding=model.embedding,
-        embedding_norm=RMSNorm(context, f"{name}.enorm", hidden, eps),
-        hidden_norm=RMSNorm(context, f"{name}.hnorm", hidden, eps),
-        join=SplitInputLinear(context, f"{name}.eh_proj", [hidden, hidden], hidden),
-        block=_Block(context, spec, glm, glm.layers),
-        norm=RMSNorm(context, f"{name}.shared_head.norm", hidden, eps),
-    )
+    return deepseek_parts.mtp_layer(context, spec, model, _Block(context, spec, glm, glm.layers))
 
 
 def parse_variant(
@@ -160,30 +123,20 @@ def parse_variant(
     """The spec of a model with latent attention and sigmoid-scored experts."""
     configs.refuse_foreign_keys(config, own_keys=[*_FIXED, "routed_scaling_factor"])
     configs.require_silu(config)
-    for key, value in _FIXED.items():
-        if (given := getattr(config, key, value)) != value:
-            raise ValueError(f"{key}={given!r} is not supported; {value!r} is")
+    configs.require_values(config, _FIXED)
     if configs.rope_type(config) == "llama3":
         raise ValueError(f"rope scaling 'llama3' is not supported for {config.model_type} models")
-    layers = config.num_hidden_layers
     details = GlmDetails(
-        layers=layers,
         attention=_latent_shape(config),
         rope_theta=float(config.rope_parameters["rope_theta"]),
         interpolated_rope=configs.interpolated_rope(config),
         indexer=indexer,
         indexer_layers=tuple(indexer_layers),
-        expert_layers=tuple(expert_layers),
-        mlp_width=config.intermediate_size,
-        expert_width=config.moe_intermediate_size,
-        shared_expert_width=config.moe_intermediate_size * config.n_shared_experts,
-        scoring=_scoring(config),
-        renormalise=bool(config.norm_topk_prob),
+        **msgspec.structs.asdict(deepseek_parts.mlp_details(config, expert_layers)),
         norm_eps=float(config.rms_norm_eps),
         tied_embeddings=config.tie_word_embeddings,
     )
     states = (LATENT_STATE, INDEX_STATE) if indexer else (LATENT_STATE,)
-    draft_layers = range(layers, layers + (getattr(config, "num_nextn_predict_layers", 0) or 0))
     return ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -195,7 +148,7 @@ def parse_variant(
         states={name: Paged() for name in states},
         details=configs.checked(details),
         routing=configs.routing(config, config.n_routed_experts) if expert_layers else None,
-        mtp_prefixes=tuple(f"model.layers.{index}." for index in draft_layers),
+        mtp_prefixes=deepseek_parts.mtp_prefixes(config),
         has_latent_cache=True,
         index_topk=indexer.top_k if indexer else None,
     )
@@ -219,20 +172,7 @@ def _latent_shape(config: Any) -> LatentShape:
     )
 
 
-def _scoring(config: Any) -> SigmoidScoring:
-    experts, groups, kept = config.n_routed_experts, config.n_group or 1, config.topk_group or 1
-    size, rest = divmod(experts, groups)
-    are_valid_groups = not rest and size >= 2  # A group ranks by its two best experts.
-    keeps_enough = kept <= groups and kept * size >= (config.num_experts_per_tok or 0)
-    if not (are_valid_groups and keeps_enough):
-        raise ValueError(
-            f"num_experts_per_tok={config.num_experts_per_tok} of {experts} experts cannot be "
-            f"chosen with n_group={groups} and topk_group={kept}"
-        )
-    return SigmoidScoring(groups, kept, float(config.routed_scaling_factor))
-
-
-def _layers_of_kind(config: Any, key: str, kind: str, *others: str) -> list[int]:
+def layers_of_kind(config: Any, key: str, kind: str, *others: str) -> list[int]:
     kinds = getattr(config, key)[: config.num_hidden_layers]
     if unknown := set(kinds) - {kind, *others}:
         raise ValueError(f"{key} holds {min(unknown)!r}, which is not supported")
@@ -246,12 +186,17 @@ def without_head_dim(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in raw.items() if key != "head_dim"}
 
 
-def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
-    """Lists the layers' kinds, which older releases of transformers get wrong or leave out."""
+def without_layer_types(raw: dict[str, Any]) -> dict[str, Any]:
+    """Releases have two names for the one kind of indexed layer, and each refuses one or both."""
     config = without_head_dim(raw)
-    # Releases have two names for the one kind of layer, and each refuses one or both.
     if _LAYER_TYPES.issuperset(config.get("layer_types") or ()):
         config.pop("layer_types", None)
+    return config
+
+
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Lists the layers' kinds, which older releases of transformers get wrong or leave out."""
+    config = without_layer_types(raw)
     given = _SCHEDULE | {key: value for key, value in config.items() if value is not None}
     layers = range(given["num_hidden_layers"])
     period, offset = max(given["index_topk_freq"], 1), given["index_skip_topk_offset"]
@@ -268,17 +213,22 @@ def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(config: Any) -> ModelSpec:
-    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
-    indexer_layers = _layers_of_kind(config, "indexer_types", "full", "shared")
+    indexer_layers = layers_of_kind(config, "indexer_types", "full", "shared")
     if 0 not in indexer_layers:
         raise ValueError("indexer_types begins with 'shared', but no earlier layer selects")
+    return parse_indexed(config, indexer_layers)
+
+
+def parse_indexed(config: Any, indexer_layers: Sequence[int]) -> ModelSpec:
+    """The spec of a model in which these layers have an indexer."""
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
     if config.index_head_dim < config.qk_rope_head_dim:
         raise ValueError("index_head_dim is less than the qk_rope_head_dim that it rotates")
     indexer = IndexerShape(
         heads=config.index_n_heads, dim=config.index_head_dim, top_k=config.index_topk
     )
-    expert_layers = _layers_of_kind(config, "mlp_layer_types", "sparse", "dense")
+    expert_layers = layers_of_kind(config, "mlp_layer_types", "sparse", "dense")
     return parse_variant(config, expert_layers, indexer, indexer_layers)
 
 

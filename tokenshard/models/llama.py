@@ -1,7 +1,8 @@
-"""Llama. Other families vary it by windows, biases, head norms, experts and multipliers."""
+"""Llama, and the parts of it that other families put together in ways of their own."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
@@ -12,7 +13,7 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Llama3Scaling, Rope, plain_rope
-from tokenshard.layers.transformer import EMBEDDING, HEAD, PreNormBlock, Transformer
+from tokenshard.layers.transformer import EMBEDDING, HEAD, Block, Mixer, PreNormBlock, Transformer
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
@@ -36,73 +37,78 @@ class LlamaDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     head_norm: bool
     tied_embeddings: bool
     interpolated_rope: Rope | None = None
+    rotary_dim: Annotated[int, msgspec.Meta(ge=2, multiple_of=2)] | None = None  # None for all
 
 
 CONFIG_KEYS = configs.COMMON_KEYS | {
     "windows": "each layer's sliding_window",
     "qkv_bias": "attention_bias",
     "output_bias": "attention_bias",
+    "rotary_dim": "head_dim times partial_rotary_factor",
     "head_norm": "the query and key norm of model_type",
 }
 
 
-class Multipliers(NamedTuple):
-    embedding: float = 1.0
-    residual: float = 1.0  # of each attention's and MLP's output
-    rotation: float = 1.0  # of the rotary table, and so of both queries and keys
-    logits: float = 1.0
+class Parts:
+    """Builds the layers of a model whose spec came from `parse_variant`."""
 
+    def __init__(self, context: Context, spec: ModelSpec, norm_shift: int = 0) -> None:
+        """Every norm multiplies by `norm_shift` plus its weight."""
+        self.context, self.spec, self._shift = context, spec, norm_shift
+        self.details = llama = msgspec.convert(spec.details, LlamaDetails)
+        dim = llama.rotary_dim or llama.head_dim
+        self.rope = llama.interpolated_rope or plain_rope(dim, llama.rope_theta, llama.rope_scaling)
 
-Experts = Callable[[str, int], Layer | None]
-"""Builds what takes the place of the MLP in the block with this name and index, if anything."""
+    def norm(self, name: str) -> RMSNorm:
+        size, eps = self.spec.hidden_size, self.details.norm_eps
+        return RMSNorm(self.context, name, size, eps, shift=self._shift)
 
-_ONES = Multipliers()
-
-
-def build(
-    context: Context,
-    spec: ModelSpec,
-    experts: Experts = lambda name, index: None,
-    multipliers: Multipliers = _ONES,
-) -> Transformer:
-    llama, hidden = msgspec.convert(spec.details, LlamaDetails), spec.hidden_size
-    dim, eps = llama.head_dim, llama.norm_eps
-    rope = llama.interpolated_rope or plain_rope(dim, llama.rope_theta, llama.rope_scaling)
-
-    def attention(name: str, window: int | None) -> Attention:
-        kind = AttentionSpec(
-            state=_state(window),
+    def attention_spec(self, index: int, **changes: Any) -> AttentionSpec:
+        """An MTP layer's index is past the end, and it attends as the last layer does."""
+        llama = self.details
+        usual = AttentionSpec(
+            state=_state(llama.windows[min(index, len(llama.windows) - 1)]),
             query_heads=llama.query_heads,
             kv_heads=llama.kv_heads,
-            head_dim=dim,
-            scale=dim**-0.5,
-            rope=Rope(rope.frequencies, rope.attention_factor * multipliers.rotation),
+            head_dim=llama.head_dim,
+            scale=llama.head_dim**-0.5,
+            rope=self.rope,
             qkv_bias=llama.qkv_bias,
             output_bias=llama.output_bias,
         )
-        norm = head_norm(context, name, dim, eps) if llama.head_norm else None
-        return Attention(context, name, hidden, kind, norm)
+        return dataclasses.replace(usual, **changes)
 
-    def mlp(name: str) -> Layer:
-        width = llama.intermediate_size
-        return GatedMLP(context, name, hidden, width, Activation.SILU, llama.mlp_bias)
+    def attention(self, name: str, index: int, **changes: Any) -> Attention:
+        """The attention of the block `name`, with `changes` to its `AttentionSpec`."""
+        context, llama, name = self.context, self.details, f"{name}.self_attn"
+        norm = None
+        if llama.head_norm:
+            norm = head_norm(context, name, llama.head_dim, llama.norm_eps, self._shift)
+        kind = self.attention_spec(index, **changes)
+        return Attention(context, name, self.spec.hidden_size, kind, norm)
 
-    def block(name: str, index: int) -> PreNormBlock:
-        return PreNormBlock(
-            mixer_norm=RMSNorm(context, f"{name}.input_layernorm", hidden, eps),
-            mixer=attention(f"{name}.self_attn", llama.windows[index]),
-            mlp_norm=RMSNorm(context, f"{name}.post_attention_layernorm", hidden, eps),
-            mlp=experts(name, index) or mlp(f"{name}.mlp"),
-            scale=multipliers.residual,
-        )
+    def mlp(self, name: str, activation: Activation = Activation.SILU) -> Layer:
+        """The MLP of the block `name`."""
+        hidden, width = self.spec.hidden_size, self.details.intermediate_size
+        bias = self.details.mlp_bias
+        return GatedMLP(self.context, f"{name}.mlp", hidden, width, activation, bias)
 
-    return Transformer(
-        context,
-        spec,
-        blocks=[block(f"model.layers.{index}", index) for index in range(len(llama.windows))],
-        norm=RMSNorm(context, "model.norm", hidden, eps),
-        embedding_scale=multipliers.embedding,
-        logit_scale=multipliers.logits,
+    def block(self, name: str, mixer: Mixer, mlp: Layer, scale: float = 1.0) -> PreNormBlock:
+        before_mixer = self.norm(f"{name}.input_layernorm")
+        before_mlp = self.norm(f"{name}.post_attention_layernorm")
+        return PreNormBlock(before_mixer, mixer, before_mlp, mlp, scale)
+
+    def transformer(self, block: Callable[[str, int], Block], **options: Any) -> Transformer:
+        """`block` builds a layer from its name and its index. `options` are `Transformer`'s."""
+        layers = range(len(self.details.windows))
+        blocks = [block(f"model.layers.{index}", index) for index in layers]
+        return Transformer(self.context, self.spec, blocks, self.norm("model.norm"), **options)
+
+
+def build(context: Context, spec: ModelSpec) -> Transformer:
+    parts = Parts(context, spec)
+    return parts.transformer(
+        lambda name, index: parts.block(name, parts.attention(name, index), parts.mlp(name))
     )
 
 
@@ -115,20 +121,26 @@ def parse_variant(
     mlp_bias: bool = False,
     head_norm: bool = False,
     own_keys: Collection[str] = (),
+    require_activation: Callable[[Any], None] = configs.require_silu,
 ) -> ModelSpec:
     """The spec of a model that differs from Llama by these arguments alone.
 
     `own_keys` are keys of the config that Llama lacks and the caller honours.
     """
     configs.refuse_foreign_keys(config, own_keys)
-    configs.require_silu(config)
+    require_activation(config)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     configs.require_groups(heads, kv_heads)
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    rotary_dim = int(dim * (config.rope_parameters.get("partial_rotary_factor") or 1))
+    if rotary_dim > dim:
+        raise ValueError("partial_rotary_factor is more than 1")
     details = LlamaDetails(
         intermediate_size=config.intermediate_size,
         query_heads=heads,
         kv_heads=kv_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        head_dim=dim,
+        rotary_dim=rotary_dim if rotary_dim < dim else None,
         windows=tuple(windows),
         norm_eps=float(config.rms_norm_eps),
         rope_scaling=configs.llama3_scaling(config),

@@ -5,6 +5,7 @@ rotary embedding is the ordinary one, over the first dimensions of each head.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import msgspec
@@ -131,13 +132,13 @@ def _states(qwen: Qwen35Details) -> dict[str, StateSpec]:
     return {kind: Paged() if kind == _FULL else recurrent for kind in layers}
 
 
-def _parse(config: Any) -> ModelSpec:
+def parse(config: Any, has_experts: bool = False) -> ModelSpec:
     configs.refuse_foreign_keys(config, own_keys=["partial_rotary_factor"])
     configs.require_silu(config)
     if not getattr(config, "attn_output_gate", True):
         raise ValueError("attn_output_gate=False is not supported")
     if getattr(config, "mlp_only_layers", None):
-        raise ValueError("mlp_only_layers is not supported for Qwen3.5")
+        raise ValueError(f"mlp_only_layers is not supported for {config.model_type} models")
     if unknown := set(config.layer_types) - {_FULL, _LINEAR}:
         raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
     delta = DeltaShape(
@@ -153,7 +154,7 @@ def _parse(config: Any) -> ModelSpec:
     rotary_dim = int(config.head_dim * rope.get("partial_rotary_factor", 1.0))
     if configs.rope_type(config) == "llama3" or rotary_dim % 2 or rotary_dim > config.head_dim:
         raise ValueError(f"rope_parameters={rope} are not supported for heads of {config.head_dim}")
-    routing = configs.routing(config, config.num_experts) if "moe" in config.model_type else None
+    routing = configs.routing(config, config.num_experts) if has_experts else None
     details = Qwen35Details(
         layer_types=tuple(config.layer_types),
         query_heads=config.num_attention_heads,
@@ -184,8 +185,8 @@ def _parse(config: Any) -> ModelSpec:
 
 
 DECODER = Family(
-    ("Qwen3_5ForCausalLM",),
-    _parse,
+    (),
+    parse,
     _build,
     _build_mtp,
     config_keys=configs.COMMON_KEYS
@@ -197,8 +198,9 @@ DECODER = Family(
     },
     unlisted_keys=("full_attention_interval", "attn_output_gate", "mlp_only_layers"),
 )
-DENSE = with_wrapper(DECODER, "Qwen3_5ForConditionalGeneration")
+DENSE = with_wrapper(DECODER, "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
 MOE = with_wrapper(
-    dataclasses.replace(DECODER, architectures=("Qwen3_5MoeForCausalLM",)),
+    dataclasses.replace(DECODER, parse=functools.partial(parse, has_experts=True)),
+    "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 )

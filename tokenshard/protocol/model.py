@@ -36,6 +36,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     head_weight: str  # the name of the checkpoint's tensor that turns hidden states into logits
     states: dict[str, StateSpec]  # what the layers keep for each sequence, by kind of layer
     details: dict[str, Any]  # the family's own settings, which only the family reads
+    logit_cap: float | None = None  # If it is set, a logit is `cap * tanh(product / cap)`.
     canvas_length: int | None = None  # None for an autoregressive model
     routing: Routing | None = None  # None for a model without experts
     mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts

@@ -31,7 +31,7 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
     # The class that a trainer saved does not matter here, since every tensor is checked by name.
     if str(config.get("model_type")) in FAMILIES:
         config |= {"architectures": None}
-    specs = setup.spec, spec_of(config, path)
+    specs = setup.spec, spec_of(config, path, setup.config.max_model_len)
     served, given = (_maths(spec, setup.max_model_len) for spec in specs)
     keys = {name: key for spec in specs for name, key in FAMILIES[spec.family].config_keys.items()}
     changes = [
@@ -57,6 +57,7 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
 def _maths(spec: ModelSpec, max_model_len: int) -> dict[str, Any]:
     values = spec.details.copy()
     values |= {"vocab_size": spec.vocab_size, "hidden_size": spec.hidden_size}
+    values["final_logit_softcapping"] = spec.logit_cap
     values.pop("tied_embeddings", None)  # The ranks check a tie against the tensors themselves.
     if windows := values.get("windows"):  # A window that no sequence outgrows hides nothing.
         values["windows"] = [w if w and w < max_model_len else None for w in windows]

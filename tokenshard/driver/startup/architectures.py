@@ -17,14 +17,18 @@ _ADDED_BY_TORCH = re.compile("^(FSDP|Parametrized)+")
 _MODEL_CLASSES = re.compile("Auto(Config|Model(For(CausalLM|ImageTextToText|MultimodalLM))?)")
 
 
-def spec_of(raw: dict[str, Any], path: Path) -> ModelSpec:
+def spec_of(raw: dict[str, Any], path: Path, max_model_len: int | None = None) -> ModelSpec:
     """`raw` is the content of config.json, and `path` is for messages."""
     model_type = model_type_of(raw, path)
     family = FAMILIES[model_type]
     _refuse_own_code(raw, family, path)
     config = {key: value for key, value in raw.items() if key != "auto_map"}
     try:
-        return family.parse(_resolve(family.standardise(config | {"model_type": model_type})))
+        resolved = _resolve(family.standardise(config | {"model_type": model_type}))
+        spec = family.parse(resolved)
+        if family.parse_long and (max_model_len or 0) > spec.max_positions:
+            return family.parse_long(resolved)
+        return spec
     except Exception as error:  # transformers raises errors of many kinds
         raise ConfigError(f"cannot use {path}: {error}") from error
 

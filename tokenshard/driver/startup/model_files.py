@@ -66,7 +66,7 @@ class ModelFiles:
         if settings.hf_overrides:
             check_keys(config, settings.hf_overrides, self._folder / "config.json")
             config = overridden(config, settings.hf_overrides)
-        self.spec = spec_of(config, self._folder / "config.json")
+        self.spec = spec_of(config, self._folder / "config.json", settings.max_model_len)
         generation = self._folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.exists() else {}
         text_config = config.get("text_config") or config  # of a model that also takes images
