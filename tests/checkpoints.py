@@ -81,9 +81,8 @@ def tiny_checkpoint(
 
 def oracle(folder):
     """transformers' model of a checkpoint, in float32. It may leave a wrapper out."""
-    auto = _auto_class(
-        transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), whole=False
-    )
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    auto = _auto_class(config, whole=False)
     return auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **EAGER)
 
 

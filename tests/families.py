@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.checkpoints import edit_weights, oracle, tiny_checkpoint
+from tests.checkpoints import oracle, tiny_checkpoint
 from tests.diffusion.gemma import GEMMA4_TOWER, tiny_gemma
 from tests.hybrids import TOWER, tiny_hybrid
 from tests.latents import tiny_glm4_moe, tiny_kimi, tiny_latent
@@ -30,17 +30,6 @@ class Row(NamedTuple):
 
 def row(family, write=tiny_checkpoint, *, slow=False, has_mtp=False, **config):
     return Row(family, partial(write, family=family, **config), slow, has_mtp)
-
-
-def tiny_qwen3_vl_moe(folder, **config):
-    """The published files hold each expert as [inputs, outputs]."""
-
-    def transpose(tensors):
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            if tensors[name].shape[1 if name.endswith("up_proj") else 2] != 72:
-                tensors[name] = tensors[name].mT.contiguous()
-
-    return edit_weights(tiny_checkpoint(folder, **config), transpose)
 
 
 LLAMA3_ROPE = {
@@ -79,6 +68,7 @@ GEMMA4 = ALTERNATING | {
     "global_head_dim": 16,
     "final_logit_softcapping": 3.0,
     "hidden_size_per_layer_input": 0,
+    "pad_token_id": 0,
 }
 K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
 LONG_ROPE = {
@@ -183,7 +173,7 @@ CAUSAL = {
     ),
     "qwen3_next": row("qwen3_next", tiny_hybrid, has_mtp=True),
     "qwen3_vl": row("qwen3_vl", slow=True, **QWEN3_VL),
-    "qwen3_vl_moe": row("qwen3_vl_moe", tiny_qwen3_vl_moe, **QWEN3_VL | QWEN3_MOE),
+    "qwen3_vl_moe": row("qwen3_vl_moe", **QWEN3_VL | QWEN3_MOE),
     "smollm3": row("smollm3", no_rope_layer_interval=2),
 }
 # transformers has no causal pass to compare a diffusion model with, so tests/diffusion checks it.

@@ -94,6 +94,12 @@ def tiny_kimi(folder, family, *, seed=0):
         "tie_word_embeddings": False,
     }
     tiny_checkpoint(folder, family, seed=seed, wrapper=wrapper, **text)
+
+    def publish(tensors):
+        for name in [name for name in tensors if name.startswith("language_model.")]:
+            tensors[name.replace(".blocks.", ".layers.")] = tensors.pop(name)
+
+    edit_weights(folder, publish)
     saved = json.loads(Path(folder, "config.json").read_text())["text_config"]
     return edit_config(
         folder,

@@ -128,8 +128,11 @@ def test_fast_numerics_are_as_close_to_transformers(tiny_model, reference):
 
 
 @pytest.mark.slow
-def test_a_model_that_transformers_saves_again_is_the_same(tiny_model, alone, reference, tmp_path):
-    """It may leave the wrapper out, and stacks the experts."""
-    reference.save_pretrained(tmp_path, save_original_format=False)
+@pytest.mark.parametrize("as_published", [True, False])
+def test_a_model_that_transformers_saves_again_is_the_same(
+    tiny_model, alone, reference, tmp_path, as_published
+):
+    """It may leave the wrapper out, stack the experts, or rename a tensor by mistake."""
+    reference.save_pretrained(tmp_path, save_original_format=as_published)
     settings = SMALL | {"tokenizer": tiny_model.folder, "enforce_eager": True}
     assert_same(run(str(tmp_path), [PROMPT], PARAMS, **settings), [alone])

@@ -14,5 +14,7 @@ FAMILY = dataclasses.replace(
         "configuration_kimi_k25.KimiK25Config",
         f"modeling_kimi_k25.{_PUBLISHED}",
     ),
+    # transformers gives the decoder's layers this name when it saves, though it is the tower's.
+    renames=[(r"^language_model\.model\.blocks\.", "model.layers.")],
     oldest_transformers=(5, 15),
 )

@@ -35,9 +35,7 @@ _ADDITIONS = [
 _OUTER = r"^((model|language_model)\.)*"
 _DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
 # Images and audio are refused, so the modules that would encode them never run.
-_TOWERS = (
-    "visual|vision_tower|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio"
-)
+_TOWERS = "visual|(vision|audio)_(tower|embedder)|(multi_modal|mm)_projector|embed_(vision|audio)"
 _RENAMES = [
     (_DECODER, "model."),
     (_OUTER + rf"(?=(lm_head|mtp|{_TOWERS})\.)", ""),
