@@ -39,3 +39,7 @@ class CacheRank:
         cache = LatentCache(self.new(9, 16, dim, dtype=CODES), tables, 0, 1, self.scales(1), LATENT)
         cuda.cache_keys(self.new(rows, dim), batch, cache)
         cuda.attend_latents(self.new(rows, 16 * dim), LATENT, 1 / 16, None, batch, cache)
+
+
+WORKLOADS = CacheRank, CACHES
+SWEPT = {"fp8-cache-per-token": 1}

@@ -47,3 +47,7 @@ class DiffusionRank:
         cuda.soft_cap(new(rows, VOCAB // self.size), 30.0)
         draw = Draw(*[new(rows)] * 5)
         cuda.softmax(new(rows, VOCAB), new(rows, dtype=torch.float64), draw, dtype)
+
+
+WORKLOADS = DiffusionRank, DIFFUSION_MODELS
+SWEPT = {"DiffusionGemma-26B": 1}

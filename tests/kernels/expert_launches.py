@@ -56,3 +56,7 @@ class ExpertsRank:
         self.gate_up(self.inputs(rows, mixture.hidden), routes)
         out = self.down(self.inputs(rows, mixture.width, routes), routes)
         cuda.add_gated(out, out, self.new(rows, 1, dtype=torch.float32))
+
+
+WORKLOADS = ExpertsRank, MIXTURES
+SWEPT = {"Qwen3-30B-A3B": 2}

@@ -78,3 +78,7 @@ class LatentRank:
         cuda.multiply_heads(latents, self.new(heads, KV_RANK, model.value_dim))
         router = SigmoidRouter(self.floats(EXPERTS), *model.groups, 2.5)
         cuda.route(self.floats(rows, EXPERTS), 8, True, None, router)
+
+
+WORKLOADS = LatentRank, LATENTS
+SWEPT = {"GLM-5": 8}

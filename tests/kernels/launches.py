@@ -135,3 +135,7 @@ class Rank:
         table = TokenTable(history.tokens, integers, new(torch.int32), max_drafts=4)
         cuda.next_rows(table, integers, self.new(torch.int64, step.sequences + 1))
         cuda.commit_tokens(table, integers, new(torch.int32), SampledRows(*[integers] * 5))
+
+
+WORKLOADS = Rank, MODELS
+SWEPT = {"Llama-3-8B": 8}

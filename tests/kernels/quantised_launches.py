@@ -72,3 +72,7 @@ class QuantisedRank(ExpertsRank):
         super().run(step)
         for linear in self._linears:
             linear(self.inputs(step.sequences * step.rows_each, linear.inputs))
+
+
+WORKLOADS = QuantisedRank, QUANTISED
+SWEPT = {f"GLM-5-{name}": 8 for name in ("int4-mlp", "fp8-block-mlp", "fp8-block-codes")}

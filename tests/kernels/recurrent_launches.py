@@ -55,3 +55,7 @@ class RecurrentRank:
         queries = cuda.rope_and_cache(qkv, rotary, norm, heads, batch, cache)
         attended = cuda.attention(queries, heads, heads.dim**-0.5, batch, cache, None)
         cuda.activate(queries, Activation(Curve.SIGMOID), attended)
+
+
+WORKLOADS = RecurrentRank, HYBRIDS
+SWEPT = {"Qwen3.5-0.8B": 2}

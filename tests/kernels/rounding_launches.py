@@ -32,3 +32,7 @@ class RoundingRank:
         for rounding in self._roundings:
             cuda.round_inputs(x, rounding, scales, HIDDEN)
         cuda.round_inputs(x, self._roundings[-1], scales, HIDDEN, routes)
+
+
+WORKLOADS = RoundingRank, ROUNDINGS
+SWEPT = {"GLM-5-inputs": 1}

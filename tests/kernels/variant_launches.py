@@ -111,3 +111,7 @@ VARIANTS = {
     "LFM2-1.2B": _lfm2,
     "Pythia-12B": _pythia,
 }
+
+
+WORKLOADS = VariantRank, VARIANTS
+SWEPT = dict.fromkeys(VARIANTS, 2)
