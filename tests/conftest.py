@@ -13,10 +13,12 @@ if not torch.cuda.is_available():
 
 from tests import families, interpreter
 from tests.checkpoints import tiny_checkpoint
+from tests.kernels.every_kernel import EveryKernel
 from tokenshard import Driver, EngineConfig
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     interpreter.speed_up()
+    interpreter.round_to_nearest()
 
 
 def pytest_addoption(parser):
@@ -24,6 +26,12 @@ def pytest_addoption(parser):
     parser.addoption("--no-job-server", action="store_true", help="for Ray tests that need none")
     parser.addoption("--transformers", help="a folder with another release of it, to compare with")
     parser.addoption("--first-seed", type=int, default=0, help="for the composition test")
+    parser.addoption("--every-kernel", action="store_true", help="fail if a CUDA kernel never ran")
+
+
+def pytest_configure(config):
+    if config.getoption("--every-kernel") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(EveryKernel())
 
 
 @pytest.hookimpl(tryfirst=True)

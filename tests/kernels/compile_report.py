@@ -5,9 +5,9 @@
 It runs in a process of its own, since TRITON_INTERPRET is read when a kernel is defined.
 """
 
+import argparse
 import json
 import re
-import sys
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from tests.kernels import machine_code
 from tests.kernels.launches import STEPS
 from tests.kernels.machine_code import count
-from tests.kernels.workloads import RANKS
+from tests.kernels.workloads import RANKS, SWEPT
 from tokenshard.kernels.cuda import runtime
 
 
@@ -66,35 +66,57 @@ def describe(binary):
             for instruction in loop
             if instruction.opcode == "DEPBAR.LE"
         ],
+        "barriers_in_loops": [count(loop, "BAR") for loop in machine_code.loops(code, "FFMA")],
         "overwritten_operands": machine_code.overwritten_operands(code),
         # The assembler may fuse pairs of products with sums, although it is told not to.
         "fused_by_the_assembler": 0 if "fma.rn.f32x2" in ptx else count(code, "FFMA2"),
     }
 
 
-def main(arch, model, dtype, *sizes):
-    triton.runtime.driver.set_active(AbsentGPU(int(arch)))
+def report(ranks, kernels):
+    """Describe each binary of these ranks' `kernels`, or of all if none is named."""
     used, reported = {}, set()
 
     def compile_only(function, grid, *arguments, **constants):
-        binary = function.warmup(*arguments, grid=grid, **constants, **runtime.OPTIONS)
-        used.setdefault(binary.hash, (binary, constants))
+        if not kernels or function.fn.__name__ in kernels:
+            binary = function.warmup(*arguments, grid=grid, **constants, **runtime.OPTIONS)
+            used.setdefault(binary.hash, (binary, constants))
 
     runtime.launch = compile_only
-    for size in map(int, sizes):
-        for index in range(size):
-            used.clear()
-            rank = RANKS[model](getattr(torch, dtype), "meta", size, index)
-            rank.run(STEPS[0])
-            warmed = set(used)
-            for step in STEPS[1:]:
-                rank.run(step)
-            for key, (binary, constants) in used.items():
-                if key not in reported or key not in warmed:
-                    facts = {"constants": constants, "late": key not in warmed}
-                    print(json.dumps(describe(binary) | facts))
-            reported.update(used)
+    for name, *arguments in ranks:
+        used.clear()
+        rank = RANKS[name](*arguments)
+        rank.run(STEPS[0])
+        warmed = set(used)
+        for step in STEPS[1:]:
+            rank.run(step)
+        for key, (binary, constants) in used.items():
+            if key not in reported or key not in warmed:
+                facts = {"workload": name, "constants": constants, "late": key not in warmed}
+                yield describe(binary) | facts
+        reported.update(used)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.kernels.compile_report")
+    parser.add_argument("arch", type=int)
+    parser.add_argument("workloads", type=lambda names: names.split(","), help="names, with commas")
+    parser.add_argument("dtype", type=lambda name: getattr(torch, name))
+    parser.add_argument(
+        "sizes", type=int, nargs="*", help="TP sizes; by default the swept one, or 1"
+    )
+    parser.add_argument("--kernels", nargs="*", help="compile only these")
+    given = parser.parse_args()
+    triton.runtime.driver.set_active(AbsentGPU(given.arch))
+    ranks = [
+        (name, given.dtype, "meta", size, index)
+        for name in given.workloads
+        for size in given.sizes or [SWEPT.get(name, 1)]
+        for index in range(size if given.sizes else 1)
+    ]
+    for binary in report(ranks, given.kernels):
+        print(json.dumps(binary))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

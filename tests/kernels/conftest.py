@@ -1,14 +1,39 @@
-"""Runs each kernel test on every backend: Triton on a GPU if there is one, else interpreted."""
+"""Runs each kernel test on every backend: Triton on a GPU if there is one, else interpreted.
+
+The interpreter checks every access to memory, and multiplies half types as tensor cores do.
+"""
 
 import importlib
+import os
 from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
+from tests.kernels.every_kernel import CHECKED, MODELLED, MULTIPLIES, PROPERTY
+
 MODULES = {"cpu": "tokenshard.kernels.cpu", "triton": "tokenshard.kernels.cuda"}
 FULL = [("cpu", "float32"), ("triton", "float32")]
 HALF = [("triton", "float16"), ("triton", "bfloat16")]
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(record_property):
+    """Also reports which kernels met each stand-in for the hardware, for `--every-kernel`."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        yield
+        return
+    from tests.kernels.memory_checker import checking_memory
+    from tests.kernels.tensor_cores import on_tensor_cores
+
+    met = set()
+
+    def on_product(is_modelled):
+        met.add((ran[-1], MODELLED if is_modelled else MULTIPLIES))
+
+    with checking_memory() as ran, on_tensor_cores(on_product):
+        yield
+    record_property(PROPERTY, sorted(met | {(kernel, CHECKED) for kernel in ran}))
 
 
 @contextmanager

@@ -59,14 +59,20 @@ def test_each_tiling_gets_the_sequences_that_suit_it(kernels):
 
 
 @pytest.mark.parametrize(
-    ("window", "sinks"),
-    [(530, None), (530, [4.0, 7.0]), pytest.param(None, None, marks=pytest.mark.slow)],
+    ("window", "sinks", "dtype"),
+    [
+        (530, None, torch.bfloat16),
+        (530, [4.0, 7.0], torch.float32),
+        pytest.param(None, None, torch.float32, marks=pytest.mark.slow),
+        pytest.param(None, [4.0, 7.0], torch.float16, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_split_and_whole_sequences_have_the_same_bits_in_both_tilings(
-    kernels, monkeypatch, window, sinks
+    kernels, monkeypatch, window, sinks, dtype
 ):
     heads = Heads(queries=2, kv=2, dim=8, group=3, offset=2)
-    qkvs = sequences(heads, [3, 1060])
+    qkvs = sequences(heads, [3, 1060], dtype)
     layer = PagedLayer(
         kernels, heads, qkvs, window=window, stale=NO_BLOCK, sinks=sinks and torch.tensor(sinks)
     )

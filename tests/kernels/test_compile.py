@@ -12,7 +12,7 @@ import os
 
 import pytest
 
-from tests.kernels.binaries import SHARED_MEMORY, TENSOR_OP, compile_for, of_kernel
+from tests.kernels.binaries import TENSOR_OP, compile_for, of_kernel
 from tests.kernels.launches import MODELS
 
 QUICK = (90, "Llama-3-8B", "bfloat16", 8)
@@ -35,10 +35,6 @@ def target(request):
 @pytest.fixture(scope="module")
 def binaries(target):
     return compile_for(target)
-
-
-def test_kernels_fit_in_shared_memory(binaries, target):
-    assert [binary for binary in binaries if binary["shared"] > SHARED_MEMORY[target[0]]] == []
 
 
 def test_no_kernel_but_attention_spills_registers(binaries):

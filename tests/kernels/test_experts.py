@@ -84,8 +84,9 @@ def test_products_take_biases_and_any_activation(swept_kernels, name):
     assert_near(down(inner, routes), expected)
 
 
-def test_a_row_has_the_same_bits_in_any_batch_and_a_column_in_any_shard(kernels):
-    (gate_up, down), x = stacks(3, 40, 37, torch.float32), torch.randn(150, 40)
+def test_a_row_has_the_same_bits_in_any_batch_and_a_column_in_any_shard(swept_kernels):
+    kernels, dtype = swept_kernels
+    (gate_up, down), x = stacks(3, 40, 37, dtype), torch.randn(150, 40).to(dtype)
     logits = torch.randn(150, 3)
 
     def run(rows, gate_up, down, inner=None):

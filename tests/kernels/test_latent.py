@@ -128,8 +128,8 @@ def test_attention_is_right_and_has_the_same_bits_on_any_number_of_ranks(swept_k
         assert_same_bits(split, whole[:, VALUE:].contiguous())
 
 
-def test_attention_reads_only_what_is_selected(swept_kernels):
-    kernels, dtype = swept_kernels
+def test_attention_reads_only_what_is_selected(typed_kernels):
+    kernels, dtype = typed_kernels
     keys, queries = torch.randn(50, DIM).to(dtype), torch.randn(1, 17 * DIM).to(dtype)
     batch, weights, results = batch_at(49), torch.randn(1, 17), []
     for ranks in 1, 2:

@@ -81,9 +81,12 @@ def test_a_column_has_the_same_bits_in_any_shard(swept_kernels, inputs):
 
 
 @pytest.mark.parametrize("kernels", ["triton"], indirect=True)
-def test_every_tiling_has_the_same_bits_split_or_not(kernels, monkeypatch):
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str
+)
+def test_every_tiling_has_the_same_bits_split_or_not(kernels, dtype, monkeypatch):
     """Layers as small as these tests' would never choose the larger tilings."""
-    x, weight, bias = operands(20, 1030, 70, torch.float32)
+    x, weight, bias = operands(20, 1030, 70, dtype)
     linear = kernels.prepare_linear(weight, bias, torch.float32)
     expected = linear(x)
     assert_near(expected, reference.linear(x, weight, bias))
