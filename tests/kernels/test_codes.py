@@ -48,9 +48,9 @@ def on_codes(kernels, weight, rounding, bias=None):
     return kernels.prepare_linear(weight, bias, torch.float32, codes=rounding.scheme)
 
 
-def assert_close(actual, expected, name):
-    """A GPU's FP8 tensor cores keep only about 14 bits within a run."""
-    if actual.is_cuda and "fp8" in name:
+def assert_close(kernels, actual, expected, name):
+    """FP8 tensor cores, and so their model, keep only about 14 bits within a run."""
+    if kernels.__name__.endswith(".cuda") and "fp8" in name:
         actual = actual.half()
     assert_near(actual, expected.double())
 
@@ -68,7 +68,7 @@ def test_a_linear_layer_multiplies_what_the_widening_one_does(kernels, name):
 
     codes = encoded(kernels, x, rounding)
     whole, rounded = linear(codes), kernels.round_inputs(x, rounding, numbers(rounding), depth)
-    assert_close(whole, rounded.double() @ weight.dequantise().double().T + bias, name)
+    assert_close(kernels, whole, rounded.double() @ weight.dequantise().double().T + bias, name)
     assert_same_bits(linear.silu_mul(codes), kernels.activate(whole, Activation.SILU))
     for rows in slice(5, 6), slice(0, 0):
         assert_same_bits(linear(encoded(kernels, x[rows], rounding)), whole[rows])
@@ -116,7 +116,7 @@ def test_no_tiling_split_or_gather_changes_a_bit(kernels, name):
     codes = kernels.round_inputs(blocks, rounding, numbers(rounding), 1152, as_codes=True)
     split = linear(encoded(kernels, x, rounding))
     for tiling in linear.tilings:
-        assert_same_bits(linear._multiply(codes, tiling, (1, 1)), split)
+        assert_same_bits(linear._launch(codes, linear.weight, tiling, (1, 1)), split)
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100])
@@ -158,7 +158,9 @@ def test_experts_multiply_what_the_widening_ones_do(kernels, name):
             return kernels.round_inputs(x, *scheme, weight.columns, own, as_codes)
 
         found = product(rounded(x, routes, True), routes)
-        assert_close(found, prepare(weight, experts)(rounded(x, routes, False), routes), name)
+        assert_close(
+            kernels, found, prepare(weight, experts)(rounded(x, routes, False), routes), name
+        )
         assert_same_bits(product(rounded(x[4:], last, True), last), found[4:])
         assert torch.equal(product.unpack().codes, weight.codes)
         x = found

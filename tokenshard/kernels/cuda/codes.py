@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.runtime import INTERPRETED
-from tokenshard.kernels.cuda.weights import E4M3_FACTOR, E4M3_SHIFT, decode
+from tokenshard.kernels.cuda.weights import decode_e4m3
 from tokenshard.kernels.quantised import Encoding, QuantisedWeight
 from tokenshard.kernels.rounding import Rounding, are_int8_by_row
 from tokenshard.utils import cdiv
@@ -52,7 +52,7 @@ def numbers_of(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _dot_fp8(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        a, b = decode(a, 8, E4M3_SHIFT, E4M3_FACTOR), decode(b, 8, E4M3_SHIFT, E4M3_FACTOR)
+        a, b = decode_e4m3(a), decode_e4m3(b)
         # A run's sum is exact in float64, so the order that BLAS takes changes nothing.
         run = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:

@@ -16,8 +16,7 @@ from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.activation import constants_of, curved, gated
 from tokenshard.kernels.cuda.codes import multiply_codes
 from tokenshard.kernels.cuda.matmul import STORE_WIDTH
-from tokenshard.kernels.cuda.operands import Operands
-from tokenshard.kernels.cuda.runtime import dot
+from tokenshard.kernels.cuda.operands import Operands, add_product, load_inputs
 from tokenshard.kernels.cuda.weights import load_weights, pointers
 from tokenshard.kernels.interface import GatedExperts, GroupedLinear, Routes
 from tokenshard.kernels.quantised import Weight
@@ -64,7 +63,7 @@ def find_tile(
     return tl.sum(own * expert), tl.sum(own * (start + within * TILE_ROWS)), tl.sum(own * end)
 
 
-@runtime.kernel("x", "weight", "out")
+@runtime.kernel("x", "weight", "scales", "out")
 def _multiply_grouped(
     x: tl.tensor,  # [blocks, x_rows, block_units * BLOCK_UNIT], with INPUTS columns in all
     weight: tl.tensor,  # [EXPERTS, 2 if GATED else 1, outputs, INPUTS], for `load_weights`
@@ -128,22 +127,25 @@ def _multiply_grouped(
     else:
         total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
         up = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        OVERRUNS: tl.constexpr = INPUTS % STEP > 0
         for step in range(0, INPUTS, STEP):
-            k = step + tl.arange(0, STEP)
             # Only the down product follows an all-gather, and so has more than one block.
-            skipped = 0 if GATED else (step // block * (x_rows - 1)).to(tl.int64) * block
-            right = tl.load(x + skipped + k[:, None], (place < end) & (k[:, None] < INPUTS), 0.0)
-            left = load_weights(
-                weight, scales, zero_points, global_scales, row, column < outputs,
-                step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+            right = load_inputs(
+                x, place < end, step, x_rows, block_units, 1 if GATED else BLOCK_UNIT, INPUTS,
+                STEP, OVERRUNS,
             )  # fmt: skip
-            total = dot(left.to(right.dtype), right, total)
+            left = load_weights(
+                weight, scales, zero_points, global_scales, row, column < outputs, step,
+                INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES, right.dtype, OVERRUNS,
+            )  # fmt: skip
+            total = add_product(left, right, total, BITS)
             if GATED:
                 left = load_weights(
                     weight, scales, zero_points, global_scales, row + outputs, column < outputs,
-                    step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES,
+                    step, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES, right.dtype,
+                    OVERRUNS,
                 )  # fmt: skip
-                up = dot(left.to(right.dtype), right, up)
+                up = add_product(left, right, up, BITS)
     if bias is not None:
         total += tl.load(bias + row, column < outputs, 0.0)
         if GATED:
@@ -243,10 +245,8 @@ class _TiledStack(Operands):
             TILE_EXPERTS=triton.next_power_of_2(self._experts),
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
-            STEP=self.step,
-            **self.constants,
+            **self.constants(self.weight, self._inputs, tiling.rows, tiling.stages),
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
             maxnreg=255,
         )
 

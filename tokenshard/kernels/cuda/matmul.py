@@ -17,9 +17,8 @@ from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cuda import runtime
 from tokenshard.kernels.cuda.activation import activate, gated
 from tokenshard.kernels.cuda.codes import multiply_codes
-from tokenshard.kernels.cuda.operands import Operands
-from tokenshard.kernels.cuda.runtime import dot
-from tokenshard.kernels.cuda.weights import load_weights, pointers
+from tokenshard.kernels.cuda.operands import Operands, add_product, load_inputs
+from tokenshard.kernels.cuda.weights import constants, load_weights, pointers
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import Weight
 from tokenshard.kernels.rounding import Rounding
@@ -31,6 +30,10 @@ STORE_WIDTH = 8
 ENOUGH_PROGRAMS = 128  # This is about one for each SM of an A100, H100 or B200.
 BAND = tl.constexpr(8)  # This many row tiles run together, and so share a weight tile in L2.
 SUM_TILE = tl.constexpr(512)
+# Each tile of rows widens quantised weights again. From this many rows on, it is estimated to cost
+# less to widen them once, and to write and read the floats.
+WIDEN_ROWS = 1024
+WIDEN_TILE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,7 @@ def choose_grid(
     return tiling, (tiles, segments if tiles < tiling.split_below else 1)
 
 
-@runtime.kernel("x", "weight", "out", "partials")
+@runtime.kernel("x", "weight", "scales", "out", "partials")
 def _multiply(
     x: tl.tensor,  # [blocks, rows, block_units * BLOCK_UNIT], with INPUTS columns in all
     weight: tl.tensor,  # [outputs, INPUTS]. See `load_weights` for this and the next three.
@@ -100,6 +103,7 @@ def _multiply(
     row = (band_start + within % band_height) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
     column = within // band_height * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
     x += row.to(tl.int64) * block
+    OVERRUNS: tl.constexpr = SEGMENT * SEGMENTS > INPUTS
 
     # The tile is transposed. Triton picks the tensor-core instruction by the left operand's height,
     # so with the weights on the left, one row and a thousand get the same kind.
@@ -115,17 +119,15 @@ def _multiply(
             partial = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
             for step in range(0, SEGMENT, STEP):
                 start = segment * SEGMENT + step
-                k = start + tl.arange(0, STEP)
-                skipped = (start // block * (rows - 1)).to(tl.int64)
                 left = load_weights(
                     weight, scales, zero_points, global_scales, column.to(tl.int64),
                     column < outputs, start, INPUTS, STEP, BITS, SHIFT, FACTOR, GROUP, SPAN,
-                    DIVIDES,
+                    DIVIDES, x.dtype.element_ty, OVERRUNS,
                 )  # fmt: skip
-                right = tl.load(
-                    x + skipped * block + k[:, None], (row < rows) & (k[:, None] < INPUTS), 0.0
+                right = load_inputs(
+                    x, row < rows, start, rows, block_units, BLOCK_UNIT, INPUTS, STEP, OVERRUNS
                 )
-                partial = dot(left.to(right.dtype), right, partial)
+                partial = add_product(left, right, partial, BITS)
         total += partial
 
     at = (tl.program_id(1) * rows + row).to(tl.int64) * outputs + column
@@ -137,6 +139,34 @@ def _multiply(
         if bias is not None:
             total += tl.load(bias + column, column < outputs, 0.0)
         tl.store(out + at, total, inside)
+
+
+@runtime.kernel("out", "weight", "scales")
+def _widen(
+    out: tl.tensor,  # [outputs, INPUTS]
+    weight: tl.tensor,  # See `load_weights` for these four, and for the constants.
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
+    outputs: tl.int32,
+    TILE_ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    SHIFT: tl.constexpr,
+    FACTOR: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    DIVIDES: tl.constexpr,
+) -> None:
+    row = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]).to(tl.int64)
+    start = tl.program_id(0) * STEP
+    tile = load_weights(
+        weight, scales, zero_points, global_scales, row, row < outputs, start, INPUTS, STEP,
+        BITS, SHIFT, FACTOR, GROUP, SPAN, DIVIDES, out.dtype.element_ty, INPUTS % STEP > 0,
+    )  # fmt: skip
+    k = start + tl.arange(0, STEP)[None, :]
+    tl.store(out + row * INPUTS + k, tile, (row < outputs) & (k < INPUTS))
 
 
 @triton.jit
@@ -200,15 +230,17 @@ class TiledLinear(Operands):
         # Compile every tiling now, so that no batch size meets the compiler later.
         self._no_rows = pointers(weight)[0].new_empty(0, self.input_width, dtype=self.input_dtype)
         for tiling in self.tilings:
-            self._multiply(self._no_rows, tiling, (0, self.segments))
+            self._launch(self._no_rows, self.weight, tiling, (0, self.segments))
+        if self.widens:
+            self._launch(self._no_rows, self._widened(0), TILINGS[-1], (0, self.segments))
         self._add_segments(self._no_partials(), is_gated=False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings))
+        y = self._multiply(x)
         return self._add_segments(y, is_gated=False) if y.dim() == 3 else y
 
     def silu_mul(self, x: Tensor) -> Tensor:
-        y = self._multiply(x, *choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings))
+        y = self._multiply(x)
         if not self._has_gated:  # The first call compiles both ways.
             self._add_segments(self._no_partials(), is_gated=True)
             activate(x.new_empty(0, self.outputs, dtype=self.output_dtype), Activation.SILU)
@@ -217,8 +249,30 @@ class TiledLinear(Operands):
             self._add_segments(y, is_gated=True) if y.dim() == 3 else activate(y, Activation.SILU)
         )
 
-    def _multiply(self, x: Tensor, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
+    def _multiply(self, x: Tensor) -> Tensor:
         """The product, or if the grid splits it, each segment's: [segments, rows, outputs]."""
+        tiling, grid = choose_grid(x.shape[-2], self.outputs, self.segments, self.tilings)
+        widens_once = self.widens and x.shape[-2] >= WIDEN_ROWS and tiling is TILINGS[-1]
+        weight = self._widened(self.outputs) if widens_once else self.weight
+        return self._launch(x, weight, tiling, grid)
+
+    def _widened(self, outputs: int) -> Tensor:
+        """The first rows of the weight, rounded to the dtype just as a product would round them."""
+        out, step = self._no_rows.new_empty(outputs, self.inputs), 2 * self.step
+        runtime.launch(
+            _widen,
+            (cdiv(self.inputs, step), cdiv(outputs, WIDEN_TILE)),
+            out,
+            *pointers(self.weight),
+            outputs,
+            TILE_ROWS=WIDEN_TILE,
+            INPUTS=self.inputs,
+            STEP=step,
+            **constants(self.weight, step),
+        )
+        return out
+
+    def _launch(self, x: Tensor, weight: Weight, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
         rows, split = x.shape[-2], grid[1] > 1
         unit, block_unit = _store_unit(self.outputs), runtime.block_unit(self.input_width)
         out = x.new_empty(0 if split else rows, self.outputs, dtype=self.output_dtype)
@@ -227,7 +281,7 @@ class TiledLinear(Operands):
             _multiply,
             grid,
             runtime.align(x),
-            *pointers(self.weight),
+            *pointers(weight),
             self.bias,
             out,
             partials,
@@ -241,10 +295,8 @@ class TiledLinear(Operands):
             SEGMENTS=self.segments,
             TILE_ROWS=tiling.rows,
             TILE_COLUMNS=tiling.columns,
-            STEP=self.step,
-            **self.constants,
+            **self.constants(weight, self.segment, tiling.rows, tiling.stages),
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
             maxnreg=255,  # Otherwise the assembler spills a little, to fit one more program.
         )
         return partials if split else out

@@ -16,7 +16,8 @@ ALIGNMENT = 16  # Triton vectorises loads only from pointers aligned to this man
 # With fusion on, the compiler would choose which products to round, kernel by kernel.
 OPTIONS = {"enable_fp_fusion": False}
 WIDE_ARCHITECTURES = range(90, 110)
-BLOCK_UNIT = 64  # No step of a product's loop, and no vector, crosses a multiple of this.
+PAIRED_ARCHITECTURES = range(100, 120)  # These have instructions for pairs of float32.
+BLOCK_UNIT = 64  # No vector crosses a multiple of this.
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], triton.JITFunction]:
@@ -66,6 +67,17 @@ def has_fp8_tensor_cores() -> bool:
     return bool(INTERPRETED) or triton.runtime.driver.active.get_current_target().arch >= 89
 
 
+def fuses_unasked(arch: int) -> bool:
+    """Whether the assembler fuses some products with sums, which `OPTIONS` tells it not to do."""
+    return arch in PAIRED_ARCHITECTURES and triton.__version__.startswith("3.6.")
+
+
+@triton.constexpr_function
+def compiles_for(first: int, end: int = 1000) -> bool:
+    """In a kernel: whether the GPU is from sm_`first` up to sm_`end`. The interpreter is none."""
+    return not INTERPRETED and first <= tl.target_info.current_target().arch < end
+
+
 def launch(
     function: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any
 ) -> None:
@@ -86,4 +98,28 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
         total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`a * b + c` in float32. The product is not rounded, as the interpreter's own would be."""
+    if INTERPRETED:
+        total = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        total = tl.fma(a, b, c)
+    return total
+
+
+@triton.jit
+def dot_from_registers(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`dot` in a loop that computes `a`, and does not just load it.
+
+    On sm_90 a product runs in the background, and Triton before 3.9 lets the loop's next turn
+    overwrite its registers meanwhile (triton-lang/triton#9433). An empty instruction that reads
+    the sum makes each turn wait for its product, while loads still run ahead.
+    """
+    total = dot(a, b, total)
+    if compiles_for(90, 100):
+        total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)
     return total
