@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
+import triton
 from msgspec.structs import replace
 
 from benchmarks import gpu_counts
@@ -13,7 +15,7 @@ from tests.compare import assert_same
 from tests.cuda.fake_gpu import DEVICE, MEMORY, STREAMS, FakeGPU, StreamClash, fake_worker
 from tests.cuda.plans import setup_of
 from tests.ranks import run, threaded_driver
-from tokenshard import SamplingParams
+from tokenshard import ConfigError, SamplingParams
 from tokenshard.kernels import transfer
 from tokenshard.kernels.cuda import recording
 from tokenshard.protocol.plan import RowKind
@@ -38,6 +40,28 @@ def test_float32_is_never_chosen_in_silence(checkpoint, caplog, dtype, warns):
     setup = setup_of(checkpoint, dtype=dtype)
     with fake_worker(replace(setup, spec=replace(setup.spec, dtype="float32"), checkpoint=None)):
         assert ("no tensor cores" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("release", "capability", "numerics", "is_refused"),
+    [
+        ("3.6.0", (10, 0), "exact", True),
+        ("3.6.0", (10, 0), "fast", False),
+        ("3.6.0", (9, 0), "exact", False),
+        ("3.7.1", (10, 0), "exact", False),
+    ],
+)
+def test_exact_numerics_refuse_a_compiler_that_would_break_them(
+    checkpoint, monkeypatch, release, capability, numerics, is_refused
+):
+    setup, refusal = setup_of(checkpoint, numerics=numerics), "Triton 3.7 or later"
+    monkeypatch.setattr(triton, "__version__", release)
+    with (
+        fake_worker(setup) as (_, first),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda _: capability),
+        pytest.raises(ConfigError, match=refusal) if is_refused else contextlib.nullcontext(),
+    ):
+        worker.Worker(setup, first._group, DEVICE)
 
 
 def test_a_cache_of_a_given_size_needs_no_rehearsal(checkpoint):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tokenshard.api.config import Device, DType, EngineConfig
+from tokenshard.api.config import Device, DType, EngineConfig, Numerics
 from tokenshard.api.errors import ConfigError
 from tokenshard.kernels import has_bfloat16_instructions
 from tokenshard.protocol.model import ModelSpec
@@ -42,6 +42,20 @@ def warn_of_float32(config: EngineConfig, dtype: torch.dtype, device: torch.devi
         logger.warning(
             "dtype auto is float32 for this checkpoint, which uses no tensor cores and twice the "
             "memory; set dtype to bfloat16 for speed, or to float32 to keep this without a warning"
+        )
+
+
+def check_compiler(config: EngineConfig, device: torch.device) -> None:
+    if device.type != "cuda" or config.numerics is not Numerics.EXACT:
+        return
+    from tokenshard.kernels.cuda import runtime
+
+    major, minor = torch.cuda.get_device_capability(device)
+    if runtime.fuses_unasked(10 * major + minor):
+        raise ConfigError(
+            f"exact numerics need Triton 3.7 or later on sm_{major}{minor}, since 3.6 rounds a row "
+            "differently in different batches; install torch 2.13 or later, which brings it, or "
+            "set numerics to fast"
         )
 
 

@@ -48,6 +48,7 @@ class Worker:
         self.runs_ahead = device.type == "cuda"  # whether `launch` returns before its step is done
 
         config, dtype = setup.config, devices.resolve_dtype(setup.config, setup.spec, device)
+        devices.check_compiler(config, device)
         kernels, self.platform = kernels_for(device, dtype), devices.platform_name(device, dtype)
         self.is_faster_in_bfloat16 = devices.is_faster_in_bfloat16(device, dtype)
         if group.rank == 0:
