@@ -17,6 +17,7 @@ from tests.checkpoints import oracle, tiny_checkpoint
 from tests.diffusion.gemma import GEMMA4_TOWER, tiny_gemma
 from tests.hybrids import TOWER, tiny_hybrid
 from tests.latents import tiny_glm4_moe, tiny_kimi, tiny_latent
+from tests.mambas import GRANITE_MAMBA, NEMOTRON_EXPERTS, tiny_mamba, tiny_nemotron
 from tests.mixtures import EXPERTS, GRANITE_MOE, QWEN3_MOE, TOP_K, tiny_mixture
 from tokenshard.driver.startup.model_files import ModelFiles
 
@@ -82,8 +83,24 @@ QWEN3_VL = {
     "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]},
     "wrapper": {"vision_config": TOWER | {"deepstack_visual_indexes": [0]}},
 }
+MIXTURE = {"intermediate_size": 19, "num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+OLMO3_ROPES = {
+    "full_attention": YARN,
+    "sliding_attention": {"rope_theta": 50.0, "rope_type": "default"},
+}
+GROWING_QUERIES = YARN | {
+    "factor": 32,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.3,
+}
+PIXTRAL = {
+    "vision_config": SIGLIP | {"num_hidden_layers": 1, "head_dim": 8},
+    "tie_word_embeddings": False,
+}
 
 CAUSAL = {
+    "cohere": row("cohere", slow=True, attention_bias=True, logit_scale=0.5),
+    "cohere2": row("cohere2", logit_scale=0.5, **ALTERNATING),
     "deepseek_v3": row(
         "deepseek_v3",
         tiny_latent,
@@ -95,6 +112,14 @@ CAUSAL = {
         "deepseek_v3", tiny_latent, slow=True, has_mtp=True, q_lora_rank=None, norm_topk_prob=False
     ),
     "deepseek_v32": row("deepseek_v32", tiny_latent, has_mtp=True),
+    "gemma2": row(
+        "gemma2",
+        num_attention_heads=6,
+        query_pre_attn_scalar=12,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=3.0,
+        **ALTERNATING,
+    ),
     "gemma3": row("gemma3", wrapper={"vision_config": SIGLIP | {"num_hidden_layers": 1}}, **GEMMA3),
     "gemma3_text": row("gemma3_text", slow=True, final_logit_softcapping=3.0, **GEMMA3),
     "gemma4": row(
@@ -128,6 +153,21 @@ CAUSAL = {
     ),
     "glm4_moe_lite": row("glm4_moe_lite", tiny_latent, slow=True, has_mtp=True),
     "glm_moe_dsa": row("glm_moe_dsa", tiny_latent, has_mtp=True),
+    "gpt2": row("gpt2", n_inner=101, scale_attn_by_inverse_layer_idx=True),
+    "gpt_neox": row("gpt_neox", num_key_value_heads=9, rotary_pct=0.5),
+    "gpt_neox-serial": row(
+        "gpt_neox",
+        slow=True,
+        num_key_value_heads=9,
+        use_parallel_residual=False,
+        hidden_act="gelu_fast",
+    ),
+    "gpt_oss": row(
+        "gpt_oss",
+        swiglu_limit=1.5,
+        rope_parameters=YARN | {"truncate": False},
+        **MIXTURE | ALTERNATING,
+    ),
     "granite": row("granite", mlp_bias=True, **MULTIPLIERS),
     "granitemoe": row("granitemoe", tiny_mixture),
     "granitemoehybrid-dense": row(
@@ -138,14 +178,49 @@ CAUSAL = {
         **GRANITE4 | MULTIPLIERS | TIED,
     ),
     "granitemoehybrid-experts": row("granitemoehybrid", slow=True, **GRANITE4 | GRANITE_MOE),
+    "granitemoehybrid-mamba": row(
+        "granitemoehybrid", tiny_mamba, **GRANITE4 | GRANITE_MOE | GRANITE_MAMBA
+    ),
     "kimi_k25": row("kimi_k25", tiny_kimi, slow=True),
+    "lfm2": row(
+        "lfm2", num_hidden_layers=3, full_attn_idxs=[1], block_multiple_of=7, conv_bias=True
+    ),
     "llama": row("llama", rope_parameters=LLAMA3_ROPE),
     "llama-biased": row("llama", attention_bias=True, mlp_bias=True, **TIED),
     "llama-bfloat16-indexed": row("llama", slow=True, dtype=torch.bfloat16, shard="40KB"),
     "llama-float16-one-kv-head": row("llama", dtype=torch.float16, num_key_value_heads=1),
+    "minimax_m2": row("minimax_m2", rotary_dim=4, **MIXTURE),
     "ministral": row("ministral", slow=True, **ALTERNATING),
+    "ministral3": row("ministral3", slow=True, rope_parameters=GROWING_QUERIES, sliding_window=21),
     "mistral": row("mistral", sliding_window=21),
+    "mistral3": row(
+        "mistral3", wrapper=PIXTRAL, model_type="ministral3", rope_parameters=GROWING_QUERIES
+    ),
+    "mistral3-small": row("mistral3", slow=True, wrapper=PIXTRAL, model_type="mistral"),
     "mixtral": row("mixtral", intermediate_size=19, num_local_experts=EXPERTS, sliding_window=21),
+    "nemotron_h": row(
+        "nemotron_h", tiny_nemotron, hybrid_override_pattern="M-*EM", **NEMOTRON_EXPERTS
+    ),
+    "nemotron_h-latent": row(
+        "nemotron_h",
+        tiny_nemotron,
+        slow=True,
+        hybrid_override_pattern="M*E",
+        moe_latent_size=20,
+        use_bias=True,
+        **NEMOTRON_EXPERTS,
+    ),
+    "olmo2": row("olmo2", slow=True, attention_bias=True),
+    "olmo3": row(
+        "olmo3",
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        rope_parameters=OLMO3_ROPES,
+        **ALTERNATING,
+    ),
+    "olmoe": row(
+        "olmoe", slow=True, intermediate_size=19, num_experts=EXPERTS, num_experts_per_tok=TOP_K
+    ),
     "phi3": row("phi3", slow=True, sliding_window=21),
     "phi3-longrope": row("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=256),
     "qwen2": row("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1, **TIED),

@@ -90,8 +90,8 @@ def write(name, content):
 
 
 DAMAGE = {
-    "GPT2LMHeadModel.*supported are": set_config(
-        model_type="gpt2", architectures=["GPT2LMHeadModel"]
+    "BloomForCausalLM.*supported are": set_config(
+        model_type="bloom", architectures=["BloomForCausalLM"]
     ),
     "LlamaForSequenceClassification": set_config(architectures=["LlamaForSequenceClassification"]),
     "'proportional' is not supported": set_config(rope_parameters={"rope_type": "proportional"}),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
 
 import msgspec
 from torch import Tensor
@@ -25,8 +24,7 @@ class MambaSpec(msgspec.Struct, frozen=True, kw_only=True):
     taps: Positive
     conv_bias: bool
     projection_bias: bool
-    least_step: Annotated[float, msgspec.Meta(ge=0)]
-    most_step: float | None  # None if there is no limit
+    step_limits: tuple[float, float | None]  # None if a step may be any size
 
 
 class Mamba2:
@@ -61,7 +59,8 @@ class Mamba2:
             context.own_vector(f"{name}.{part}", (spec.heads,), own)
             for part in ("A_log", "dt_bias", "D")
         )
-        limits = spec.least_step, math.inf if spec.most_step is None else spec.most_step
+        least, most = spec.step_limits
+        limits = least, math.inf if most is None else most
         self._weights = MambaWeights(a_log, dt_bias, skip, limits)
         self._state = RecurrentState(context, state, self._conv, self._heads, spec.head_dim)
         self._widths = context.widths(inner, spec.head_dim)

@@ -1,14 +1,17 @@
 """The parts of transformers' configs that families have in common. Only the driver runs this."""
 
 import copy
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from tokenshard.api.config import DType
+from tokenshard.kernels.activation import Curve
 from tokenshard.layers.rotary import Llama3Scaling, Rope, plain_rope
 from tokenshard.protocol.model import ModelSpec, Routing
+from tokenshard.protocol.states import Paged, PerSequence, StateSpec
 
 # Keys that change the maths in some engine or in a checkpoint's own code, with the value at which
 # each changes nothing. transformers keeps them without a word even where its model ignores them.
@@ -62,6 +65,18 @@ COMMON_KEYS = {  # Every `Family.config_keys` starts from these.
     "renormalise": "norm_topk_prob",
     "expert_width": "moe_intermediate_size",
 }
+_PLAIN_CURVES = {
+    "gelu": Curve.GELU_ERF,
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], Curve.GELU_TANH),
+    "relu2": Curve.SQUARED_RELU,
+    "silu": Curve.SILU,
+}
+_OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
+_HYBRID_STATES: dict[str, StateSpec] = {
+    "full_attention": Paged(),
+    "linear_attention": PerSequence(),
+    "conv": PerSequence(),
+}
 _ANY_ROPE = (
     *("rope_type", "type", "rope_theta", "mrope_section", "mrope_interleaved"),
     *_NEUTRAL_ROPE_VALUES,
@@ -81,7 +96,7 @@ ROPE_KEYS = {  # The supported kinds of scaling, with the keys that each may hav
 
 def refuse_foreign_keys(config: Any, own_keys: Collection[str] = ()) -> None:
     """Name a key that asks for maths which this config's family does not have."""
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", None) or {}
     # Engines disagree on whether attn_factor also multiplies an attention_factor that is stated.
     if rope.get("rope_type") == "yarn" and rope.get("attention_factor") is None:
         own_keys = *own_keys, "attn_factor"
@@ -105,6 +120,13 @@ def require_silu(config: Any) -> None:
 def require_gelu(config: Any) -> None:
     if (given := config.hidden_activation) != "gelu_pytorch_tanh":
         raise ValueError(f"hidden_activation {given!r} is not supported; 'gelu_pytorch_tanh' is")
+
+
+def plain_curve(config: Any, key: str) -> Curve:
+    """The activation of an MLP without a gate."""
+    if (given := getattr(config, key)) not in _PLAIN_CURVES:
+        raise ValueError(f"{key} {given!r} is not supported; {', '.join(_PLAIN_CURVES)} are")
+    return _PLAIN_CURVES[given]
 
 
 def require_values(config: Any, values: Mapping[str, Any]) -> None:
@@ -146,6 +168,24 @@ def same_window(config: Any, window: int | None) -> list[int | None]:
             f"layer_types other than {kind!r} are not supported for {config.model_type}"
         )
     return [window] * config.num_hidden_layers
+
+
+def hybrid_layer_types(given: Sequence[str], *others: str) -> tuple[str, ...]:
+    """The kinds of layer by their present names, if each is full attention or one of `others`."""
+    kinds = tuple(_OLDER_LAYER_TYPES.get(kind, kind) for kind in given)
+    if unknown := set(kinds) - {"full_attention", *others}:
+        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
+    return kinds
+
+
+def hybrid_states(kinds: Sequence[str]) -> dict[str, StateSpec]:
+    return {kind: _HYBRID_STATES[kind] for kind in kinds if kind in _HYBRID_STATES}
+
+
+def step_limits(config: Any) -> tuple[float, float | None]:
+    """The least and the most that Mamba-2's step may be. JSON has no infinity, so that is None."""
+    least, most = map(float, getattr(config, "time_step_limit", None) or (0, math.inf))
+    return least, most if most < math.inf else None
 
 
 def routing(config: Any, experts: int | None, top_k_key: str = "num_experts_per_tok") -> Routing:

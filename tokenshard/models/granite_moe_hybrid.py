@@ -1,5 +1,8 @@
-"""Granite 4.0: Granite with a shared MLP, perhaps experts beside it, and perhaps no rope."""
+"""Granite 4.0: Granite with a shared MLP, perhaps experts beside it, and Mamba-2 in most layers
+of the hybrid models, which have no rope.
+"""
 
+import math
 from typing import Any
 
 import msgspec
@@ -8,6 +11,7 @@ from tokenshard.api.config import Positive
 from tokenshard.kernels.interface import Activation, Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import SharedExpert
+from tokenshard.layers.mamba import Mamba2, MambaSpec
 from tokenshard.layers.mlp import GatedMLP
 from tokenshard.layers.transformer import Mixer, Transformer
 from tokenshard.models import config as configs
@@ -16,44 +20,73 @@ from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.weights.mapper import View, fused
 
+_MAMBA = "linear_attention"
+
 
 class HybridDetails(msgspec.Struct, frozen=True, kw_only=True):
     shared_intermediate_size: Positive
     has_rope: bool
+    layer_types: tuple[str, ...]
+    mamba: MambaSpec | None
 
 
 def _build(context: Context, spec: ModelSpec) -> Transformer:
     parts, hybrid = llama.Parts(context, spec), msgspec.convert(spec.details, HybridDetails)
     rope, scale = parts.rope if hybrid.has_rope else None, spec.details["attention_multiplier"]
 
+    def mixer(name: str, index: int) -> Mixer:
+        if not hybrid.mamba or hybrid.layer_types[index] != _MAMBA:
+            return parts.attention(name, index, rope=rope, scale=scale)
+        eps = parts.details.norm_eps
+        return Mamba2(context, f"{name}.mamba", _MAMBA, spec.hidden_size, hybrid.mamba, eps)
+
     def branches(name: str, index: int) -> tuple[Mixer, Layer]:
-        mixer = parts.attention(name, index, rope=rope, scale=scale)
         mlp = f"{name}.shared_mlp", spec.hidden_size, hybrid.shared_intermediate_size
         if spec.routing is None:
-            return mixer, GatedMLP(context, *mlp, Activation.SILU)
+            return mixer(name, index), GatedMLP(context, *mlp, Activation.SILU)
         shared = SharedExpert(context, *mlp, Activation.SILU)
-        return mixer, granite_moe.experts(parts, name, index, shared)
+        return mixer(name, index), granite_moe.experts(parts, name, index, shared)
 
     return granite.transformer(parts, branches)
 
 
+def _mamba(config: Any) -> MambaSpec:
+    configs.require_groups(config.mamba_n_heads, config.mamba_n_groups)
+    return MambaSpec(
+        heads=config.mamba_n_heads,
+        head_dim=config.mamba_d_head,
+        groups=config.mamba_n_groups,
+        state_dim=config.mamba_d_state,
+        taps=config.mamba_d_conv,
+        conv_bias=config.mamba_conv_bias,
+        projection_bias=config.mamba_proj_bias,
+        step_limits=configs.step_limits(config),
+    )
+
+
 def _parse(config: Any) -> ModelSpec:
-    if unknown := set(config.layer_types) - {"attention", "full_attention"}:
-        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
+    kinds = configs.hybrid_layer_types(config.layer_types, _MAMBA)
     count = config.num_local_experts
     spec = granite.parse_variant(config, configs.routing(config, count) if count else None)
     details = HybridDetails(
         shared_intermediate_size=config.shared_intermediate_size,
         has_rope=config.position_embedding_type == "rope",
+        layer_types=kinds,
+        mamba=_mamba(config) if _MAMBA in kinds else None,
     )
-    return configs.extended(spec, details, spec.routing)
+    ranks = min(config.num_attention_heads, details.mamba.heads if details.mamba else math.inf)
+    states = configs.hybrid_states(kinds)
+    return configs.extended(
+        spec, details, spec.routing, states=states, max_tensor_parallel_size=ranks
+    )
 
 
 FAMILY = Family(
     ("GraniteMoeHybridForCausalLM",),
     _parse,
     _build,
-    config_keys=llama.CONFIG_KEYS | {"has_rope": "position_embedding_type"},
+    config_keys=llama.CONFIG_KEYS
+    | {"has_rope": "position_embedding_type", "mamba": "the mamba_* sizes"},
     renames=granite_moe.RENAMES,
     views=lambda spec: [
         *fused("shared_mlp.input_linear", ("gate_proj", 1), ("up_proj", 1)),

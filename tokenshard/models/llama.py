@@ -121,6 +121,7 @@ def parse_variant(
     mlp_bias: bool = False,
     head_norm: bool = False,
     own_keys: Collection[str] = (),
+    eps_key: str = "rms_norm_eps",
     require_activation: Callable[[Any], None] = configs.require_silu,
 ) -> ModelSpec:
     """The spec of a model that differs from Llama by these arguments alone.
@@ -129,7 +130,8 @@ def parse_variant(
     """
     configs.refuse_foreign_keys(config, own_keys)
     require_activation(config)
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", heads)
     configs.require_groups(heads, kv_heads)
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     rotary_dim = int(dim * (config.rope_parameters.get("partial_rotary_factor") or 1))
@@ -142,7 +144,7 @@ def parse_variant(
         head_dim=dim,
         rotary_dim=rotary_dim if rotary_dim < dim else None,
         windows=tuple(windows),
-        norm_eps=float(config.rms_norm_eps),
+        norm_eps=float(getattr(config, eps_key)),
         rope_scaling=configs.llama3_scaling(config),
         rope_theta=float(config.rope_parameters["rope_theta"]),
         interpolated_rope=configs.interpolated_rope(config),

@@ -20,11 +20,11 @@ from tokenshard.weights.stored import open_tensors
 
 ENCODINGS = {"fp8": Encoding.E4M3, "int8": Encoding.INT8}
 
-# Exports leave these as floats: the vocabulary's two layers, routers, and gates with one logit for
+# Exports leave these as floats: embeddings, the head, routers, and gates with one logit for
 # each head or expert.
 _IGNORED = re.compile(
-    r"(^|\.)(lm_head|embed_tokens|gate|router(\.proj)?|shared_expert_gate|in_proj_(a|b|ba)"
-    r"|weights_proj)\.weight$"
+    r"(^|\.)(lm_head|embed_(tokens|positions)|gate|router(\.proj)?|shared_expert_gate"
+    r"|in_proj_(a|b|ba)|weights_proj)\.weight$"
 )
 
 
