@@ -13,13 +13,19 @@ from tests.compare import assert_same
 from tests.families import TABLE
 from tests.ranks import PLAINEST, executor_of, run, threaded_driver
 from tests.workers.oracle import EVERYTHING, PROMPT
+from tokenshard import InvalidRequestError
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.reader import Capture
 from tokenshard.models import FAMILIES, model_names
+from tokenshard.training import follow_routes
 
 PARAMS = replace(EVERYTHING, max_tokens=5)
 BATCH = [PROMPT[:9], PROMPT, PROMPT[45:]]
-SMALL = {"num_kv_blocks": 64, "max_num_seqs": 4}
+
+
+def usual(tiny_model):
+    has_experts = tiny_model.spec.routing is not None
+    return {"num_kv_blocks": 64, "max_num_seqs": 4, "enable_return_routed_experts": has_experts}
 
 
 def speculation(tiny_model):
@@ -35,13 +41,14 @@ def reference(tiny_model):
 @pytest.fixture(scope="module")
 def alone(tiny_model):
     """The prompt's result on the plainest engine."""
-    return run(tiny_model.folder, [PROMPT], PARAMS, **SMALL | PLAINEST, enforce_eager=True)[0]
+    settings = usual(tiny_model) | PLAINEST | {"enforce_eager": True}
+    return run(tiny_model.folder, [PROMPT], PARAMS, **settings)[0]
 
 
 @pytest.fixture(scope="module")
 def split(tiny_model):
     """An engine that has little in common with the plainest."""
-    settings = SMALL | speculation(tiny_model) | {"max_num_batched_tokens": 33}
+    settings = usual(tiny_model) | speculation(tiny_model) | {"max_num_batched_tokens": 33}
     with threaded_driver(tiny_model.folder, tensor_parallel_size=3, **settings) as driver:
         yield driver
 
@@ -58,6 +65,11 @@ def test_every_family_has_a_row():
     assert {name.removesuffix("_text") for name in FAMILIES} <= {r.family for r in TABLE.values()}
 
 
+def test_the_manual_lists_every_family():
+    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    assert not [name for name in FAMILIES if f"`{name.removesuffix('_text')}`" not in manual]
+
+
 def test_logprobs_are_those_of_transformers(alone, reference):
     assert_close(alone, reference)
 
@@ -69,6 +81,28 @@ def test_the_bits_are_the_same_in_a_batch_in_chunks_on_three_ranks_and_from_the_
     )
     assert cached.num_cached_tokens == 64
     assert_same(cached.outputs, alone.outputs)
+
+
+def test_transformers_follows_the_routes(tiny_model, alone, reference):
+    if not tiny_model.spec.routing:
+        assert alone.outputs[0].routed_experts is None
+        return
+    routes, ids = alone.outputs[0].routed_experts[: len(PROMPT)], torch.tensor([PROMPT])
+    own = reference(ids).logits
+    with follow_routes(reference, routes):
+        torch.testing.assert_close(reference(ids).logits, own, atol=2e-4, rtol=0)
+    with follow_routes(reference, np.roll(routes, 1, axis=0)):
+        assert not torch.allclose(reference(ids).logits, own, atol=2e-3, rtol=0)
+
+
+def test_images_are_refused_by_name(split):
+    part = {"type": "image_url", "image_url": {"url": "data:,"}}
+    for prompt, name in [
+        ([{"role": "user", "content": [part]}], "image_url"),
+        ({"prompt": "What is this?", "multi_modal_data": {"image": "a cat"}}, "multi_modal_data"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=name):
+            split.generate(prompt, PARAMS)
 
 
 @pytest.mark.parametrize("names", ["in memory", "on disk"])
@@ -117,13 +151,13 @@ def test_a_model_on_two_ranks_has_no_kl_from_its_capture(tiny_model, captured):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "chunk"), [(1, 1), (2, 7)])
 def test_the_bits_are_the_same_in_small_chunks(tiny_model, alone, ranks, chunk):
-    settings = SMALL | {"tensor_parallel_size": ranks, "max_num_batched_tokens": chunk}
+    settings = usual(tiny_model) | {"tensor_parallel_size": ranks, "max_num_batched_tokens": chunk}
     assert_same(run(tiny_model.folder, BATCH, PARAMS, **settings)[1], alone)
 
 
 @pytest.mark.slow
 def test_fast_numerics_are_as_close_to_transformers(tiny_model, reference):
-    settings = SMALL | {"numerics": "fast", "tensor_parallel_size": 2}
+    settings = usual(tiny_model) | {"numerics": "fast", "tensor_parallel_size": 2}
     assert_close(*run(tiny_model.folder, [PROMPT], PARAMS, **settings), reference)
 
 
@@ -134,5 +168,5 @@ def test_a_model_that_transformers_saves_again_is_the_same(
 ):
     """It may leave the wrapper out, stack the experts, or rename a tensor by mistake."""
     reference.save_pretrained(tmp_path, save_original_format=as_published)
-    settings = SMALL | {"tokenizer": tiny_model.folder, "enforce_eager": True}
+    settings = usual(tiny_model) | {"tokenizer": tiny_model.folder, "enforce_eager": True}
     assert_same(run(str(tmp_path), [PROMPT], PARAMS, **settings), [alone])

@@ -11,6 +11,7 @@ from tokenshard.driver.startup.architectures import spec_of
 QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "num_hidden_layers": 2}
 DEEPSEEK = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
 GLM = {"model_type": "glm_moe_dsa", "num_hidden_layers": 12}
+FULL = ["full_attention"] * 36
 PUBLISHED_CODE = {
     "AutoConfig": "configuration_deepseek.DeepseekV3Config",
     "AutoModelForCausalLM": "deepseek-ai/DeepSeek-V3--modeling_deepseek.DeepseekV3ForCausalLM",
@@ -52,6 +53,53 @@ def test_these_spell_the_same_model(plain, changes):
 def test_these_may_compute_something_else(config, message):
     with pytest.raises(ConfigError, match=message):
         spec(config)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "nearest"),
+    [
+        ("deepseek_v2", "DeepseekV3ForCausalLM"),
+        ("llama4", "LlamaForCausalLM"),
+        ("phi", "Phi3ForCausalLM"),
+        ("dots1", "Glm4MoeForCausalLM"),
+    ],
+)
+def test_an_unknown_architecture_is_refused_with_the_nearest(model_type, nearest):
+    config = transformers.AutoConfig.for_model(model_type).to_diff_dict()
+    with pytest.raises(
+        ConfigError, match=f"'{model_type}'.*nearest that is supported is {nearest}"
+    ):
+        spec(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gemma4", "text_config": {}}, "E2B and E4B"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "prompts are causal"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "glm4_moe", "topk_method": "greedy"}, "topk_method='greedy'"),
+        ({"model_type": "glm4", "partial_rotary_factor": 1.5}, "partial_rotary_factor"),
+        ({"model_type": "deepseek_v32", "indexer_rope_interleave": True}, "indexer_rope_inter"),
+        ({"model_type": "qwen3_next", "norm_topk_prob": False}, "norm_topk_prob=False"),
+        ({"model_type": "smollm3", "no_rope_layers": [1], "layer_types": FULL}, "has 1 entries"),
+    ],
+)
+def test_a_family_refuses_the_variants_that_it_lacks(config, message):
+    with pytest.raises(ConfigError, match=message):
+        spec(config)
+
+
+def test_gemma_3_as_first_published_has_two_ropes_and_the_length_that_it_states():
+    older = {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "rope_local_base_freq": 1e4}
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    newer = {"rope_parameters": {"full_attention": full, "sliding_attention": {"rope_theta": 1e4}}}
+    specs = [
+        spec({"model_type": "gemma3", "text_config": text | {"sliding_window_pattern": 6}})
+        for text in (older, newer)
+    ]
+    assert specs[0] == specs[1]
+    assert (specs[0].max_positions, specs[0].head_weight) == (131072, "model.embed_tokens.weight")
 
 
 @pytest.mark.parametrize(

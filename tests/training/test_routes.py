@@ -93,7 +93,7 @@ def test_routes_that_do_not_fit_are_refused(tmp_path, checkpoint):
         (policy, routes[:, :, :2], r"needs routes \[..., tokens, 3, 3\], not \[1, 4, 2, 3\]"),
         (policy, routes + EXPERTS, "name expert 7, but the model has 7"),
         (policy, routes[:, :3], "for 3 tokens, but the model ran 4"),
-        (dense, routes, "LlamaForCausalLM has none of the routers"),
+        (dense, routes, "LlamaForCausalLM has no routers"),
     ]:
         with pytest.raises(ValueError, match=message), follow_routes(model, given):
             model(torch.tensor([[5, 6, 7, 8]]))

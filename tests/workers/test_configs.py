@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
-from tests.ranks import run
+from tests.compare import assert_same
+from tests.ranks import run, threaded_driver
 from tests.workers.oracle import EVERYTHING, PROMPT, assert_close_to_transformers
 from tokenshard import ConfigError
 from tokenshard.driver.startup.model_files import ModelFiles
@@ -89,6 +90,18 @@ def test_attn_factor_multiplies_yarns_own_factor(edited):
 def test_yarn_stretches_the_longest_sequence(edited):
     model = edited(rope_scaling=YARN | {"original_max_position_embeddings": 400})
     assert ModelFiles(model).spec.max_positions == 1600
+
+
+def test_max_model_len_chooses_longropes_factors_for_every_position(tiny_models):
+    model, prompt = tiny_models("phi3-longrope").folder, PROMPT * 4
+    assert ModelFiles(model).spec.max_positions == 256 < len(prompt)
+    with threaded_driver(model, max_model_len=300, max_num_batched_tokens=64) as driver:
+        long, short = driver.generate([prompt, PROMPT], EVERYTHING)
+        driver.update_weights(model)  # Its config.json describes the model that is being served.
+    assert_close_to_transformers(model, long)
+    assert_same(short.prompt_logits, long.prompt_logits[: len(PROMPT) - 1])
+    with pytest.raises(ConfigError, match="the model allows 512"):
+        threaded_driver(model, max_model_len=513)
 
 
 def test_a_config_with_a_byte_order_mark_is_the_same_model(tmp_path):

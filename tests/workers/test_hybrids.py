@@ -7,7 +7,7 @@ from tests.compare import assert_same
 from tests.hybrids import oracle, tiny_hybrid
 from tests.ranks import PLAINEST, run, threaded_driver
 from tests.workers.oracle import PROMPT
-from tokenshard import EngineConfig, InvalidRequestError, SamplingParams
+from tokenshard import EngineConfig, SamplingParams
 from tokenshard.api.errors import WorkerError
 from tokenshard.protocol.states import Paged, PerSequence, pool_sizes
 
@@ -76,15 +76,3 @@ def test_sleep_updates_and_a_failed_rank_leave_the_right_bits(model, tmp_path, l
         failures.append(WorkerError("rank 1 died"))
         assert_same(driver.generate([PROMPT], PARAMS), run(retrained, [PROMPT], PARAMS))
         assert driver.stats().restarts == 1
-
-
-@pytest.mark.parametrize(
-    "prompt",
-    [
-        [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
-        {"prompt": "What is this?", "multi_modal_data": {"image": "a picture"}},
-    ],
-)
-def test_images_are_refused_by_name(model, prompt):
-    with pytest.raises(InvalidRequestError, match=r"image_url|multi_modal_data"):
-        run(model, prompt, PARAMS)

@@ -90,9 +90,7 @@ def write(name, content):
 
 
 DAMAGE = {
-    "BloomForCausalLM.*supported are": set_config(
-        model_type="bloom", architectures=["BloomForCausalLM"]
-    ),
+    "OPTForCausalLM.*The nearest": set_config(model_type="opt", architectures=["OPTForCausalLM"]),
     "LlamaForSequenceClassification": set_config(architectures=["LlamaForSequenceClassification"]),
     "'proportional' is not supported": set_config(rope_parameters={"rope_type": "proportional"}),
     "'gelu' is not supported": set_config(hidden_act="gelu"),

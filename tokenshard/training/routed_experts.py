@@ -1,7 +1,6 @@
 """Makes a transformers model send each token to the experts that it had in the engine."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-# Each of these transformers classes returns the router's logits, the weights and the expert ids.
-_ROUTERS = (
-    *("GraniteMoeTopKRouter", "Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter"),  # weigh by a softmax
-    *("DeepseekV3TopkRouter", "GlmMoeDsaTopkRouter"),  # weigh by sigmoids and a scaling factor
-)
+from torch.overrides import TorchFunctionMode
 
 
 @contextlib.contextmanager
@@ -29,21 +23,22 @@ def follow_routes(model: nn.Module, routed_experts: Tensor | np.ndarray | None) 
         raise ValueError("there are no routes to follow: set return_routed_experts")
     routes = torch.as_tensor(routed_experts).long()
     routers, layers = _routers(model)
+    # A router's only matrix has a row for each expert.
     router: Any = next(iter(routers.values()))
-    if routes.dim() < 3 or routes.shape[-2:] != (layers, router.top_k):
+    experts = len(next(weight for weight in router.parameters() if weight.ndim == 2))
+    top_k = getattr(router, "top_k", None) or router.config.top_k_experts
+    if routes.dim() < 3 or routes.shape[-2:] != (layers, top_k):
         raise ValueError(
-            f"the model needs routes [..., tokens, {layers}, {router.top_k}], "
-            f"not {list(routes.shape)}"
+            f"the model needs routes [..., tokens, {layers}, {top_k}], not {list(routes.shape)}"
         )
-    if (routes >= router.num_experts).any():
-        raise ValueError(
-            f"the routes name expert {int(routes.max())}, but the model has {router.num_experts}"
-        )
+    if (routes >= experts).any():
+        raise ValueError(f"the routes name expert {int(routes.max())}, but the model has {experts}")
     routes = routes.flatten(0, -3)
     with contextlib.ExitStack() as hooks:
         for layer, router in routers.items():
-            hook = functools.partial(_reroute, routes[:, layer])
-            hooks.enter_context(router.register_forward_hook(hook))
+            choice = _GivenChoice(routes[:, layer], experts)
+            hooks.enter_context(router.register_forward_pre_hook(choice.begin))
+            hooks.enter_context(router.register_forward_hook(choice.end, always_call=True))
         yield
 
 
@@ -51,32 +46,43 @@ def _routers(model: nn.Module) -> tuple[dict[int, nn.Module], int]:
     """Returns the routers by the index of their layer, and the number of layers."""
     modules, routers, layers = dict(model.named_modules()), {}, 0
     for name, module in modules.items():
-        # A wrapper such as FSDP may give a module a new class, derived from the original.
-        is_router = any(kind.__name__ in _ROUTERS for kind in type(module).__mro__)
+        # transformers names each such class so, and a wrapper such as FSDP's keeps that ending.
+        is_router = type(module).__name__.endswith("Router")
         if is_router and (match := re.match(r"(.*\blayers)\.(\d+)\.", name)):
             routers[int(match[2])], layers = module, len(list(modules[match[1]].children()))
     if not routers:
-        raise ValueError(f"{type(model).__name__} has none of the routers {', '.join(_ROUTERS)}")
+        raise ValueError(f"{type(model).__name__} has no routers")
     return routers, layers
 
 
-def _reroute(
-    routes: Tensor, router: nn.Module, inputs: object, output: tuple[Tensor, Tensor, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    logits, own_weights, own_ids = output
-    if len(routes) != len(logits):
-        raise ValueError(
-            f"the routes are for {len(routes)} tokens, but the model ran {len(logits)}"
-        )
-    routes = routes.to(logits.device)
-    ids = torch.where(routes >= 0, routes, own_ids)
-    renormalise = getattr(router, "norm_topk_prob", True)
-    if (scale := getattr(router, "routed_scaling_factor", None)) is not None:
-        weights = logits.gather(1, ids).sigmoid()
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalise else weights
-        weights = weights * scale
-    elif renormalise:
-        weights = logits.gather(1, ids).softmax(1, dtype=torch.float32)
-    else:
-        weights = logits.softmax(1, dtype=torch.float32).gather(1, ids)
-    return logits, weights.to(own_weights.dtype), ids
+class _GivenChoice(TorchFunctionMode):
+    """Answers a router's `topk` over its experts. The router's own code then weighs the choice."""
+
+    def __init__(self, routes: Tensor, experts: int) -> None:
+        super().__init__()
+        self._routes, self._experts, self._has_chosen = routes, experts, False
+
+    def begin(self, router: nn.Module, inputs: object) -> None:
+        self._has_chosen = False
+        self.__enter__()
+
+    def end(self, router: nn.Module, inputs: object, output: object) -> None:
+        """`output` is None if the router has raised."""
+        self.__exit__(None, None, None)
+        if output is not None and not self._has_chosen:
+            raise ValueError(f"{type(router).__name__} does not choose its experts by torch.topk")
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        # Some routers also rank groups of experts, in tensors of other shapes.
+        if function not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self._experts,):
+            return result
+        scores, routes = args[0], self._routes.to(args[0].device)
+        if len(routes) != len(scores):
+            raise ValueError(
+                f"the routes are for {len(routes)} tokens, but the model ran {len(scores)}"
+            )
+        ids, self._has_chosen = torch.where(routes >= 0, routes, result.indices), True
+        return torch.return_types.topk((scores.gather(1, ids), ids))

@@ -57,7 +57,6 @@ def check_same_model(folder: Path, setup: WorkerSetup) -> None:
 def _maths(spec: ModelSpec, max_model_len: int) -> dict[str, Any]:
     values = spec.details.copy()
     values |= {"vocab_size": spec.vocab_size, "hidden_size": spec.hidden_size}
-    values["final_logit_softcapping"] = spec.logit_cap
     values.pop("tied_embeddings", None)  # The ranks check a tie against the tensors themselves.
     if windows := values.get("windows"):  # A window that no sequence outgrows hides nothing.
         values["windows"] = [w if w and w < max_model_len else None for w in windows]

@@ -1,5 +1,6 @@
 """From config.json to a model's spec, if a family computes what the checkpoint's class would."""
 
+import difflib
 import json
 import re
 import tempfile
@@ -55,7 +56,7 @@ def model_type_of(raw: dict[str, Any], path: Path) -> str:
         decoders = [model_type for model_type in fitting if model_type.endswith("_text")]
         model_type = decoders[0] if decoders and "text_config" not in raw else fitting[0]
     else:
-        raise _unsupported(given, named, bool(fitting), path)
+        raise _unsupported(raw, bool(fitting), path)
     require_transformers(FAMILIES[model_type].oldest_transformers, f"the {model_type} in {path}")
     return model_type
 
@@ -70,7 +71,8 @@ def require_transformers(oldest: tuple[int, ...], subject: object) -> None:
         )
 
 
-def _unsupported(model_type: str, named: Any, is_known_class: bool, path: Path) -> ConfigError:
+def _unsupported(raw: dict[str, Any], is_known_class: bool, path: Path) -> ConfigError:
+    model_type, named = str(raw.get("model_type")), raw.get("architectures")
     if is_known_class:
         return ConfigError(
             f"model_type {model_type!r} and architectures {named} in {path} name different "
@@ -85,8 +87,30 @@ def _unsupported(model_type: str, named: Any, is_known_class: bool, path: Path) 
             f"{message}: a class of its own may compute anything. If it computes what "
             f"{family.architectures[0]} does, set hf_overrides to {plain}"
         )
-    supported = {name: None for family in FAMILIES.values() for name in family.architectures}
-    return ConfigError(f"{message}; supported are {', '.join(supported)}")
+    nearest = _nearest(raw)
+    return ConfigError(
+        f"{message}. The nearest that is supported is {FAMILIES[nearest].architectures[0]} "
+        f"(model_type {nearest!r}), and docs/models.md lists them all"
+    )
+
+
+def _nearest(raw: dict[str, Any]) -> str:
+    """The supported `model_type` with the most similar name and keys."""
+    from transformers import CONFIG_MAPPING
+
+    def keys(config: dict[str, Any]) -> set[str]:
+        text = config.get("text_config")
+        return {*config, *(text if isinstance(text, dict) else ())}
+
+    def likeness(model_type: str) -> float:
+        given, own = keys(raw), keys(CONFIG_MAPPING[model_type]().to_diff_dict())
+        name = str(raw.get("model_type"))
+        match = difflib.SequenceMatcher(None, name, model_type)
+        # Short names have a few letters in common by chance.
+        is_kin = match.find_longest_match().size >= min(len(model_type), 4)
+        return len(given & own) / len(given | own) + is_kin * match.ratio()
+
+    return max((name for name in FAMILIES if name in CONFIG_MAPPING), key=likeness)
 
 
 def _refuse_own_code(raw: dict[str, Any], family: Family, path: Path) -> None:
