@@ -27,6 +27,7 @@ from benchmarks.workloads import MODELS, WORKLOADS
 
 PARTS = {
     "throughput": throughput.throughput,
+    "granite": experts.dense_rollouts,
     "experts": experts.rollouts,
     "hybrid": hybrid.rollouts,
     "int4": quantised.int4,
@@ -49,6 +50,7 @@ PARTS = {
 }
 # These parts run once, whatever --models says.
 OWN_MODELS = {
+    "granite": experts.DENSE_MODEL,
     "experts": experts.MODEL,
     "hybrid": hybrid.MODEL,
     "int4": quantised.MODEL,

@@ -1,4 +1,4 @@
-"""Rollouts from a mixture of experts, beside transformers."""
+"""Rollouts from Granite, with experts and without, beside transformers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,12 +7,17 @@ from benchmarks import traces, workloads
 from benchmarks.figures import OURS, Figure, Options, alternate
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# The usual batch at a quarter of its lengths, since this model reads ten times as much in a step.
+DENSE_MODEL = "ibm-granite/granite-4.0-350m"
+# The usual batch at a quarter of its lengths, since these models read far more in a step.
 ROLLOUTS = replace(workloads.ROLLOUTS, prompt_tokens=32, new_tokens=16)
 
 
 def rollouts(options: Options) -> Iterator[Figure]:
     yield short_rollouts("Rollouts with experts", options.model, options.repeats, target=4.0)
+
+
+def dense_rollouts(options: Options) -> Iterator[Figure]:
+    yield short_rollouts("Rollouts of Granite 4.0", options.model, options.repeats, target=4.0)
 
 
 def short_rollouts(name: str, model: str, repeats: int, target: float) -> Figure:

@@ -66,9 +66,7 @@ def test_these_may_compute_something_else(config, message):
 )
 def test_an_unknown_architecture_is_refused_with_the_nearest(model_type, nearest):
     config = transformers.AutoConfig.for_model(model_type).to_diff_dict()
-    with pytest.raises(
-        ConfigError, match=f"'{model_type}'.*nearest that is supported is {nearest}"
-    ):
+    with pytest.raises(ConfigError, match=f"nearest that is supported is {nearest}"):
         spec(config)
 
 

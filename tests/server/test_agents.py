@@ -389,7 +389,8 @@ def test_odd_names_and_tags_inside_json_are_read_as_written(form, name):
 
 
 @pytest.mark.slow
-def test_granite_calls_a_tool_and_uses_its_result():
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "granite-4.0-350m"])
+def test_granite_calls_a_tool_and_uses_its_result(name):
     class Person(pydantic.BaseModel):
         name: str
         age: int
@@ -398,7 +399,7 @@ def test_granite_calls_a_tool_and_uses_its_result():
     function = {"name": "get_weather", "description": "The weather now.", "parameters": city}
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     options = {"tools": [{"type": "function", "function": function}], "temperature": 0}
-    model = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    model = f"ibm-granite/{name}"
     with start_engine(model, max_model_len=1024) as engine, serving(engine) as client:
         client.timeout = 500
         agent = Agent(client, engine.model.tokenizer, None)
