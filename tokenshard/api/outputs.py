@@ -133,7 +133,7 @@ class WeightVersion(msgspec.Struct, frozen=True):
 
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What turned a request's logits into the scores within its masks, which hold the rest."""
+    """What turned a request's logits into the scores that it drew from. Masks hold the rest."""
 
     temperature: float
     repetition_penalty: float = 1.0
@@ -141,6 +141,13 @@ class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
     extensions: tuple[str, ...] = ()  # The logits processors and the custom sampler that applied.
+    # In place of masks: the (start, stop) spans of ids that every token was drawn from, which are
+    # those of the tokenizer. It is None if a filter or a constraint narrowed them for each token.
+    support: tuple[tuple[int, int], ...] | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 
 
 class CompletionOutput(_Result, kw_only=True):
@@ -173,7 +180,7 @@ class RequestOutput(_Result, kw_only=True):
     prompt_logprobs: Scores | None = None  # of the tokens after position prompt_logprob_start
     prompt_token_id_logprobs: np.ndarray | None = None  # float32, shaped like the ids asked for
     prompt_logits: np.ndarray | None = None  # float32 [prompt length - 1, vocab]
-    sampling_settings: SamplingSettings | None = None  # set if the choices have masks
+    sampling_settings: SamplingSettings | None = None  # set with masks or processed logprobs
     num_cached_tokens: int = 0  # prompt tokens that another request had computed
 
     @classmethod

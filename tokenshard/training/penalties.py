@@ -45,12 +45,13 @@ def penalise(
     settings: Sequence[SamplingSettings],
     vocab: int,
     input_ids: Tensor,
+    attention_mask: Tensor,
     completion_mask: Tensor,
 ) -> Tensor:
-    """`settings`, `input_ids` and `completion_mask` have an item for each row of the batch."""
-    values = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in settings]
-    if set(values) == {(1, 0, 0)}:
+    """`settings`, `input_ids` and the two masks have an item for each row of the batch."""
+    if not any(each.has_penalties for each in settings):
         return scores
+    values = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in settings]
     repetition, frequency, presence = scores.new_tensor(values)[entries.rows].unbind(1)
     count, length = input_ids.shape
 
@@ -58,17 +59,16 @@ def penalise(
         return (rows * vocab + ids) * length + positions
 
     rows, positions = (torch.arange(size, device=scores.device) for size in (count, length))
-    # Padding lies after every drawn token, so it is never counted, but its id may be any number.
-    keys = key(rows[:, None], input_ids.clamp(0, vocab - 1), positions)
+    keys = key(rows[:, None], input_ids, positions)
 
     def earlier_among(tokens: Tensor) -> Tensor:
         """How often each entry's id stands before its position in its row."""
-        ordered = tokens.flatten().sort().values
+        ordered = tokens.sort().values
         first, last = (key(entries.rows, entries.ids, at) for at in (0, entries.positions))
         return torch.searchsorted(ordered, last) - torch.searchsorted(ordered, first)
 
     repeated = _saturated((scores / repetition).where(scores > 0, scores * repetition))
-    scores = repeated.where(earlier_among(keys) > 0, scores)
+    scores = repeated.where(earlier_among(keys[attention_mask]) > 0, scores)
     counts = earlier_among(keys[completion_mask])
     return scores - frequency * counts - presence * (counts > 0)
 

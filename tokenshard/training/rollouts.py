@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from msgspec.structs import replace
+from torch import Tensor, nn
 
 from tokenshard.api.outputs import SamplingSettings
 from tokenshard.api.params import FLOAT32_TINY
-from tokenshard.training.penalties import Entries, add_bias, penalise
+from tokenshard.training.draws import Draws, find_tokens
+from tokenshard.training.exact.policy import score_draws
 from tokenshard.training.results import ResultLike, read_result
 
 IntArray = Tensor | np.ndarray | Sequence[int]
@@ -54,10 +56,7 @@ def _renormalised(
 ) -> Tensor:
     """`kept` is the score of each of `ids`, and `rows` says whose mask among `tokens` it is in."""
     count, dtype = len(tokens), kept.dtype
-    is_token = ids == tokens[rows]
-    if not (found := torch.bincount(rows[is_token], minlength=count) == 1).all():
-        raise ValueError(f"token {int((~found).nonzero()[0])} is not in its mask exactly once")
-
+    is_token = find_tokens(tokens, rows, ids)
     scale = torch.as_tensor(temperature, dtype=dtype, device=kept.device).expand(count)
     peaks = kept.new_full((count,), -torch.inf).scatter_reduce(0, rows, kept.detach(), "amax")
     gaps = (kept - peaks[rows]) / scale.where(scale > 0, 1)[rows]  # a greedy mask is one id
@@ -96,41 +95,48 @@ class Rollouts:
 
         Each row gets its own bias, penalties and temperature, unless `temperature` replaces that.
         """
-        if self.mask_ids is None or self.mask_offsets is None:
+        if self.mask_ids is None:
             raise ValueError("these rollouts have no masks: set return_sampling_mask")
         if logits.shape[:2] != self.input_ids.shape:
             raise ValueError(
                 f"expected logits for {list(self.input_ids.shape)} tokens, not {list(logits.shape)}"
             )
-        settings, vocab = self._settings_by_row(temperature), logits.shape[2]
-        chosen = self.completion_mask.to(logits.device)
-        input_ids, ids = self.input_ids.to(logits.device), self.mask_ids.to(logits.device).long()
-        rows, positions = chosen.nonzero().unbind(1)
-        masks = torch.repeat_interleave(self.mask_offsets.to(logits.device).diff())
-        entries = Entries(rows[masks], positions[masks], ids)
+        draws = self.to(logits.device)._draws(temperature)
+        assert draws.masks is not None
+        ids, offsets = draws.masks
+        masks = torch.repeat_interleave(offsets.diff())
+        kept = _widened(logits[draws.rows[masks], draws.positions[masks] - 1, ids])
+        scores = draws.edit(kept, masks, ids, logits.shape[2])
+        scale = draws.temperatures.clamp(min=FLOAT32_TINY)
+        return draws.spread(_renormalised(scores, masks, ids, draws.tokens, scale))
 
-        scores = _widened(logits[entries.rows, entries.positions - 1, ids])
-        scores = add_bias(scores, entries, settings, vocab)
-        scores = penalise(scores, entries, settings, vocab, input_ids, chosen)
-        own = [each.temperature and max(each.temperature, FLOAT32_TINY) for each in settings]
-        scale = scores.new_tensor(own)[rows] if temperature is None else temperature
-        flat = _renormalised(scores, masks, ids, input_ids[chosen], scale)
-        return flat.new_zeros(chosen.shape).masked_scatter(chosen, flat)
+    def logprobs_under(self, policy: nn.Module, temperature: float | None = None) -> Tensor:
+        """Runs a policy from `make_exact`, and gives the bits that an engine with its weights gave.
 
-    def _settings_by_row(self, temperature: float | None) -> list[SamplingSettings]:
+        Those are `sampling_logprobs`, or without masks `logprobs`. The result is differentiable.
+        """
+        return score_draws(policy, self._draws(temperature))
+
+    def _draws(self, temperature: float | None) -> Draws:
         known = dict(enumerate(self.sampling_settings))
-        settings = [known.get(group) for group in self.groups.tolist()]
-        if temperature is None and None in settings:
+        given = [known.get(group) for group in self.groups.tolist()]
+        masks = None
+        if self.mask_ids is not None and self.mask_offsets is not None:
+            masks = self.mask_ids.long(), self.mask_offsets
+            if temperature is None and None in given:
+                raise ValueError(
+                    "some of these results do not say how they were sampled: give replay their "
+                    "temperature, and apply any bias and penalties to the logits first"
+                )
+        elif any(each and each.support is None for each in given):
             raise ValueError(
-                "some of these results do not say how they were sampled: give replay their "
-                "temperature, and apply any bias and penalties to the logits first"
+                "these logprobs are normalised over the tokens that a filter or a constraint "
+                "kept, and the rollouts do not say which: set return_sampling_mask"
             )
-        if names := sorted({name for each in settings if each for name in each.extensions}):
-            raise ValueError(
-                f"these rollouts were sampled through {', '.join(names)}, which replay cannot "
-                "run: edit the logits in the same way, and call masked_logprobs"
-            )
-        return [each or SamplingSettings(temperature=1.0) for each in settings]
+        settings = [each or SamplingSettings(temperature=1.0) for each in given]
+        if temperature is not None:
+            settings = [replace(each, temperature=temperature) for each in settings]
+        return Draws(self.input_ids, self.attention_mask, self.completion_mask, settings, masks)
 
 
 def pad_rollouts(results: Sequence[ResultLike], pad_token_id: int = 0) -> Rollouts:

@@ -65,7 +65,7 @@ class Vector:
     """
 
     def __init__(self, parts: Sequence[TensorSlice], device: torch.device, shift: int = 0) -> None:
-        self.parts, self._shift = tuple(parts), shift
+        self.parts, self.shift = tuple(parts), shift
         size, rest = sum(len(part.ranges[0]) for part in parts), map(len, parts[0].ranges[1:])
         self.tensor = torch.zeros(*rest, size, dtype=torch.float32, device=device).movedim(-1, 0)
         # Subtracting the shift again would round, so `read` uses an unshifted copy.
@@ -73,8 +73,8 @@ class Vector:
 
     def fill(self, value: Tensor) -> bool:
         self._value.copy_(value)
-        if self._shift:
-            torch.add(self._value, self._shift, out=self.tensor)
+        if self.shift:
+            torch.add(self._value, self.shift, out=self.tensor)
         return True
 
     def read(self) -> Tensor:
@@ -123,7 +123,7 @@ class Matrix:
         check: Callable[[Roundings], None] = lambda roundings: None,
         takes_quantised: bool = False,
     ) -> None:
-        self.parts, self._prepare, self.check = tuple(parts), prepare, check
+        self.parts, self.prepare, self.check = tuple(parts), prepare, check
         self._linear: Linear | GroupedLinear | None = None
         self.takes_quantised = takes_quantised
         # These three describe the last value filled in.
@@ -149,7 +149,7 @@ class Matrix:
         if self._linear is not None and is_alike:
             self._linear.fill(value)
             return True
-        self._linear = self._prepare(value, roundings)
+        self._linear = self.prepare(value, roundings)
         self.layout, self.roundings, self.nbytes = layout_of(value), roundings, value.nbytes
         return False
 
@@ -174,7 +174,7 @@ class HeadMatrices:
         self.roundings: Roundings = (None,)
         self._rounder = rounder
         self.round_inputs: Layer | None = None
-        self._dims, self._dtype = [key_dim, value_dim], torch.float32
+        self.dims, self._dtype = [key_dim, value_dim], torch.float32
         self._halves: list[Tensor] = []
 
     @property
@@ -188,7 +188,7 @@ class HeadMatrices:
         return self._halves[1]
 
     def fill(self, value: Tensor, roundings: Roundings) -> bool:
-        keys, values = value.unflatten(0, (-1, sum(self._dims))).split(self._dims, dim=1)
+        keys, values = value.unflatten(0, (-1, sum(self.dims))).split(self.dims, dim=1)
         given, in_place = (keys, values.transpose(1, 2)), bool(self._halves)
         if not in_place:
             dtype = value.dtype if value.is_cuda else torch.float32  # that of the activations

@@ -95,6 +95,27 @@ def read_adapter(
     return adapter
 
 
+def tensors_by_weight(
+    config: Any, tensors: Mapping[str, Tensor], mapper: WeightsMapper, shapes: Shapes
+) -> dict[str, list[str]]:
+    """For each weight of the `Adapter`, the names of the tensors that it is read from."""
+    settings, sources = _settings(plain_config(config)), _sources(mapper, shapes)
+    weights = {
+        module: set(map(stack_name, _read_module(settings, module, a, b, mapper, sources)))
+        for module, (a, b) in _pairs(tensors).items()
+    }
+    names: dict[str, list[str]] = {}
+    for name in tensors:
+        for weight in weights[name.rpartition(".lora_")[0]]:
+            names.setdefault(weight, []).append(name)
+    return names
+
+
+def check_config(config: Any) -> None:
+    """Raises ValueError, with its name, for a setting that could not be applied."""
+    _settings(plain_config(config))
+
+
 def _settings(config: dict[str, Any]) -> _Settings:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise ValueError(f"peft_type is {kind!r}, but only LORA adapters are applied; {_MERGE}")

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
-from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import FinishReason, SamplingSettings
+from tokenshard.api.params import LogprobsMode
 from tokenshard.driver.requests.choice import Choice, ChoiceSettings
 from tokenshard.driver.requests.logs import RowLog
 from tokenshard.driver.requests.progress import Progress
@@ -66,7 +66,7 @@ class Request:
                 f"max_output_bytes is {config.max_output_bytes:,}"
             )
 
-        self.sampling_settings = _sampling_settings(settings, config)
+        self.sampling_settings = _sampling_settings(settings, model)
         self.progress = Progress(params.n, config.max_output_bytes - size.scores)
         self.choices = [Choice(i, self.choice_settings, self.progress) for i in range(params.n)]
         self.prompt_log = RowLog(prompt_rows) if prompt_rows else None
@@ -161,9 +161,16 @@ class Request:
         return self.progress.changes > changes_seen
 
 
-def _sampling_settings(settings: SequenceSettings, config: EngineConfig) -> SamplingSettings | None:
-    if not (params := settings.params).return_sampling_mask:
+def _sampling_settings(settings: SequenceSettings, model: ServedModel) -> SamplingSettings | None:
+    params, config = settings.params, model.setup.config
+    has_logprobs = params.logprobs is not None or params.logprob_token_ids
+    are_processed = has_logprobs and params.logprobs_mode is LogprobsMode.PROCESSED_LOGPROBS
+    if not (params.return_sampling_mask or are_processed):
         return None
+    is_filtered = not params.temperature or params.top_k > 0 or params.top_p < 1 or params.min_p
+    constraints = params.allowed_token_ids, params.bad_words, params.min_tokens, settings.grammar
+    is_steered = any(constraints) or params.thinking_token_budget is not None
+    has_masks = params.return_sampling_mask or params.trace_sampling_mask
     processors = [config.logits_processors[index] for index in settings.processors]
     sampler = [config.sampler] if config.sampler and settings.custom_sampler else []
     return SamplingSettings(
@@ -173,4 +180,5 @@ def _sampling_settings(settings: SequenceSettings, config: EngineConfig) -> Samp
         presence_penalty=params.presence_penalty,
         logit_bias=params.logit_bias,
         extensions=(*processors, *sampler),
+        support=None if has_masks or is_filtered or is_steered else model.drawable_spans,
     )

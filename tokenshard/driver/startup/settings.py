@@ -1,5 +1,7 @@
 """Start-up: checks the settings against each other and the model, before any worker starts."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -49,6 +51,12 @@ class ServedModel:
     def names(self) -> tuple[str, ...]:
         given = self.setup.config.served_model_name or self.setup.config.model
         return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+
+    @functools.cached_property
+    def drawable_spans(self) -> tuple[tuple[int, int], ...]:
+        """The (start, stop) of each run of ids that the tokenizer has."""
+        gaps = itertools.pairwise([-1, *self.setup.undrawable_ids, self.setup.spec.vocab_size])
+        return tuple((before + 1, stop) for before, stop in gaps if before + 1 < stop)
 
 
 def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:

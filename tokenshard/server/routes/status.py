@@ -5,6 +5,7 @@ from typing import Any
 import prometheus_client as prometheus
 
 from tokenshard.api.errors import EngineError
+from tokenshard.capture import identity
 from tokenshard.server.calls import Call, Reply
 from tokenshard.server.endpoint import route
 from tokenshard.server.security import is_authorised
@@ -63,6 +64,7 @@ async def info(call: Call) -> Reply:
             "max_model_len": engine.model.setup.max_model_len,
             "vocab_size": engine.model.setup.spec.vocab_size,
             "weight_version": engine.weight_version,
+            "arithmetic": identity.of_numerics(engine),
             "settings": engine.config,
             "server": server,
             "workers": engine.workers,

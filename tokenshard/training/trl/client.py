@@ -1,19 +1,18 @@
-"""TRL's GRPOTrainer, with a Tokenshard server in vLLM's place. It needs `tokenshard[trl]`."""
+"""TRL's client of a vLLM server, speaking to a Tokenshard server."""
 
 import contextlib
 import functools
 import ipaddress
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
-from unittest import mock
 from urllib.parse import urlsplit
 
 import torch
+from trl.generation.vllm_client import VLLMClient
 
 from tokenshard.api.codec import decode
-from tokenshard.api.errors import ConfigError, EngineError, TokenshardError, WeightUpdateError
+from tokenshard.api.errors import ConfigError, EngineError, TokenshardError
 from tokenshard.api.outputs import FinishReason, Scores
 from tokenshard.api.params import LogprobsMode
 from tokenshard.collectives.broadcast import address_towards
@@ -21,95 +20,10 @@ from tokenshard.formats.replies import GenerateReply
 from tokenshard.training.remote import GENERATE, MAX_CONNECTIONS, RemoteServer
 from tokenshard.training.sender import TensorMetadata, WeightSender
 
-try:
-    from trl import GRPOConfig
-    from trl.generation.vllm_client import VLLMClient
-    from trl.generation.vllm_generation import VLLMGeneration
-    from trl.trainer import grpo_trainer
-except ImportError as error:
-    raise ImportError(f"{error}; install TRL with: pip install 'tokenshard[trl]'") from error
-
-__all__ = ["GRPOConfig", "GRPOTrainer"]
-
-logger = logging.getLogger(__name__)
+ADAPTER = "policy"  # the name under which a server holds a PEFT model's adapter
 
 
-class GRPOTrainer(grpo_trainer.GRPOTrainer):
-    """Takes TRL's own arguments, with `use_vllm=True` and `vllm_mode="server"`, and two more.
-
-    `api_key` defaults to TOKENSHARD_API_KEY or VLLM_API_KEY. `sender_host` is this machine's
-    address as the server's workers see it, and defaults to the interface that reaches them.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
-        *more: Any,
-        api_key: str | None = None,
-        sender_host: str | None = None,
-        **options: Any,
-    ) -> None:
-        if args is None or not args.use_vllm:
-            super().__init__(model, reward_funcs, args, *more, **options)
-            return
-        if args.vllm_mode != "server":
-            raise ConfigError(
-                f'vllm_mode="{args.vllm_mode}" is not supported: set vllm_mode="server", and start '
-                "`tokenshard serve MODEL --enable-admin-routes`"
-            )
-        if args.vllm_group_port != GRPOConfig.vllm_group_port:
-            logger.warning("vllm_group_port has no effect: each weight transfer takes free ports")
-
-        def connect(device: torch.device) -> _Client:
-            url = args.vllm_server_base_url
-            server = RemoteServer(
-                url or f"http://{args.vllm_server_host}:{args.vllm_server_port}", api_key
-            )
-            server.wait_until_healthy(args.vllm_server_timeout)
-            return _Client(server, device, sender_host, lambda: f"step {self.state.global_step}")
-
-        # TRL has no argument for its generation backend, and wants masks only from a recent vLLM.
-        with mock.patch.multiple(
-            grpo_trainer,
-            VLLMGeneration=functools.partial(_Generation, connect),
-            is_vllm_available=lambda min_version=None: True,
-        ):
-            super().__init__(model, reward_funcs, args, *more, **options)
-
-    def train(self, *args: Any, **options: Any) -> Any:
-        """Also sends the final weights. TRL sends weights only before it generates."""
-        result = super().train(*args, **options)
-        if self.use_vllm:
-            self.vllm_generation.sync_weights()
-        return result
-
-
-class _Generation(VLLMGeneration):
-    """TRL's own code still gathers prompts and sharded weights, and merges LoRA adapters."""
-
-    def __init__(self, connect: Callable[[torch.device], "_Client"], **settings: Any) -> None:
-        self._connect = connect
-        super().__init__(**settings)
-
-    def _init_vllm(self) -> None:
-        if self.accelerator.is_main_process:
-            self.vllm_client = self._connect(self.accelerator.device)
-        self.accelerator.wait_for_everyone()
-
-    def sync_weights(self) -> None:
-        try:
-            super().sync_weights()
-        except WeightUpdateError as error:
-            if self.accelerator.num_processes > 1:  # The other processes would not gather again.
-                raise
-            logger.warning("sending the weights again, in case a replica failed: %s", error)
-            self.vllm_client.wait_for_rebuilds()
-            super().sync_weights()
-
-
-class _Client(VLLMClient):
+class Client(VLLMClient):
     def __init__(
         self,
         server: RemoteServer,
@@ -170,8 +84,9 @@ class _Client(VLLMClient):
         if structured_outputs_regex is not None:
             params["structured_outputs"] = {"regex": structured_outputs_regex}
         params |= generation_kwargs or {}
+        body = {"model": self.model, "sampling_params": params}
         with ThreadPoolExecutor(MAX_CONNECTIONS) as pool:
-            replies = list(pool.map(functools.partial(self._generate_one, params), prompts))
+            replies = list(pool.map(functools.partial(generate_one, self._server, body), prompts))
 
         choices = [choice for reply in replies for choice in reply.choices or ()]
         if any(choice.finish_reason == FinishReason.ABORT for choice in choices):
@@ -186,27 +101,31 @@ class _Client(VLLMClient):
             "sampling_mask": masks or None,
         }
 
-    def _generate_one(self, params: dict[str, Any], prompt: str | list[int]) -> GenerateReply:
-        body = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
-        response = self._server.call(
-            "POST",
-            GENERATE,
-            json={**body, "sampling_params": params, "return_token_ids": True},
-            headers={"Accept": "application/msgpack"},
-        )
-        return decode(response.content, GenerateReply)
-
     def update_named_params(
         self, metadata: Sequence[TensorMetadata], named_params: Iterable[tuple[str, torch.Tensor]]
     ) -> None:
+        self._send(named_params, metadata=metadata)
+
+    def update_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]], config: Any) -> None:
+        """From now on, this client's requests use the adapter."""
+        self._send(tensors, lora=ADAPTER, config=config)
+        self.model = ADAPTER
+
+    def _send(self, tensors: Iterable[tuple[str, torch.Tensor]], **options: Any) -> None:
         if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
-            self._receivers, self._sender = (
-                receivers,
-                WeightSender(receivers, *self._host_and_device),
-            )
-        self._sender.update_servers(
-            self.base_url, named_params, self._version(), self._server.api_key, metadata
-        )
+            self._receivers = receivers
+            self._sender = WeightSender(receivers, *self._host_and_device)
+        key = self._server.api_key
+        self._sender.update_servers(self.base_url, tensors, self._version(), key, **options)
+
+
+def generate_one(
+    server: RemoteServer, body: dict[str, Any], prompt: str | list[int]
+) -> GenerateReply:
+    given = {"prompt" if isinstance(prompt, str) else "token_ids": prompt, "return_token_ids": True}
+    headers = {"Accept": "application/msgpack"}
+    response = server.call("POST", GENERATE, json=body | given, headers=headers)
+    return decode(response.content, GenerateReply)
 
 
 def _best_first(scores: Scores) -> tuple[list[list[float]], list[list[int]]]:
