@@ -21,7 +21,12 @@ if TYPE_CHECKING:
         WeightUpdateError,
     )
     from tokenshard.api.outputs import CompletionOutput, RequestOutput, SamplingMask, Scores
-    from tokenshard.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from tokenshard.api.params import (
+        PoolingParams,
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from tokenshard.api.prompts import TokensPrompt
     from tokenshard.api.stats import EngineStats
     from tokenshard.compat.llm import LLM
@@ -51,7 +56,12 @@ _MODULES = {
         "WeightUpdateError",
     ],
     "api.outputs": ["CompletionOutput", "RequestOutput", "SamplingMask", "Scores"],
-    "api.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
+    "api.params": [
+        "PoolingParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "StructuredOutputsParams",
+    ],
     "api.prompts": ["TokensPrompt"],
     "formats.replies": ["GenerateReply"],
     "api.stats": ["EngineStats"],
@@ -71,6 +81,7 @@ __all__ = [
     "InvalidRequestError",
     "LogitsProcessor",
     "Placement",
+    "PoolingParams",
     "RequestHandle",
     "RequestOutput",
     "RequestOutputKind",

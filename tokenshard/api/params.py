@@ -244,3 +244,10 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+
+class PoolingParams(msgspec.Struct, kw_only=True):
+    """How `LLM.classify` and `LLM.reward` report a score head's logits."""
+
+    # Whether logits become probabilities. By default they do in `classify`, and not in `reward`.
+    use_activation: bool | None = None

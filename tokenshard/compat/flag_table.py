@@ -184,10 +184,19 @@ TABLE: list[Works | Passes | Refused] = [
     ),
     Refused("quantization-config=", "give --quantization fp8 or int8, or a quantised checkpoint"),
     Refused("disable-sliding-window", "windows follow the config; change it with --hf-overrides"),
+    Passes(
+        "runner= task= convert=",
+        "a checkpoint of a class ...ForSequenceClassification is scored, and any other generates",
+        only=("pooling", "classify", "reward"),
+    ),
     Refused(
-        "runner= task= convert= pooler-config= override-pooler-config= io-processor-plugin=",
-        "there are no embedding, reward or classifier heads; to score text, use prompt_logprobs",
+        "runner= task= convert= io-processor-plugin=",
+        "there are no embeddings or rerankers; only a score head is served, at /classify",
         unless=("auto", "generate", "none"),
+    ),
+    Refused(
+        "pooler-config= override-pooler-config=",
+        "a score head reads the last token; give use_activation in each request",
     ),
     Refused("enable-prompt-embeds", "prompts cannot be embeddings; send text or token ids"),
     Refused("omni mm-encoder-only", "only text is generated; leave it out"),

@@ -7,18 +7,22 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 from tqdm.auto import tqdm
 
+from tokenshard.api import outputs
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, InvalidRequestError
-from tokenshard.api.params import SamplingParams
+from tokenshard.api.params import PoolingParams, SamplingParams
 from tokenshard.api.prompts import PromptLike, is_single
 from tokenshard.api.validation import check_fields
 from tokenshard.compat.options import translate
-from tokenshard.compat.outputs import RequestOutput, as_in_vllm
+from tokenshard.compat.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, as_in_vllm
+from tokenshard.driver import scoring
 from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.driver import Driver
 from tokenshard.driver.requests.handle import RequestHandle
+from tokenshard.driver.requests.request import Request
 from tokenshard.driver.startup import overrides
 from tokenshard.text.rendering import RenderedPrompt
 
@@ -87,6 +91,30 @@ class LLM:
         rendered = [renderer.render({"messages": chat} | options) for chat in chats]
         return self._run(rendered, sampling_params, use_tqdm, lora_request)
 
+    def classify(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: ProgressBar = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's probabilities under the checkpoint's score head, as `outputs.probs`."""
+        activates = pooling_params is None or pooling_params.use_activation is not False
+        return self._score(prompts, activates, use_tqdm, tokenization_kwargs or {})
+
+    def reward(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: ProgressBar = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's logits under the checkpoint's score head, as `outputs.data`."""
+        activates = bool(pooling_params and pooling_params.use_activation)
+        return self._score(prompts, activates, use_tqdm, tokenization_kwargs or {})
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer. It is a copy, so changing it does not change the engine's."""
         return self._tokenizer_copy
@@ -123,13 +151,43 @@ class LLM:
             raise InvalidRequestError(message, "lora_request")
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         requests = self.driver.engine.admission.admit_all(prompts, params)
+        results = zip(self._finish(requests, use_tqdm), requests, strict=True)
+        return [self._as_in_vllm(result, request.params) for result, request in results]
+
+    def _score(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        use_activation: bool,
+        use_tqdm: ProgressBar,
+        options: Mapping[str, Any],
+    ) -> list[PoolingRequestOutput]:
+        admission = self.driver.engine.admission
+        head = admission.score_head()
+        for name in options.keys() - set(scoring.OPTIONS):
+            message = f"tokenization_kwargs takes {', '.join(scoring.OPTIONS)}, and not {name!r}"
+            raise InvalidRequestError(message, "tokenization_kwargs")
+        requests = admission.admit_all(prompts, options, admission.admit_to_score)
+        return [
+            PoolingRequestOutput(
+                request_id=result.request_id,
+                outputs=PoolingOutput(scoring.scores(result.outputs[0], head, use_activation)),
+                prompt_token_ids=result.prompt_token_ids,
+                num_cached_tokens=result.num_cached_tokens,
+                error=result.outputs[0].error,
+            )
+            for result in self._finish(requests, use_tqdm)
+        ]
+
+    def _finish(
+        self, requests: list[Request], use_tqdm: ProgressBar
+    ) -> list[outputs.RequestOutput]:
         handles = self.driver.engine.submit(requests)
         new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
         results, tokens = [], 0
         try:
             with new_bar(total=len(handles), desc="Processed prompts", dynamic_ncols=True) as bar:
-                for request, handle in zip(requests, handles, strict=True):
-                    results.append(self._read(handle, request.params))
+                for handle in handles:
+                    results.append(self._read(handle))
                     tokens += sum(len(choice.token_ids) for choice in results[-1].outputs)
                     bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update()
@@ -138,10 +196,13 @@ class LLM:
             raise
         return results
 
-    def _read(self, handle: RequestHandle, params: SamplingParams) -> RequestOutput:
+    def _read(self, handle: RequestHandle) -> outputs.RequestOutput:
         result, request_id = handle.result(), next(self._request_ids)
         if any(choice.error for choice in result.outputs):
             logger.warning("request %s failed; see `error` in its outputs", request_id)
+        return msgspec.structs.replace(result, request_id=request_id)
+
+    def _as_in_vllm(self, result: outputs.RequestOutput, params: SamplingParams) -> RequestOutput:
         tokenizer = self._model.tokenizer if params.detokenize else None
 
         @functools.cache
@@ -149,4 +210,4 @@ class LLM:
             decoded = tokenizer.decode_token(token) if tokenizer else None
             return decoded.data.decode(errors="replace") if decoded else None
 
-        return as_in_vllm(result, request_id, params, decode)
+        return as_in_vllm(result, params, decode)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import msgspec
+import torch
 
 from tokenshard.api import outputs
 from tokenshard.api.params import SamplingParams
@@ -31,15 +32,34 @@ class RequestOutput(outputs.RequestOutput, kw_only=True):
     prompt_logprobs: list[Position | None] | None = None  # type: ignore[assignment]
 
 
+class PoolingOutput(msgspec.Struct, eq=False):
+    data: torch.Tensor  # float32 [labels]
+
+    @property
+    def probs(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.data)
+
+
+class PoolingRequestOutput(msgspec.Struct, kw_only=True):
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int] | None
+    num_cached_tokens: int
+    error: str | None  # If there is one, the scores are NaN.
+    finished: bool = True
+
+
 def as_in_vllm(
     result: outputs.RequestOutput,
-    request_id: str,
     params: SamplingParams,
     decode: Callable[[int], str | None],
 ) -> RequestOutput:
     """`decode` gives a token's text."""
     fields = msgspec.structs.asdict(result)
-    fields["request_id"] = request_id
     fields["outputs"] = [_choice(choice, decode) for choice in result.outputs]
     if result.prompt_logprobs is not None:
         rows = _positions(result.prompt_logprobs, decode)

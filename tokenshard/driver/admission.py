@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import random
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,12 +15,14 @@ from tokenshard.api.limits import check_sizes
 from tokenshard.api.params import RequestOutputKind, SamplingParams, TruncationSide
 from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, is_single
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
+from tokenshard.driver import scoring
 from tokenshard.driver.defaults import Defaults
 from tokenshard.driver.request_checks import check_drawable, check_params, check_prompt
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.requests.sizes import fewest_tokens
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.driver.thinking import thinking_markers
+from tokenshard.protocol.model import ScoreHead
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.records import Source, score_source
 from tokenshard.sampling.extensions import Extensions, describe
@@ -42,7 +44,7 @@ class Admission:
 
     def __init__(self, model: ServedModel, cache_tokens: int) -> None:
         self._model, self._config = model, model.setup.config
-        self._vocab, self._max_length = model.setup.spec.vocab_size, model.setup.max_model_len
+        self._vocab, self._max_length = model.setup.spec.vocab_size, model.setup.max_sequence_len
         self._cache_tokens = cache_tokens
         self._undrawable = frozenset(model.setup.undrawable_ids)
         self._extensions = Extensions(self._config)
@@ -66,6 +68,7 @@ class Admission:
         streamed: bool = True,
         only_scores: bool = False,
         tool_choice: ToolChoice | None = None,
+        score_head: ScoreHead | None = None,
     ) -> Request:
         """The request, ready to submit, or an InvalidRequestError that says what is wrong.
 
@@ -73,6 +76,11 @@ class Admission:
         If the caller `only_scores` the prompt, it may fill the context, and then gets no token.
         A caller that parses the reply gives its `tool_choice`, and the form that it will parse.
         """
+        if self._model.setup.spec.score_head and not score_head:
+            raise InvalidRequestError(
+                "this checkpoint has a score head, and generates no text; use /classify, /pooling, "
+                "LLM.classify or LLM.reward"
+            )
         if not isinstance(request_id, str | None):
             raise InvalidRequestError("request_id must be a string", "request_id")
         check_sizes({"request_id": request_id})
@@ -81,12 +89,16 @@ class Admission:
         params = _read_params(params, default_params)
         if not isinstance(prompt, RenderedPrompt):
             prompt = self.render(prompt, will_truncate=params.truncate_prompt_tokens is not None)
-        params, shown_tokens = self._for_reply(params, prompt, tool_choice)
+        shown_tokens = set[int]()
+        if not score_head:
+            params, shown_tokens = self._for_reply(params, prompt, tool_choice)
         self._model.setup.check_decodable(params)
         text, tokens = prompt.text, prompt.token_ids
         if (kept := self._tokens_to_keep(params, only_scores)) and kept < len(tokens):
             keeps_start = params.truncation_side is TruncationSide.RIGHT
             text, tokens = None, tokens[:kept] if keeps_start else tokens[-kept:]
+        if score_head:
+            tokens = score_head.without_padding(tokens)
 
         check_prompt(tokens, only_scores, self._model.setup)
         params = self._settled(params, len(tokens), default_params.get("max_tokens"))
@@ -121,12 +133,27 @@ class Admission:
             streamed=streamed and params.output_kind is not RequestOutputKind.FINAL_ONLY,
         )
 
+    def admit_to_score(self, prompt: PromptLike, options: Mapping[str, Any]) -> Request:
+        """A request for the score head's logits. Of `options`, only `scoring.OPTIONS` are read."""
+        head, params = self.score_head(), scoring.params(options)
+        return self.admit(scoring.as_read(prompt), params, streamed=False, score_head=head)
+
+    def score_head(self) -> ScoreHead:
+        if (head := self._model.setup.spec.score_head) is None:
+            raise InvalidRequestError(
+                "this checkpoint has no score head, as one of a class ...ForSequenceClassification "
+                "has; to score text with it, use prompt_logprobs"
+            )
+        return head
+
     def admit_all(
         self,
         prompts: PromptLike | Iterable[PromptLike | RenderedPrompt],
         params: ParamsLike | Sequence[ParamsLike] | None,
+        admit: Callable[[Any, Any], Request] | None = None,
     ) -> list[Request]:
         """Unstreamed requests, with one set of parameters for all prompts or one each."""
+        admit = admit or functools.partial(self.admit, streamed=False)
         listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(listed)
         if len(each) != len(listed):
@@ -134,7 +161,7 @@ class Admission:
         requests = []
         for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
             try:
-                requests.append(self.admit(prompt, own_params, streamed=False))
+                requests.append(admit(prompt, own_params))
             except InvalidRequestError as error:
                 raise error.at(f"prompt {index}") from None
         return requests
@@ -144,7 +171,7 @@ class Admission:
 
     def render(self, prompt: PromptLike | Prompt, will_truncate: bool) -> RenderedPrompt:
         """The first step of `admit`, for a caller whose parameters depend on the reply's form."""
-        limit = TokenLimit(self._max_length)
+        limit = TokenLimit(self._model.setup.max_model_len)
         if will_truncate:
             tokens = max(limit.tokens, _LONGEST_TO_TRUNCATE)
             limit = TokenLimit(tokens, "the limit for truncating of", margin=tokens)

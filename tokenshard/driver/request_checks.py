@@ -12,12 +12,11 @@ def check_prompt(tokens: list[int], only_scores: bool, setup: WorkerSetup) -> No
     if not tokens:
         raise InvalidRequestError("the prompt is empty", "prompt")
     needs_room = not only_scores or len(tokens) == 1  # A lone token has no position to score.
-    if len(tokens) + needs_room > setup.max_model_len:
-        raise ContextLengthError.describe(
-            setup.max_model_len,
-            f"the prompt has {len(tokens)} tokens, which leaves no room for output within "
-            f"max_model_len {setup.max_model_len}",
-        )
+    if len(tokens) + needs_room > setup.max_sequence_len:
+        limit = setup.max_model_len
+        fault = "is more than" if len(tokens) > limit else "leaves no room for output within"
+        cause = f"the prompt has {len(tokens)} tokens, which {fault} max_model_len {limit}"
+        raise ContextLengthError.describe(limit, cause)
     _check_range("token_ids", tokens, setup.spec.vocab_size)
 
 

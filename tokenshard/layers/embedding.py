@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tokenshard.collectives.columns import to_owners
+from tokenshard.collectives.columns import span, to_owners
 from tokenshard.kernels.lora import Product
 from tokenshard.layers.adapters import Term, sliced_site
 from tokenshard.layers.context import Context
-from tokenshard.layers.linear import Columns, projection
+from tokenshard.layers.linear import Columns, projection, replicated_logits
 from tokenshard.weights.parameters import Table, TensorSlice
 
 
@@ -79,3 +79,15 @@ class LMHead:
         found = self._group.all_gather(torch.stack([best.view(torch.int32), ids]))
         winners = found[:, 0].view(torch.float32).argmax(dim=0, keepdim=True)
         return found[:, 1].gather(0, winners)[0]
+
+
+class LabelHead(LMHead):
+    """A head with a logit for each label. These may be fewer than the ranks, so it is not split."""
+
+    def __init__(self, context: Context, weight: str, labels: int, hidden: int) -> None:
+        self._rank = context.group.rank
+        self.product = replicated_logits(context, weight.removesuffix(".weight"), hidden, labels)
+
+    def __call__(self, hidden: Tensor, owned: list[int] | None) -> Tensor:
+        logits = self.product(hidden)
+        return logits if owned is None else logits[span(owned, self._rank)]

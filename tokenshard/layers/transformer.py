@@ -8,12 +8,13 @@ from torch import Tensor
 
 from tokenshard.kernels.interface import Batch, Layer
 from tokenshard.layers.context import Context
-from tokenshard.layers.embedding import Embedding, LMHead, PositionEmbedding
+from tokenshard.layers.embedding import Embedding, LabelHead, LMHead, PositionEmbedding
 from tokenshard.layers.linear import SplitInputLinear
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.protocol.model import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SCORE = "score.weight"  # the head of a model for sequence classification
 
 
 class ResidualStream(NamedTuple):
@@ -128,8 +129,12 @@ class Transformer:
         self.embedding = Embedding(context, EMBEDDING, vocab, hidden)
         self._embedding_scale, self._positions = embedding_scale, positions
         # Scaling before the head keeps the logits a plain product, which captures rely on.
-        self._scale = Scale(context, logit_scale)
-        self.head = LMHead(context, spec.head_weight, vocab, hidden, spec.logit_cap)
+        self._scale = Scale(context, 1.0 if spec.score_head else logit_scale)
+        self.head = (
+            LabelHead(context, spec.head_weight, len(spec.score_head.labels), hidden)
+            if spec.score_head
+            else LMHead(context, spec.head_weight, vocab, hidden, spec.logit_cap)
+        )
         # The second name of each tied tensor, mapped to its first.
         self.aliases: Mapping[str, str] = {HEAD: EMBEDDING} if spec.head_weight == EMBEDDING else {}
 

@@ -104,7 +104,7 @@ FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolve
 def model_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> WeightsMapper:
     """How the tensors of a checkpoint, an update or a trainer map to those of this model."""
     family = FAMILIES[spec.family]
-    skipped = family.unused + spec.mtp_prefixes
+    skipped = family.unused + spec.mtp_prefixes + (("lm_head.",) if spec.score_head else ())
     return _mapper(spec, lambda given: model_name(given, family.renames, skipped, cache_tensors))
 
 

@@ -26,6 +26,21 @@ class Routing(msgspec.Struct, frozen=True):
         return self.layers * self.top_k * self.dtype.itemsize
 
 
+class ScoreHead(msgspec.Struct, frozen=True):
+    """A reward model's or a classifier's head, which takes the place of the language model's."""
+
+    labels: tuple[str, ...]
+    problem_type: str | None  # as transformers names it; it decides the activation
+    pad_token_id: int | None
+
+    def without_padding(self, tokens: list[int]) -> list[int]:
+        """transformers trains and reads the head at the last token that is no padding."""
+        end = len(tokens)
+        while end > 1 and tokens[end - 1] == self.pad_token_id:
+            end -= 1
+        return tokens[:end]
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     family: str  # its name in `models.FAMILIES`
     vocab_size: int
@@ -38,6 +53,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     details: dict[str, Any]  # the family's own settings, which only the family reads
     logit_cap: float | None = None  # If it is set, a logit is `cap * tanh(product / cap)`.
     canvas_length: int | None = None  # None for an autoregressive model
+    score_head: ScoreHead | None = None  # None for a model that generates
     routing: Routing | None = None  # None for a model without experts
     mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts
     has_latent_cache: bool = False  # which context parallelism can split

@@ -182,6 +182,8 @@ _shared = functools.lru_cache(maxsize=4096)(RowFormat)
 def output_format(settings: SequenceSettings, setup: WorkerSetup) -> RowFormat:
     """The format of a request's generated or traced rows."""
     params, vocab = settings.params, setup.spec.vocab_size
+    if head := setup.spec.score_head:
+        return _shared(len(head.labels), logits=True)
     ids = params.logprob_token_ids
     return _shared(
         vocab,

@@ -70,9 +70,14 @@ class WorkerSetup(msgspec.Struct, frozen=True, kw_only=True):
             self.diffusion.check(params)
 
     @property
+    def max_sequence_len(self) -> int:
+        """The most tokens of a prompt and its output. A score takes no room in the context."""
+        return self.max_model_len + (self.spec.score_head is not None)
+
+    @property
     def max_reserved_len(self) -> int:
         """The most positions that a sequence may have state for."""
-        return self.max_model_len + self.decode_shape.overrun
+        return self.max_sequence_len + self.decode_shape.overrun
 
     @property
     def decode_rows(self) -> int:

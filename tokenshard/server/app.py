@@ -22,6 +22,7 @@ from tokenshard.server.routes import (
     discovery,
     generate,
     messages,
+    pooling,
     responses,
     status,
     tokens,
@@ -71,7 +72,7 @@ def create_app(driver: Driver, **settings: Any) -> ASGIApp:
 
 
 def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -> ASGIApp:
-    modules = [generate, completions, chat, responses, messages, tokens, status, discovery]
+    modules = [generate, completions, chat, responses, messages, pooling, tokens, status, discovery]
     if config.enable_admin_routes:
         modules.append(admin)
     routes = [route for module in modules for route in module.ROUTES]

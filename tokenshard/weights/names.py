@@ -38,7 +38,7 @@ _DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
 _TOWERS = "visual|(vision|audio)_(tower|embedder)|(multi_modal|mm)_projector|embed_(vision|audio)"
 _RENAMES = [
     (_DECODER, "model."),
-    (_OUTER + rf"(?=(lm_head|mtp|{_TOWERS})\.)", ""),
+    (_OUTER + rf"(?=(lm_head|score|mtp|{_TOWERS})\.)", ""),
     (r"\.(?=(qweight|qzeros|scales|g_idx)$)", ".weight_"),  # the parts of a weight in AWQ and GPTQ
 ]
 # A stack of experts is a parameter and no module, but some files name it as if it were one.

@@ -14,6 +14,7 @@ from tokenshard.layers.diffusion import DiffusionTransformer
 from tokenshard.layers.transformer import Transformer
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.sampling.sampler import BatchSampler, Packed, Sampled
+from tokenshard.sampling.score_head import report_scores
 from tokenshard.sampling.settings import SlotSettings
 
 RowSampler = Callable[..., Iterator[Sampled | Packed]]
@@ -37,8 +38,10 @@ def build_decoder(
 ) -> tuple[Decoder, RowSampler]:
     kernels, device = context.kernels, context.device
     if setup.diffusion is None:
-        sampler = BatchSampler(kernels, settings, setup, device)
-        return AutoregressiveDecoder(setup, kernels, device, drafter), sampler
+        tokens = AutoregressiveDecoder(setup, kernels, device, drafter)
+        if setup.spec.score_head:
+            return tokens, report_scores
+        return tokens, BatchSampler(kernels, settings, setup, device)
     decoder = DiffusionDecoder(setup, context, settings.seeds)
     assert isinstance(model, DiffusionTransformer)
     return decoder, DenoisingSampler(setup, context, settings, decoder, model.soft_embedding)

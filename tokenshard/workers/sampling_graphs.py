@@ -99,6 +99,8 @@ class SamplingGraphs:
         # A canvas has so many rows that launching its sampler from Python costs little.
         if self._capture or self._setup.config.enforce_eager or self._setup.diffusion:
             return
+        if self._setup.spec.score_head:  # Such a model never decodes.
+            return
         if capture := context.kernels.capturer(context.device):
             zeros = torch.zeros(rows, dtype=torch.int64, device=context.device)
             hidden = zeros.new_zeros(rows, self._setup.spec.hidden_size, dtype=context.dtype)

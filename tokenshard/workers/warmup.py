@@ -75,6 +75,8 @@ def heaviest_plans(setup: WorkerSetup) -> list[StepPlan]:
     if setup.diffusion:
         sampled.clear()  # A diffusion model draws its tokens from canvases alone.
         return [plan(RowKind.PROMPT), _heaviest_canvases(setup, params, dense)]
+    if setup.spec.score_head:  # It scores no prompt's tokens.
+        return [plan(RowKind.TRACE)] * 2
     return [plan(RowKind.PROMPT), plan(RowKind.TRACE)]
 
 

@@ -33,7 +33,7 @@ class ChoiceSettings:
         self.params, self.row_format = params, row_format
         self.routing = model.setup.spec.routing if params.return_routed_experts else None
         # A request that only scores its prompt may fill the context, and then gets no token.
-        wanted = min(params.max_tokens, model.setup.max_model_len - len(prompt))
+        wanted = min(params.max_tokens, model.setup.max_sequence_len - len(prompt))
         self.max_tokens = min(wanted, cache_tokens + 1 - len(prompt))  # The last is never run.
         self.cache_error = None  # for a choice that reaches `max_tokens`, if the cache sets that
         if self.max_tokens < wanted:

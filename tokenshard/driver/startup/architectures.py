@@ -7,15 +7,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tokenshard.api.errors import ConfigError
+from tokenshard.layers.transformer import SCORE
 from tokenshard.models import FAMILIES
 from tokenshard.models.family import Family
-from tokenshard.protocol.model import ModelSpec
+from tokenshard.protocol.model import ModelSpec, ScoreHead
 
 # torch gives a model that it shards or parametrises a new class, with these before the name.
 _ADDED_BY_TORCH = re.compile("^(FSDP|Parametrized)+")
 # The entries of `auto_map` that take the place of a language model's code.
 _MODEL_CLASSES = re.compile("Auto(Config|Model(For(CausalLM|ImageTextToText|MultimodalLM))?)")
+_SCORED = "forsequenceclassification"
+_HEAD = re.compile(f"(text)?({_SCORED}|forcausallm|forconditionalgeneration|lmheadmodel)$")
 
 
 def spec_of(raw: dict[str, Any], path: Path, max_model_len: int | None = None) -> ModelSpec:
@@ -28,8 +33,8 @@ def spec_of(raw: dict[str, Any], path: Path, max_model_len: int | None = None) -
         resolved = _resolve(family.standardise(config | {"model_type": model_type}))
         spec = family.parse(resolved)
         if family.parse_long and (max_model_len or 0) > spec.max_positions:
-            return family.parse_long(resolved)
-        return spec
+            spec = family.parse_long(resolved)
+        return _with_score_head(spec, resolved) if _has_score_head(raw) else spec
     except Exception as error:  # transformers raises errors of many kinds
         raise ConfigError(f"cannot use {path}: {error}") from error
 
@@ -42,12 +47,16 @@ def model_type_of(raw: dict[str, Any], path: Path) -> str:
     import transformers  # takes seconds, so not before it is needed
 
     given, named = str(raw.get("model_type")), raw.get("architectures") or []
-    listed = named if isinstance(named, list) else [named]
-    classes = {_ADDED_BY_TORCH.sub("", str(name)).lower() for name in listed}
+    classes = _classes(raw)
+    # A family lists no class with a score head, whose name differs from its own in the end alone.
+    scored = {_HEAD.sub("", name) for name in classes if name.endswith(_SCORED)}
     fitting = [
         model_type
         for model_type, family in FAMILIES.items()
-        if any(name.lower() in classes for name in family.architectures)
+        if any(
+            name.lower() in classes or _HEAD.sub("", name.lower()) in scored
+            for name in family.architectures
+        )
     ]
     if given in FAMILIES and (given in fitting or not classes):
         model_type = given
@@ -69,6 +78,28 @@ def require_transformers(oldest: tuple[int, ...], subject: object) -> None:
             f"reading {subject} takes transformers {'.'.join(map(str, oldest))} or later, and "
             f"{transformers.__version__} is installed"
         )
+
+
+def _classes(raw: dict[str, Any]) -> set[str]:
+    """The names in `architectures`, in lower case."""
+    named = raw.get("architectures") or []
+    listed = named if isinstance(named, list) else [named]
+    return {_ADDED_BY_TORCH.sub("", str(name)).lower() for name in listed}
+
+
+def _has_score_head(raw: dict[str, Any]) -> bool:
+    return any(name.endswith(_SCORED) for name in _classes(raw))
+
+
+def _with_score_head(spec: ModelSpec, config: Any) -> ModelSpec:
+    if spec.canvas_length:
+        raise ValueError("a diffusion model cannot have a score head")
+    if config.num_labels < 1:
+        raise ValueError("a score head needs one label or more")
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    pad = getattr(config.get_text_config(), "pad_token_id", None)
+    head = ScoreHead(labels, config.problem_type, pad)
+    return msgspec.structs.replace(spec, head_weight=SCORE, score_head=head)
 
 
 def _unsupported(raw: dict[str, Any], is_known_class: bool, path: Path) -> ConfigError:
@@ -119,7 +150,8 @@ def _refuse_own_code(raw: dict[str, Any], family: Family, path: Path) -> None:
         for key, code in classes.items() if isinstance(classes, dict) else ():
             # Code in another repository is named as OWNER/NAME--module.Class.
             is_built_in = str(code).rpartition("--")[2] in family.published_code
-            if _MODEL_CLASSES.fullmatch(key) and not is_built_in:
+            is_scorer = key.lower().endswith(_SCORED) and _has_score_head(raw)
+            if (is_scorer or _MODEL_CLASSES.fullmatch(key)) and not is_built_in:
                 raise ConfigError(
                     f"{path} names code of its own in auto_map ({code}), and code in a checkpoint "
                     f"is never run. If it computes what {family.architectures[0]} does, remove "

@@ -31,6 +31,11 @@ from tokenshard.workers.devices import resolve_dtype
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_ONLY_FOR_GENERATING = (
+    *("num_speculative_tokens", "logits_processors", "sampler"),
+    *("return_sampling_mask", "enable_return_routed_experts"),
+)
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -154,6 +159,9 @@ def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
         )
     if config.enable_return_routed_experts and spec.routing is None:
         problems.append(f"enable_return_routed_experts: this {spec.family} model has no experts")
+    for name in _ONLY_FOR_GENERATING if spec.score_head else ():
+        if getattr(config, name):
+            problems.append(f"{name}: this checkpoint has a score head, and draws no tokens")
     if reason := _why_no_context_parallelism(config, spec):
         size = config.decode_context_parallel_size
         problems.append(f"decode_context_parallel_size={size}: {reason}")
