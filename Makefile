@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_RAY := $(VENV)/ray-2.55
 OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
+CLIENTS := $(VENV)/clients
 RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has two ranks, which would need two GPUs.
@@ -31,8 +32,9 @@ test: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint kernels
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
 
-test-slow: $(READY)
-	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow $(ARGS)
+test-slow: $(CLIENTS)/.installed
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow \
+		--clients=$(abspath $(CLIENTS)) $(ARGS)
 	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers)
 
 # Only Ray itself is swapped, which is far quicker than a second environment.
@@ -76,6 +78,11 @@ bench-gpu: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(CLIENTS)/.installed: $(READY) tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --no-compile --requirement tests/clients/requirements.txt
 	touch $@
 
 $(OLDEST_RAY)/.installed: $(READY)

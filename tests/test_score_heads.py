@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tests.checkpoints import EAGER, EOS, TOKENIZER_SIZE, edit_config, edit_weights, tiny_tokenizer
+from tests.cuda.fake_gpu import fake_worker
 from tests.ranks import PLAINEST, ranks_on_threads
 from tests.server.harness import CHAT, MESSAGES, serving
 from tokenshard import LLM, ConfigError, InvalidRequestError, PoolingParams
@@ -36,9 +37,9 @@ def expected(model, prompts=PROMPTS):
     return torch.cat([model(torch.tensor([prompt])).logits for prompt in prompts])
 
 
-def start(folder, **settings):
+def start(folder, on_launch=lambda plan: None, **settings):
     threads = torch.get_num_threads()
-    with ranks_on_threads():
+    with ranks_on_threads(on_launch):
         llm = LLM(str(folder), **{"num_kv_blocks": 64, "max_model_len": LONGEST} | settings)
     torch.set_num_threads(threads)
     return llm
@@ -82,12 +83,29 @@ def client(llm):
         yield client
 
 
-def test_every_family_that_transformers_gives_a_score_head_matches_it(tiny_model, tmp_path):
+def with_own_score_head(tiny_model, folder):
+    """The logits of a classifier that is written by hand, where transformers has no such class."""
+    shutil.copytree(tiny_model.folder, folder, dirs_exist_ok=True)
+    model = tiny_model.oracle()
+    weight = (
+        torch.randn(1, tiny_model.spec.hidden_size, generator=torch.Generator().manual_seed(0)) / 5
+    )
+    edit_weights(folder, lambda tensors: tensors.update({"score.weight": weight}))
+    name = type(model).__name__.partition("For")[0] + "ForSequenceClassification"
+    edit_config(folder, architectures=[name], id2label={"0": "reward"}, label2id={"reward": 0})
+    edit_config(folder, pad_token_id=0)
+    with torch.no_grad():
+        runs = [model(torch.tensor([prompt]), output_hidden_states=True) for prompt in PROMPTS]
+    return torch.stack([run.hidden_states[-1][0, -1] for run in runs]) @ weight.T
+
+
+def test_every_family_with_a_score_head_matches_transformers(tiny_model, tmp_path):
     config = transformers.AutoConfig.from_pretrained(tiny_model.folder)
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        pytest.skip("transformers has no such class")
-    oracle = with_score_head(tiny_model.folder, tmp_path, labels=1)
-    assert_close(rewards_with(tmp_path), expected(oracle))
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        logits = expected(with_score_head(tiny_model.folder, tmp_path, labels=1))
+    else:
+        logits = with_own_score_head(tiny_model, tmp_path)
+    assert_close(rewards_with(tmp_path), logits)
 
 
 @pytest.mark.parametrize(
@@ -233,3 +251,19 @@ def test_a_weight_update_reaches_the_head_and_an_overflow_is_an_error(oracle, fo
         llm.driver.update_weights({"score.weight": torch.full_like(oracle.score.weight, 3e38)})
         [overflowed] = llm.reward([STEM], use_tqdm=False)
         assert "infinity" in overflowed.error and overflowed.outputs.data.isnan().all()
+
+
+def test_scoring_on_a_fake_gpu_never_waits_or_compiles_after_start_up(checkpoint, tmp_path):
+    with_score_head(checkpoint, tmp_path, labels=1)
+    plans, settings = [], {"tensor_parallel_size": 2, "max_num_batched_tokens": 64}
+    llm = start(tmp_path, plans.append, max_num_seqs=4, **settings)
+    with llm.driver:
+        rewards(llm)
+    with fake_worker(llm.driver.engine.model.setup, 1) as (gpu, rank):
+        rank.allocate_cache(rank.max_kv_blocks())
+        warmed = set(gpu.binaries)
+        for plan in plans:
+            with gpu.never_waiting():
+                rank.launch(plan)
+            rank.collect()
+    assert gpu.binaries == warmed

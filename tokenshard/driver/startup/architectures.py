@@ -46,8 +46,7 @@ def model_type_of(raw: dict[str, Any], path: Path) -> str:
     """
     import transformers  # takes seconds, so not before it is needed
 
-    given, named = str(raw.get("model_type")), raw.get("architectures") or []
-    classes = _classes(raw)
+    given, classes = str(raw.get("model_type")), _classes(raw)
     # A family lists no class with a score head, whose name differs from its own in the end alone.
     scored = {_HEAD.sub("", name) for name in classes if name.endswith(_SCORED)}
     fitting = [
