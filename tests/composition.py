@@ -8,6 +8,7 @@ from tests.eight_bits import tiny_w8a8
 from tests.hybrids import tiny_hybrid
 from tests.kv_caches import with_cache_scales
 from tests.latents import TWO_LAYERS, tiny_latent
+from tests.mambas import NEMOTRON_EXPERTS, tiny_nemotron
 from tests.mixtures import GRANITE_MOE, QWEN3_MOE
 from tests.nvfp4 import NVFP4_MIXTURE, tiny_nvfp4
 from tests.transposed import AWQ, tiny_transposed
@@ -29,6 +30,7 @@ MODELS = {  # each writes a tiny checkpoint
     "experts-int8": partial(tiny_w8a8, family="qwen3_moe", **QWEN3_MOE),
     "hybrid": tiny_hybrid,
     "hybrid-experts": partial(tiny_hybrid, family="qwen3_5_moe"),
+    "mamba-experts": partial(tiny_nemotron, hybrid_override_pattern="M*E", **NEMOTRON_EXPERTS),
     "latent-experts": partial(tiny_latent, **TWO_LAYERS),
     "diffusion": tiny_gemma,
     "scaled-cache-latent-experts": lambda path: with_cache_scales(tiny_latent(path, **TWO_LAYERS)),

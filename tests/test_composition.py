@@ -46,6 +46,7 @@ SLOW = {
     "experts",
     "hybrid",
     "awq",
+    "mamba-experts",
     "scaled-cache-latent-experts",
     "scaled-cache-diffusion",
 }

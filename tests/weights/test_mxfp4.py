@@ -10,9 +10,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from examples.quantisation import quantise
 from tests.checkpoints import edit_config, edit_weights, tiny_checkpoint
 from tests.compare import assert_same
-from tests.mixtures import EXPERTS, tiny_mixture
+from tests.families import TABLE
+from tests.mixtures import EXPERTS, PARAMS, assert_close_to_transformers, tiny_mixture
 from tests.ranks import threaded_driver
 from tests.weights.folders import DOWN, answer, quantised_products, read
+from tests.workers.oracle import PROMPT
 from tokenshard import ConfigError
 
 MXFP4 = {"type": "float", "num_bits": 4, "group_size": 32, "scale_dtype": torch.uint8}
@@ -68,6 +70,33 @@ def test_stacks_of_blocks_stay_packed_and_have_the_bits_of_transformers(stacks):
     with threaded_driver(packed, tensor_parallel_size=3, num_kv_blocks=32) as driver:
         assert len(quantised_products(driver)) == 2
         assert_same(answer(driver), expected)
+
+
+@pytest.mark.parametrize("numerics", ["exact", "fast"])
+def test_gpt_oss_runs_packed_as_published_and_as_transformers_unpacks_it(tmp_path, numerics):
+    """Its gate and up alternate. The down stack is square, so no shape shows how it lies."""
+    source = TABLE["gpt_oss"].write(tmp_path / "floats", intermediate_size=64, **WIDTHS)
+    packed, generator = {}, torch.Generator().manual_seed(0)
+
+    def unpack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            grid = EXPERTS, tensors[name].shape[2], 2
+            blocks = torch.randint(256, (*grid, 16), generator=generator, dtype=torch.uint8)
+            scales = torch.randint(119, 125, grid, generator=generator, dtype=torch.uint8)
+            packed.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            del tensors[name]
+        tensors |= packed
+
+    folder = edit_weights(shutil.copytree(edit_weights(source, unpack), tmp_path / "packed"), pack)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    settings = {"tensor_parallel_size": 3, "num_kv_blocks": 32, "numerics": numerics}
+    with threaded_driver(folder, **settings) as driver:
+        assert len(quantised_products(driver)) == 4
+        assert_close_to_transformers(source, *driver.generate([PROMPT], PARAMS))
 
 
 def test_a_slice_of_a_stack_reads_only_its_blocks(stacks, fetched):

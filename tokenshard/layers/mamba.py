@@ -26,6 +26,10 @@ class MambaSpec(msgspec.Struct, frozen=True, kw_only=True):
     projection_bias: bool
     step_limits: tuple[float, float | None]  # None if a step may be any size
 
+    @property
+    def state_bytes(self) -> int:
+        return self.heads * self.head_dim * self.state_dim * 4
+
 
 class Mamba2:
     """A group whose heads lie on several ranks has its B and C computed on each of them."""

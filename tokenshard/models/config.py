@@ -72,11 +72,6 @@ _PLAIN_CURVES = {
     "silu": Curve.SILU,
 }
 _OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
-_HYBRID_STATES: dict[str, StateSpec] = {
-    "full_attention": Paged(),
-    "linear_attention": PerSequence(),
-    "conv": PerSequence(),
-}
 _ANY_ROPE = (
     *("rope_type", "type", "rope_theta", "mrope_section", "mrope_interleaved"),
     *_NEUTRAL_ROPE_VALUES,
@@ -178,8 +173,20 @@ def hybrid_layer_types(given: Sequence[str], *others: str) -> tuple[str, ...]:
     return kinds
 
 
-def hybrid_states(kinds: Sequence[str]) -> dict[str, StateSpec]:
-    return {kind: _HYBRID_STATES[kind] for kind in kinds if kind in _HYBRID_STATES}
+def hybrid_states(
+    kinds: Sequence[str], recurrent: str, state_bytes: int, kv_width: int
+) -> dict[str, StateSpec]:
+    """The states of layers with full attention, and of those of the kind `recurrent`.
+
+    Each of the first has keys `kv_width` wide, and each of the second about `state_bytes` of state.
+    """
+    token_bytes = kinds.count("full_attention") * 2 * kv_width * 2
+    tokens = kinds.count(recurrent) * state_bytes // max(token_bytes, 1)
+    states: dict[str, StateSpec] = {
+        "full_attention": Paged(),
+        recurrent: PerSequence(kv_tokens=tokens),
+    }
+    return {kind: states[kind] for kind in kinds if kind in states}
 
 
 def step_limits(config: Any) -> tuple[float, float | None]:

@@ -40,6 +40,12 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
     return parts.transformer(block)
 
 
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Older releases of transformers put the default of `rotary_pct` over the rope's own share."""
+    share = (raw.get("rope_parameters") or {}).get("partial_rotary_factor")
+    return raw if share is None else raw | {"rotary_pct": share}
+
+
 def _parse(config: Any) -> ModelSpec:
     spec = llama.parse_variant(
         config,
@@ -66,6 +72,7 @@ FAMILY = Family(
     _parse,
     _build,
     config_keys=llama.CONFIG_KEYS | {"norm_eps": "layer_norm_eps", "rotary_dim": "rotary_pct"},
+    standardise=_standardise,
     unlisted_keys=("rotary_emb_base",),
     renames=[
         (r".*\.attention\.(masked_)?bias$", "causal_mask"),

@@ -2,7 +2,6 @@
 of the hybrid models, which have no rope.
 """
 
-import math
 from typing import Any
 
 import msgspec
@@ -64,6 +63,13 @@ def _mamba(config: Any) -> MambaSpec:
     )
 
 
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Every release of transformers knows the kinds of layer by their published names."""
+    published = {_MAMBA: "mamba", "full_attention": "attention"}
+    kinds = raw.get("layer_types")
+    return raw | {"layer_types": [published.get(kind, kind) for kind in kinds]} if kinds else raw
+
+
 def _parse(config: Any) -> ModelSpec:
     kinds = configs.hybrid_layer_types(config.layer_types, _MAMBA)
     count = config.num_local_experts
@@ -74,8 +80,10 @@ def _parse(config: Any) -> ModelSpec:
         layer_types=kinds,
         mamba=_mamba(config) if _MAMBA in kinds else None,
     )
-    ranks = min(config.num_attention_heads, details.mamba.heads if details.mamba else math.inf)
-    states = configs.hybrid_states(kinds)
+    if details.mamba is None:
+        return configs.extended(spec, details, spec.routing)
+    ranks = min(config.num_attention_heads, details.mamba.heads)
+    states = configs.hybrid_states(kinds, _MAMBA, details.mamba.state_bytes, llama.kv_width(spec))
     return configs.extended(
         spec, details, spec.routing, states=states, max_tensor_parallel_size=ranks
     )
@@ -87,6 +95,7 @@ FAMILY = Family(
     _build,
     config_keys=llama.CONFIG_KEYS
     | {"has_rope": "position_embedding_type", "mamba": "the mamba_* sizes"},
+    standardise=_standardise,
     renames=granite_moe.RENAMES,
     views=lambda spec: [
         *fused("shared_mlp.input_linear", ("gate_proj", 1), ("up_proj", 1)),

@@ -54,7 +54,10 @@ def _parse(config: Any) -> ModelSpec:
         ),
     )
     details = Lfm2Details(layer_types=kinds, taps=config.conv_L_cache, conv_bias=config.conv_bias)
-    return configs.extended(spec, details, states=configs.hybrid_states(kinds))
+    inputs, kv_width = (details.taps - 1) * spec.hidden_size * 2, llama.kv_width(spec)
+    return configs.extended(
+        spec, details, states=configs.hybrid_states(kinds, "conv", inputs, kv_width)
+    )
 
 
 FAMILY = Family(

@@ -167,6 +167,10 @@ def parse_variant(
     )
 
 
+def kv_width(spec: ModelSpec) -> int:
+    return spec.details["kv_heads"] * spec.details["head_dim"]
+
+
 def _parse(config: Any) -> ModelSpec:
     bias, windows = config.attention_bias, configs.same_window(config, None)
     return parse_variant(config, windows, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)

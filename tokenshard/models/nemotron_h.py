@@ -171,6 +171,7 @@ def _parse(config: Any) -> ModelSpec:
         norm_eps=float(config.layer_norm_epsilon),
         tied_embeddings=config.tie_word_embeddings,
     )
+    kv_width = details.kv_heads * details.head_dim
     return ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -179,7 +180,7 @@ def _parse(config: Any) -> ModelSpec:
         dtype=configs.checkpoint_dtype(config),
         max_tensor_parallel_size=min(details.query_heads, details.mamba.heads),
         head_weight=EMBEDDING if details.tied_embeddings else HEAD,
-        states=configs.hybrid_states(kinds),
+        states=configs.hybrid_states(kinds, _MAMBA, details.mamba.state_bytes, kv_width),
         details=configs.checked(details),
         routing=configs.routing(config, config.n_routed_experts) if details.experts else None,
     )
@@ -201,6 +202,7 @@ FAMILY = Family(
         "configuration_nemotron_h.NemotronHConfig",
         "modeling_nemotron_h.NemotronHForCausalLM",
     ),
+    oldest_transformers=(5, 15),
     renames=[
         (r"^backbone\.", "model."),
         (r"^model\.embeddings?\.", "model.embed_tokens."),

@@ -44,4 +44,5 @@ FAMILY = Family(
     _parse,
     _build,
     config_keys=llama.CONFIG_KEYS | {"local_rope": "rope_parameters"},
+    oldest_transformers=(5, 15),
 )

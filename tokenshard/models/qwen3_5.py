@@ -31,7 +31,7 @@ from tokenshard.layers.transformer import (
 from tokenshard.models import config as configs
 from tokenshard.models.family import Family, with_wrapper
 from tokenshard.protocol.model import ModelSpec
-from tokenshard.protocol.states import Paged, PerSequence, StateSpec
+from tokenshard.protocol.states import StateSpec
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
 
@@ -125,11 +125,8 @@ def _build_mtp(context: Context, spec: ModelSpec, model: Transformer) -> MTPLaye
 
 
 def _states(qwen: Qwen35Details) -> dict[str, StateSpec]:
-    layers, delta = qwen.layer_types, qwen.delta
-    state_bytes = layers.count(_LINEAR) * delta.value_heads * delta.key_dim * delta.value_dim * 4
-    token_bytes = layers.count(_FULL) * 2 * qwen.kv_heads * qwen.head_dim * 2
-    recurrent = PerSequence(kv_tokens=state_bytes // max(token_bytes, 1))
-    return {kind: Paged() if kind == _FULL else recurrent for kind in layers}
+    matrices = qwen.delta.value_heads * qwen.delta.key_dim * qwen.delta.value_dim * 4
+    return configs.hybrid_states(qwen.layer_types, _LINEAR, matrices, qwen.kv_heads * qwen.head_dim)
 
 
 def parse(config: Any, has_experts: bool = False) -> ModelSpec:
