@@ -30,6 +30,7 @@ PARTS = {
     "granite": experts.dense_rollouts,
     "experts": experts.rollouts,
     "hybrid": hybrid.rollouts,
+    "mamba": hybrid.mamba_rollouts,
     "int4": quantised.int4,
     "outputs": overheads.outputs,
     "sampler": sampler.over_one_read,
@@ -53,6 +54,7 @@ OWN_MODELS = {
     "granite": experts.DENSE_MODEL,
     "experts": experts.MODEL,
     "hybrid": hybrid.MODEL,
+    "mamba": hybrid.MAMBA_MODEL,
     "int4": quantised.MODEL,
     "draft-model": drafts.MODEL,
 }

@@ -41,7 +41,9 @@ def logprobs_in(dtype, model, tokens):
     return (logits / getattr(model.config, "logits_scaling", 1)).double().log_softmax(1)
 
 
-@pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+@pytest.mark.parametrize(
+    "name", [GRANITE, SMOLLM3, "EleutherAI/pythia-70m", "openai-community/gpt2"]
+)
 def test_logprobs_are_about_as_near_to_float64_as_those_of_transformers(name):
     params = SamplingParams(
         temperature=0, max_tokens=2, return_prompt_logits=True, return_sample_logits=True
