@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tokenshard.api.prompts import TokensPrompt
     from tokenshard.api.stats import EngineStats
     from tokenshard.compat.llm import LLM
+    from tokenshard.compat.lora import LoRARequest
     from tokenshard.driver.driver import Driver
     from tokenshard.driver.requests.handle import RequestHandle
     from tokenshard.executors.placement import Placement
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 # then needs no torch, and the command can take charge of Ctrl-C before anything slow is loaded.
 _MODULES = {
     "compat.llm": ["LLM"],
+    "compat.lora": ["LoRARequest"],
     "driver.driver": ["Driver"],
     "executors.placement": ["Placement"],
     "driver.requests.handle": ["RequestHandle"],
@@ -79,6 +81,7 @@ __all__ = [
     "EngineStats",
     "GenerateReply",
     "InvalidRequestError",
+    "LoRARequest",
     "LogitsProcessor",
     "Placement",
     "PoolingParams",

@@ -289,6 +289,56 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
         ),
     ] = None
 
+    enable_lora: Annotated[
+        bool,
+        doc(
+            "Keep slots for adapters. lora and lora_modules turn this on.",
+            Heading.LORA,
+            Affects.NOTHING,
+        ),
+    ] = False
+    lora: Annotated[
+        str | None,
+        doc(
+            "The folder or hub name of an adapter for every request that names no other.",
+            Heading.LORA,
+            Affects.RESOLVED,
+            min_length=1,
+        ),
+    ] = None
+    lora_modules: Annotated[
+        tuple[str, ...],
+        doc(
+            "Adapters to load, as NAME=PATH or as JSON with name, path and base_model_name.",
+            Heading.LORA,
+            Affects.RESOLVED,
+        ),
+    ] = ()
+    max_loras: Annotated[
+        int,
+        doc("The most adapters in one step.", Heading.LORA, Affects.FAST_RESULTS, ge=1, le=1024),
+    ] = 1
+    max_lora_rank: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=4096)] | None,
+        doc(
+            "The largest rank that a slot holds. The default is 16, or what the adapters given at "
+            "start-up need.",
+            Heading.LORA,
+            Affects.NOTHING,
+        ),
+    ] = None
+    max_expert_lora_rank: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=4096)] | None,
+        doc("The same for routed experts, if it differs.", Heading.LORA, Affects.NOTHING),
+    ] = None
+    lora_target_modules: Annotated[
+        tuple[str, ...],
+        doc("Keep slots for these layers alone, such as q_proj.", Heading.LORA, Affects.NOTHING),
+    ] = ()
+    lora_dtype: Annotated[
+        DType, doc("Adapters always have the model's dtype.", None, Affects.NOTHING)
+    ] = DType.AUTO
+
     seed: Annotated[
         int | None,
         doc("Decides the seeds that are drawn for requests without one.", Heading.SAMPLING),

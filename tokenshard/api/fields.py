@@ -21,6 +21,7 @@ class Heading(enum.StrEnum):
     DEVICES = "Devices and parallelism"
     SCHEDULING = "Scheduling and memory"
     SPECULATION = "Speculation"
+    LORA = "LoRA adapters"
     CHAT = "Chat"
     EXTENSIONS = "Extensions"
     LIMITS = "Limits"

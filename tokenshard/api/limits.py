@@ -43,6 +43,7 @@ LIMITS = {
     "tools": Limit(2**12, 2**17, 2**22),
     "chat_template_kwargs": Limit(MAX_FIELDS, 2**18, 2**23),
     "cache_salt": _LABEL,
+    "lora": _LABEL,
     "request_id": _LABEL,
 }
 _SCALARS = {int, float, bool, type(None)}

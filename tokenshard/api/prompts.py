@@ -23,6 +23,7 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     token_ids: list[int] | None = None
     messages: list[dict[str, Any]] | None = None
     cache_salt: str | None = None  # Only requests with the same salt share KV blocks.
+    lora: str | None = None  # the name of a loaded adapter
     add_special_tokens: bool | None = None  # The default is true for text and false for messages.
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -12,6 +12,7 @@ from tokenshard.api.config import DType, KVCacheDType
 from tokenshard.capture import files
 from tokenshard.capture.manifest import ARITHMETIC_REVISION, Arithmetic, Model, Vocabulary
 from tokenshard.driver.engine import Engine
+from tokenshard.driver.startup.loras import read_files
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.text.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ def of_model(model: ServedModel) -> Model:
         hidden_size=setup.spec.hidden_size,
         quantization=setup.quantization,
         logit_cap=setup.spec.logit_cap,
+        lora=read_files(lora, setup.config).digest if (lora := setup.config.lora) else None,
     )
 
 

@@ -31,6 +31,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     hidden_size: Positive
     quantization: str | None = None  # what float weights were rounded to as they loaded
     logit_cap: float | None = None  # If it is set, a logit is `cap * tanh(product / cap)`.
+    lora: str | None = None  # the digest of the adapter that was applied
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):

@@ -22,6 +22,7 @@ from tokenshard.capture.windows import Window
 from tokenshard.capture.writer import Writer
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.requests.logs import Columns
+from tokenshard.driver.startup.loras import read_files
 from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.models import model_names
 from tokenshard.protocol.setup import WorkerSetup
@@ -44,6 +45,8 @@ def record(
         raise CaptureError(
             f"--teacher-top-k is {recipe.teacher_top_k}, but the model has {vocab} ids"
         )
+    if recipe.hidden_states:
+        _check_head_is_unadapted(model.setup)
     if recipe.generate:
         config = model.setup.config
         extensions = list(filter(None, [*config.logits_processors, config.sampler]))
@@ -97,6 +100,15 @@ def _teacher_scores(columns: Columns) -> dict[str, np.ndarray]:
         "top_logprobs": columns["top_scores"],
         "leftover_mass": (1 - listed).clip(min=0).astype(np.float32),
     }
+
+
+def _check_head_is_unadapted(setup: WorkerSetup) -> None:
+    lora = setup.config.lora
+    if lora and any(".lm_head." in f".{name}" for name in read_files(lora, setup.config).tensors):
+        raise CaptureError(
+            f"{lora} adapts the head, so hidden states would not give its logits; capture it with "
+            "--no-hidden-states and --teacher-top-k, or use it as a candidate"
+        )
 
 
 def _head(setup: WorkerSetup, dtype: DType) -> Tensor:

@@ -133,6 +133,8 @@ def _differences(found: Manifest, wanted: Manifest) -> Iterator[str]:
     if found.model.quantization != wanted.model.quantization:
         old, new = (each.model.quantization or "unset" for each in (found, wanted))
         yield f"its quantization is {old}, not {new}"
+    if found.model.lora != wanted.model.lora:
+        yield f"it is of {'another' if found.model.lora else 'no'} adapter"
     if found.tokenizer != wanted.tokenizer:
         yield "it has another tokenizer"
     for name in Recipe.__struct_fields__:

@@ -108,8 +108,10 @@ def _admit(
 ) -> "Request":
     if isinstance(line, InvalidRequestError):
         raise line
-    if line.model not in (None, *engine.model.names):
+    if line.model not in (None, *engine.model.names, *engine.loras.loaded):
         message = f"the model is {engine.model.name!r}, not {line.model!r}"
         raise InvalidRequestError(message, "model")
     params = {**flags, **(line.sampling_params or {})}
-    return engine.admission.admit(line, params, defaults=Defaults.FILE, streamed=False)
+    return engine.admission.admit(
+        line, params, defaults=Defaults.FILE, streamed=False, model=line.model
+    )

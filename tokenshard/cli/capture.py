@@ -27,7 +27,7 @@ SUMMARY = "Store a model's predictions for a text, for kld or distillation."
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "ignore_eos"
 _SCORING_SETTINGS = (
     *(Heading.MODEL, Heading.DEVICES, Heading.SCHEDULING, Heading.FAILURES, Heading.LOGS),
-    "trust_remote_code",
+    *("lora", "trust_remote_code"),
 )
 _OTHER_SETTINGS = (
     *(Heading.SPECULATION, Heading.EXTENSIONS),

@@ -50,8 +50,11 @@ class Fingerprints:
         numerics = device, arithmetic.dtype, arithmetic.mode, *quantised
         extensions = [*config.logits_processors, config.sampler]
         stopping = sorted(model.eos_token_ids), max_new_tokens
+        loras = {name: lora.digest for name, lora in engine.loras.loaded.items()}
+        # The name of the adapter that every request gets is only its path, and may change.
+        loras = {"" if name == config.lora else name: digest for name, digest in loras.items()}
         parts = {
-            "the weights or config.json": weights,
+            "the weights, config.json or an adapter": [weights, loras] if loras else weights,
             "the tokenizer or chat template": model.tokenizer and model.tokenizer.fingerprint(),
             "the EOS ids or max_new_tokens": stopping,
             _NUMERICS: numerics,

@@ -97,7 +97,8 @@ class Comparison:
         with contextlib.ExitStack() as stack:
             with stderr.status("Starting the workers"):
                 engine = stack.enter_context(compare.candidate_engine(model, self.capture))
-            candidate = compare.describe(engine, self.capture, _encodable(model.name))
+            name = " + ".join(filter(None, [model.name, model.setup.config.lora]))
+            candidate = compare.describe(engine, self.capture, _encodable(name))
             compared = compare.with_model(engine, self.capture, self.min_context)
             return self._sum_up(candidate, compared, model.tokenizer, remark)
 

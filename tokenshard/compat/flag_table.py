@@ -3,6 +3,7 @@
 A name that ends in = takes a value. The first row that fits a flag and its value decides.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -54,6 +55,12 @@ def _becomes(setting: str, **renamed: Any) -> Callable[[Any], dict[str, Any]]:
 def _dtype(value: Any) -> dict[str, Any]:
     name = str(value or "auto").removeprefix("torch.")
     return {"dtype": {"half": "float16", "float": "float32"}.get(name, name)}
+
+
+def _lora_modules(value: Any) -> dict[str, Any]:
+    """A settings file may have each module as a table."""
+    listed = value if isinstance(value, list | tuple) else [value] if value else []
+    return {"lora_modules": [json.dumps(m) if isinstance(m, dict) else m for m in listed]}
 
 
 def _load_format(value: Any) -> dict[str, Any]:
@@ -213,19 +220,21 @@ TABLE: list[Works | Passes | Refused] = [
         mm-tensor-refs-config= trust-request-mm-kwargs""",
         "only text is served, and a request with images, audio or video is refused",
     ),
+    # Adapters
+    Works("enable-lora max-loras= max-lora-rank= max-expert-lora-rank= lora-target-modules="),
+    Works("lora-modules=", _lora_modules),
+    Works("lora-dtype=", lambda value: {"lora_dtype": _dtype(value)["dtype"]}),
     Refused(
-        """enable-lora lora-modules= default-mm-loras= enable-prompt-adapter prompt-adapters=
-        qlora-adapter-name-or-path=""",
-        "adapters are not supported; merge the adapter into its base model, and serve that",
+        "default-mm-loras= enable-prompt-adapter prompt-adapters= qlora-adapter-name-or-path=",
+        "only LoRA adapters of the language model are applied; give those to --lora-modules",
     ),
+    Passes("max-cpu-loras=", "the host keeps every adapter until it is unloaded"),
     Passes(
-        """max-loras= max-lora-rank= max-cpu-loras= lora-dtype= lora-target-modules=
-        fully-sharded-loras enable-tower-connector-lora specialize-active-lora enable-lora-bias
+        """fully-sharded-loras enable-tower-connector-lora specialize-active-lora enable-lora-bias
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=
         lora-extra-vocab-size= long-lora-scaling-factors= max-prompt-adapters=
-        max-expert-lora-rank= lora-split-k-reduction= enable-lora-embedding-modules
         max-prompt-adapter-token=""",
-        "it only tunes adapters",
+        "adapters are split and run in one way, and one that needs more is refused as it loads",
     ),
     # Parallelism
     Works("tensor-parallel-size= data-parallel-size= enable-batch-sharded-sampling"),

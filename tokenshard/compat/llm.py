@@ -16,6 +16,7 @@ from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import PoolingParams, SamplingParams
 from tokenshard.api.prompts import PromptLike, is_single
 from tokenshard.api.validation import check_fields
+from tokenshard.compat.lora import LoRARequests, load, one_each
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, as_in_vllm
 from tokenshard.driver import scoring
@@ -57,7 +58,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: ProgressBar = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Run prompts to the end, with one set of parameters for all or one each."""
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
@@ -67,7 +68,7 @@ class LLM:
         messages: Chat | Sequence[Chat],
         sampling_params: Params = None,
         use_tqdm: ProgressBar = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -144,15 +145,23 @@ class LLM:
         prompts: PromptLike | Iterable[PromptLike | RenderedPrompt],
         sampling_params: Params,
         use_tqdm: ProgressBar,
-        lora_request: None,
+        lora_request: LoRARequests,
     ) -> list[RequestOutput]:
-        if lora_request is not None:
-            message = "adapters are not supported; merge the adapter into its base model"
-            raise InvalidRequestError(message, "lora_request")
+        listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
+        loras = one_each(lora_request, len(listed))
+        names = {lora: lora and load(self.driver, lora) for lora in dict.fromkeys(loras)}
+        admission, models = self.driver.engine.admission, map(names.get, loras)
+
+        def admit(prompt: Any, params: SamplingParams) -> Request:
+            return admission.admit(prompt, params, streamed=False, model=next(models))
+
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        requests = self.driver.engine.admission.admit_all(prompts, params)
-        results = zip(self._finish(requests, use_tqdm), requests, strict=True)
-        return [self._as_in_vllm(result, request.params) for result, request in results]
+        requests = admission.admit_all(iter(listed), params, admit)
+        results = zip(self._finish(requests, use_tqdm), requests, loras, strict=True)
+        return [
+            msgspec.structs.replace(self._as_in_vllm(result, request.params), lora_request=lora)
+            for result, request, lora in results
+        ]
 
     def _score(
         self,

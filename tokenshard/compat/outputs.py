@@ -7,6 +7,7 @@ import torch
 
 from tokenshard.api import outputs
 from tokenshard.api.params import SamplingParams
+from tokenshard.compat.lora import LoRARequest
 from tokenshard.formats import reply_json
 
 
@@ -30,6 +31,7 @@ class CompletionOutput(outputs.CompletionOutput, kw_only=True):
 class RequestOutput(outputs.RequestOutput, kw_only=True):
     outputs: list[CompletionOutput]  # type: ignore[assignment]
     prompt_logprobs: list[Position | None] | None = None  # type: ignore[assignment]
+    lora_request: LoRARequest | None = None
 
 
 class PoolingOutput(msgspec.Struct, eq=False):

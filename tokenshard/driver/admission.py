@@ -17,6 +17,7 @@ from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, is_single
 from tokenshard.api.validation import checked, is_empty, without_ignored_fields
 from tokenshard.driver import scoring
 from tokenshard.driver.defaults import Defaults
+from tokenshard.driver.replicas.loras import LoRARegistry
 from tokenshard.driver.request_checks import check_drawable, check_params, check_prompt
 from tokenshard.driver.requests.request import Request
 from tokenshard.driver.requests.sizes import fewest_tokens
@@ -42,7 +43,10 @@ _LONGEST_TO_TRUNCATE = 2**19  # In tokens. Encoding takes hundreds of bytes for 
 class Admission:
     """Any thread may admit requests. `cache_tokens` is the most that one sequence can hold."""
 
-    def __init__(self, model: ServedModel, cache_tokens: int) -> None:
+    def __init__(
+        self, model: ServedModel, cache_tokens: int, loras: LoRARegistry | None = None
+    ) -> None:
+        self._loras = loras or LoRARegistry(is_enabled=False)
         self._model, self._config = model, model.setup.config
         self._vocab, self._max_length = model.setup.spec.vocab_size, model.setup.max_sequence_len
         self._cache_tokens = cache_tokens
@@ -69,12 +73,14 @@ class Admission:
         only_scores: bool = False,
         tool_choice: ToolChoice | None = None,
         score_head: ScoreHead | None = None,
+        model: str | None = None,
     ) -> Request:
         """The request, ready to submit, or an InvalidRequestError that says what is wrong.
 
         A request that is not `streamed` is read only at its end, so its tokens may come in bulk.
         If the caller `only_scores` the prompt, it may fill the context, and then gets no token.
         A caller that parses the reply gives its `tool_choice`, and the form that it will parse.
+        `model` is one of the model's names, or an adapter's.
         """
         if self._model.setup.spec.score_head and not score_head:
             raise InvalidRequestError(
@@ -89,7 +95,7 @@ class Admission:
         params = _read_params(params, default_params)
         if not isinstance(prompt, RenderedPrompt):
             prompt = self.render(prompt, will_truncate=params.truncate_prompt_tokens is not None)
-        shown_tokens = set[int]()
+        lora_id, shown_tokens = self._lora_id(prompt.lora, model), set[int]()
         if not score_head:
             params, shown_tokens = self._for_reply(params, prompt, tool_choice)
         self._model.setup.check_decodable(params)
@@ -131,12 +137,17 @@ class Admission:
             shown_tokens,
             cache_tokens=self._cache_tokens,
             streamed=streamed and params.output_kind is not RequestOutputKind.FINAL_ONLY,
+            lora_id=lora_id,
         )
 
-    def admit_to_score(self, prompt: PromptLike, options: Mapping[str, Any]) -> Request:
+    def admit_to_score(
+        self, prompt: PromptLike, options: Mapping[str, Any], model: str | None = None
+    ) -> Request:
         """A request for the score head's logits. Of `options`, only `scoring.OPTIONS` are read."""
         head, params = self.score_head(), scoring.params(options)
-        return self.admit(scoring.as_read(prompt), params, streamed=False, score_head=head)
+        return self.admit(
+            scoring.as_read(prompt), params, streamed=False, score_head=head, model=model
+        )
 
     def score_head(self) -> ScoreHead:
         if (head := self._model.setup.spec.score_head) is None:
@@ -176,6 +187,14 @@ class Admission:
             tokens = max(limit.tokens, _LONGEST_TO_TRUNCATE)
             limit = TokenLimit(tokens, "the limit for truncating of", margin=tokens)
         return self.renderer.render(prompt, limit)
+
+    def _lora_id(self, lora: str | None, model: str | None) -> int | None:
+        if model not in (None, *self._model.names):
+            if lora not in (None, model):
+                raise InvalidRequestError("model and lora name different adapters", "lora")
+            lora = model
+        name = self._config.lora if lora is None else lora
+        return None if name is None else self._loras.id_of(name)
 
     def _for_reply(
         self, params: SamplingParams, prompt: RenderedPrompt, choice: ToolChoice | None

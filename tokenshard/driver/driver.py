@@ -22,7 +22,7 @@ class Driver:
     """Starts the workers and schedules requests onto them. Any thread may call any method.
 
     A prompt is text, a list of token ids, a list of chat messages, or a mapping that holds one of
-    them as `prompt`, `token_ids` or `messages` beside options such as `cache_salt`.
+    them as `prompt`, `token_ids` or `messages` beside options such as `lora` and `cache_salt`.
 
     A bad argument raises InvalidRequestError, or WeightUpdateError in an update. An engine that has
     failed, hangs or is closed raises EngineError.
@@ -95,6 +95,26 @@ class Driver:
         on under the new weights. Returns the version, which by default counts the updates.
         """
         return self.engine.updates.apply(source, version)
+
+    def load_lora(
+        self, name: str, source: WeightSource, version: str | None = None, config: Any = None
+    ) -> str:
+        """Load a LoRA adapter on every rank, or raise WeightUpdateError and change nothing.
+
+        `source` is a folder that PEFT saved or a hub name, or else the adapter's tensors as
+        `update_weights` takes them, with PEFT's `config`. If it replaces an adapter of this name,
+        that one's open requests go on under the new weights. Returns the version.
+        """
+        return self.engine.loras.load(name, source, version, config)
+
+    def unload_lora(self, name: str) -> None:
+        """Refuse new requests for an adapter, and free it once the open ones have ended."""
+        self.engine.loras.unload(name)
+
+    @property
+    def loras(self) -> dict[str, str]:
+        """The loaded adapters' names, each with the digest of its tensors and scales."""
+        return {name: lora.digest for name, lora in self.engine.loras.loaded.items()}
 
     @property
     def weight_version(self) -> str:

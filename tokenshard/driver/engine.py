@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.api.errors import ConfigError, EngineError
+from tokenshard.api.errors import ConfigError, EngineError, InvalidRequestError
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats, ReplicaStatus, total
 from tokenshard.driver.admission import Admission
 from tokenshard.driver.control import arguments
 from tokenshard.driver.control.inbox import POLL_INTERVAL, Inbox, Watchdog
+from tokenshard.driver.control.loras import LoRAControls
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.updates import Updates
 from tokenshard.driver.openmp import disband_team
@@ -36,8 +37,8 @@ logger = logging.getLogger(__name__)
 class Engine:
     """Internal. `Driver`, the command line and the server all run their requests on this.
 
-    They check requests with `admission`, pause and sleep with `controls`, and replace weights with
-    `updates`. The `pool` of replicas belongs to the engine's thread.
+    They check requests with `admission`, pause and sleep with `controls`, replace weights with
+    `updates`, and load adapters with `loras`. The `pool` of replicas belongs to the engine's thread.
     """
 
     def __init__(
@@ -64,17 +65,23 @@ class Engine:
                 profile = stack.enter_context(contextlib.closing(Profile(config.profile, config)))
             pool = ReplicaPool(self.model.setup, open_host(config, placement), hooks, profile)
             self.pool = stack.enter_context(contextlib.closing(pool))
-            self.admission = Admission(self.model, pool.max_tokens)
+            self.admission = Admission(self.model, pool.max_tokens, pool.loras)
             stack.callback(self.admission.grammars.close)
             self._teardown = stack.pop_all()
 
         self._requests = pool.requests
         self.controls = Controls(config, inbox, pool)
-        self.updates = Updates(self.model.setup, inbox, pool.workers, self.controls)
+        self.updates = Updates(self.model, inbox, pool, self.controls)
+        self.loras = LoRAControls(config, inbox, pool, self.controls, self.updates)
         self._is_inline = self.workers[0].pid == os.getpid()
         self._yield_cores()
         self._thread.start()
         atexit.register(self.close)  # after Ray's own exit hook, so that it runs before it
+        try:
+            self.loras.load_configured()
+        except BaseException:
+            self.close()
+            raise
 
     # The engine's thread
 
@@ -120,7 +127,7 @@ class Engine:
     ) -> list[RequestHandle]:
         """Queue admitted requests, all or none. Those with the same prompt share its prefill."""
         self._yield_cores()
-        self._requests.add(requests, watchers or {}, self._check_accepting)
+        self._requests.add(requests, watchers or {}, lambda: self._check_accepting(requests))
         self._inbox.post(lambda: self.pool.add(requests))
         return [RequestHandle(request, self.abort) for request in requests]
 
@@ -162,9 +169,12 @@ class Engine:
                 self._requests.end_all(FinishReason.ERROR, problem)
                 return
 
-    def _check_accepting(self) -> None:
+    def _check_accepting(self, requests: list[Request]) -> None:
         if problem := self._ended or self.controls.refusal() or self._missing_weights():
             raise EngineError(problem)
+        for lora_id in {request.lora_id for request in requests}:
+            if lora_id is not None and not self.pool.loras.is_named(lora_id):
+                raise InvalidRequestError("the request's adapter has just been unloaded", "lora")
 
     def _missing_weights(self) -> str | None:
         """A paused or sleeping engine lacks nothing yet: an update may come before it goes on."""

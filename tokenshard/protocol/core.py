@@ -21,6 +21,7 @@ class CoreRequest(msgspec.Struct, gc=False, kw_only=True):
     id: int  # Unlike the caller's id for the request, this is never used again.
     prompt: list[int]
     cache_salt: str | None
+    lora_id: int | None = None  # `EngineCore.set_loras` says what it stands for.
     settings: SequenceSettings
     choices: list[CoreChoice]  # Those that have finished are left out.
     max_tokens: int  # This is 0 if the prompt fills the context and is only scored.

@@ -40,6 +40,7 @@ class Join(msgspec.Struct, array_like=True, gc=False):
     seed: int
     # Settings can hold tables as large as the vocabulary, so a request sends them only once.
     settings: SequenceSettings | int  # or the slot of a running choice of the same request
+    lora: tuple[int, str] | None = None  # its adapter's slot, and the digest of what goes there
 
 
 class BlockGrant(msgspec.Struct, array_like=True, gc=False):

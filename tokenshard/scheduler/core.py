@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -44,6 +44,10 @@ class EngineCore:
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """This must precede the first request that has a grammar."""
         self._scheduler.grammars.unsent_vocabulary = vocabulary
+
+    def set_loras(self, digests: Mapping[int | None, str]) -> None:
+        """The adapter that each `lora_id` stands for. It is sent while drained, before `resume`."""
+        self._scheduler.set_loras(digests)
 
     def add(self, request: CoreRequest) -> None:
         self._scheduler.add(request)

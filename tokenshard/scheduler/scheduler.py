@@ -5,7 +5,7 @@ case in which every row of that step gives a token.
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import EngineStats
@@ -13,12 +13,16 @@ from tokenshard.protocol.core import CoreRequest
 from tokenshard.protocol.plan import Join, RowKind, StepResult
 from tokenshard.protocol.records import first_prompt_row
 from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.scheduler.adapters import AdapterTable
 from tokenshard.scheduler.cache.manager import StateManager
 from tokenshard.scheduler.cache.routed_experts import RouteCache
 from tokenshard.scheduler.grammars import GrammarGate, MaskPacer
 from tokenshard.scheduler.output_buffer import OutputBuffer
 from tokenshard.scheduler.sequence import RunningSequence, Sequence, SequenceGroup, WaitingQueue
 from tokenshard.scheduler.step import Step
+
+# Sequences whose adapters have no slot are passed over, within so many times `max_num_seqs`.
+_LOOK_AHEAD = 4
 
 
 class Scheduler:
@@ -34,6 +38,8 @@ class Scheduler:
             self._config.tensor_parallel_size, 2 * self._config.max_num_seqs
         )
         self._pacer = MaskPacer()
+        self._adapters = AdapterTable(setup.config.max_loras)
+        self._lora_digests: Mapping[int | None, str] = {}
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, RunningSequence] = {}  # by priority, and then oldest first
         self._is_out_of_order = False  # A sequence has joined behind one that it should precede.
@@ -43,8 +49,22 @@ class Scheduler:
         self._interrupted: dict[Sequence, int] = {}  # their lengths when the cache was forgotten
 
     def add(self, request: CoreRequest) -> None:
-        group = self._groups[request.id] = SequenceGroup(request, self._setup)
+        digest = self._lora_digests.get(request.lora_id)
+        group = self._groups[request.id] = SequenceGroup(request, self._setup, digest)
         self.enqueue(self.grammars.add(group))
+
+    def set_loras(self, digests: Mapping[int | None, str]) -> None:
+        """The sequences of an adapter that has new weights will compute their state again."""
+        self._lora_digests = digests
+        changed = {
+            group: digest
+            for group in self._groups.values()
+            if (digest := digests.get(group.request.lora_id)) and digest != group.lora_digest
+        }
+        if changed:
+            self._set_back([sequence for sequence in self.running if sequence.group in changed])
+        for group, digest in changed.items():
+            group.replace_lora(digest)
 
     def enqueue(self, groups: Iterable[SequenceGroup]) -> None:
         for group in groups:
@@ -112,14 +132,8 @@ class Scheduler:
         self.outputs.report(sequence)
 
     def forget_cache(self) -> None:
-        """The workers' state no longer counts, so every running sequence will compute it again.
-
-        The sequences that have gained nothing since the last time go first, so that none starves.
-        """
-        in_order = [*self.recomputing(), *self.running]
-        self._interrupted = {sequence: sequence.length for sequence in in_order}
-        for sequence in reversed(self._interrupted):
-            self._requeue(sequence)
+        """The workers' state no longer counts, so every running sequence will compute it again."""
+        self._set_back(self.running)
         for group in self._groups.values():  # A prompt must be scored under one set of weights.
             group.forget_prompt_rows()
         self.states.evict()
@@ -134,6 +148,14 @@ class Scheduler:
             if sequence.length == length and not sequence.finish_reason
         }
         return list(self._interrupted)
+
+    def _set_back(self, sequences: Iterable[Sequence]) -> None:
+        """Those that have gained nothing since they were last set back go first, so none starves."""
+        chosen = dict.fromkeys(sequences)
+        self._interrupted = {each: each.length for each in [*self.recomputing(), *chosen]}
+        for sequence in reversed(self._interrupted):
+            if sequence in chosen or not sequence.running:
+                self._requeue(sequence)
 
     def _schedule_decodes(
         self, step: Step, sequences: Iterator[RunningSequence]
@@ -220,7 +242,10 @@ class Scheduler:
 
     def _admit(self, step: Step, in_flight: Iterable[Step]) -> None:
         config = self._config
-        if not (candidates := list(itertools.islice(self.waiting, len(self._free_slots)))):
+        if not (self._free_slots and self.waiting):
+            return
+        nearest = itertools.islice(self.waiting, _LOOK_AHEAD * config.max_num_seqs)
+        if not (candidates := self._adapters.startable(nearest, len(self._free_slots))):
             return
         pending = [earlier.prefilled for earlier in in_flight if config.enable_prefix_caching]
         prefilling = {r.sequence.fork_key() for r in self.running.values() if r.planned < r.known}
@@ -232,6 +257,8 @@ class Scheduler:
                 return
             if sequence.running or (key is not None and key in prefilling):
                 continue  # The sequence was forked just now, or will be after the prefill.
+            if not self._adapters.has_room(sequence.group.lora_digest):
+                continue  # A sequence before it has just taken the last slot.
             if sequence.index and sequence.group.next_prompt_row is not None:
                 continue  # The prompt's scores must all be there before any choice has a token.
             if any(key in prefilled for prefilled in pending):
@@ -303,8 +330,12 @@ class Scheduler:
         self.running[sequence] = sequence.running = running
         settings = next(iter(group.slots)) if group.slots else group.request.settings
         group.slots.add(running.slot)
+        lora = None
+        if group.request.lora_id is not None:
+            assert group.lora_digest, "the core resumed without the request's adapter"
+            lora = self._adapters.acquire(group.lora_digest), group.lora_digest
         step.plan.joins.append(
-            Join(running.slot, tokens, len(sequence.prompt), cached, sequence.seed, settings)
+            Join(running.slot, tokens, len(sequence.prompt), cached, sequence.seed, settings, lora)
         )
         self._stats.cached_tokens += cached
         if group.num_cached_tokens is None:
@@ -332,6 +363,8 @@ class Scheduler:
             if self._routes:
                 self._routes.touch(sequence.block_hashes)
             sequence.group.slots.remove(running.slot)
+            if digest := sequence.group.lora_digest:
+                self._adapters.release(digest)
             self._free_slots.append(running.slot)
             self._left.append(running.slot)
 

@@ -17,7 +17,7 @@ from tokenshard.scheduler.cache.routed_experts import ComputedRoutes
 class SequenceGroup:
     """A request, with one sequence for each of its choices that has not finished."""
 
-    def __init__(self, request: CoreRequest, setup: WorkerSetup) -> None:
+    def __init__(self, request: CoreRequest, setup: WorkerSetup, lora_digest: str | None) -> None:
         self.request, self.params = request, request.settings.params
         self.output_format = output_format(request.settings, setup)
         self.prompt_format = None
@@ -27,10 +27,11 @@ class SequenceGroup:
         self.prompt_rows = None if request.has_prompt_outputs else PackedRecords()
         self.scored_rows = 0
         self.num_cached_tokens: int | None = None
+        self.lora_digest = lora_digest
 
         # A request that must run its prompt itself shares that prefill with its own choices only.
         needs_own_prefill = self.prompt_format or self.params.skip_reading_prefix_cache
-        salt = root_hash(request.cache_salt)
+        salt = root_hash(request.cache_salt, request.lora_id)
         self.fork_key = request.id if needs_own_prefill else chain_hash(salt, request.prompt)
         overrun = setup.decode_shape.overrun
         self.sequences = {each.index: Sequence(self, each, overrun) for each in request.choices}
@@ -43,6 +44,13 @@ class SequenceGroup:
             return None
         position = first_prompt_row(self.params) + self.scored_rows
         return position if position < len(self.request.prompt) - 1 else None
+
+    def replace_lora(self, digest: str) -> None:
+        """None of the sequences may be running."""
+        self.lora_digest = digest
+        self.forget_prompt_rows()
+        for sequence in self.sequences.values():
+            sequence.block_hashes = []
 
     def forget_prompt_rows(self) -> None:
         """Start scoring the prompt again, unless the driver already has its rows."""
@@ -95,7 +103,8 @@ class Sequence:
         start, end = len(hashes) * block_size, blocks * block_size
         output = self.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
         tokens = prompt[start:end] + output
-        parent = hashes[-1] if hashes else root_hash(self.group.request.cache_salt)
+        group = self.group
+        parent = hashes[-1] if hashes else root_hash(group.request.cache_salt, group.lora_digest)
         for at in range(0, len(tokens), block_size):
             hashes.append(parent := chain_hash(parent, tokens[at : at + block_size]))
 

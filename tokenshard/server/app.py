@@ -30,16 +30,16 @@ from tokenshard.server.routes import (
 from tokenshard.server.security import check_key, guarded
 
 _SETTINGS_OF_THE_HOST = "host", "port", "drain_timeout", "log_stats_interval"
-# The status is 400, because trainers retry a 404.
-_NO_LORA = 400, "LoRA adapters are not supported, so send the merged weights"
 # Trainers ask for these paths, so the refusal says what to do.
 _ADVICE = {
     **dict.fromkeys(
         [route.path for route in admin.ROUTES],
         (404, "start the server with --enable-admin-routes"),
     ),
+    # The status is 400, because trainers retry a 404.
     **dict.fromkeys(
-        ["/load_lora_adapter", "/v1/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], _NO_LORA
+        [route.path for route in admin.ROUTES if route.path.endswith("/load_lora_adapter")],
+        (400, "start the server with --enable-lora and --enable-admin-routes"),
     ),
     tokens.INFO_ROUTE.path: (404, "start the server with --enable-tokenizer-info-endpoint"),
     "/collective_rpc": (404, "no route runs a method by its name, so use WeightSender or a folder"),

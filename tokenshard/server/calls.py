@@ -101,9 +101,14 @@ class Call:
         """The body as `struct`, whose fields all have defaults. Any other is refused by name."""
         return await self.parse(lambda body: checked(struct, body, "field"))
 
+    def model_name(self, name: str | None) -> str:
+        """What a reply calls the model that a request has named."""
+        return self.engine.model.name if name is None or name in self.engine.model.names else name
+
     def check_model(self, name: str | None) -> None:
-        if name not in (None, *self.engine.model.names):
-            served = " or ".join(map(repr, self.engine.model.names))
+        """A name may be the model's or a LoRA adapter's."""
+        if name not in (None, *self.engine.model.names) and name not in self.engine.loras.loaded:
+            served = " or ".join(map(repr, [*self.engine.model.names, *self.engine.loras.loaded]))
             raise HttpError(404, f"this server has the model {served}, not {name!r}", "model")
 
 

@@ -32,6 +32,7 @@ class RenderedPrompt:
     cache_salt: str | None
     reply_form: ReplyForm  # Only the reply to a chat may hold reasoning or tool calls.
     tools: Sequence[dict[str, Any]] = ()
+    lora: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class Renderer:
         """Refuses a prompt that is far over `limit`. The caller checks the exact length."""
         prompt = parse_prompt(given, limit)
         if prompt.token_ids is not None:
-            return RenderedPrompt(None, prompt.token_ids, prompt.cache_salt, _CONTENT_ONLY)
+            return RenderedPrompt(
+                None, prompt.token_ids, prompt.cache_salt, _CONTENT_ONLY, lora=prompt.lora
+            )
         if (tokenizer := self.tokenizer) is None:
             raise InvalidRequestError("this checkpoint has no tokenizer; send token ids", "prompt")
         if prompt.prompt is not None:
@@ -60,7 +63,9 @@ class Renderer:
         if limit is not None:
             _check_length(text, limit, tokenizer)
         token_ids = tokenizer.encode(text, add_special_tokens)
-        return RenderedPrompt(text, token_ids, prompt.cache_salt, form, prompt.tools or ())
+        return RenderedPrompt(
+            text, token_ids, prompt.cache_salt, form, prompt.tools or (), prompt.lora
+        )
 
     def _render_chat(self, prompt: Prompt, tokenizer: Tokenizer) -> tuple[str, ReplyForm]:
         if not (messages := prompt.messages):

@@ -22,6 +22,7 @@ from tokenshard.protocol.weight_transfer import (
 )
 from tokenshard.training.remote import RemoteServer
 from tokenshard.weights.buffers import pack
+from tokenshard.weights.peft import plain_config
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Pairs = Iterable[tuple[str, Tensor]]
@@ -86,13 +87,18 @@ class WeightSender:
         version: str | None = None,
         api_key: str | None = None,
         metadata: Iterable[TensorMetadata] | None = None,
+        *,
+        lora: str | None = None,
+        config: Any = None,
     ) -> None:
         """Update these servers with one broadcast. No server commits until all have staged.
 
         With `metadata`, which gives each tensor's name, dtype and shape in order, a tensor is
         copied before the next is taken. A sharded trainer can then gather them one at a time.
+        With `lora` and PEFT's `config`, the tensors are a LoRA adapter, which takes that name.
         """
         self.wait()
+        target = _lora_fields(lora, config)
         pairs: Pairs = _pairs(tensors)
         if metadata is None:
             metadata = _metadata(pairs := list(pairs))
@@ -107,7 +113,7 @@ class WeightSender:
                 for server in servers:
                     init_info = msgspec.to_builtins(self._init)
                     server.post("/init_weight_transfer_engine", init_info=init_info)
-                    server.post("/start_weight_update")
+                    server.post("/start_weight_update", **target)
             try:
                 self._stage(servers, contents, _as_declared(pairs, contents))
             except BaseException:
@@ -170,6 +176,15 @@ class WeightSender:
     def _send(self, offer: broadcast.Offer, tensors: Pairs) -> None:
         buffers = (buffer.data for buffer in pack(tensors, self._device, sum(offer.buffer_bytes)))
         broadcast.send(self._init, offer, buffers, self._timeout)
+
+
+def _lora_fields(lora: str | None, config: Any) -> dict[str, Any]:
+    if (lora is None) != (config is None):
+        raise WeightUpdateError("an adapter needs both its name as lora and PEFT's config")
+    try:
+        return {} if lora is None else {"lora_name": lora, "lora_config": plain_config(config)}
+    except ValueError as error:
+        raise WeightUpdateError(str(error)) from error
 
 
 def _commit(servers: list[RemoteServer], version: str | None) -> None:

@@ -121,9 +121,9 @@ def refuse_adapter(folder: Path) -> None:
     """transformers applies an adapter that lies beside the weights, so we cannot pass over it."""
     if adapter := [*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")]:
         raise ConfigError(
-            f"{folder} holds a PEFT adapter ({_listed(adapter)}), and adapters are not applied. "
-            "Merge it with merge_and_unload() and save the result to a new folder, or remove "
-            "these files if the folder's weights already include it"
+            f"{folder} holds a PEFT adapter ({_listed(adapter)}). Give its base as the model, and "
+            "the adapter to --lora or load_lora. If the folder has weights that already include "
+            "it, as after merge_and_unload(), remove these files"
         )
 
 

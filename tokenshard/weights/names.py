@@ -54,8 +54,8 @@ _UNUSED = [
 ]
 _REFUSED = {
     r"(^|\.)(lora_|ia3_|vera_|lokr_|hada_|b?oft_|prompt_encoder|trainable_tokens_)": (
-        "belongs to an adapter, and adapters are not applied. Merge it into the weights with "
-        "PEFT's merge_and_unload(), or call merge_adapter() and leave out the adapter's tensors"
+        "belongs to an adapter. Send LoRA's tensors on their own with load_lora, and merge other "
+        "kinds into float32 weights with PEFT's merge_and_unload()"
     ),
     r"(^|\.)_?flat_param(_\d+)?$": (
         "is a flattened shard of FSDP. Gather whole tensors first, with a full state dict or "

@@ -1,9 +1,10 @@
 """Reads a LoRA adapter as PEFT names and configures it. Every tensor is applied, or it is refused.
 
-The engine and an exact trainer both read adapters here, so they cannot disagree. Nothing here reads
-a file or a tensor's values, and gradients flow from the result to the tensors given.
+The engine and an exact trainer both read adapters here, so they cannot disagree. `read_adapter`
+reads no file and no tensor's values, and gradients flow from its result to the tensors given.
 """
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from tokenshard.api.validation import suggestion
 from tokenshard.kernels.lora import Factors
+from tokenshard.utils import cdiv
 from tokenshard.weights.mapper import Location, WeightsMapper
 from tokenshard.weights.parameters import TensorSlice
 
@@ -30,7 +32,7 @@ _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])(\.[^.]+)?\.weight|embedding_(?P<table>[AB])(\.[^.]+)?)"
 )
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+\.weight)")
-_MERGE = "merge the adapter into float32 weights with PEFT's merge_and_unload(), and serve those"
+MERGE = "merge the adapter into float32 weights with PEFT's merge_and_unload(), and serve those"
 # These say how the adapter was made, or only repeat what its tensors show.
 _IGNORED = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
@@ -38,6 +40,7 @@ _IGNORED = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying"),
 }
+_DOUBLED = r".*\.gate_up_proj"
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of `init_lora_weights`
 
 _Sources = dict[
@@ -65,8 +68,47 @@ def stack_name(name: str) -> str:
 
 def plain_config(config: Any) -> dict[str, Any]:
     """A `LoraConfig`, or the contents of adapter_config.json, as JSON's types."""
-    given = config if isinstance(config, Mapping) else config.to_dict()
-    return msgspec.json.decode(msgspec.json.encode(dict(given)))
+    given = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"expected a LoraConfig or a dict as config, got a {type(config).__name__}"
+        )
+    return msgspec.json.decode(msgspec.json.encode(dict(given), enc_hook=str))
+
+
+def largest_rank(config: Any) -> int:
+    """Raises ValueError, as `read_adapter` would, for a config that cannot be honoured."""
+    settings = _settings(plain_config(config))
+    patterns = (settings.rank_pattern or {}).items()
+    # Slots for the experts' gate and up have room for the doubled rank that PEFT gives them.
+    halved = [cdiv(r, 2) if key == _DOUBLED else r for key, r in patterns]
+    return max([settings.r, *halved])
+
+
+def is_base_weight(name: str) -> bool:
+    """PEFT saves the embedding's or the head's own weight beside an adapter of it."""
+    return name.endswith(".base_layer.weight")
+
+
+def digest(config: Any, tensors: Mapping[str, Tensor]) -> str:
+    """An adapter's identity: its A and B, and the settings behind their scales."""
+    settings = _settings(plain_config(config))
+    scaling = settings.r, settings.lora_alpha, settings.use_rslora
+    patterns = settings.rank_pattern or {}, settings.alpha_pattern or {}
+    targets = sorted(settings.target_parameters or ())
+    total = hashlib.sha256(msgspec.json.encode([*scaling, *patterns, targets]))
+    pairs = _pairs({name: tensor for name, tensor in tensors.items() if not is_base_weight(name)})
+    for module in sorted(pairs):
+        for tensor in pairs[module]:
+            total.update(msgspec.json.encode([module, str(tensor.dtype), list(tensor.shape)]))
+            total.update(tensor.detach().contiguous().view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def locations(mapper: WeightsMapper, name: str, shape: tuple[int, int, int]) -> list[Location]:
+    """Where one of `Shapes` may lie in a trainer's tensors. The first expert stands for all."""
+    first_expert = re.sub(r"(?<=\.experts\.)(?=\w+\.weight$)", "0.", name)
+    return mapper.locations(TensorSlice.of(first_expert, shape[1:]))
 
 
 def read_adapter(
@@ -118,7 +160,7 @@ def check_config(config: Any) -> None:
 
 def _settings(config: dict[str, Any]) -> _Settings:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
-        raise ValueError(f"peft_type is {kind!r}, but only LORA adapters are applied; {_MERGE}")
+        raise ValueError(f"peft_type is {kind!r}, but only LORA adapters are applied; {MERGE}")
     try:
         settings = msgspec.convert(config | {"peft_type": kind}, _Settings)
         for pattern in *(settings.rank_pattern or ()), *(settings.alpha_pattern or ()):
@@ -130,7 +172,7 @@ def _settings(config: dict[str, Any]) -> _Settings:
     refused += ["bias"] * (settings.bias != "none")
     refused += ["init_lora_weights"] * (settings.init_lora_weights not in _KEEP_THE_BASE)
     if refused:
-        raise ValueError(f"{refused[0]}={config[refused[0]]!r} is not supported; {_MERGE}")
+        raise ValueError(f"{refused[0]}={config[refused[0]]!r} is not supported; {MERGE}")
     return settings
 
 
@@ -139,9 +181,7 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if not (match := _FACTOR.fullmatch(name)):
-            raise ValueError(
-                f"{name} is no lora_A or lora_B weight, so it is not applied; {_MERGE}"
-            )
+            raise ValueError(f"{name} is no lora_A or lora_B weight, so it is not applied; {MERGE}")
         if tensor.ndim != 2 or not tensor.is_floating_point():
             raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not a float matrix")
         halves, half = modules.setdefault(match["module"], {}), match["linear"] or match["table"]
@@ -156,9 +196,8 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
 
 def _sources(mapper: WeightsMapper, shapes: Shapes) -> _Sources:
     sources: _Sources = {}
-    for name, (_, *shape) in shapes.items():
-        first_expert = re.sub(r"(?<=\.experts\.)(?=\w+\.weight$)", "0.", name)
-        for location in mapper.locations(TensorSlice.of(first_expert, tuple(shape))):
+    for name, shape in shapes.items():
+        for location in locations(mapper, name, shape):
             # The names of a stack's A and B leave out which of the experts' parameters it is.
             is_stack = location.expert is not None
             source = location.name.rpartition(".")[0] + ".weight" if is_stack else location.name
@@ -203,7 +242,7 @@ def _read_module(
 def _stacked(name: str, members: Mapping[int, Factors], experts: int) -> Factors:
     """Experts that were saved one by one, as a stack. One that was left out gets zeros."""
     if len({(len(a[0]), scale) for a, _, scale in members.values()}) > 1:
-        raise ValueError(f"the experts of {name} differ in their rank or alpha; {_MERGE}")
+        raise ValueError(f"the experts of {name} differ in their rank or alpha; {MERGE}")
     a, b, scale = next(iter(members.values()))
     zeros = Factors(torch.zeros_like(a), torch.zeros_like(b), scale)
     ordered = [members.get(expert, zeros) for expert in range(experts)]

@@ -102,6 +102,20 @@ class Weights:
         arrivals = (each for name, tensor in tensors for each in self._slices(name, tensor))
         self._staging.add(arrivals, copy=True)
 
+    def holds(self, name: str, tensor: Tensor) -> bool:
+        """Whether this rank's slices of a whole tensor are those it has, in the coarser dtype."""
+        own_name = self.mapper(name) or ""
+        parts = self._parts.get(self._aliases.get(own_name, own_name), set())
+        held = dict(self._parked or {})
+        for parameter in self._parameters if self.on_device else ():
+            held |= _export(parameter) if parts.intersection(parameter.parts) else {}
+        if not parts or any(part not in held or part.shape != tensor.shape for part in parts):
+            return False
+        pairs = [(as_floats(unpair(held[part])[0]), tensor[part.slices].cpu()) for part in parts]
+        return all(
+            torch.equal(own.to(new.dtype), new.to(own.dtype).to(new.dtype)) for own, new in pairs
+        )
+
     def stage_current(self) -> None:
         """Stage the present value of each slice that is not staged, so that it can be exported."""
         held = self._parked or {}

@@ -23,6 +23,7 @@ from tokenshard.kernels.interface import Batch, Replay, Work
 from tokenshard.layers.context import Context
 from tokenshard.protocol.plan import Readout
 from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.workers.adapters import AdapterSlots
 
 # A larger step computes for so long that Python's share of it is negligible.
 MAX_RECORDED_ROWS, MAX_DECODE_ROWS = 2048, 512
@@ -44,6 +45,7 @@ class PaddedRows(NamedTuple):
     hidden: Tensor  # [rows, hidden]
     slots: Tensor  # int64 [rows]
     positions: Tensor  # int64 [rows]
+    is_adapted: bool = False  # A bucket has a second recording, for steps with LoRA adapters.
 
 
 class Forward:
@@ -58,6 +60,7 @@ class Forward:
         context: Context,
         setup: WorkerSetup,
         takes_hidden: bool = False,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """`model` is a `Transformer` or an `MTPLayer`, which `takes_hidden` as diffusion does."""
         kernels, device = context.kernels, context.device
@@ -69,7 +72,8 @@ class Forward:
             self._buckets = [_Bucket(most, most, most)]
         else:
             self._buckets = _graph_buckets(setup, self.max_decode_rows, most)
-        self._replays: dict[_Bucket, Replay] = {}
+        self._replays: dict[tuple[_Bucket, bool], Replay] = {}  # with adapters, and without
+        self._adapters = adapters
         self._padding_slot = config.max_num_seqs
         self.padded: PaddedRows | None = None  # of the last call, if it replayed a decode step
 
@@ -91,18 +95,21 @@ class Forward:
         batch: Batch,
         *hidden: Tensor,
         readouts: Sequence[Readout] | None = None,
+        adapted: bool = False,
     ) -> Tensor:
         """Final hidden states [rows, hidden], which the next call may overwrite.
 
-        If `readouts` are given, the states of all other rows may be left at zero.
+        If `readouts` are given, the states of all other rows may be left at zero. Only an
+        `adapted` pass applies the rows' LoRA adapters, so that others pay nothing for them.
         """
         self._read_rows.clear()
         only_decodes = batch.max_rows <= self._setup.decode_rows
         if readouts is None or self._all_rows_are_read or only_decodes:
-            return self._run(tokens, batch, hidden)
+            return self._run(tokens, batch, hidden, adapted)
         read = {row for r in readouts for row in range(r.first_row, r.first_row + r.rows)}
         self._read_rows += sorted(read) or [0]  # An empty list would stand for all rows.
-        states = self._run(tokens, dataclasses.replace(batch, read_rows=self._read_rows), hidden)
+        batch = dataclasses.replace(batch, read_rows=self._read_rows)
+        states = self._run(tokens, batch, hidden, adapted)
         if len(states) == len(tokens):
             return states
         whole = states.new_zeros(len(tokens), states.shape[1])
@@ -113,18 +120,18 @@ class Forward:
         """The size that a decode step of up to `max_decode_rows` is padded to."""
         return next(bucket.rows for bucket in self._buckets if rows <= bucket.rows)
 
-    def _run(self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor]) -> Tensor:
+    def _run(self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor], adapted: bool) -> Tensor:
         rows, self.padded = len(tokens), None
         fitting = (b for b in self._buckets if rows <= b.rows and batch.max_rows <= b.sequence_rows)
         if not self._replays or not (bucket := next(fitting, None)):
-            return self._model(tokens, batch, *hidden)
+            return self._call_model(tokens, batch, hidden, adapted)
         size = rows if self._kernels.REPLAYS_FEWER_ROWS else bucket.rows
         padded = self._pad(tokens, batch, size)
         for buffer, states in zip(self._hidden, hidden, strict=True):
             buffer[:rows] = states
-        output = self._replays[bucket](size)
+        output = self._replays[bucket, adapted](size)
         if bucket.sequence_rows == self._setup.decode_rows:
-            self.padded = PaddedRows(output, padded.slots, padded.positions)
+            self.padded = PaddedRows(output, padded.slots, padded.positions, adapted)
         return output[:rows]
 
     @torch.inference_mode()
@@ -134,9 +141,11 @@ class Forward:
             return
         self._pad(self._tokens[:0], self._batch(_Bucket(0, 0, 0)), len(self._tokens))
         # The largest goes first, so that the others fit in its memory.
-        buckets = sorted(self._buckets, reverse=True)
-        replays = self._kernels.record([self._work(bucket) for bucket in buckets], self._device)
-        self._replays = dict(zip(buckets, replays, strict=True))
+        kinds = sorted(
+            itertools.product(self._buckets, {False, bool(self._adapters)}), reverse=True
+        )
+        replays = self._kernels.record([self._work(*kind) for kind in kinds], self._device)
+        self._replays = dict(zip(kinds, replays, strict=True))
 
     def drop_recordings(self) -> None:
         self._replays, self.padded = {}, None
@@ -157,12 +166,20 @@ class Forward:
             max_length=self._setup.max_reserved_len,
         )
 
-    def _work(self, bucket: _Bucket) -> Work:
-        model, tokens, batch = self._model, self._tokens[: bucket.rows], self._batch(bucket)
+    def _call_model(
+        self, tokens: Tensor, batch: Batch, hidden: Sequence[Tensor], adapted: bool
+    ) -> Tensor:
+        if not (adapted and self._adapters):
+            return self._model(tokens, batch, *hidden)
+        with self._adapters.applied(batch.slots):
+            return self._model(tokens, batch, *hidden)
+
+    def _work(self, bucket: _Bucket, adapted: bool) -> Work:
+        tokens, batch = self._tokens[: bucket.rows], self._batch(bucket)
         hidden = [buffer[: bucket.rows] for buffer in self._hidden]
         # Each run gets a new batch. Otherwise the recording would miss the launches whose results
         # the warm-up run left in `Batch.shared`.
-        return lambda: model(tokens, dataclasses.replace(batch), *hidden)
+        return lambda: self._call_model(tokens, dataclasses.replace(batch), hidden, adapted)
 
 
 def _graph_buckets(setup: WorkerSetup, most_decoding: int, most: int) -> list[_Bucket]:

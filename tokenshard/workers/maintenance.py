@@ -1,8 +1,8 @@
 """What the driver does to a rank between steps: updating its weights, and freeing its memory."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import ParamSpec
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec
 
 import torch
 
@@ -10,11 +10,13 @@ from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.collectives import broadcast
 from tokenshard.protocol.grammars import GrammarUpdate
 from tokenshard.protocol.weight_transfer import HostBuffer, WeightBroadcast, lay_out
+from tokenshard.weights.adapters import AdapterWeights
 from tokenshard.weights.buffers import Buffer, from_array
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.staging import Exported
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
+from tokenshard.workers.adapters import AdapterSlots
 from tokenshard.workers.drafting import Drafting
 from tokenshard.workers.forward import Forward
 from tokenshard.workers.grammars import CompiledGrammars
@@ -46,6 +48,8 @@ class Maintenance:
     def __init__(
         self,
         weights: Weights,
+        adapters: AdapterWeights,
+        adapter_slots: AdapterSlots,
         states: States,
         forward: Forward,
         drafting: Drafting,
@@ -57,11 +61,24 @@ class Maintenance:
         unclaimed_bytes: Callable[[bool], int],
     ) -> None:
         self._weights, self._states, self._draft_weights = weights, states, drafting.weights
-        self._grammars = grammars
+        self._adapters, self._adapter_slots, self._grammars = adapters, adapter_slots, grammars
         forwards = [forward, drafting.forward] if drafting.forward else [forward]
         self._recorded: list[Forward | SamplingGraphs] = [*forwards, sampling_graphs]
         self.rank, self._device, self._timeout = rank, device, timeout
         self._unclaimed_bytes = unclaimed_bytes
+
+    def begin_adapter(self, config: Mapping[str, Any]) -> None:
+        """Until it is committed or discarded, what is staged is a LoRA adapter with this config."""
+        self._adapters.begin(config)
+
+    def staged_digest(self) -> str:
+        return self._adapters.staged_digest() if self.rank == 0 else ""
+
+    def commit_adapters(self, staged: str | None, kept: Collection[str]) -> None:
+        """Hold the staged adapter under this digest, if one is given, and only those `kept`."""
+        if staged:
+            self._adapters.commit(staged)
+        self._adapters.keep_only(kept)
 
     @_refusable
     def stage_checkpoint(self, name: str, revision: str | None) -> None:
@@ -74,7 +91,7 @@ class Maintenance:
 
     @_refusable
     def stage_broadcast(self, source: WeightBroadcast) -> None:
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and not self._adapters.is_staging:
             # The buffer that arrives takes room, and so does the copy of this rank's slices of it.
             largest = max((layout.nbytes for layout in lay_out(source.update_info)), default=0)
             room = self._unclaimed_bytes(self._states.num_blocks > 0)
@@ -112,15 +129,16 @@ class Maintenance:
 
     def staged_bytes(self) -> dict[str, int]:
         drafted = self._draft_weights.staged_bytes() if self._draft_weights else {}
-        return {**self._weights.staged_bytes(), **{DRAFTER + n: b for n, b in drafted.items()}}
+        return {**self._target.staged_bytes(), **{DRAFTER + n: b for n, b in drafted.items()}}
 
     @_refusable
     def check_staged(self) -> None:
-        self._weights.check_staged()
+        self._target.check_staged()
         self._weights.check_room(devices.free_bytes(self._device))
 
     def discard_staged(self) -> None:
         self._weights.discard_staged()
+        self._adapters.discard_staged()
         if self._draft_weights:
             self._draft_weights.discard_staged()
         self._return_staging_memory()
@@ -141,6 +159,7 @@ class Maintenance:
         self.drop_recordings()
         self._states.resize(0)
         self._weights.park(keep_weights)
+        self._adapter_slots.release()  # The host keeps every adapter.
         if self._draft_weights:
             self._draft_weights.park(keep=True)  # No update carries a drafter's weights.
         devices.return_free_memory(self._device)
@@ -151,6 +170,7 @@ class Maintenance:
             if self._draft_weights:
                 self._draft_weights.unpark()
             self._weights.unpark()
+            self._adapter_slots.allocate()
         except (RuntimeError, MemoryError):
             return f"{self._device} has no memory for the weights"
         return None
@@ -175,22 +195,26 @@ class Maintenance:
         for part in self._recorded:
             part.drop_recordings()
 
+    @property
+    def _target(self) -> Weights | AdapterWeights:
+        return self._adapters if self._adapters.is_staging else self._weights
+
     def _stage_buffers(self, buffers: Iterable[Buffer]) -> None:
         """Takes every buffer even after a refusal, or the other receivers would wait."""
         refusal = None
         for buffer in buffers:
             try:
-                self._weights.stage_tensors(() if refusal else buffer.tensors())
+                self._target.stage_tensors(() if refusal else buffer.tensors())
             except WeightUpdateError as error:
                 refusal = error
         if refusal:
             raise refusal
 
-    def _holder_of(self, name: str) -> tuple[Weights, str]:
-        """The model's weights or the drafter's, and what they call this tensor."""
+    def _holder_of(self, name: str) -> tuple[Weights | AdapterWeights, str]:
+        """The weights being updated or the drafter's, and what they call this tensor."""
         if self._draft_weights and name.startswith(DRAFTER):
             return self._draft_weights, name.removeprefix(DRAFTER)
-        return self._weights, name
+        return self._target, name
 
     def _return_staging_memory(self) -> None:
         """Free what torch has cached, which other processes and the next update may need."""

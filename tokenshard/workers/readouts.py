@@ -1,5 +1,6 @@
 """The way from hidden states to records: logits go to their owners, and outputs to every rank."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from tokenshard.protocol.records import FEEDBACK, WORD_BYTES
 from tokenshard.sampling.rows import Rows, Segment
 from tokenshard.sampling.sampler import Packed, Sampled
 from tokenshard.sampling.settings import SlotSettings
+from tokenshard.workers.adapters import AdapterSlots
 
 # A rank holds at most this many whole rows of logits, which bounds a long prompt's memory.
 TILE_ROWS = 256
@@ -89,9 +91,18 @@ class Readouts:
         return not plan.joins and plan.readouts == self._readouts
 
     def exchange(
-        self, plan: StepPlan, hidden: Tensor, head: LMHead, batch: Batch, decoder: Decoder
+        self,
+        plan: StepPlan,
+        hidden: Tensor,
+        head: LMHead,
+        batch: Batch,
+        decoder: Decoder,
+        adapters: AdapterSlots | None = None,
     ) -> Iterator[Tile]:
-        """Compute the logits tile by tile, and bring each row whole to its owner."""
+        """Compute the logits tile by tile, and bring each row whole to its owner.
+
+        `adapters` are given if one of the rows' adds to the head.
+        """
         if not self._tiles:
             shares = self._owners.tiles([readout.rows for readout in self._readouts], TILE_ROWS)
             self._tiles = [self._tile_rows(each, hidden.device) for each in shares]
@@ -99,9 +110,15 @@ class Readouts:
             states, owned = _take(hidden, tile.rows), tile.counts if self._sharded else None
             positions = _take(_take(batch.positions, tile.rows), tile.mine)
             history = decoder.history(tile.own_slots, positions)
+            with (
+                adapters.applied(_take(batch.slots, tile.rows))
+                if adapters
+                else contextlib.nullcontext()
+            ):
+                logits = head(states, owned)
             yield Tile(
                 hidden=_take(states, tile.mine),
-                logits=head(states, owned),
+                logits=logits,
                 rows=Rows(tile.own_segments, history, plan.max_length),
                 readouts=tile.own_readouts,
                 segments=tile.segments,

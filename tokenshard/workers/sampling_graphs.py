@@ -43,6 +43,7 @@ class _Kind(NamedTuple):
 
     bucket: int
     is_picked: bool  # Its rows were copied out of a larger batch.
+    is_adapted: bool  # Its rows lie in the output of the recording with adapters.
     formats: tuple[RowFormat, ...]
     penalised: bool
 
@@ -83,7 +84,9 @@ class SamplingGraphs:
         if padded is None or sampled != [(chunk.slot, chunk.rows) for chunk in plan.chunks]:
             padded = self._pick(plan.readouts, hidden, batch)
         is_picked = padded is not self._forward.padded
-        kind = _Kind(len(padded.slots), is_picked, outputs.formats, outputs.penalised)
+        kind = _Kind(
+            len(padded.slots), is_picked, padded.is_adapted, outputs.formats, outputs.penalised
+        )
         if replay := self._replays.get(kind):
             return outputs.pick(replay(sum(rows) * outputs.words), rows)
         if len(self._replays) == MAX_GRAPHS:

@@ -7,6 +7,7 @@ from tokenshard.collectives.columns import span, split
 from tokenshard.protocol.plan import Chunk, Join, Readout, RowKind, SequenceSettings, StepPlan
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.utils import cdiv
+from tokenshard.workers.adapters import WARMUP
 
 _EVERY_KERNEL = SamplingParams(
     seed=0,
@@ -29,6 +30,12 @@ def warmup_plans(setup: WorkerSetup) -> list[StepPlan]:
         _plan([join(0, params)], [Chunk(0, rows)], readouts, max_length=rows + 1)
         for params in (_EVERY_KERNEL, constrained)
     ]
+
+
+def with_adapter(plan: StepPlan) -> StepPlan:
+    """The same step, run as if its sequences had a LoRA adapter."""
+    joins = [msgspec.structs.replace(join, lora=(0, WARMUP)) for join in plan.joins]
+    return msgspec.structs.replace(plan, joins=joins)
 
 
 def widest_recorded_settings() -> SequenceSettings:

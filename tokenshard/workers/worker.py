@@ -18,9 +18,11 @@ from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.timing import Stopwatch, Timing
 from tokenshard.sampling.settings import SlotSettings
+from tokenshard.weights.adapters import AdapterWeights
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.store import Weights
 from tokenshard.workers import devices
+from tokenshard.workers.adapters import AdapterSlots
 from tokenshard.workers.decoders import build_decoder, canvas_table
 from tokenshard.workers.drafting import build_drafting
 from tokenshard.workers.forward import Forward
@@ -30,7 +32,7 @@ from tokenshard.workers.readouts import Probe, Readouts, Records, Tile, pack
 from tokenshard.workers.routed_experts import download_routes, route_buffer
 from tokenshard.workers.sampling_graphs import SamplingGraphs
 from tokenshard.workers.states import States
-from tokenshard.workers.warmup import heaviest_plans, warmup_plans
+from tokenshard.workers.warmup import heaviest_plans, warmup_plans, with_adapter
 
 
 class _Launched(NamedTuple):
@@ -56,6 +58,9 @@ class Worker:
         self._foreign_bytes = devices.bytes_in_use(device)
         self._states = States(setup, device)
         self._routes = route_buffer(setup, group.rank, device)
+        mapper = model_names(setup.spec, setup.kv_cache.scale_names)
+        self._adapter_slots = slots = AdapterSlots(config, kernels, mapper, dtype, device)
+        adapters = slots if config.enable_lora else None
         context = Context(
             kernels,
             group,
@@ -69,9 +74,9 @@ class Worker:
             routes=self._routes,
             dcp_size=config.decode_context_parallel_size,
             kv_cache=setup.kv_cache,
+            adapters=adapters,
         )
         self._model = FAMILIES[setup.spec.family].build(context, setup.spec)
-        mapper = model_names(setup.spec, setup.kv_cache.scale_names)
         self._weights = Weights(
             context.parameters,
             self._model.aliases,
@@ -84,8 +89,10 @@ class Worker:
         if setup.checkpoint:
             with open_checkpoint(setup.checkpoint, setup.revision, mapper) as checkpoint:
                 self._weights.load(checkpoint)
+            slots.allocate()
+        self._adapters = AdapterWeights(self._weights, dtype, slots.shapes, slots.check_fits)
 
-        self._forward = Forward(self._model, context, setup, takes_hidden=bool(setup.diffusion))
+        self._forward = Forward(self._model, context, setup, bool(setup.diffusion), adapters)
         drafting = build_drafting(setup, context, self._model)
         self._settings = SlotSettings(setup, device)
         self._decoder, self._sampler = build_decoder(
@@ -106,6 +113,8 @@ class Worker:
             self._probe = pkgutil.resolve_name(setup.probe.path)(context, **setup.probe.arguments)
         self.maintenance = Maintenance(
             self._weights,
+            self._adapters,
+            slots,
             self._states,
             self._forward,
             drafting,
@@ -121,16 +130,19 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
-        """Start a step. Only grammars and extensions wait for the device."""
+        """Start a step. Only grammars, extensions and an adapter that takes a slot wait for the device."""
         watch = Stopwatch()
         self._settings.update(plan.left, plan.joins)
         self._states.grant(plan.grants)
         self._states.copy(plan.restores)
         tokens, batch, *conditioning = self._decoder.inputs(plan)
         grammars = self._grammars.begin_step(plan, self._settings, tokens, batch)
+        adapted, adapts_head = self._adapter_slots.begin_step(plan, self._adapters.loaded)
         watch.record("prepare")
 
-        hidden = self._forward(tokens, batch, *conditioning, readouts=plan.readouts)
+        hidden = self._forward(
+            tokens, batch, *conditioning, readouts=plan.readouts, adapted=adapted
+        )
         routes = download_routes(self._routes, len(tokens), self._setup)
         watch.record("forward")
 
@@ -138,8 +150,11 @@ class Worker:
             sharded = self._setup.config.enable_batch_sharded_sampling
             readouts = self._readouts = Readouts(plan, self._settings, self._group, sharded)
         sampled: list[Records] = []
-        if (records := self._sampling_graphs(plan, hidden, batch)) is None:
-            tiles = readouts.exchange(plan, hidden, self._model.head, batch, self._decoder)
+        if adapts_head or (records := self._sampling_graphs(plan, hidden, batch)) is None:
+            adapters = self._adapter_slots if adapts_head else None
+            tiles = readouts.exchange(
+                plan, hidden, self._model.head, batch, self._decoder, adapters
+            )
             sampled = [self._sample(tile, grammars, watch) for tile in tiles]
             records = readouts.gather(sampled, self._device)
         feedback = readouts.gather_feedback(sampled, self._decoder.feedback_words, self._device)
@@ -195,11 +210,15 @@ class Worker:
         return records
 
     def _rehearse(self, num_blocks: int, plans: Sequence[StepPlan]) -> None:
+        if self._setup.config.enable_lora:  # The plain steps come last, and clear the adapter.
+            plans = [*map(with_adapter, plans), *plans]
         try:
             if refusal := self.maintenance.wake_cache(num_blocks):
                 raise ConfigError(f"{refusal}; lower num_kv_blocks")
             self.maintenance.record()
             for plan in plans if self._weights.on_device else ():
+                if len(self._launched) == 2:  # No more are ever in flight.
+                    self.collect()
                 self.launch(plan)
         except torch.OutOfMemoryError as error:
             raise ConfigError(

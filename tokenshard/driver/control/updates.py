@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from tokenshard.driver.control.config_changes import check_same_model
 from tokenshard.driver.control.inbox import Inbox
 from tokenshard.driver.control.pause import Controls
 from tokenshard.driver.control.tensors import host_buffers
+from tokenshard.driver.replicas.pool import ReplicaPool
 from tokenshard.driver.replicas.saved_weights import CheckpointFiles
-from tokenshard.driver.replicas.worker_groups import UPDATE, Operation, WorkerGroups, ended
-from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.driver.replicas.worker_groups import UPDATE, Operation, ended
+from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.weight_transfer import WeightBroadcast
 from tokenshard.utils import shown
+from tokenshard.weights import peft
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.folder import check_newest
 from tokenshard.workers.maintenance import Maintenance
@@ -29,9 +31,24 @@ logger = logging.getLogger(__name__)
 WeightSource = str | os.PathLike[str] | WeightBroadcast | Mapping[str, Any] | Iterable[Any]
 
 
+_LONGEST_NAME = 1024
+
+
+@dataclass(frozen=True)
+class LoRATarget:
+    """Makes an update load a LoRA adapter, and leave the model alone."""
+
+    name: str
+    config: Any  # a `LoraConfig`, or the contents of adapter_config.json
+    replaces: bool = True  # whether an adapter of this name may be there already
+    path: str | None = None
+    parent: str | None = None
+
+
 @dataclass
 class _Update:
     reloads: list[int]  # of each replica's workers, when the update began
+    lora: LoRATarget | None = None
     sources: int = 0
     files: CheckpointFiles | None = None  # if one folder is its only source
     began: float = field(default_factory=time.monotonic)
@@ -44,26 +61,31 @@ class Updates:
     """
 
     def __init__(
-        self, setup: WorkerSetup, inbox: Inbox, workers: WorkerGroups, controls: Controls
+        self, model: ServedModel, inbox: Inbox, pool: ReplicaPool, controls: Controls
     ) -> None:
-        self._setup, self._config = setup, setup.config
-        self._inbox, self._workers, self._controls = inbox, workers, controls
+        self._setup, self._config, self._model_names = model.setup, model.setup.config, model.names
+        self._inbox, self._pool, self._workers, self._controls = inbox, pool, pool.workers, controls
         self._lock = threading.RLock()
         self._open: _Update | None = None
         self._commits = 0
 
-    def apply(self, source: WeightSource, version: str | None) -> str:
+    def apply(
+        self, source: WeightSource, version: str | None, lora: LoRATarget | None = None
+    ) -> str:
         _check_version(version)
         with self._exclusively():
-            self.begin()
+            self.begin(lora)
             self.stage(source)
             return self.finish(version)
 
-    def begin(self) -> None:
+    def begin(self, lora: LoRATarget | None = None) -> None:
         """Drops an update that was left open, as by a trainer that died."""
         with self._exclusively():
-            self._open = None
-            self._open = _Update(self._inbox.call(UPDATE, self._discard(), uses_workers=True))
+            lora, self._open = lora and self._checked(lora), None
+            self._open = _Update(self._inbox.call(UPDATE, self._discard(), uses_workers=True), lora)
+            if lora:
+                with self._open_update() as update:
+                    self._run(update, self._workers.stage(Maintenance.begin_adapter, lora.config))
 
     def stage(self, source: WeightSource) -> None:
         with self._open_update() as update:
@@ -83,22 +105,28 @@ class Updates:
             _check_version(version)
             name = str(self._commits + 1) if version is None else version
 
+            # An adapter that is loaded at start-up takes the model's version, and is no update.
+            is_counted = not (update.lora and version == self._workers.version)
+
             def commit() -> Operation[None]:
-                yield from self._workers.commit(name, update.files)
-                self._commits += 1
+                if update.lora:
+                    yield from self._commit_adapter(update.lora, name)
+                else:
+                    yield from self._workers.commit(name, update.files)
+                self._commits += is_counted
 
             self._run(update, commit(), self._controls.streams_have_advanced())
             self._open = None
-            logger.info(
-                "updated the weights to version %r in %.1f s", name, time.monotonic() - update.began
-            )
+            changed = f"adapter {update.lora.name!r}" if update.lora else "the weights"
+            seconds = time.monotonic() - update.began
+            logger.info("updated %s to version %r in %.1f s", changed, name, seconds)
             return name
 
     def rename(self, version: str) -> None:
         _check_version(version)
 
         def rename() -> Operation[None]:
-            self._workers.version = version  # Each replica takes it up when it next resumes.
+            self._workers.set_version(version)
             yield from ended(self._workers.drain(UPDATE))
 
         self._inbox.call(UPDATE, rename())
@@ -127,6 +155,32 @@ class Updates:
                 with contextlib.suppress(EngineError):
                     self._inbox.call(UPDATE, self._discard(), uses_workers=True)
                 raise
+
+    def _checked(self, lora: LoRATarget) -> LoRATarget:
+        """The target with its config in plain types, if the engine can take it."""
+        name = lora.name
+        if not self._config.enable_lora:
+            raise WeightUpdateError(
+                "the engine has no slots for adapters: start it with enable_lora"
+            )
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+            raise WeightUpdateError(f"an adapter's name is a short line of text, not {shown(name)}")
+        if name in self._model_names:
+            raise WeightUpdateError(f"{name!r} is the model's own name, so no adapter can have it")
+        if not lora.replaces and name in self._pool.loras.by_name:
+            raise WeightUpdateError(f"adapter {name!r} is already loaded; load_inplace replaces it")
+        try:
+            peft.largest_rank(config := peft.plain_config(lora.config))
+        except ValueError as error:
+            raise WeightUpdateError(str(error)) from error
+        return replace(lora, config=config)
+
+    def _commit_adapter(self, lora: LoRATarget, version: str) -> Operation[None]:
+        def register(digest: str) -> None:
+            self._pool.loras.put(lora.name, digest, version, lora.path, lora.parent)
+            self._pool.forget_unloaded_loras()
+
+        yield from self._workers.commit_adapter(lora.config, register)
 
     def _stage_folder(self, update: _Update, name: str) -> CheckpointFiles:
         if not os.path.isdir(name):

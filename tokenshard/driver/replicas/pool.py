@@ -20,6 +20,7 @@ from tokenshard.api.outputs import FinishReason
 from tokenshard.api.stats import ReplicaStatus
 from tokenshard.driver.profile import Profile
 from tokenshard.driver.replicas.host import ReplicaHost
+from tokenshard.driver.replicas.loras import LoRARegistry
 from tokenshard.driver.replicas.replica import EngineHooks, Replica, ReplicaState
 from tokenshard.driver.replicas.router import ReplicaRouter
 from tokenshard.driver.replicas.suspects import Suspects
@@ -51,7 +52,10 @@ class ReplicaPool:
         self.max_tokens = StateManager(setup, min(num_blocks)).max_tokens
         self._router, self._suspects = ReplicaRouter(setup.config, num_blocks), Suspects()
         is_dummy = setup.config.load_format is LoadFormat.DUMMY
-        self.workers = WorkerGroups(self.replicas, host, self._router, hooks.wake, is_dummy)
+        self.loras = LoRARegistry(setup.config.enable_lora)
+        self.workers = WorkerGroups(
+            self.replicas, host, self._router, hooks.wake, is_dummy, self.loras
+        )
         self.requests = OpenRequests()
         self.is_closing = False  # Any thread may set this, and then no rebuild is begun.
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # for a replica
@@ -103,6 +107,10 @@ class ReplicaPool:
             self._withdraw(request)
             request.end(reason, error)
         self._publish(requests)
+
+    def forget_unloaded_loras(self) -> None:
+        """Let go of the adapters that have neither a name nor an open request."""
+        self.loras.drop_unnamed({request.lora_id for request in self.requests.find()})
 
     def abort_all_and_wait(self) -> None:
         self.abort(self.requests.find())
@@ -177,6 +185,11 @@ class ReplicaPool:
             loads[index] = self.replicas[index].load
 
     def _place(self, request: Request, replica: Replica, report_every: int) -> None:
+        lora = None if request.lora_id is None else self.loras.by_id[request.lora_id]
+        if lora and lora.digest not in replica.workers.adapters:
+            cause = "the workers have lost this request's adapter, and its backup; load it again"
+            self.end([request], FinishReason.ERROR, cause)
+            return
         self._placed[request] = replica
         replica.add(request, report_every)
 
@@ -196,7 +209,7 @@ class ReplicaPool:
         self._waiting.move_to_end(request, last=False)
 
     def _receive(self, replica: Replica, frozen: bool) -> bool:
-        if (outputs := replica.receive(frozen, self.workers.version)) is None:
+        if (outputs := replica.receive(frozen, self.workers.version, self.loras.by_id)) is None:
             return False
         watch = Stopwatch()
         self._publish(replica.apply(outputs))

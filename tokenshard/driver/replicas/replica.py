@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -19,6 +19,7 @@ from tokenshard.api.errors import ConfigError, EngineError, WorkerError
 from tokenshard.api.stats import EngineStats, counters, total
 from tokenshard.driver.replicas.core_client import CoreClient
 from tokenshard.driver.replicas.host import ReplicaHost
+from tokenshard.driver.replicas.loras import LoadedLoRA
 from tokenshard.driver.replicas.saved_weights import SavedWeights
 from tokenshard.driver.replicas.worker_group import WorkerGroup
 from tokenshard.driver.requests.request import Request
@@ -91,7 +92,8 @@ class Replica:
         """A new core is drained, and has been sent nothing."""
         self._is_drained, self._drains_sent, self._drains_done = True, 0, 0
         self._has_vocabulary = self.is_recomputing = False
-        self._version, self._up_since = "", time.monotonic()
+        self._versions: dict[int | None, str] = {}  # by a request's `lora_id`
+        self._up_since = time.monotonic()
         self.state = ReplicaState.UP
         self.problem: str | None = None  # why it is not up
 
@@ -121,14 +123,20 @@ class Replica:
         del self.requests[self._ids.pop(request)]
         self.load -= request.progress.unfinished
 
-    def receive(self, frozen: bool, version: str) -> CoreOutputs | None:
+    def receive(
+        self, frozen: bool, version: str, loras: Mapping[int, LoadedLoRA]
+    ) -> CoreOutputs | None:
         """Let the core run if nothing holds it back, and take its next outputs."""
         if self.state is not ReplicaState.UP or self._job:
             return None
         may_run = not (frozen or self._jobs) and self.workers.ready
         if may_run and self._is_drained:
-            # The version changes only while the core is drained, so this is that of every output.
-            self._version, self._is_drained = version, False
+            # Versions change only while the core is drained, so these are those of every output.
+            self._versions = {None: version} | {key: lora.version for key, lora in loras.items()}
+            self._is_drained = False
+            if loras:
+                digests = {key: lora.digest for key, lora in loras.items()}
+                self._core.send(EngineCore.set_loras, digests)
             self._core.send(EngineCore.resume)
         elif not (may_run or self._is_drained):
             self._drain()
@@ -150,7 +158,8 @@ class Replica:
                 continue
             changed[request], request.last_step = None, outputs.stats.steps
             before = request.progress.unfinished
-            request.append(output, self._version)
+            # A request that was aborted before the core resumed has neither version nor tokens.
+            request.append(output, self._versions.get(request.lora_id, ""))
             if ended := before - request.progress.unfinished:
                 self.load -= ended
                 # The core does not know of a stop string, or of outputs past their limit.

@@ -75,7 +75,8 @@ class _PromptKeys:
 
     def __init__(self, request: Request, block_size: int) -> None:
         self._prompt, self._block_size = request.prompt, block_size
-        self.blocks = [hash(request.cache_salt)]  # Entry i stands for the first i blocks.
+        # Entry i stands for the first i blocks.
+        self.blocks = [hash((request.cache_salt, request.lora_id))]
         for end in range(block_size, len(self._prompt) + 1, block_size):
             self.blocks.append(hash((self.blocks[-1], *self._prompt[end - block_size : end])))
         self._earlier_prompts: dict[int, list[int]] = {}

@@ -31,6 +31,12 @@ class CheckpointFiles:
 
 
 @dataclass(frozen=True)
+class SavedAdapter:
+    config: Mapping[str, Any]
+    backups: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class SavedWeights:
     """Two copies of the weights. Each has every tensor, and either may be absent or get lost."""
 
@@ -38,6 +44,7 @@ class SavedWeights:
     # The backup that holds each tensor. Every update makes some, as a trainer deletes its folders.
     backups: Mapping[str, Any] = field(default_factory=dict)
     drafter: Mapping[str, Any] = field(default_factory=dict)  # the backups of a model drafter
+    adapters: Mapping[str, SavedAdapter] = field(default_factory=dict)  # by digest
 
     def usable_files(self) -> CheckpointFiles | None:
         return self.files if self.files and self.files.unchanged else None

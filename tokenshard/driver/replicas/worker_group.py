@@ -5,14 +5,15 @@ The methods that call the workers run as a replica's jobs, so no step is in flig
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from tokenshard.api.config import DType, EngineConfig, Numerics
 from tokenshard.api.errors import ConfigError, EngineError, WeightUpdateError, WorkerError
-from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
+from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedAdapter, SavedWeights
 from tokenshard.executors.base import Executor
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.protocol.weight_transfer import Memory, in_buffers
@@ -33,6 +34,7 @@ class WorkerGroup:
             self._draft_files = CheckpointFiles.of(draft.checkpoint, draft.revision)
         self.asleep: frozenset[Memory] = frozenset()
         self.has_weights = True  # on the device or, while asleep, on the host
+        self.adapters: frozenset[str] = frozenset()  # the digests of those that the ranks hold
         self.reloads = 0  # Each time, the ranks lose what was staged.
         self.reload_cause = ""
         self._original: list[WorkerInfo] = []  # Rebuilt ranks must give the same bits as these.
@@ -80,6 +82,7 @@ class WorkerGroup:
         """
         if not (self.ready and self._restart_from_files()):
             self._restart_empty(spare)
+        self._restore_adapters(spare)
         logger.info("rebuilt %s%s", self.name, "" if self.has_weights else ", without weights")
 
     def stage(self, method: Callable[..., str | None], *args: object) -> None:
@@ -105,18 +108,34 @@ class WorkerGroup:
         `files` hold them too, if they came from a folder.
         """
         if not self._setup.config.max_restarts:
-            return SavedWeights(files)  # No rank will be rebuilt.
+            return replace(self.saved, files=files)  # No rank will be rebuilt.
         # The first backup also takes what the update leaves alone, whose folder may go as well.
         if not self.saved.backups:
             self.executor.call(Maintenance.stage_current)
         if self._setup.draft and not self.saved.drafter:
             self.executor.call(Maintenance.stage_current_drafter)
-        sizes = {
-            n: b for own in self.executor.call(Maintenance.staged_bytes) for n, b in own.items()
-        }
+        sizes = self._staged_bytes()
         new = self._back_up({n: b for n, b in sizes.items() if not n.startswith(DRAFTER)})
         drafter = self._back_up({n: b for n, b in sizes.items() if n.startswith(DRAFTER)})
-        return SavedWeights(files, {**self.saved.backups, **new}, drafter or self.saved.drafter)
+        backups, drafter = {**self.saved.backups, **new}, drafter or dict(self.saved.drafter)
+        return replace(self.saved, files=files, backups=backups, drafter=drafter)
+
+    def staged_digest(self) -> str:
+        return self.executor.call(Maintenance.staged_digest)[0]
+
+    def save_staged_adapter(self, config: Mapping[str, Any]) -> SavedAdapter:
+        may_be_rebuilt = self._setup.config.max_restarts
+        return SavedAdapter(config, self._back_up(self._staged_bytes()) if may_be_rebuilt else {})
+
+    def note_adapters(self, digests: Collection[str], new: Mapping[str, SavedAdapter]) -> None:
+        """From now on the ranks hold these adapters, as far as they did or the `new` add them."""
+        saved = {**self.saved.adapters, **new}
+        self.saved = replace(self.saved, adapters={d: saved[d] for d in digests if d in saved})
+        self.adapters = self.adapters.union(new).intersection(digests)
+
+    def serve_adapters(self, staged: str | None) -> None:
+        """Commit the staged adapter under this digest, if any, and drop those that have gone."""
+        self.executor.call(Maintenance.commit_adapters, staged, sorted(self.adapters))
 
     def serve_staged(self) -> None:
         self._commit_staged()
@@ -125,7 +144,7 @@ class WorkerGroup:
 
     def note_committed(self, saved: SavedWeights) -> None:
         """From now on, a rebuild gives the ranks the new weights."""
-        self.saved, self.has_weights = saved, True
+        self.saved, self.has_weights = replace(saved, adapters=self.saved.adapters), True
 
     def note_asleep(self, keep_weights: bool) -> None:
         """From now on, a rebuild leaves the ranks asleep."""
@@ -133,7 +152,7 @@ class WorkerGroup:
         self.has_weights &= keep_weights
         # Level 2 frees the host's memory too, but weights from a folder are expected back.
         if not (keep_weights or self.saved.files):
-            self.saved = SavedWeights(drafter=self.saved.drafter)
+            self.saved = replace(self.saved, backups={})
 
     def sleep(self, keep_weights: bool) -> None:
         self.note_asleep(keep_weights)
@@ -153,6 +172,21 @@ class WorkerGroup:
             self.sleep(keep_weights=True)
             raise EngineError(f"the engine is still asleep: {refusal}; free some and wake it again")
         self.asleep -= waking
+
+    def _staged_bytes(self) -> dict[str, int]:
+        by_rank = self.executor.call(Maintenance.staged_bytes)
+        return {name: size for own in by_rank for name, size in own.items()}
+
+    def _restore_adapters(self, spare: SavedWeights | None) -> None:
+        """Requests for an adapter whose backups are lost fail, until it is loaded again."""
+        for digest in self.adapters:
+            copies = [s.adapters[digest] for s in (self.saved, spare) if s and digest in s.adapters]
+            if any(not self._restore(copy.backups, copy.config) for copy in copies):
+                self.serve_adapters(digest)
+            else:
+                logger.warning("%sthe backup of an adapter is lost", self.prefix)
+                self.discard_staged()
+                self.note_adapters(self.adapters - {digest}, {})
 
     def _back_up(self, sizes: Mapping[str, int]) -> dict[str, Any]:
         """Tensors share a backup, which is freed once later updates have replaced them all."""
@@ -183,7 +217,7 @@ class WorkerGroup:
                 raise WorkerError(f"the drafter's folder has changed, and {refusal}")
             self._commit_staged()
         if self.has_weights and not self._reload():
-            self.saved = spare or self.saved
+            self.saved = replace(spare, adapters=self.saved.adapters) if spare else self.saved
             self.has_weights = bool(spare) and self._reload()
         if refusal := self._take_back(set(Memory) - self.asleep):
             if not self.asleep:
@@ -208,19 +242,23 @@ class WorkerGroup:
         if problem and files:
             problem = self._read(files)
             if backups and not problem:  # Later updates must not build on backups that are lost.
-                self.saved = SavedWeights(files)
+                self.saved = SavedWeights(files, adapters=self.saved.adapters)
                 self.saved = self.save_staged(files)
         if problem:
             logger.warning("cannot reload the weights: %s", problem)
             self.discard_staged()
-            self.saved = SavedWeights(files, drafter=self.saved.drafter)
+            self.saved = replace(self.saved, backups={})
             return False
         self._commit_staged()
         return True
 
-    def _restore(self, backups: Mapping[str, Any]) -> str | None:
+    def _restore(
+        self, backups: Mapping[str, Any], adapter_config: Mapping[str, Any] | None = None
+    ) -> str | None:
         """Like `_read`, stages weights in place of any that are staged, or says why it cannot."""
         self.discard_staged()
+        if adapter_config is not None:
+            self.executor.call(Maintenance.begin_adapter, adapter_config)
         current: dict[int, tuple[Any, set[str]]] = {}
         for name, backup in backups.items():
             current.setdefault(id(backup), (backup, set()))[1].add(name)

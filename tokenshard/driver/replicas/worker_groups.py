@@ -6,16 +6,17 @@ The caller starts one operation at a time, and only while no replica is being re
 """
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenshard.api.errors import EngineError, WeightUpdateError, WorkerError
 from tokenshard.collectives import broadcast
 from tokenshard.driver.replicas.host import ReplicaHost, run_on_thread
+from tokenshard.driver.replicas.loras import LoRARegistry
 from tokenshard.driver.replicas.replica import Replica, ReplicaState
 from tokenshard.driver.replicas.router import ReplicaRouter
-from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedWeights
+from tokenshard.driver.replicas.saved_weights import CheckpointFiles, SavedAdapter, SavedWeights
 from tokenshard.driver.replicas.worker_group import WorkerGroup
 from tokenshard.protocol.setup import WorkerInfo
 from tokenshard.protocol.weight_transfer import Memory, WeightBroadcast
@@ -46,9 +47,10 @@ class WorkerGroups:
         router: ReplicaRouter,
         wake: Callable[[], None],
         is_dummy: bool,
+        loras: LoRARegistry,
     ) -> None:
         self._replicas, self._host, self._router, self._wake = replicas, host, router, wake
-        self.version = "default"
+        self.version, self.loras = "default", loras
         self._is_dummy = is_dummy  # until the first update
         self.random_tensors: frozenset[str] = frozenset()  # Dummy ones that updates have left.
 
@@ -81,6 +83,11 @@ class WorkerGroups:
                     f"the workers were reloaded during the update ({replica.workers.reload_cause}"
                     "); send it again"
                 )
+
+    def set_version(self, version: str) -> None:
+        """Each replica takes it up when it next resumes."""
+        self.version = version
+        self.loras.set_version(version)
 
     def spare_for(self, replica: Replica) -> SavedWeights | None:
         """The saved weights of a replica on another node."""
@@ -138,7 +145,8 @@ class WorkerGroups:
                 saved[group] = group.save_staged(files)
 
         yield from self._in_update(self._queue(UPDATE, prepare))
-        self.version, self._is_dummy, self.random_tensors = version, False, frozenset(left_random)
+        self.set_version(version)
+        self._is_dummy, self.random_tensors = False, frozenset(left_random)
         for replica in self._up():  # A replica that fails from here on gets the new weights.
             replica.workers.note_committed(saved[keepers[_node(replica)]])
         reloads = self.reloads
@@ -151,6 +159,37 @@ class WorkerGroups:
                 f"the workers failed as they committed version {version!r}, and its backup is "
                 "lost too; no weights serve until an update has every tensor"
             )
+
+    def commit_adapter(
+        self, config: Mapping[str, Any], register: Callable[[str], None]
+    ) -> Operation[None]:
+        """Like `commit`. Between the phases, `register` gets the digest, to put it in `loras`."""
+        keepers = {_node(replica): replica.workers for replica in reversed(self._up())}
+        saved: dict[WorkerGroup, SavedAdapter] = {}
+        digests: set[str] = set()
+
+        def prepare(group: WorkerGroup) -> None:
+            group.check_staged()
+            if group in keepers.values():
+                digests.add(group.staged_digest())
+                saved[group] = group.save_staged_adapter(config)
+
+        yield from self._in_update(self._queue(UPDATE, prepare))
+        (digest,) = digests
+        register(digest)
+        for replica in self._up():
+            new = {digest: saved[keepers[_node(replica)]]}
+            replica.workers.note_adapters(self._adapter_digests(), new)
+        yield from _unless_refused(self._queue(UPDATE, lambda group: group.serve_adapters(digest)))
+
+    def drop_adapters(self) -> Operation[None]:
+        """Free those that are no longer in `loras`."""
+        for replica in self._up():
+            replica.workers.note_adapters(self._adapter_digests(), {})
+        yield from _unless_refused(self._queue(UPDATE, lambda group: group.serve_adapters(None)))
+
+    def _adapter_digests(self) -> set[str]:
+        return {lora.digest for lora in self.loras.by_id.values()}
 
     # Sleep
 

@@ -41,10 +41,11 @@ class Request:
         *,
         cache_tokens: int,
         streamed: bool,
+        lora_id: int | None = None,
     ) -> None:
         """Raises InvalidRequestError if the outputs would take more than `max_output_bytes`."""
         self.id, self.text, self.prompt, self.cache_salt = request_id, text, prompt, cache_salt
-        self.settings, self.is_streamed = settings, streamed
+        self.settings, self.is_streamed, self.lora_id = settings, streamed, lora_id
         self.params = params = settings.params
         config, vocab = model.setup.config, model.setup.spec.vocab_size
         output_rows = output_format(settings, model.setup)
@@ -99,6 +100,7 @@ class Request:
             id=core_id,
             prompt=self.prompt,
             cache_salt=self.cache_salt,
+            lora_id=self.lora_id,
             settings=self.settings,
             choices=[CoreChoice(each.index, each.seed, list(each.tokens)) for each in unfinished],
             max_tokens=self.choice_settings.max_tokens,

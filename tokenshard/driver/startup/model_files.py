@@ -40,7 +40,7 @@ class ModelFiles:
         self._cache = settings.download_dir and str(
             Path(settings.download_dir).expanduser().resolve()
         )
-        self._folder, self._on_hub = _locate(name, settings.revision, self._cache)
+        self._folder, self._on_hub = locate(name, _SMALL_FILES, settings.revision, self._cache)
         # Trainers pass "main" by default, and a snapshot's folder is named for its commit.
         if not self._on_hub and (settings.revision or "main") not in ("main", self._folder.name):
             raise ConfigError(
@@ -105,7 +105,7 @@ class ModelFiles:
 
 
 def load_tokenizer(name: str, cache: str | None = None) -> Tokenizer:
-    folder = _locate(name, None, cache)[0]
+    folder = locate(name, _SMALL_FILES, None, cache)[0]
     if not _has_tokenizer(folder):
         raise ConfigError(f"tokenizer {name!r} has no tokenizer files")
     return _tokenizer_in(folder)
@@ -135,12 +135,15 @@ def _has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in _TOKENIZER_FILES)
 
 
-def _locate(name: str, revision: str | None, cache: str | None) -> tuple[Path, bool]:
+def locate(
+    name: str, files: list[str], revision: str | None, cache: str | None
+) -> tuple[Path, bool]:
+    """The folder of this name or with these files of a hub repository, and whether the latter."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve(), False
     if path.exists():
-        raise ConfigError(f"{name!r} is a file; give the folder that holds config.json")
+        raise ConfigError(f"{name!r} is a file; give the folder that holds it")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"there is no folder {name!r}")
-    return download(name, _SMALL_FILES, revision, cache), True
+    return download(name, files, revision, cache), True

@@ -14,7 +14,7 @@ from tokenshard.api.config import Device, EngineConfig, ExecutorKind
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.speculation import SpeculativeConfig
 from tokenshard.api.validation import check_fields
-from tokenshard.driver.startup import overrides
+from tokenshard.driver.startup import loras, overrides
 from tokenshard.driver.startup.drafts import find_draft
 from tokenshard.driver.startup.generation import given_eos_ids, given_generation_config
 from tokenshard.driver.startup.kv_cache import cache_scheme
@@ -101,6 +101,7 @@ def prepare(settings: EngineConfig | Mapping[str, Any]) -> ServedModel:
     files = attempt(ModelFiles, config.model, config)
     if files:
         problems += _conflicts(config, files.spec)
+        config = attempt(loras.settled, config, files.spec) or config
         if config.device is Device.CPU:
             attempt(resolve_dtype, config, files.spec, torch.device("cpu"))
         tokenizer = attempt(files.load_tokenizer, config.tokenizer)

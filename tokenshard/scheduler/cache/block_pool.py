@@ -6,8 +6,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_hash(salt: str | None) -> bytes:
-    return hashlib.sha256(repr(salt).encode(errors="backslashreplace")).digest()
+def root_hash(salt: str | None, lora: str | int | None = None) -> bytes:
+    return hashlib.sha256(repr((salt, lora)).encode(errors="backslashreplace")).digest()
 
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:

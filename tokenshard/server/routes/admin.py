@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.validation import checked
+from tokenshard.driver.control.updates import LoRATarget
 from tokenshard.protocol.weight_transfer import (
     Memory,
     TransferContents,
@@ -57,6 +58,21 @@ class InitBody(msgspec.Struct):
 
 class StartBody(msgspec.Struct):
     is_checkpoint_format: bool = True
+    # With these two, the update loads a LoRA adapter, in place of any of that name.
+    lora_name: str | None = None
+    lora_config: dict[str, Any] | None = None
+
+
+class UnloadBody(msgspec.Struct):
+    lora_name: str | None = None
+    lora_int_id: int | None = None  # The name alone decides.
+
+
+class LoadBody(UnloadBody):
+    lora_path: str | None = None
+    load_inplace: bool = False
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False  # The tensors' shapes show this.
 
 
 class UpdateBody(msgspec.Struct):
@@ -187,10 +203,14 @@ async def init_weight_transfer_engine(call: Call) -> Reply:
 
 @admin_route("POST", "/start_weight_update")
 async def start_weight_update(call: Call) -> Reply:
-    if not (await call.fields(StartBody)).is_checkpoint_format:
+    body, lora = await call.fields(StartBody), None
+    if not body.is_checkpoint_format:
         message = "is_checkpoint_format=false is not supported; send the checkpoint's own tensors"
         raise InvalidRequestError(message, "is_checkpoint_format")
-    await _on_own_thread(call.engine.updates.begin)
+    if body.lora_name is not None or body.lora_config is not None:
+        name = _required(body.lora_name, "lora_name")
+        lora = LoRATarget(name, _required(body.lora_config, "lora_config"))
+    await _on_own_thread(call.engine.updates.begin, lora)
     return Reply.json({"message": "an update is open"})
 
 
@@ -222,6 +242,31 @@ async def update_weight_version(call: Call) -> Reply:
     return Reply.json({"success": True, "new_version": version})
 
 
+@admin_route("POST", "/v1/load_lora_adapter")
+async def load_lora_adapter(call: Call) -> Reply:
+    return await _load_lora(call, always_in_place=False)
+
+
+@admin_route("POST", "/load_lora_adapter")
+async def load_lora_adapter_for_prime_rl(call: Call) -> Reply:
+    await _load_lora(call, always_in_place=True)
+    return Reply.json({"status": "ok"})
+
+
+@admin_route("POST", "/skyrl/v1/load_lora_adapter")
+async def load_lora_adapter_for_skyrl(call: Call) -> Reply:
+    return await load_lora_adapter_for_prime_rl(call)
+
+
+@admin_route("POST", "/v1/unload_lora_adapter")
+async def unload_lora_adapter(call: Call) -> Reply:
+    name = _required((await call.fields(UnloadBody)).lora_name, "lora_name")
+    if name not in call.engine.loras.loaded:
+        raise HttpError(404, f"no adapter {name!r} is loaded", "lora_name")
+    await _on_own_thread(call.engine.loras.unload, name)
+    return _in_words(f"Success: LoRA adapter '{name}' removed successfully.")
+
+
 @admin_route("GET", "/weight_info")
 async def weight_info(call: Call) -> Reply:
     return Reply.json({"weight_version": call.engine.weight_version})
@@ -230,6 +275,20 @@ async def weight_info(call: Call) -> Reply:
 @admin_route("GET", "/get_world_size")
 async def get_world_size(call: Call) -> Reply:
     return Reply.json({"world_size": len(call.engine.workers)})
+
+
+async def _load_lora(call: Call, always_in_place: bool) -> Reply:
+    body = await call.fields(LoadBody)
+    name, path = _required(body.lora_name, "lora_name"), _required(body.lora_path, "lora_path")
+    replaces, parent = always_in_place or body.load_inplace, body.base_model_name
+    await _on_own_thread(
+        lambda: call.engine.loras.load(name, path, replaces=replaces, parent=parent)
+    )
+    return _in_words(f"Success: LoRA adapter '{name}' added successfully.")
+
+
+def _in_words(text: str) -> Reply:
+    return Reply([text.encode()], "text/plain; charset=utf-8")
 
 
 async def _on_own_thread(control: Callable[..., T], *args: Any) -> T:

@@ -94,6 +94,7 @@ class Turn:
                 defaults=Defaults.CHAT,
                 streamed=body.stream,
                 tool_choice=self.tool_choice,
+                model=body.model,
             )
 
     def read(self, part: ChoicePart) -> tuple[dict[str, Any], str | None]:
@@ -183,7 +184,7 @@ async def render(call: Call) -> Reply:
     return Reply.json(
         {
             "request_id": client_id(call, body.request_id),
-            "model": call.engine.model.name,
+            "model": call.model_name(body.model),
             "token_ids": request.prompt,
             "features": None,
             "sampling_params": without_nulls(settled),

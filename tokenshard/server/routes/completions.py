@@ -55,6 +55,7 @@ async def read_call(call: Call) -> Generation:
                 defaults=Defaults.COMPLETIONS,
                 streamed=body.stream,
                 only_scores=not body.max_tokens,
+                model=body.model,
             )
 
     def document(parts: list[ChoicePart], usage: Usage | None) -> dict[str, Any]:

@@ -22,6 +22,7 @@ async def server_info(call: Call) -> Reply:
     engine, setup, config = call.engine, call.engine.model.setup, call.engine.config
     dtype = resolve_dtype(config, setup.spec, torch.device(engine.workers[0].device))
     takes_weights = call.server.config.enable_admin_routes
+    lora = {"max_lora_rank": config.max_lora_rank, "max_loras": config.max_loras}
     settings = {
         "model_config": {
             "model": config.model,
@@ -43,7 +44,7 @@ async def server_info(call: Call) -> Reply:
             "max_num_seqs": config.max_num_seqs,
             "max_num_batched_tokens": config.max_num_batched_tokens,
         },
-        "lora_config": None,
+        "lora_config": lora if config.enable_lora else None,
         "weight_transfer_config": {"backend": "tokenshard"} if takes_weights else None,
     }
     return Reply.json({"vllm_config": settings})

@@ -65,6 +65,7 @@ async def generate(call: Call) -> Reply | Stream:
         params=body.sampling_params,
         defaults=Defaults.GENERATE,
         streamed=body.stream,
+        model=body.model,
     )
     return await respond(call, [body], admit, reply_format)
 

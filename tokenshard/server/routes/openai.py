@@ -72,7 +72,7 @@ def heading(call: Call, body: Body, prefix: str, kind: str) -> tuple[dict[str, A
     call.check_model(body.model)
     given = client_id(call, body.request_id)
     fields = {"id": prefix + given, "object": kind, "created": int(time.time())}
-    return fields | {"model": call.engine.model.name}, [given, prefix + given]
+    return fields | {"model": call.model_name(body.model)}, [given, prefix + given]
 
 
 def choice_fields(part: ChoicePart, body: Body) -> dict[str, Any]:

@@ -92,7 +92,7 @@ async def _answer(
     options = {name: value for name, value in fields.items() if name in Prompt.__struct_fields__}
 
     def admit(prompt: dict[str, Any]) -> Request:
-        return call.engine.admission.admit_to_score(prompt | options, fields)
+        return call.engine.admission.admit_to_score(prompt | options, fields, body.model)
 
     def scored(part: ChoicePart) -> dict[str, Any]:
         scores = scoring.scores(part.choice, head, body.use_activation)
@@ -106,7 +106,7 @@ async def _answer(
             "id": prefix + given_id,
             "object": "list",
             "created": int(time.time()),
-            "model": call.engine.model.name,
+            "model": call.model_name(body.model),
             "data": array(map(scored, parts)),
             "usage": Usage(
                 usage.prompt_tokens, 0, usage.prompt_tokens, usage.prompt_tokens_details

@@ -33,7 +33,7 @@ async def finish_session(call: Call) -> Reply:
 
 
 async def models(call: Call) -> Reply:
-    cards = [_card(call, name) for name in call.engine.model.names]
+    cards = [_card(call, name) for name in (*call.engine.model.names, *call.engine.loras.loaded)]
     return Reply.json({"object": "list", "data": cards})
 
 
@@ -43,14 +43,14 @@ async def one_model(call: Call) -> Reply:
 
 
 def _card(call: Call, name: str) -> dict[str, Any]:
-    model = call.engine.model
+    model, lora = call.engine.model, call.engine.loras.loaded.get(name)
     return {
         "id": name,
         "object": "model",
         "created": call.server.started,
         "owned_by": "tokenshard",
-        "root": model.setup.config.model,
-        "parent": None,
+        "root": lora.path if lora else model.setup.config.model,
+        "parent": (lora.parent or model.name) if lora else None,
         "max_model_len": model.setup.max_model_len,
         "permission": [],
     }
@@ -65,6 +65,7 @@ async def info(call: Call) -> Reply:
             "vocab_size": engine.model.setup.spec.vocab_size,
             "weight_version": engine.weight_version,
             "arithmetic": identity.of_numerics(engine),
+            "loras": engine.loras.loaded,
             "settings": engine.config,
             "server": server,
             "workers": engine.workers,

@@ -1,0 +1,79 @@
+"""Adapters of every family give PEFT's logprobs, and the same bits however they are run."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.adapters import distance, load, peft_model, saved
+from tests.compare import assert_same
+from tests.families import CAUSAL
+from tests.ranks import PLAINEST, run, threaded_driver
+from tests.test_families import SMALL, speculation
+from tests.workers.oracle import EVERYTHING, PROMPT
+
+PARAMS = replace(EVERYTHING, max_tokens=4)
+SHORT = PROMPT[:37]
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def test_all_linear_is_pefts_and_has_the_same_bits_among_others_on_three_ranks(
+    tiny_model, tmp_path
+):
+    folder = tiny_model.folder
+    policy, other = peft_model(folder), peft_model(folder, seed=1, r=17)
+    plainest = SMALL | PLAINEST | {"enforce_eager": True, "lora": saved(policy, tmp_path)}
+    (alone,) = run(folder, [SHORT], PARAMS, **plainest)
+    assert distance(alone, policy) < 2e-4
+    with policy.disable_adapter():
+        assert distance(alone, policy) > 1e-2
+
+    settings = SMALL | speculation(tiny_model) | {"max_num_batched_tokens": 33}
+    settings |= {"enable_lora": True, "max_loras": 3, "max_lora_rank": 20}
+    with threaded_driver(folder, tensor_parallel_size=3, **settings) as driver:
+        load(driver, "other", other)
+        load(driver, "own", policy, "default")
+        prompts = [{"token_ids": SHORT, "lora": name} for name in ("other", None, "own")]
+        _, base, mixed = driver.generate(prompts, PARAMS)
+        assert_same(mixed, alone)
+        assert_same([base], driver.generate([SHORT], PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("row", "config"),
+    [
+        ("llama-biased", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("qwen3", {"target_modules": ["lm_head", "k_proj", "up_proj"], "use_rslora": True}),
+        (
+            "llama",
+            {
+                "rank_pattern": {r"1\.mlp\.up_proj": 9, "up_proj": 2},
+                "alpha_pattern": {"^model.layers.0.*": 1},
+            },
+        ),
+        ("qwen3_5_moe", {"target_modules": [], "target_parameters": [*STACKS, "mlp.gate.weight"]}),
+        (
+            "qwen3_5_moe",
+            {
+                "target_modules": [],
+                "target_parameters": STACKS[1:],
+                "rank_pattern": {"experts.down_proj": 7},
+            },
+        ),
+    ],
+    ids=["tied embedding and head", "head", "patterns", "experts and router", "down alone"],
+)
+def test_other_targets_and_scales_are_pefts_too(row, config, tmp_path):
+    folder = CAUSAL[row].write(tmp_path / "model")
+    policy = peft_model(folder, **config)
+    settings = SMALL | {"lora_modules": [f"own={saved(policy, tmp_path / 'adapter')}"]}
+    prompts = [{"token_ids": SHORT, "lora": name} for name in (None, "own")]
+    base, alone = run(folder, prompts, PARAMS, **settings | PLAINEST)
+    assert distance(alone, policy) < 2e-4 < 1e-2 < distance(base, policy)
+    assert_same(run(folder, prompts, PARAMS, tensor_parallel_size=2, **settings), [base, alone])
+
+
+@pytest.mark.slow
+def test_fast_numerics_are_as_close_to_peft(tiny_model, tmp_path):
+    policy = peft_model(tiny_model.folder)
+    settings = SMALL | {"numerics": "fast", "tensor_parallel_size": 2}
+    (result,) = run(tiny_model.folder, [SHORT], PARAMS, lora=saved(policy, tmp_path), **settings)
+    assert distance(result, policy) < 2e-4
