@@ -50,7 +50,7 @@ LINES = {
     """M --load-format dummy --enable-sleep-mode --weight-transfer-config '{"backend":"nccl"}' """
     "--logprobs-mode processed_logprobs --max-logprobs -1 --return-tokens-as-token-ids": [],
     "M -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm": [],
-    "M --enable-lora --lora-modules sql-lora=adapters/sql": ["--enable-lora:", "--lora-modules"],
+    "M --enable-lora --enable-prompt-adapter": ["--enable-prompt-adapter:"],
     "M --served-model-name qwen3-8b --runner pooling --convert embed": ["no embedding"],
     "M --scheduling-policy priority --enable-tokenizer-info-endpoint --enable-prefill-hold": [],
     "M --kv-cache-dtype fp8_e4m3 --max-model-len 4096": [],

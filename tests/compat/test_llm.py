@@ -84,6 +84,6 @@ def test_chat_uses_the_template_that_the_tokenizer_has(llm):
 
 def test_all_refused_arguments_are_named():
     with pytest.raises(
-        ConfigError, match=r"(?s)3 problems.*adapters.*pipeline parallelism.*max_num_s"
+        ConfigError, match=r"(?s)3 problems.*LoRA adapters.*pipeline parallelism.*max_num_s"
     ):
-        LLM("model", enable_lora=True, pipeline_parallel_size=2, max_num_seqs=0)
+        LLM("model", enable_prompt_adapter=True, pipeline_parallel_size=2, max_num_seqs=0)

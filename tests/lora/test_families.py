@@ -12,29 +12,40 @@ from tests.workers.oracle import EVERYTHING, PROMPT
 
 PARAMS = replace(EVERYTHING, max_tokens=4)
 SHORT = PROMPT[:37]
+QUICK = "deepseek_v3", "qwen3_5"
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
-def test_all_linear_is_pefts_and_has_the_same_bits_among_others_on_three_ranks(
-    tiny_model, tmp_path
-):
-    folder = tiny_model.folder
-    policy, other = peft_model(folder), peft_model(folder, seed=1, r=17)
-    plainest = SMALL | PLAINEST | {"enforce_eager": True, "lora": saved(policy, tmp_path)}
-    (alone,) = run(folder, [SHORT], PARAMS, **plainest)
+def run_alone(folder, policy, tmp_path):
+    settings = SMALL | PLAINEST | {"enforce_eager": True, "lora": saved(policy, tmp_path)}
+    return run(folder, [SHORT], PARAMS, **settings)[0]
+
+
+def test_all_linear_gives_pefts_logprobs(tiny_model, tmp_path):
+    policy = peft_model(tiny_model.folder)
+    alone = run_alone(tiny_model.folder, policy, tmp_path)
     assert distance(alone, policy) < 2e-4
     with policy.disable_adapter():
         assert distance(alone, policy) > 1e-2
 
-    settings = SMALL | speculation(tiny_model) | {"max_num_batched_tokens": 33}
+
+@pytest.mark.parametrize(
+    "row", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CAUSAL]
+)
+def test_the_bits_are_the_same_among_other_adapters_with_drafts_on_three_ranks(
+    tiny_models, row, tmp_path
+):
+    folder = tiny_models(row).folder
+    policy, other = peft_model(folder), peft_model(folder, seed=1, r=17)
+    settings = SMALL | speculation(tiny_models(row)) | {"max_num_batched_tokens": 33}
     settings |= {"enable_lora": True, "max_loras": 3, "max_lora_rank": 20}
     with threaded_driver(folder, tensor_parallel_size=3, **settings) as driver:
         load(driver, "other", other)
         load(driver, "own", policy, "default")
         prompts = [{"token_ids": SHORT, "lora": name} for name in ("other", None, "own")]
         _, base, mixed = driver.generate(prompts, PARAMS)
-        assert_same(mixed, alone)
         assert_same([base], driver.generate([SHORT], PARAMS))
+    assert_same(mixed, run_alone(folder, policy, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -61,19 +72,19 @@ def test_all_linear_is_pefts_and_has_the_same_bits_among_others_on_three_ranks(
     ],
     ids=["tied embedding and head", "head", "patterns", "experts and router", "down alone"],
 )
-def test_other_targets_and_scales_are_pefts_too(row, config, tmp_path):
-    folder = CAUSAL[row].write(tmp_path / "model")
+def test_other_targets_and_scales_are_pefts_too(tiny_models, row, config, tmp_path):
+    folder = tiny_models(row).folder
     policy = peft_model(folder, **config)
-    settings = SMALL | {"lora_modules": [f"own={saved(policy, tmp_path / 'adapter')}"]}
+    settings = SMALL | {"lora_modules": [f"own={saved(policy, tmp_path)}"]}
     prompts = [{"token_ids": SHORT, "lora": name} for name in (None, "own")]
     base, alone = run(folder, prompts, PARAMS, **settings | PLAINEST)
     assert distance(alone, policy) < 2e-4 < 1e-2 < distance(base, policy)
     assert_same(run(folder, prompts, PARAMS, tensor_parallel_size=2, **settings), [base, alone])
 
 
-@pytest.mark.slow
-def test_fast_numerics_are_as_close_to_peft(tiny_model, tmp_path):
-    policy = peft_model(tiny_model.folder)
+@pytest.mark.parametrize("row", QUICK)
+def test_fast_numerics_are_as_close_to_peft(tiny_models, row, tmp_path):
+    policy = peft_model(folder := tiny_models(row).folder)
     settings = SMALL | {"numerics": "fast", "tensor_parallel_size": 2}
-    (result,) = run(tiny_model.folder, [SHORT], PARAMS, lora=saved(policy, tmp_path), **settings)
+    (result,) = run(folder, [SHORT], PARAMS, lora=saved(policy, tmp_path), **settings)
     assert distance(result, policy) < 2e-4

@@ -128,7 +128,7 @@ def test_a_route_that_is_left_out_says_what_to_use(client):
     for route, body, code, advice in [
         ("/collective_rpc", {"method": "skyrl_start_weight_update"}, 404, "WeightSender"),
         ("/init_broadcaster", {"rank_offset": 0}, 404, "filesystem"),
-        ("/load_lora_adapter", {"lora_name": "a", "lora_path": "b"}, 400, "merged weights"),
+        ("/load_lora_adapter", {"lora_name": "a", "lora_path": "b"}, 400, "enable_lora"),
     ]:
         assert advice in client.refused(route, body, code)["message"]
     assert "--enable" not in error_of(client.get("/pause"))["message"]

@@ -298,12 +298,11 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
         ),
     ] = False
     lora: Annotated[
-        str | None,
+        Annotated[str, msgspec.Meta(min_length=1)] | None,
         doc(
             "The folder or hub name of an adapter for every request that names no other.",
             Heading.LORA,
             Affects.RESOLVED,
-            min_length=1,
         ),
     ] = None
     lora_modules: Annotated[

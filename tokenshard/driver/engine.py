@@ -38,7 +38,7 @@ class Engine:
     """Internal. `Driver`, the command line and the server all run their requests on this.
 
     They check requests with `admission`, pause and sleep with `controls`, replace weights with
-    `updates`, and load adapters with `loras`. The `pool` of replicas belongs to the engine's thread.
+    `updates`, and load adapters with `loras`. The `pool` of replicas is the engine's thread's.
     """
 
     def __init__(

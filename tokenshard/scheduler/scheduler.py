@@ -150,7 +150,7 @@ class Scheduler:
         return list(self._interrupted)
 
     def _set_back(self, sequences: Iterable[Sequence]) -> None:
-        """Those that have gained nothing since they were last set back go first, so none starves."""
+        """The sequences that have gained nothing since the last time go first, so none starves."""
         chosen = dict.fromkeys(sequences)
         self._interrupted = {each: each.length for each in [*self.recomputing(), *chosen]}
         for sequence in reversed(self._interrupted):

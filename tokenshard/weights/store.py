@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tokenshard.api.errors import ConfigError, WeightUpdateError
 from tokenshard.api.validation import suggestion
-from tokenshard.kernels.quantised import QuantisedWeight, Weight, layout_of
+from tokenshard.kernels.quantised import QuantisedWeight, Weight, as_floats, layout_of
 from tokenshard.kernels.rounding import Rounding
 from tokenshard.weights import cache_scales, on_load
 from tokenshard.weights.checkpoint import Checkpoint

@@ -100,7 +100,7 @@ class AdapterSlots:
 
     @contextlib.contextmanager
     def applied(self, sequences: Tensor) -> Iterator[None]:
-        """Inside, layers add the adapters of rows with these `Batch.slots`. Drafters run outside."""
+        """Layers add the adapters of rows with these `Batch.slots`. Drafters run outside this."""
         self._set_rows(sequences)
         try:
             yield

@@ -130,7 +130,7 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
-        """Start a step. Only grammars, extensions and an adapter that takes a slot wait for the device."""
+        """Start a step. Only grammars, extensions and a newly placed adapter await the device."""
         watch = Stopwatch()
         self._settings.update(plan.left, plan.joins)
         self._states.grant(plan.grants)
