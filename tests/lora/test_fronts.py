@@ -188,7 +188,8 @@ def test_files_of_requests_name_adapters_and_resume_only_with_the_same(
 
 def test_a_capture_records_its_adapter_and_kld_measures_one(checkpoint, folders, served, tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT[:80], encoding="utf-8")
-    assert capture(checkpoint, text, out := tmp_path / "capture", "--lora", folders[0]).status == 0
+    out = tmp_path / "capture"
+    assert capture(checkpoint, text, out, "--lora", folders[0]).status == 0
     assert json.loads((out / "capture.json").read_text())["model"]["lora"] == served.loras["a"]
     same = kld(checkpoint, "--reference", out, "--lora", folders[0], "--tensor-parallel-size=2")
     assert (same["max_kld"], same["candidate"]) == (0, f"{checkpoint} + {folders[0]}")

@@ -114,7 +114,7 @@ def test_slots_can_be_kept_for_some_layers_alone(checkpoint, policies):
     with pytest.raises(ConfigError, match="no layer 'qv_proj'"):
         threaded_driver(checkpoint, **SETTINGS, lora_target_modules=["qv_proj"])
     with threaded_driver(checkpoint, **SETTINGS, lora_target_modules=["qkv_proj"]) as driver:
-        with pytest.raises(WeightUpdateError, match="o_proj.weight, which lora_target_modules"):
+        with pytest.raises(WeightUpdateError, match=r"o_proj\.weight, which lora_target_modules"):
             load(driver, "a", policies[0])
         load(driver, "a", policy := peft_model(checkpoint, target_modules=["q_proj", "v_proj"]))
         assert distance(*driver.generate(prompt("a", SHORT), PARAMS), policy) < 2e-4

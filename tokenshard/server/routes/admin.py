@@ -247,15 +247,11 @@ async def load_lora_adapter(call: Call) -> Reply:
     return await _load_lora(call, always_in_place=False)
 
 
-@admin_route("POST", "/load_lora_adapter")
-async def load_lora_adapter_for_prime_rl(call: Call) -> Reply:
+@admin_route("POST", "/load_lora_adapter")  # prime-rl's
+@admin_route("POST", "/skyrl/v1/load_lora_adapter")
+async def load_lora_adapter_in_place(call: Call) -> Reply:
     await _load_lora(call, always_in_place=True)
     return Reply.json({"status": "ok"})
-
-
-@admin_route("POST", "/skyrl/v1/load_lora_adapter")
-async def load_lora_adapter_for_skyrl(call: Call) -> Reply:
-    return await load_lora_adapter_for_prime_rl(call)
 
 
 @admin_route("POST", "/v1/unload_lora_adapter")
