@@ -335,7 +335,7 @@ class EngineConfig(_PositionalSettings, frozen=True, kw_only=True):
         doc("Keep slots for these layers alone, such as q_proj.", Heading.LORA, Affects.NOTHING),
     ] = ()
     lora_dtype: Annotated[
-        DType, doc("Adapters always have the model's dtype.", None, Affects.NOTHING)
+        DType, doc("It must be the model's dtype.", Heading.LORA, Affects.NOTHING)
     ] = DType.AUTO
 
     seed: Annotated[

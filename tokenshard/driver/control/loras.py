@@ -44,6 +44,7 @@ class LoRAControls:
         replaces: bool = True,
         parent: str | None = None,
     ) -> str:
+        self._updates.check_lora_name(name, replaces)  # before anything is read or fetched
         path = None
         if isinstance(source, str | os.PathLike):
             if config is not None:

@@ -131,6 +131,19 @@ class Updates:
 
         self._inbox.call(UPDATE, rename())
 
+    def check_lora_name(self, name: str, replaces: bool) -> None:
+        """Raises WeightUpdateError unless an adapter can be loaded under this name."""
+        if not self._config.enable_lora:
+            raise WeightUpdateError(
+                "the engine has no slots for adapters: start it with enable_lora"
+            )
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+            raise WeightUpdateError(f"an adapter's name is a short line of text, not {shown(name)}")
+        if name in self._model_names:
+            raise WeightUpdateError(f"{name!r} is the model's own name, so no adapter can have it")
+        if not replaces and name in self._pool.loras.by_name:
+            raise WeightUpdateError(f"adapter {name!r} is already loaded; load_inplace replaces it")
+
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:
         if not self._lock.acquire(timeout=(seconds := self._config.step_timeout)):
@@ -158,17 +171,7 @@ class Updates:
 
     def _checked(self, lora: LoRATarget) -> LoRATarget:
         """The target with its config in plain types, if the engine can take it."""
-        name = lora.name
-        if not self._config.enable_lora:
-            raise WeightUpdateError(
-                "the engine has no slots for adapters: start it with enable_lora"
-            )
-        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
-            raise WeightUpdateError(f"an adapter's name is a short line of text, not {shown(name)}")
-        if name in self._model_names:
-            raise WeightUpdateError(f"{name!r} is the model's own name, so no adapter can have it")
-        if not lora.replaces and name in self._pool.loras.by_name:
-            raise WeightUpdateError(f"adapter {name!r} is already loaded; load_inplace replaces it")
+        self.check_lora_name(lora.name, lora.replaces)
         try:
             peft.largest_rank(config := peft.plain_config(lora.config))
         except ValueError as error:
