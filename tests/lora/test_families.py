@@ -7,11 +7,12 @@ from tests.adapters import distance, load, peft_model, saved
 from tests.compare import assert_same
 from tests.families import CAUSAL
 from tests.ranks import PLAINEST, run, threaded_driver
-from tests.test_families import SMALL, speculation
+from tests.test_families import speculation
 from tests.workers.oracle import EVERYTHING, PROMPT
 
 PARAMS = replace(EVERYTHING, max_tokens=4)
 SHORT = PROMPT[:37]
+SMALL = {"num_kv_blocks": 64, "max_num_seqs": 4}
 QUICK = "deepseek_v3", "qwen3_5"
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
