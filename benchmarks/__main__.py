@@ -13,6 +13,7 @@ from benchmarks import (
     experts,
     features,
     hybrid,
+    loading,
     overheads,
     peers,
     quantised,
@@ -41,6 +42,7 @@ PARTS = {
     "server": overheads.server_cpu,
     "queue": overheads.queue,
     "start-up": overheads.start_up,
+    "loading": loading.for_each_tensor,
     "scaling": scaling.scaling,
     "speculation": features.speculation,
     "draft-model": drafts.chat_answer,
@@ -57,6 +59,7 @@ OWN_MODELS = {
     "mamba": hybrid.MAMBA_MODEL,
     "int4": quantised.MODEL,
     "draft-model": drafts.MODEL,
+    "loading": loading.MODEL,
 }
 
 

@@ -1,7 +1,7 @@
 """Reads slices of a checkpoint's weights, by the names that the model gives them."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -30,7 +30,7 @@ from tokenshard.weights.formats import (
 from tokenshard.weights.input_scales import InputScales
 from tokenshard.weights.mapper import PLAIN, Location, WeightsMapper
 from tokenshard.weights.names import layer_names
-from tokenshard.weights.parameters import TensorSlice
+from tokenshard.weights.parameters import TensorSlice, Value, pair, unpair
 from tokenshard.weights.quantised import Tensors
 from tokenshard.weights.stored import Entry, StoredTensor, open_tensors, transposed
 
@@ -54,7 +54,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             self._input_scales = InputScales(stored, mapper)
             self._stack = stack.pop_all()
         self._unread = set(self._tensors)
-        self._parts_read: dict[str, list[tuple[tuple[int, ...], tuple[slice, ...]]]] = {}
+        self._parts_read: dict[str, list[TensorSlice]] = {}
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -77,42 +77,37 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
 
     def read_stored(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Weight:
         """A copy of `part` of a tensor, which must have `shape`."""
-        parts = self._parts_read.setdefault(name, [])
-        if (shape, part) not in parts:
-            parts.append((shape, part))
+        return unpair(self.read_slice(TensorSlice.of(name, shape, *part), False))[0]
+
+    def read_slice(self, part: TensorSlice, with_rounding: bool) -> Value:
+        """Like `read_stored`, perhaps with how the weight's layer rounds its inputs."""
+        if part not in (parts := self._parts_read.setdefault(part.name, [])):
+            parts.append(part)
         # A tied pair may be saved under the head's name alone. `check_all_read` confirms the tie.
-        if name.endswith(_EMBEDDING) and not self._has(name) and self._has(_HEAD):
-            name = _HEAD
-        location = self._locate(TensorSlice.of(name, shape, *part))
-        stored = self._stored(location.name)
+        if part.name.endswith(_EMBEDDING) and not self._has(part.name) and self._has(_HEAD):
+            part, with_rounding = part._replace(name=_HEAD), False
+        location, stored = self._locate(part)
+        values = values_of(stored)
         # Experts are read in order, so a stack with more than the model has stays unread.
-        if location.expert in (None, sum(values_of(stored).shape[:1]) - 1):
-            self._unread -= {location.name + suffix for suffix in stored}
-        layer = layer_names(values_of(stored).name, self._has_text_config)
+        if location.expert is None or location.expert == sum(values.shape[:1]) - 1:
+            self._unread.difference_update([location.name + suffix for suffix in stored])
+        layer = layer_names(values.name, self._has_text_config) if self._schemes else ()
         try:
-            if cache_scales.is_one_of(name):
-                return cache_scales.for_each_head(stored[""][()], *shape)[part]
+            if cache_scales.is_one_of(part.name):
+                return cache_scales.for_each_head(stored[""][()], *part.shape)[part.slices]
             tensors = _as_matrix(stored, location)
-            return _read(format_of(layer, tensors, location.shape, self._schemes), location)
+            weight = _read(format_of(layer, tensors, location.shape, self._schemes), location)
         except ValueError as error:
             raise ConfigError(f"in {self._folder}, {location.name} {error}") from error
+        return pair(weight, self._input_rounding(part, tensors, layer) if with_rounding else None)
 
     def input_rounding(self, name: str, shape: tuple[int, ...]) -> Rounding | None:
-        """How the layer of this weight rounds its inputs. One without weight scales does not."""
+        """How the layer of this weight rounds its inputs."""
         if self._schemes is None or (name.endswith(_EMBEDDING) and not self._has(name)):
             return None
-        whole = TensorSlice.of(name, shape)
-        location = self._locate(whole)
-        tensors = _as_matrix(self._stored(location.name), location)
-        if not (scales := tensors.get("_scale") or tensors.get("_scale_inv")):
-            return None
-        layer = layer_names(values_of(tensors).name, self._has_text_config)
-        try:
-            scheme = self._schemes.of_inputs(layer, scales.shape)
-            return scheme and self._input_scales.complete(self._mapper.locations(whole), scheme)
-        except ValueError as error:
-            remedy = "--no-quantize-activations runs the weights alone"
-            raise ConfigError(f"in {self._folder}, {name} {error}; {remedy}") from error
+        location, stored = self._locate(whole := TensorSlice.of(name, shape))
+        layer = layer_names(values_of(stored).name, self._has_text_config)
+        return self._input_rounding(whole, _as_matrix(stored, location), layer)
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
         """Refuse tensors that nothing has read.
@@ -148,23 +143,40 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                 )
         return tensors
 
-    def _locate(self, part: TensorSlice) -> Location:
-        options = self._mapper.locations(part)
-        if not (present := [option for option in options if self._has(option.name)]):
-            raise self._missing(options[0].name)
-        shapes = [values_of(self._stored(option.name)).shape for option in present]
-        # If no shape fits, the values are packed or wrong, which their format will find out.
-        pairs = zip(present, shapes, strict=True)
-        return next((o for o, shape in pairs if self._mapper.stored_shape(o) == shape), present[0])
+    def _locate(self, part: TensorSlice) -> tuple[Location, Tensors]:
+        present = None
+        for option in self._mapper.locations(part):
+            stored = {
+                s: self._tensors[n] for s in SUFFIXES if (n := option.name + s) in self._tensors
+            }
+            if stored.keys().isdisjoint(VALUES):
+                continue
+            if self._mapper.stored_shape(option) == values_of(stored).shape:
+                return option, stored
+            present = present or (option, stored)
+        if not present:
+            raise self._missing(next(self._mapper.locations(part)).name)
+        return present  # The values are packed or wrong, which their format will find out.
 
-    def _stored(self, name: str) -> Tensors:
-        return {s: self._tensors[name + s] for s in SUFFIXES if name + s in self._tensors}
+    def _input_rounding(
+        self, part: TensorSlice, tensors: Tensors, layer: Collection[str]
+    ) -> Rounding | None:
+        """A layer without weight scales does not round its inputs."""
+        scales = tensors.get("_scale") or tensors.get("_scale_inv")
+        if self._schemes is None or scales is None:
+            return None
+        try:
+            scheme = self._schemes.of_inputs(layer, scales.shape)
+            return scheme and self._input_scales.complete(part, scheme)
+        except ValueError as error:
+            remedy = "--no-quantize-activations runs the weights alone"
+            raise ConfigError(f"in {self._folder}, {part.name} {error}; {remedy}") from error
 
     def _check_tie(self, alias: str, name: str) -> None:
         """Each rank compares the slices that it has read, so together they compare everything."""
-        for shape, part in self._parts_read.get(name, []):
-            value = self.read(name, shape, part)
-            if not torch.equal(self.read(alias, shape, part).to(value.dtype), value):
+        for part in self._parts_read.get(name, []):
+            value = self.read(name, part.shape, part.slices)
+            if not torch.equal(self.read(alias, part.shape, part.slices).to(value.dtype), value):
                 raise ConfigError(
                     f"the checkpoint in {self._folder} ties {alias} to {name}, but they "
                     "differ; set tie_word_embeddings to false in config.json"
@@ -220,15 +232,16 @@ class DummyCheckpoint(Checkpoint):
     is_empty = is_quantised = False
 
     def __init__(self) -> None:
-        self.paths, self._stack = [], contextlib.ExitStack()
+        self.paths, self._stack, self._schemes = [], contextlib.ExitStack(), None
 
     def read_stored(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Weight:
         if cache_scales.is_one_of(name):
             return torch.ones(shape)[part]
         return dummy_slice(name, shape, part)
 
-    def input_rounding(self, name: str, shape: tuple[int, ...]) -> None:
-        """Random weights are floats."""
+    def read_slice(self, part: TensorSlice, with_rounding: bool) -> Value:
+        """Random weights are floats, whose layers do not round."""
+        return self.read_stored(part.name, part.shape, part.slices)
 
     def check_all_read(self, aliases: Mapping[str, str]) -> None:
         """There are no stored tensors, so none can be left unread."""

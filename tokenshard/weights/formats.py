@@ -3,6 +3,7 @@
 A format raises ValueError, with a message that continues a sentence about the weight.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Protocol
 
@@ -12,8 +13,8 @@ from torch import Tensor
 from tokenshard.kernels.quantised import Weight
 from tokenshard.utils import cdiv
 from tokenshard.weights.quantised import FLOAT_TYPES, Quantised, Tensors, block_of
-from tokenshard.weights.schemes import Layout, Schemes
-from tokenshard.weights.stored import MatrixView, StoredTensor
+from tokenshard.weights.schemes import Layout, Scheme, Schemes
+from tokenshard.weights.stored import Blank, MatrixView, StoredTensor
 from tokenshard.weights.transposed import Transposed
 
 VALUES = "_packed", "_qweight", "_blocks", ""
@@ -37,7 +38,7 @@ def format_of(
     """`layer` holds the names by which config.json may refer to the weight's layer."""
     if tensors.keys() == {""}:
         return Floats(tensors[""], shape)
-    found = ", ".join(f"weight{key} {t.dtype} {list(t.shape)}" for key, t in tensors.items())
+    found = _Found(tensors)
     if schemes is None:
         raise ValueError(f"is stored as {found}, but config.json has no quantization_config")
 
@@ -63,13 +64,10 @@ def format_of(
         # zero.
         tensors = {key: tensor for key, tensor in tensors.items() if key != "_zero_point"}
 
-    is_transposed = "_qweight" in tensors
-    kind = Transposed if is_transposed else Quantised
-    candidates = [s for s in candidates if (s.layout is not Layout.ROWS) == is_transposed]
-    fitting = [scheme for scheme in candidates if kind.fits(tensors, shape, scheme)]
-    if targeted and targeted in fitting:
-        fitting = [targeted]
-    if len({scheme._replace(block=block_of(scheme, shape)) for scheme in fitting}) != 1:
+    kind = Transposed if "_qweight" in tensors else Quantised
+    headers = tuple([(key, t.dtype, t.shape) for key, t in tensors.items()])
+    fitting = _fitting(headers, shape, tuple(candidates), targeted)
+    if len(fitting) != 1:
         raise ValueError(
             f"is stored as {found}, which fits {'several' if fitting else 'none'} of the schemes "
             f"that config.json declares for a {list(shape)} matrix"
@@ -77,8 +75,36 @@ def format_of(
     return kind(tensors, shape, fitting[0])
 
 
+@functools.lru_cache(maxsize=256)
+def _fitting(
+    headers: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...],
+    shape: tuple[int, ...],
+    candidates: tuple[Scheme, ...],
+    targeted: Scheme | None,
+) -> list[Scheme]:
+    """The schemes that give such tensors, but only one of any that would read them alike."""
+    tensors = {key: Blank(dtype, stored_shape) for key, dtype, stored_shape in headers}
+    is_transposed = "_qweight" in tensors
+    kind = Transposed if is_transposed else Quantised
+    laid_out = [s for s in candidates if (s.layout is not Layout.ROWS) == is_transposed]
+    fitting = [scheme for scheme in laid_out if kind.fits(tensors, shape, scheme)]
+    if targeted and targeted in fitting:
+        return [targeted]
+    return list({s._replace(block=block_of(s, shape)): s for s in reversed(fitting)}.values())
+
+
+class _Found:
+    """Describes a weight's tensors, once a message needs that."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def __str__(self) -> str:
+        return ", ".join(f"weight{k} {t.dtype} {list(t.shape)}" for k, t in self._tensors.items())
+
+
 def values_of(tensors: Tensors) -> StoredTensor:
-    return next(tensors[suffix] for suffix in VALUES if suffix in tensors)
+    return tensors[next(filter(tensors.__contains__, VALUES))]
 
 
 def has_unpacked_values(tensors: Tensors) -> bool:
@@ -87,7 +113,7 @@ def has_unpacked_values(tensors: Tensors) -> bool:
     return values is tensors.get("") and values.dtype not in (torch.uint8, torch.int32)
 
 
-def _from_blocks(tensors: Tensors, found: str) -> Tensors:
+def _from_blocks(tensors: Tensors, found: _Found) -> Tensors:
     """MXFP4's `_blocks` are [rows, groups, 16], which is a packed matrix with one more axis."""
     blocks = tensors["_blocks"]
     if tensors.keys() != {"_blocks", "_scales"} or blocks.shape[2:] != (16,):

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from tokenshard.kernels.quantised import Encoding
 from tokenshard.kernels.rounding import Rounding
-from tokenshard.weights.mapper import Location
-from tokenshard.weights.names import Rename
+from tokenshard.weights.mapper import WeightsMapper
+from tokenshard.weights.parameters import TensorSlice
 from tokenshard.weights.stored import StoredTensor
 
 # A stack of experts is a parameter and no module, so an underscore joins its name to the scale's.
@@ -18,14 +18,16 @@ _NAME = re.compile(r"(.*)[._](?:input|activation)_(scale|global_scale|zero_point
 
 
 class InputScales:
-    def __init__(self, stored: Iterable[StoredTensor], rename: Rename) -> None:
-        self._tensors: dict[tuple[str, str], StoredTensor] = {}  # by layer and kind
+    def __init__(self, stored: Iterable[StoredTensor], mapper: WeightsMapper) -> None:
+        self._mapper = mapper
+        self._tensors: dict[str, dict[str, StoredTensor]] = {}  # by kind and layer
         for tensor in stored:
-            match = _NAME.fullmatch(tensor.name)
-            if match and (weight := rename(f"{match[1]}.weight")):
-                self._tensors[weight.removesuffix(".weight"), match[2]] = tensor
+            is_likely = "input_" in tensor.name or "activation_" in tensor.name
+            match = is_likely and _NAME.fullmatch(tensor.name)
+            if match and (weight := mapper(f"{match[1]}.weight")):
+                self._tensors.setdefault(match[2], {})[weight.removesuffix(".weight")] = tensor
 
-    def complete(self, places: Sequence[Location], scheme: Rounding) -> Rounding:
+    def complete(self, part: TensorSlice, scheme: Rounding) -> Rounding:
         """`scheme` with the numbers of a weight's layer, from the first of its places to have any.
 
         Raises ValueError, with a message that continues a sentence about the weight.
@@ -33,10 +35,10 @@ class InputScales:
         is_nvfp4 = scheme.encoding is Encoding.E2M1
         if not (scheme.is_static or is_nvfp4):
             return scheme
-        scale = self._read(places, "global_scale") if is_nvfp4 else None
-        if scale is None and (scale := self._read(places, "scale")) and is_nvfp4:
+        scale = self._read(part, "global_scale") if is_nvfp4 else None
+        if scale is None and (scale := self._read(part, "scale")) and is_nvfp4:
             scale = float(np.float32(1) / np.float32(scale))  # ModelOpt stores the inverse.
-        zero_point = 0.0 if scheme.symmetric else self._read(places, "zero_point")
+        zero_point = 0.0 if scheme.symmetric else self._read(part, "zero_point")
         if scale is None or zero_point is None:
             missing = "input_scale" if scale is None else "input_zero_point"
             raise ValueError(f"has no {missing}, which config.json's scheme for its inputs needs")
@@ -44,14 +46,16 @@ class InputScales:
             raise ValueError(f"has an input scale of {scale}, so it was never calibrated")
         return dataclasses.replace(scheme, scale=scale, zero_point=zero_point)
 
-    def _read(self, places: Sequence[Location], kind: str) -> float | None:
-        keys = {(place.name.removesuffix(".weight"), kind): place.expert for place in places}
-        if not (key := next((key for key in keys if key in self._tensors), None)):
+    def _read(self, part: TensorSlice, kind: str) -> float | None:
+        by_layer = self._tensors.get(kind, {})
+        for place in self._mapper.locations(part) if by_layer else ():
+            if tensor := by_layer.get(place.name.removesuffix(".weight")):
+                break
+        else:
             return None
-        tensor, expert = self._tensors[key], keys[key]
-        values = tensor[()].float()
-        if expert is not None and values.numel() > 1:
+        values, expert = tensor[()].float().numpy(), place.expert
+        if expert is not None and values.size > 1:
             values = values[expert : expert + 1]
-        if values.unique().numel() != 1:
+        if len(numbers := set(values.ravel().tolist())) != 1:
             raise ValueError(f"has {tensor.name} of shape {list(tensor.shape)}, not one number")
-        return values.flatten()[0].item()
+        return numbers.pop()

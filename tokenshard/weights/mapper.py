@@ -5,15 +5,16 @@ these may be fused, reordered, stacked by expert or transposed. A family declare
 and loading, updates, adapters and exact training all follow them through `WeightsMapper`.
 """
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenshard.weights.names import Rename, model_name
+from tokenshard.weights.names import FIRST_EXPERT, Rename, as_first_expert, model_name
 from tokenshard.weights.parameters import TensorSlice
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
@@ -110,31 +111,43 @@ class WeightsMapper:
     rename: Rename = model_name
     views: Sequence[View] = ()
     experts: int = 0  # in each stack
+    _renamed: dict[str, str | None] = field(default_factory=dict, init=False, compare=False)
 
     def __call__(self, given: str) -> str | None:
         """A tensor's name as a `Location` has it, or None if it cannot change the result."""
+        first, level = as_first_expert(given)
+        if level != FIRST_EXPERT:
+            with contextlib.suppress(ValueError):  # The refusal should name the tensor itself.
+                if first not in self._renamed:
+                    self._renamed[first] = self.rename(first)
+                if (name := self._renamed[first]) is None or FIRST_EXPERT in name:
+                    return name and name.replace(FIRST_EXPERT, level, 1)
         return self.rename(given)
 
-    def locations(self, part: TensorSlice) -> list[Location]:
+    def locations(self, part: TensorSlice) -> Iterator[Location]:
         """Each place where the slice may be given. The first whose name and shape fit counts."""
         layer, _, kind = part.name.rpartition(".")
         height, *inputs = part.shape
         own, *columns = part.slices
         plain = Location(part.name, part.shape, part.ranges[0], tuple(columns))
+        match = _EXPERT.fullmatch(layer)
+        if match or kind not in ("weight", "bias"):
+            yield plain
         if kind not in ("weight", "bias"):
-            return [plain]
+            return
 
         def location(view: View, name: str, expert: int | None = None) -> Location:
             shape = height // len(view.order) * view.blocks, *inputs
             transposed = view.transposed and len(shape) == 2
             return Location(name, shape, view.rows(height)[own], plain.columns, transposed, expert)
 
-        if not (match := _EXPERT.fullmatch(layer)):
+        if not match:
             found = _sources(self.views, layer)
-            return [location(view, f"{source}.{kind}") for view, source in found] or [plain]
+            yield from [location(view, f"{source}.{kind}") for view, source in found] or [plain]
+            return
         stacked, suffix = f"{match[1]}.{match[3]}", "_bias" if kind == "bias" else ""
         found = _sources(self.views, stacked) or _sources(STACKS, stacked)
-        return [plain, *(location(view, stack + suffix, int(match[2])) for view, stack in found)]
+        yield from (location(view, stack + suffix, int(match[2])) for view, stack in found)
 
     def stored_shape(self, location: Location) -> tuple[int, ...]:
         """The shape of the whole tensor that a location lies in."""
@@ -152,7 +165,7 @@ class WeightsMapper:
         given = {(self.rename(name), tuple(shape)): name for name, shape in shapes.items()}
         located = {}
         for part in parts:
-            options = self.locations(part)
+            options = list(self.locations(part))
             for location in options:
                 if name := given.get((location.name, self.stored_shape(location))):
                     located[part] = replace(location, name=name)

@@ -3,13 +3,17 @@
 Loading and every kind of weight update come through here, so they accept the same names.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
 from tokenshard.weights import cache_scales
 
 Rename = Callable[[str], str | None]
-"""Gives the model's name for a tensor, or None if the tensor cannot change the result."""
+"""Gives the model's name for a tensor, or None if the tensor cannot change the result.
+
+It treats all experts alike, whatever their index.
+"""
 
 Renames = Sequence[tuple[str, str]]
 """Patterns and their replacements, which `re.sub` applies in order."""
@@ -91,12 +95,33 @@ def model_name(
     return name
 
 
+FIRST_EXPERT = ".experts.0."
+
+
+def as_first_expert(name: str) -> tuple[str, str]:
+    """The name with `FIRST_EXPERT` in place of any expert's level, and the level that it had.
+
+    Most names of a mixture differ only in that index, so what follows from them can be cached.
+    """
+    head, _, tail = name.partition(".experts.")
+    index, dot, rest = tail.partition(".")
+    if not (dot and index.isdecimal()):
+        return name, FIRST_EXPERT
+    return head + FIRST_EXPERT + rest, f".experts.{index}."
+
+
 def layer_names(stored: str, has_text_config: bool) -> set[str]:
     """The names by which a `quantization_config` may refer to the layer of this stored weight.
 
     One is the checkpoint's own. The other is the one that transformers gives the layer in memory,
     which depends on whether config.json describes a wrapper around the decoder.
     """
+    first, level = as_first_expert(stored)
+    return {name.replace(FIRST_EXPERT, level, 1) for name in _layer_names(first, has_text_config)}
+
+
+@functools.lru_cache(maxsize=64)
+def _layer_names(stored: str, has_text_config: bool) -> set[str]:
     own = re.sub(r"\.q?weight(_packed)?$", "", _unwrapped(stored))
     prefix = "model.language_model." if has_text_config and "language_model." in own else "model."
     return {own, re.sub(_DECODER, prefix, f"{own}.").removesuffix(".")}

@@ -108,7 +108,7 @@ def digest(config: Any, tensors: Mapping[str, Tensor]) -> str:
 def locations(mapper: WeightsMapper, name: str, shape: tuple[int, int, int]) -> list[Location]:
     """Where one of `Shapes` may lie in a trainer's tensors. The first expert stands for all."""
     first_expert = re.sub(r"(?<=\.experts\.)(?=\w+\.weight$)", "0.", name)
-    return mapper.locations(TensorSlice.of(first_expert, shape[1:]))
+    return list(mapper.locations(TensorSlice.of(first_expert, shape[1:])))
 
 
 def read_adapter(

@@ -4,9 +4,12 @@ Errors are ValueErrors, with a message that continues a sentence about the weigh
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +32,24 @@ Tensors = Mapping[str, StoredTensor]
 FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16
 
 _MIN_GROUP = 8  # With fewer columns to a scale, the scales would outweigh what the codes save.
+_PLAIN_TYPES = {1: torch.uint8, 2: torch.int16}  # by their bytes
 _FP8_ENCODINGS = {dtype: encoding for encoding, dtype in FP8_DTYPES.items()}
+
+
+class _Picks(NamedTuple):
+    """Entries along one axis of a stored tensor."""
+
+    span: slice  # that holds them all
+    offsets: np.ndarray  # of each within the span
+    is_whole: bool  # They are the span's entries, in order.
+
+    @classmethod
+    def of(cls, indices: np.ndarray) -> "_Picks":
+        span = slice(int(indices.min()), int(indices.max()) + 1) if len(indices) else slice(0, 0)
+        return cls(span, indices - span.start, bool((np.diff(indices) == 1).all()))
+
+    def take(self, box: np.ndarray, axis: int) -> np.ndarray:
+        return box if self.is_whole else box.take(self.offsets, axis)
 
 
 class Quantised:
@@ -76,22 +96,22 @@ class Quantised:
             if known.shape != shape[1:] or not known.all():
                 raise ValueError("has a weight_g_idx that does not give each column a group")
             if not torch.equal(groups, torch.arange(shape[1]) // self._block[1]):
-                self._column_groups = groups
+                self._column_groups = groups.numpy()
         elif scheme.reordered:
             raise ValueError("has no weight_g_idx, which the actorder in config.json calls for")
 
     def read(self, part: tuple[slice, ...]) -> Weight:
         """The slice in its stored form, or as float32 if the kernels have no form for it."""
         padded = (*part, slice(None), slice(None))[:2]
-        rows, columns = (range(n)[index] for n, index in zip(self._shape, padded, strict=True))
+        rows, columns = range(self._shape[0])[padded[0]], range(self._shape[1])[padded[1]]
         group, column_blocks = self._groups(columns)
-        blocks = torch.arange(rows.start, rows.stop) // self._block[0], column_blocks
-        weight = self._scales(len(columns), group, *blocks)
+        blocks = _blocks(rows, self._block[0]), column_blocks
+        is_unrounded = self._values.dtype in FLOAT_TYPES
+        codes = torch.empty(len(rows), 0) if is_unrounded else self._codes(rows, columns)
+        weight = self._with_scales(codes, len(columns), group, *blocks)
         zero = None if self._scheme.symmetric else self._zero_points(*blocks)
-        if self._values.dtype in FLOAT_TYPES:
+        if is_unrounded:
             weight = self._round(self._values[padded].float(), weight, zero)
-        else:
-            weight = self._codes(rows, columns, weight)
 
         if zero is not None:
             small = zero.to(torch.int8)
@@ -101,20 +121,22 @@ class Quantised:
                 return weight.dequantise()
         return in_kernel_form(weight)
 
-    def _groups(self, columns: range) -> tuple[int, Tensor]:
+    def _groups(self, columns: range) -> tuple[int, _Picks]:
         """How many of these columns share each scale, and which stored scale each group has."""
         width = self._block[1]
         if self._column_groups is not None:
-            return 1, self._column_groups[columns.start : columns.stop]
+            return 1, _Picks.of(self._column_groups[columns.start : columns.stop])
         if columns.start // width == (columns.stop - 1) // width:
             group = len(columns)
         else:  # A slice that starts inside a group repeats the scales, for smaller groups.
             group = math.gcd(width, columns.start)
         group = max(group, 1)
-        return group, torch.arange(columns.start, columns.stop, group) // width
+        return group, _blocks(columns[::group], width)
 
-    def _scales(self, columns: int, group: int, *blocks: Tensor) -> QuantisedWeight:
-        """The slice, as yet without codes or zero points."""
+    def _with_scales(
+        self, codes: Tensor, columns: int, group: int, *blocks: _Picks
+    ) -> QuantisedWeight:
+        """The slice, as yet without zero points."""
         stored = _scale(self._tensors)
         assert stored is not None
         scales = _gather(stored, self._grid, *blocks)
@@ -128,18 +150,18 @@ class Quantised:
             scales = scales.view(stored.dtype).float()
         global_scales = None
         for tensor in _global_scales(self._tensors):
-            global_scales = tensor[()].float().reshape(1, 1).repeat(len(scales), 1)
+            global_scales = torch.full((scales.shape[0], 1), tensor[()].item(), dtype=torch.float32)
         return QuantisedWeight(
             self._encoding,
             columns,
             group,
-            codes=torch.empty(len(scales), 0, dtype=torch.uint8),
+            codes=codes,
             scales=scales,
             global_scales=global_scales,
             divides="_global_scale" in self._tensors,
         )
 
-    def _codes(self, rows: range, columns: range, weight: QuantisedWeight) -> QuantisedWeight:
+    def _codes(self, rows: range, columns: range) -> Tensor:
         stored, bits = self._values, self._scheme.bits
         is_packed = stored.dtype in (torch.int32, torch.uint8)
         per_word = 8 * stored.dtype.itemsize // bits if is_packed else 1
@@ -158,19 +180,20 @@ class Quantised:
             _check_finite(codes, self._encoding, "holds NaN or infinity")
         elif bits == 4 and skipped:
             codes = pack_nibbles(unpack_nibbles(codes)[:, skipped : skipped + len(columns)])
-        else:
-            codes = codes[:, skipped : skipped + cdiv(len(columns) * bits, 8)].contiguous()
-        return dataclasses.replace(weight, codes=codes)
+        elif (width := cdiv(len(columns) * bits, 8)) < codes.shape[1]:
+            codes = codes[:, skipped : skipped + width].contiguous()
+        return codes
 
-    def _zero_points(self, rows: Tensor, columns: Tensor) -> Tensor:
+    def _zero_points(self, rows: _Picks, columns: _Picks) -> Tensor:
         """float32 [rows, groups]."""
         zero, bits = self._tensors["_zero_point"], self._scheme.bits
         if zero.dtype != torch.int32:
             return _gather(zero, self._grid, rows, columns).view(zero.dtype).float()
         # Zero points are packed down the columns, lowest bits first, and offset as codes are.
         shape = cdiv(self._grid[0] * bits, 32), self._grid[1]
-        words = _gather(zero, shape, rows * bits // 32, columns)
-        codes = words >> (rows * bits % 32).int()[:, None] & 2**bits - 1
+        first_bits = (rows.span.start + rows.offsets) * bits
+        words = _gather(zero, shape, _Picks.of(first_bits // 32), columns)
+        codes = words >> torch.from_numpy(first_bits % 32).int()[:, None] & 2**bits - 1
         return (codes - 2 ** (bits - 1)).float()
 
     def _round(
@@ -208,6 +231,7 @@ def in_kernel_form(weight: QuantisedWeight) -> Weight:
     return weight if has_form else weight.dequantise()
 
 
+@functools.lru_cache(maxsize=256)
 def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns that share a scale in a matrix of this shape."""
     height, width = (min(size or n, n) for size, n in zip(scheme.block, shape, strict=True))
@@ -230,8 +254,15 @@ def _global_scales(tensors: Tensors) -> list[StoredTensor]:
 
 def _check_finite(codes: Tensor, encoding: Encoding, message: str) -> None:
     """The kernels would read the codes of NaN and infinity as large numbers."""
-    present = torch.bincount(codes.flatten(), minlength=256) > 0
-    if not encoding.values()[present].isfinite().all():
+    unsigned = codes.numpy()
+    if not unsigned.size:
+        return
+    if encoding is Encoding.E4M3_FNUZ:
+        is_finite = unsigned.view(np.int8).min() > -128
+    else:  # Codes from this one up are not finite, with either sign.
+        first = 0x7F if encoding is Encoding.E4M3 else 0x7C
+        is_finite = unsigned.view(np.int8).max() < first and unsigned.max() < 0x80 + first
+    if not is_finite:
         raise ValueError(message)
 
 
@@ -243,6 +274,7 @@ def _nearest_e2m1(values: Tensor) -> Tensor:
     return (codes + 8 * values.signbit()).to(torch.uint8)
 
 
+@functools.lru_cache(maxsize=256)
 def _grid(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
     """How many blocks there are, down and across. The last ones may be short."""
     return tuple(cdiv(n, size) for n, size in zip(shape, block_of(scheme, shape), strict=True))
@@ -253,20 +285,27 @@ def _same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return [n for n in first if n != 1] == [n for n in second if n != 1]
 
 
-def _span(indices: Tensor) -> slice:
-    return slice(int(indices.min()), int(indices.max()) + 1) if len(indices) else slice(0, 0)
+@functools.lru_cache(maxsize=256)
+def _blocks(indices: range, size: int) -> _Picks:
+    """The block that each of these rows or columns lies in."""
+    return _Picks.of(np.arange(indices.start, indices.stop, indices.step) // size)
 
 
-def _gather(tensor: StoredTensor, shape: tuple[int, ...], rows: Tensor, columns: Tensor) -> Tensor:
+def _gather(tensor: StoredTensor, shape: tuple[int, ...], rows: _Picks, columns: _Picks) -> Tensor:
     """`tensor.reshape(shape)[rows][:, columns]`, reading only the box around those entries.
 
     Entries of one byte come as uint8.
     """
-    spans = [
-        _span(i) if n > 1 else slice(0, 1) for i, n in zip((rows, columns), shape, strict=True)
-    ]
-    long_axes = (span for span, n in zip(spans, shape, strict=True) if n > 1)
-    box = tensor[tuple(next(long_axes) if n > 1 else slice(None) for n in tensor.shape)]
-    box = box.reshape([span.stop - span.start for span in spans])
-    box = box.view(torch.uint8) if box.itemsize == 1 else box
-    return box[rows - spans[0].start][:, columns - spans[1].start].contiguous()
+    if tensor.shape == shape:
+        box = tensor[rows.span, columns.span]
+    else:
+        spans = [
+            i.span if n > 1 else slice(0, 1) for i, n in zip((rows, columns), shape, strict=True)
+        ]
+        long_axes = (span for span, n in zip(spans, shape, strict=True) if n > 1)
+        box = tensor[tuple(next(long_axes) if n > 1 else slice(None) for n in tensor.shape)]
+        box = box.reshape([span.stop - span.start for span in spans])
+    # NumPy picks entries in a tenth of torch's time, but has no bfloat16 or FP8.
+    plain = (box.view(_PLAIN_TYPES[box.itemsize]) if box.itemsize <= 2 else box).numpy()
+    picked = torch.from_numpy(rows.take(columns.take(plain, 1), 0).copy())
+    return picked.view(box.dtype) if box.itemsize == 2 else picked

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple
@@ -54,7 +55,23 @@ class Scheme(NamedTuple):
 _MXFP4 = Scheme("float", 4, (1, 32), is_mx=True)
 
 
-class Schemes(msgspec.Struct, frozen=True):
+class _Targets:
+    """Names of layers, `re:` patterns and classes. A config may list thousands."""
+
+    def __init__(self, targets: Collection[str]) -> None:
+        self._all = set(targets)
+        self._patterns = sorted(target for target in targets if target.startswith("re:"))
+
+    def matching(self, names: Collection[str]) -> list[str]:
+        """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
+        if not self._all:
+            return []
+        kind = "Embedding" if any(name.endswith("embed_tokens") for name in names) else "Linear"
+        patterns = [t for t in self._patterns if any(re.match(t[3:], name) for name in names)]
+        return [t for t in (*sorted(names), *patterns, kind) if t in self._all]
+
+
+class Schemes(msgspec.Struct, frozen=True, dict=True):
     """What a config says about a model's quantisation."""
 
     method: str
@@ -80,24 +97,36 @@ class Schemes(msgspec.Struct, frozen=True):
         """
         if self.unsupported_inputs:
             raise ValueError(f"is part of a model with {self.unsupported_inputs}")
-        if not self.quantises_activations or _matching(self.ignore, names):
+        if not self.quantises_activations or self._ignored.matching(names):
             return None
-        found = _matching(self.inputs, names)
+        found = self._rounded.matching(names)
         if not found and len(set(self.inputs.values())) > 1:
             raise ValueError("matches no target in config.json, so its inputs' scheme is not known")
         rounding = self.inputs[found[0] if found else next(iter(self.inputs))]
         has_blocks = self.method == "fp8" and len(scales) == 2 and scales[1] > 1
         if rounding and has_blocks and not (rounding.group or rounding.is_static):
-            return dataclasses.replace(rounding, group=_FP8_BLOCK)
+            return _in_fp8_blocks(rounding)
         return rounding
 
     def of_layer(self, names: Collection[str]) -> Scheme | None:
         """The scheme of the layer that goes by these names, if it has one."""
-        found = _matching(self.targets, names)
-        return self.targets[found[0]] if found and not _matching(self.ignore, names) else None
+        found = self._targeted.matching(names)
+        return self.targets[found[0]] if found and not self._ignored.matching(names) else None
 
     def mentions(self, names: Collection[str]) -> bool:
-        return bool(_matching([*self.targets, *self.ignore], names))
+        return bool(self._targeted.matching(names) or self._ignored.matching(names))
+
+    @functools.cached_property
+    def _targeted(self) -> _Targets:
+        return _Targets(self.targets)
+
+    @functools.cached_property
+    def _ignored(self) -> _Targets:
+        return _Targets(self.ignore)
+
+    @functools.cached_property
+    def _rounded(self) -> _Targets:
+        return _Targets(self.inputs)
 
     @property
     def method_names(self) -> list[str]:
@@ -117,13 +146,9 @@ class Schemes(msgspec.Struct, frozen=True):
         return [name for name in fits if fits[name]] + ["fp8"] * (is_fp8 and "fp8" not in fits)
 
 
-def _matching(targets: Collection[str], names: Collection[str]) -> list[str]:
-    """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
-    kind = "Embedding" if any(name.endswith("embed_tokens") for name in names) else "Linear"
-    patterns = [
-        t for t in targets if t.startswith("re:") and any(re.match(t[3:], name) for name in names)
-    ]
-    return [t for t in (*sorted(names), *sorted(patterns), kind) if t in targets]
+@functools.cache
+def _in_fp8_blocks(rounding: Rounding) -> Rounding:
+    return dataclasses.replace(rounding, group=_FP8_BLOCK)
 
 
 class _Weights(msgspec.Struct):

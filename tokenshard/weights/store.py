@@ -252,9 +252,7 @@ class Weights:
         if self._quantises(part) and not checkpoint.is_quantised:
             rows = checkpoint.read(part.name, part.shape, (part.slices[0], slice(None)))
             return self._quantise(part, rows)
-        weight = checkpoint.read_stored(part.name, part.shape, part.slices)
-        rounding = checkpoint.input_rounding(part.name, part.shape) if self._rounds_inputs else None
-        return pair(weight, rounding)
+        return checkpoint.read_slice(part, self._rounds_inputs)
 
     def _quantises(self, part: TensorSlice) -> bool:
         return self._encoding is not None and on_load.is_rounded(part.name, part.shape)
