@@ -17,13 +17,17 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from benchmarks import vllm_peer
 from benchmarks.figures import OURS, Figure, seconds
 from benchmarks.gpu_models import MODELS, write_checkpoint
+from tests.collectives.processes import LOOPBACK, run_ranks
 from tests.gpu.processes import process_driver
 from tokenshard import Driver, SamplingParams
 from tokenshard.api.params import LogprobsMode
+from tokenshard.collectives.symmetric import with_symmetric_memory
+from tokenshard.collectives.torch_group import TorchGroup
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.kernels import kernels_for
 from tokenshard.kernels.sampling import History
@@ -43,6 +47,7 @@ PARAMS = SamplingParams(
     ignore_eos=True,
 )
 BATCH, BATCHES, COMPARED = 64, (1, 64, 128, 256), (64, 256)
+GATHERS, GATHERED_ROWS, GATHERED_WIDTH = 129, (1, 64, 512), 4096  # as in a step of Llama-3-8B
 HEAD_START = 50_000_000  # GPU cycles, in which the host can queue all of a piece of work
 
 
@@ -129,6 +134,33 @@ class Bench:
                 times = {"exact": self._exact[load], "fast": self._step_times(driver, load)}
                 yield Figure(self._name(load), "ms a step", times, at_most=1.1)
 
+    def prompts_and_updates(self) -> Iterator[Figure]:
+        """Requests end at different times, so nearly every step admits a prompt."""
+        prompts = self._loads[f"batch {max(BATCHES)}"]
+        params = [
+            replace(PARAMS, max_tokens=1 + row % self._sizes.steps) for row in range(len(prompts))
+        ]
+        settings = self._settings(executor="inline")
+        settings |= {"max_num_seqs": BATCH, "max_num_batched_tokens": 4 * self._sizes.prompt}
+        times = {}
+        for label in "graphs", "eager":
+            with Driver(settings | {"enforce_eager": label == "eager"}) as driver:
+                runs = [seconds(driver.generate, prompts, params) for _ in range(1 + self._repeats)]
+                times[label] = runs[1:]
+                if label == "graphs":
+                    files = list(self._folder.glob("*.safetensors"))
+                    tensors = {name: t for file in files for name, t in load_file(file).items()}
+                    updates = [
+                        seconds(driver.update_weights, tensors) for _ in range(self._repeats)
+                    ]
+        yield Figure(f"{len(prompts)} requests to {self._model}, {BATCH} at a time", "s", times)
+        yield Figure(f"Updating {self._model} from the host, with its backup", "s", {OURS: updates})
+
+    def gathers(self, size: int) -> Iterator[Figure]:
+        body = functools.partial(_gather_times, repeats=self._repeats)
+        for rows, times in run_ranks(body, size, device=self._device.type)[0].items():
+            yield Figure(f"An all-gather of {rows} rows in a graph, TP {size}", "µs", times)
+
     def several_ranks(self, size: int, over_ray: bool) -> Iterator[Figure]:
         variants: dict[str, dict[str, Any]] = {
             "exact": {},
@@ -204,6 +236,32 @@ class Bench:
         return start.elapsed_time(end) / 1e3
 
 
+def _gather_times(
+    group: TorchGroup, device: torch.device, repeats: int
+) -> dict[int, dict[str, list[float]]]:
+    """One rank's times, by rows and by group."""
+    kernels, chosen = kernels_for(device), with_symmetric_memory(group, LOOPBACK, device)
+    groups = {"symmetric memory": chosen} if chosen is not group else {}
+    groups["NCCL" if group.is_nccl else "gloo"] = group
+
+    def microseconds(rows: int, gather: Callable[[torch.Tensor], torch.Tensor]) -> list[float]:
+        block = torch.zeros(rows, GATHERED_WIDTH // group.size // 2, device=device)
+
+        def all_of_them(x: torch.Tensor) -> torch.Tensor:
+            return [gather(x) for _ in range(GATHERS)][-1][0]
+
+        [replay] = kernels.record(
+            [lambda: kernels.run_torch(all_of_them, block, block.shape[1])], device
+        )
+        runs = [seconds(lambda: replay(rows)[0, 0].item()) for _ in range(1 + repeats)]
+        return [1e6 * run / GATHERS for run in runs[1:]]
+
+    return {
+        rows: {label: microseconds(rows, each.all_gather) for label, each in groups.items()}
+        for rows in (GATHERED_ROWS if device.type == "cuda" else GATHERED_ROWS[:1])
+    }
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -226,13 +284,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         bench = Bench(arguments.model, Path(folder), device, arguments.repeats)
         name = f"{gpus} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "CPU"
         print(f"{name}, torch {torch.__version__}: reads {bench.bandwidth / 1e9:,.0f} GB/s")
-        parts = [bench.sampler(), bench.one_rank()]
+        parts = [bench.sampler(), bench.one_rank(), bench.prompts_and_updates()]
         if arguments.vllm:
             parts.append(bench.beside_vllm(arguments.vllm))
         if ranks < 2:
             print("Skipping tensor parallelism, which needs two GPUs.")
         else:
-            parts.append(bench.several_ranks(ranks, over_ray=False))
+            parts += [bench.gathers(ranks), bench.several_ranks(ranks, over_ray=False)]
             if importlib.util.find_spec("ray"):
                 parts.append(bench.several_ranks(ranks, over_ray=True))
             else:

@@ -31,7 +31,7 @@ class ThreadGroup:
     def __init__(self, rank, board, barrier):
         self.rank, self.size = rank, len(board)
         self._board, self.barrier = board, barrier
-        self.calls = []
+        self.calls, self._gathered = [], []
 
     def _swap(self, name, value):
         self.calls.append(name)
@@ -43,7 +43,11 @@ class ThreadGroup:
         return values
 
     def all_gather(self, block):
-        return torch.stack(self._swap("all_gather", block.clone()))
+        """Spoils the result before the last, as a group that reuses two buffers would."""
+        self._gathered.append(torch.stack(self._swap("all_gather", block.clone())))
+        if len(self._gathered) > 2:
+            self._gathered.pop(0).untyped_storage().fill_(255)
+        return self._gathered[-1]
 
     def all_to_all(self, flat, send, receive):
         parts = [sent[self.rank] for sent in self._swap("all_to_all", flat.clone().split(send))]

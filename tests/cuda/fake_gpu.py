@@ -40,6 +40,10 @@ class StreamClash(AssertionError):
     pass
 
 
+class StaleGather(AssertionError):
+    pass
+
+
 class Launch(NamedTuple):
     name: str
     grid: tuple[int, ...] = ()  # of a Triton kernel
@@ -55,6 +59,7 @@ class FakeGPU:
         self.generator = _Generator(state="the default")
         self.allocated = self.peak = 0
         self._storages = weakref.WeakSet()
+        self.overwritten = weakref.WeakSet()  # the storages of gathers whose buffer is reused
         self.pinned = 0  # bytes, in use or kept for reuse
         self._free_pinned = collections.Counter()  # blocks, by their size
         self.reads = None  # of a flag by the host, if `answering`
@@ -123,6 +128,11 @@ class FakeGPU:
         if waits and (self.strict or self.capturing):
             raise HiddenWait(what)
 
+    def note(self, launch, arguments):
+        if any(tensor.untyped_storage() in self.overwritten for tensor in _on_device(arguments)):
+            raise StaleGather(f"{launch.name} reads a gather that a later one has overwritten")
+        self.launches.append(launch)
+
     def track(self, tensor):
         storage = tensor.untyped_storage()
         if storage not in self._storages:
@@ -147,7 +157,7 @@ class FakeGPU:
         types = tuple(getattr(argument, "dtype", argument is None) for argument in arguments)
         self.binaries.add((kernel.fn.__name__, types, *constants.items()))
         if all(grid):
-            self.launches.append(Launch(kernel.fn.__name__, grid))
+            self.note(Launch(kernel.fn.__name__, grid), tensors)
 
 
 @contextlib.contextmanager
@@ -209,9 +219,15 @@ class LoneRank:
 
     def __init__(self, gpu, rank, size):
         self._gpu, self.rank, self.size = gpu, rank, size
+        self._gathered = []
 
     def all_gather(self, block):
-        return self._collective("all_gather", block.new_empty(self.size, *block.shape))
+        """Like a `SymmetricGroup`, it has two buffers."""
+        gathered = block.new_empty(self.size, *block.shape)
+        self._gathered.append(weakref.ref(gathered.untyped_storage()))
+        if len(self._gathered) > 2 and (earlier := self._gathered.pop(0)()) is not None:
+            self._gpu.overwritten.add(earlier)
+        return self._collective("all_gather", gathered)
 
     def all_to_all(self, flat, send, receive):
         return self._collective("all_to_all", flat.new_empty(sum(receive)))
@@ -285,7 +301,7 @@ class _Operators(TorchDispatchMode):
         elif operator.overloadpacket is aten.copy_:
             self._check_copy(args[1], args[0], args[2:] == (True,))
         if _launches_something(operator, (args, kwargs), result):
-            self._gpu.launches.append(Launch(operator.overloadpacket.__name__))
+            self._gpu.note(Launch(operator.overloadpacket.__name__), (args, kwargs))
         for tensor in _on_device(result):
             self._gpu.track(tensor)
         return result

@@ -35,6 +35,12 @@ def test_the_benchmark_reports_each_target_and_what_it_skipped(capsys, tmp_path,
     long = "batch 64 with one sequence of 64 tokens"
     assert beside_vllm == ["batch 1", "batch 64", "batch 128", "batch 256", long]
     assert "Skipping tensor parallelism" in report
+    assert re.search(r"64 at a time \(s\)\n  graphs .*\n  eager ", report) and "backup" in report
+
+
+def test_the_benchmark_times_gathers(tmp_path):
+    [figure] = gpu.Bench("tiny", tmp_path, torch.device("cpu"), repeats=1).gathers(2)
+    assert list(figure.samples) == ["gloo"] and figure.value > 0
 
 
 @pytest.mark.parametrize(("size", "exact", "sharded"), [(2, True, False), (4, False, True)])

@@ -48,9 +48,11 @@ ROWS = [
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_a_step_with_a_new_prompt_is_two_graphs_and_a_few_launches(tiny_models, name):
+def test_a_step_with_a_new_prompt_is_two_graphs_and_a_few_launches(tiny_models, name, monkeypatch):
+    """The fake GPU also objects if a layer keeps the ranks' blocks for too long."""
+    monkeypatch.setattr(cuda, "reads_blocks", lambda width: True)
     config = json.loads(Path(tiny_models(name).folder, "config.json").read_text())
-    step = gpu_counts.trace(config, 1, 4, gpu_counts.SAMPLED, prompt=48)
+    step = gpu_counts.trace(config, 2, 4, gpu_counts.SAMPLED, prompt=48)
     assert len(step.graphs) == 2 and len(step.outside) <= 30, step.outside
 
 

@@ -1,6 +1,7 @@
 """Where an update that arrives on the GPU waits, on a fake one."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.cuda.fake_gpu import DEVICE, fake_worker
 from tests.cuda.plans import setup_of
 from tests.mixtures import tiny_mixture
 from tokenshard.collectives import broadcast
+from tokenshard.kernels import transfer
 from tokenshard.protocol.weight_transfer import (
     TransferContents,
     TransferInit,
@@ -86,6 +88,18 @@ def test_an_update_and_its_backup_pin_two_small_buffers(start):
         assert len(rank.maintenance.export_staged(NAMES)) == 2
         rank.maintenance.commit_staged()
         assert gpu.pinned - before == 64 << 20
+
+
+@pytest.mark.parametrize("size", [0, 7, 8, 16, 43])
+def test_any_size_passes_whole_through_the_pinned_buffers(monkeypatch, size):
+    class OnGPU(torch.Tensor):
+        is_cuda = True
+
+    empty, flat = torch.empty, torch.arange(size, dtype=torch.int16)
+    monkeypatch.setattr(transfer, "_PINNED_BYTES", 16)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, **_: empty(size, dtype=dtype))
+    assert torch.equal(transfer.to_host(flat.as_subclass(OnGPU)), flat)
 
 
 def test_a_buffer_of_many_tensors_takes_a_few_launches_and_one_read(start, tmp_path):

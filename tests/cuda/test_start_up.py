@@ -12,7 +12,16 @@ from msgspec.structs import replace
 from benchmarks import gpu_counts
 from benchmarks.gpu_models import MODELS
 from tests.compare import assert_same
-from tests.cuda.fake_gpu import DEVICE, MEMORY, STREAMS, FakeGPU, StreamClash, fake_worker
+from tests.cuda.fake_gpu import (
+    DEVICE,
+    MEMORY,
+    STREAMS,
+    FakeGPU,
+    LoneRank,
+    StaleGather,
+    StreamClash,
+    fake_worker,
+)
 from tests.cuda.plans import setup_of
 from tests.ranks import run, threaded_driver
 from tokenshard import ConfigError, SamplingParams
@@ -143,6 +152,15 @@ def test_the_fake_gpu_deals_out_a_stream_twice(monkeypatch):
         capture_and_download(STREAMS - 1)
 
 
+def test_the_fake_gpu_notices_a_gather_that_is_read_too_late():
+    with FakeGPU().installed() as gpu:
+        group, block = LoneRank(gpu, 0, 2), torch.zeros(4, device=DEVICE)
+        first, second, _ = (group.all_gather(block) for _ in range(3))
+        second.sum()
+        with pytest.raises(StaleGather):
+            first.sum()
+
+
 def test_the_fake_gpu_counts_pinned_memory_as_torch_keeps_it():
     with FakeGPU().installed() as gpu:
         on_device = torch.empty(5 << 20, dtype=torch.uint8, device=DEVICE)
@@ -157,7 +175,7 @@ def test_the_fake_gpu_counts_pinned_memory_as_torch_keeps_it():
 
 @pytest.mark.parametrize(
     ("params", "launches"),
-    [([gpu_counts.GREEDY], 9), ([gpu_counts.SAMPLED], 9), (gpu_counts.MIXED, 14)],
+    [([gpu_counts.GREEDY], 7), ([gpu_counts.SAMPLED], 7), (gpu_counts.MIXED, 12)],
     ids=["greedy", "sampled", "mixed"],
 )
 def test_a_decode_step_is_two_graphs_and_a_few_launches(params, launches):

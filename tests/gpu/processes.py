@@ -6,6 +6,7 @@ import torch
 
 from tests.forks import new_process
 from tokenshard import Driver, EngineConfig, decode, encode
+from tokenshard.collectives.symmetric import with_symmetric_memory
 from tokenshard.collectives.torch_group import Rendezvous, TorchGroup
 from tokenshard.executors.base import Executor
 from tokenshard.protocol.plan import StepPlan, StepResult
@@ -35,7 +36,7 @@ class Rank:
             timeout=TIMEOUT,
             backend=backend,
         )
-        cls.worker = Worker(setup, cls.group, device)
+        cls.worker = Worker(setup, with_symmetric_memory(cls.group, LOOPBACK, device), device)
         facts = {"platform": cls.worker.platform, "max_kv_blocks": cls.worker.max_kv_blocks()}
         return WorkerInfo(rank=rank, node=LOOPBACK, pid=0, device=str(device), **facts)
 

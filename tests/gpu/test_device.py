@@ -3,10 +3,14 @@
 import pytest
 import torch
 import triton
+from safetensors.torch import load_file
 
+from tests.driver.faults import Killer
 from tests.gpu import workload
-from tests.gpu.engines import alone, inline_driver
+from tests.gpu.engines import alone, assert_same_as_alone, inline_driver
 from tokenshard import Driver, EngineConfig, SamplingParams
+from tokenshard.kernels.transfer import to_host
+from tokenshard.training import WeightSender
 
 
 def only_on_gpu(device):
@@ -38,6 +42,29 @@ def test_steps_neither_compile_nor_wait_for_the_device(model, device, monkeypatc
             torch.cuda.set_sync_debug_mode("default")
     assert {choice.finish_reason for r in results for choice in r.outputs} <= {"length", "stop"}
     assert [facts["repr"] for facts in compiled] == []
+
+
+def test_a_large_tensor_reaches_pageable_memory_whole(device):
+    only_on_gpu(device)
+    flat = torch.arange(25_000_001, dtype=torch.int32, device=device)
+    assert torch.equal(host := to_host(flat), flat.cpu()) and not host.is_pinned()
+
+
+@pytest.mark.parametrize("way", ["dict", "nccl"])
+def test_weights_on_a_gpu_update_an_engine_and_its_backup(model, device, way):
+    only_on_gpu(device)
+    if way == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("the sender needs a GPU of its own")
+    own = "cuda:1" if way == "nccl" else "cuda:0"
+    tensors = load_file(f"{model.retrained}/model.safetensors", device=own)
+    sender = WeightSender(1, device=own)
+    with inline_driver(model.folder, device) as driver:
+        driver.update_weights(sender.send(tensors) if way == "nccl" else tensors, "default")
+        sender.wait()
+        assert_same_as_alone(driver, model.retrained, device, model.longest)
+        Killer(driver).kill()
+        assert_same_as_alone(driver, model.retrained, device, model.longest)
+        assert driver.stats().restarts == 1
 
 
 def test_the_heaviest_requests_fit_beside_a_cache_that_takes_all_it_may(model, device):

@@ -4,9 +4,13 @@ import weakref
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from tests.compare import assert_same
 from tests.cuda.replays import padded, run_again
+from tests.families import CAUSAL
 from tests.gpu.engines import assert_same_as_alone, inline_driver
+from tokenshard import SamplingParams
 from tokenshard.kernels import kernels_for
 
 
@@ -57,6 +61,21 @@ def test_batches_and_padding_change_no_bit(model, device, held, settings):
         assert_same_as_alone(driver, model.folder, device, model.longest)
         assert len({rows for replay in held for rows in replay.sizes}) >= 3
     assert not held
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", [name for name, row in CAUSAL.items() if not row.slow])
+def test_cuda_graphs_that_hold_prompts_have_the_bits_of_eager_steps(tiny_models, name):
+    prompts = [list(range(3, 8 + 19 * row)) for row in range(6)]
+    params = SamplingParams(seed=1, logprobs=2, ignore_eos=True)
+    each = [replace(params, max_tokens=2 + row) for row in range(len(prompts))]
+
+    def results(**settings):
+        sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 100, "dtype": "bfloat16"}
+        with inline_driver(tiny_models(name).folder, "cuda", **sizes, **settings) as driver:
+            return driver.generate(prompts, each)
+
+    assert_same(results(), results(enforce_eager=True))
 
 
 def test_padding_leaves_a_full_cache_alone(model, device, held):

@@ -53,8 +53,9 @@ def test_states_are_planned_with_the_cache():
     assert sizes == [0, 4 + 2, 16 + 4, 64 + 16]
 
 
-def test_large_states_leave_no_slot_empty_if_sequences_are_short():
-    config = EngineConfig("model", max_num_seqs=64, max_model_len=512)
+@pytest.mark.parametrize("settings", [{"max_model_len": 512}, {"num_kv_blocks": 2048}], ids=str)
+def test_large_states_leave_no_slot_empty_if_the_blocks_need_no_more_memory(settings):
+    config = EngineConfig("model", max_num_seqs=64, **settings)
     states = {"kv": Paged(), "delta": PerSequence(kv_tokens=5000)}
     assert pool_sizes(states, 64 * 512 // 16, config)["delta"] == 64 + 16
 

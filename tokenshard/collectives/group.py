@@ -13,7 +13,10 @@ class Group(Protocol):
     size: int
 
     def all_gather(self, block: Tensor) -> Tensor:
-        """Every rank's `block`, all of one shape, as [size, *block.shape]."""
+        """Every rank's `block`, all of one shape, as [size, *block.shape].
+
+        The result outlives the next all-gather, but the one after that may overwrite it.
+        """
 
     def all_to_all(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """Send the next `send[r]` elements of `flat` to each rank `r`; join what arrives.

@@ -59,13 +59,15 @@ class OwnerPlan:
         starts: dict[int, int] = {}
         for rank, share in enumerate(self._shares):
             starts |= offsets(share, sizes, rank * capacity)
-        return _in_batch_order(self._group.all_gather(padded).view(-1), starts, sizes)
+        # Even one part is copied, since later gathers may overwrite the group's buffer.
+        return torch.cat(_in_batch_order(self._group.all_gather(padded).view(-1), starts, sizes))
 
     def reorder(self, mine: Tensor, sizes: Sequence[int]) -> Tensor:
         """This rank's items alone, in batch order."""
         if self._is_in_order:
             return mine
-        return _in_batch_order(mine, offsets(self.mine, sizes), sizes)
+        parts = _in_batch_order(mine, offsets(self.mine, sizes), sizes)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def offsets(items: Sequence[int], sizes: Sequence[int], origin: int = 0) -> dict[int, int]:
@@ -89,12 +91,11 @@ def _cut(items: Sequence[int], rows: Sequence[int], limit: int) -> Iterator[list
         yield tile
 
 
-def _in_batch_order(flat: Tensor, starts: dict[int, int], sizes: Sequence[int]) -> Tensor:
+def _in_batch_order(flat: Tensor, starts: dict[int, int], sizes: Sequence[int]) -> list[Tensor]:
     spans = [[0, 0]]
     for item, start in sorted(starts.items()):
         if start == spans[-1][1]:
             spans[-1][1] += sizes[item]
         elif sizes[item]:
             spans.append([start, start + sizes[item]])
-    parts = [flat[start:stop] for start, stop in spans]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return [flat[start:stop] for start, stop in spans]

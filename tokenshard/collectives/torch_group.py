@@ -71,17 +71,20 @@ class TorchGroup:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         _choose_interface(host)
-        limit = timedelta(seconds=timeout)
+        self.is_nccl, self._limit = backend == "nccl", timedelta(seconds=timeout)
         with _as_collective_error("joining the group"):
+            self._store = _open_store(url, size, self._limit)
             dist.init_process_group(
                 backend,
-                store=_open_store(url, size, limit),
+                store=self._store,
                 rank=rank,
                 world_size=size,
-                timeout=limit,
+                timeout=self._limit,
                 # Given a device, NCCL connects now, so that its errors surface at start-up.
-                device_id=device if backend == "nccl" else None,
+                device_id=device if self.is_nccl else None,
             )
+        assert dist.group.WORLD is not None
+        self.name = dist.group.WORLD.group_name
         # NCCL links two ranks on first use. A bad link should show before the model is loaded.
         ones = [1] * size
         self.all_gather(self.all_to_all(torch.zeros(size, device=device), ones, ones))
@@ -91,7 +94,7 @@ class TorchGroup:
         if block.numel() > 0:
             self.collectives += 1
             with _as_collective_error("all-gather"):
-                _all_gather(_as_bytes(gathered), _as_bytes(block))
+                _all_gather(as_bytes(gathered), as_bytes(block))
         return gathered
 
     def all_to_all(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
@@ -100,8 +103,8 @@ class TorchGroup:
         self.collectives += 1
         with _as_collective_error("all-to-all"):
             dist.all_to_all_single(
-                _as_bytes(arrived),
-                _as_bytes(flat),
+                as_bytes(arrived),
+                as_bytes(flat),
                 output_split_sizes=[count * width for count in receive],
                 input_split_sizes=[count * width for count in send],
             )
@@ -113,15 +116,25 @@ class TorchGroup:
             dist.all_reduce(block)
         return block
 
+    @contextlib.contextmanager
+    def store_timeout(self, seconds: float) -> Iterator[None]:
+        """Shortens the waits of whatever meets through the group's store."""
+        self._store.set_timeout(min(timedelta(seconds=seconds), self._limit))
+        try:
+            yield
+        finally:
+            self._store.set_timeout(self._limit)
+
     def close(self) -> None:
         """Leave the group. After a failure, end the process instead.
 
         NCCL waits until all ranks leave, and until no CUDA graph holds one of its collectives.
         """
         dist.destroy_process_group()
+        del self._store  # A FileStore deletes its file once every rank has let go of it.
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """These collectives only move bits, and each backend lacks some dtypes (int16, for one)."""
     # Strides of one-element and empty tensors are arbitrary, and `view(dtype)` checks them.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -80,7 +80,8 @@ class Context:
     def all_gather_blocks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Like `all_gather`, but may return the ranks' blocks [ranks, rows, width], not joined.
 
-        That saves a copy. Only norms and projections accept that shape.
+        That saves a copy. Only norms and projections accept that shape, and they must read it
+        before the second all-gather after this one.
         """
         return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
 

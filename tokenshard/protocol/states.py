@@ -65,10 +65,11 @@ def _blocks(state: Paged, num_blocks: int, longest_window: float, config: Engine
 def _entries(state: PerSequence, num_blocks: int, config: EngineConfig) -> int:
     """One for each sequence that the blocks are likely to hold, and some more for snapshots.
 
-    Together they take no more memory than the blocks, unless no sequence can be that long.
+    Where they share a budget with the blocks they take no more than half of it, unless no
+    sequence is long enough to need the other half.
     """
     with_snapshots = state.kv_tokens * 5 // 4 if config.enable_prefix_caching else state.kv_tokens
-    length = max(_TYPICAL_LENGTH, with_snapshots)
+    length = _TYPICAL_LENGTH if config.num_kv_blocks else max(_TYPICAL_LENGTH, with_snapshots)
     length = min(length, config.max_model_len or length)
     sequences = max(_FEWEST_STATES, cdiv(num_blocks * config.block_size, length))
     sequences = min(sequences, config.max_num_seqs)

@@ -21,6 +21,7 @@ from tokenshard.api.codec import decode, encode
 from tokenshard.api.config import Device
 from tokenshard.api.errors import ConfigError
 from tokenshard.collectives.group import Group, SoloGroup
+from tokenshard.collectives.symmetric import with_symmetric_memory
 from tokenshard.collectives.torch_group import CollectiveError, Rendezvous, TorchGroup
 from tokenshard.executors.base import Backups
 from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus, Ready
@@ -108,6 +109,7 @@ class RankActor:
         torch.set_num_threads(threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+        group = self._group
         if rendezvous_url is not None:
             self._group = TorchGroup(
                 rendezvous_url,
@@ -117,7 +119,8 @@ class RankActor:
                 device=self._device,
                 timeout=max(config.startup_timeout, config.step_timeout) + COLLECTIVE_GRACE,
             )
-        self._worker = self.build_worker(self._setup, self._group, self._device)
+            group = with_symmetric_memory(self._group, host, self._device)
+        self._worker = self.build_worker(self._setup, group, self._device)
         info = WorkerInfo(
             rank=self._rank,
             replica=self._setup.replica,
