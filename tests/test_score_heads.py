@@ -5,15 +5,17 @@ import random
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 
+from tests.adapters import saved
 from tests.checkpoints import EAGER, EOS, TOKENIZER_SIZE, edit_config, edit_weights, tiny_tokenizer
 from tests.cuda.fake_gpu import fake_worker
 from tests.ranks import PLAINEST, ranks_on_threads
 from tests.server.harness import CHAT, MESSAGES, serving
-from tokenshard import LLM, ConfigError, InvalidRequestError, PoolingParams
+from tokenshard import LLM, ConfigError, InvalidRequestError, LoRARequest, PoolingParams
 
 RNG = random.Random(0)
 STEM = RNG.choices(range(2, TOKENIZER_SIZE), k=70)
@@ -267,3 +269,19 @@ def test_scoring_on_a_fake_gpu_never_waits_or_compiles_after_start_up(checkpoint
                 rank.launch(plan)
             rank.collect()
     assert gpu.binaries == warmed
+
+
+def test_an_adapter_changes_the_scores_as_in_peft(checkpoint, tmp_path):
+    base = with_score_head(checkpoint, tmp_path / "base")
+    unadapted = expected(base)
+    torch.manual_seed(0)
+    layers = {"r": 2, "target_modules": ["q_proj", "score"], "init_lora_weights": False}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**layers))
+    lora = LoRARequest("mine", 1, saved(adapted, tmp_path / "adapter"))
+    llm = start(tmp_path / "base", enable_lora=True, tensor_parallel_size=2)
+    with llm.driver, serving(llm.driver.engine) as client:
+        mixed = rewards(llm, lora_request=[lora, None] * 3)
+        assert_close(mixed[::2], expected(adapted)[::2])
+        assert_close(mixed[1::2], unadapted[1::2])
+        reply = client.ok("/pooling", {"model": "mine:1", "input": STEM, "use_activation": False})
+        assert (reply["model"], reply["data"][0]["data"]) == ("mine:1", mixed[2].tolist())

@@ -8,6 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tests.adapters import peft_model, saved
 from tests.checkpoints import EOS
 from tests.server.harness import (
     CHAT,
@@ -360,3 +361,36 @@ def test_the_key_may_come_in_anthropics_header(engine):
             "authentication_error",
         )
         assert error_of(client.post(RESPONSES, json=body, headers=wrong))["code"] == 401
+
+
+def test_an_adapters_name_is_a_model_on_both_routes(tmp_path):
+    model = thinker_checkpoint(tmp_path / "model")
+    with start_engine(model, enable_lora=True) as engine, serving(engine) as client:
+        engine.loras.load("mine", saved(peft_model(model), tmp_path / "adapter"))
+        fields = {"model": "mine", "max_tokens": 2, "return_sample_logits": True}
+        base, adapted = (
+            client.ok(CHAT, body_of(CHAT, **fields | {"model": name}))["choices"][0][
+                "sample_logits"
+            ]
+            for name in ("tiny", "mine")
+        )
+        for route in RESPONSES, MESSAGES:
+            reply = client.ok(route, body_of(route, **fields))
+            assert reply["model"] == "mine" and reply["sample_logits"] == adapted != base
+
+
+@pytest.mark.parametrize(
+    ("said", "thought"),
+    [
+        (f"<think>so{CALL}", "so"),
+        (f"<think>so{CALL}or not</think>No.", f"so{CALL}or not"),
+        ("<think>cut off", "cut off</s>"),
+        ("No <think>thought</think>", ""),
+    ],
+)
+def test_reasoning_tokens_are_those_of_the_thought(client, said, thought):
+    body = body_of(CHAT, said, tools=TOOLS[CHAT], n=2)
+    last = client.streamed(CHAT, body | {"stream_options": {"include_usage": True}})[-1]
+    for reply in last, client.ok(CHAT, body):
+        counted = reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+        assert counted == 2 * len(ids_of(thought))

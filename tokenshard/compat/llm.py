@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import PoolingParams, SamplingParams
 from tokenshard.api.prompts import PromptLike, is_single
 from tokenshard.api.validation import check_fields
-from tokenshard.compat.lora import LoRARequests, load, one_each
+from tokenshard.compat.lora import LoRARequest, LoRARequests, load, one_each
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, as_in_vllm
 from tokenshard.driver import scoring
@@ -98,11 +98,12 @@ class LLM:
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: ProgressBar = True,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput]:
         """Each prompt's probabilities under the checkpoint's score head, as `outputs.probs`."""
         activates = pooling_params is None or pooling_params.use_activation is not False
-        return self._score(prompts, activates, use_tqdm, tokenization_kwargs or {})
+        return self._score(prompts, activates, use_tqdm, lora_request, tokenization_kwargs or {})
 
     def reward(
         self,
@@ -110,11 +111,12 @@ class LLM:
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: ProgressBar = True,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput]:
         """Each prompt's logits under the checkpoint's score head, as `outputs.data`."""
         activates = bool(pooling_params and pooling_params.use_activation)
-        return self._score(prompts, activates, use_tqdm, tokenization_kwargs or {})
+        return self._score(prompts, activates, use_tqdm, lora_request, tokenization_kwargs or {})
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer. It is a copy, so changing it does not change the engine's."""
@@ -149,8 +151,7 @@ class LLM:
     ) -> list[RequestOutput]:
         listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
         loras = one_each(lora_request, len(listed))
-        names = {lora: lora and load(self.driver, lora) for lora in dict.fromkeys(loras)}
-        admission, models = self.driver.engine.admission, map(names.get, loras)
+        admission, models = self.driver.engine.admission, self._loaded(loras)
 
         def admit(prompt: Any, params: SamplingParams) -> Request:
             return admission.admit(prompt, params, streamed=False, model=next(models))
@@ -168,6 +169,7 @@ class LLM:
         prompts: PromptLike | Iterable[PromptLike],
         use_activation: bool,
         use_tqdm: ProgressBar,
+        lora_request: LoRARequests,
         options: Mapping[str, Any],
     ) -> list[PoolingRequestOutput]:
         admission = self.driver.engine.admission
@@ -175,7 +177,13 @@ class LLM:
         for name in options.keys() - set(scoring.OPTIONS):
             message = f"tokenization_kwargs takes {', '.join(scoring.OPTIONS)}, and not {name!r}"
             raise InvalidRequestError(message, "tokenization_kwargs")
-        requests = admission.admit_all(prompts, options, admission.admit_to_score)
+        listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
+        models = self._loaded(one_each(lora_request, len(listed)))
+
+        def admit(prompt: Any, options: Mapping[str, Any]) -> Request:
+            return admission.admit_to_score(prompt, options, next(models))
+
+        requests = admission.admit_all(iter(listed), options, admit)
         return [
             PoolingRequestOutput(
                 request_id=result.request_id,
@@ -186,6 +194,11 @@ class LLM:
             )
             for result in self._finish(requests, use_tqdm)
         ]
+
+    def _loaded(self, loras: list[LoRARequest | None]) -> Iterator[str | None]:
+        """The driver's name for each adapter, which is loaded unless it is there."""
+        names = {lora: lora and load(self.driver, lora) for lora in dict.fromkeys(loras)}
+        return map(names.get, loras)
 
     def _finish(
         self, requests: list[Request], use_tqdm: ProgressBar

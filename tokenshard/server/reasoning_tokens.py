@@ -12,12 +12,12 @@ class ReasoningCounter:
 
     def __init__(self, form: ReplyForm) -> None:
         assert form.reasoning
-        self._opener = form.reasoning.opener.encode()
-        enders = form.reasoning.closer, form.calls and form.calls.opener
-        self._enders = [marker.encode() for marker in enders if marker]
+        self._opener, self._closer = (marker.encode() for marker in form.reasoning)
+        self._call_opener = form.calls.opener.encode() if form.calls else b""
         self._text = bytearray()
         self._offsets = [0]  # Where each token begins in `_text`, and then where the last ends.
         self._start = 0 if form.starts_in_reasoning else None  # of the reasoning in `_text`
+        self._call = -1  # A call ends the reasoning here, unless a closer shows it to be a draft.
         self._has_ended = False
         self._count = 0
 
@@ -35,12 +35,16 @@ class ReasoningCounter:
                 return 0
             self._start = len(self._text) - len(begun) + len(self._opener)
 
-        places = [
-            self._text.find(end, max(self._start, searched - len(end))) for end in self._enders
-        ]
-        self._has_ended = max(places) >= 0
-        end = min((place for place in places if place >= 0), default=len(self._text))
-        first = bisect.bisect_left(self._offsets, self._start)
+        start = self._start
+
+        def find(marker: bytes) -> int:
+            return self._text.find(marker, max(start, searched - len(marker))) if marker else -1
+
+        closer = find(self._closer)
+        self._call = self._call if self._call >= 0 else find(self._call_opener)
+        self._has_ended = closer >= 0
+        end = next(place for place in (closer, self._call, len(self._text)) if place >= 0)
+        first = bisect.bisect_left(self._offsets, start)
         last = bisect.bisect_right(self._offsets, end) - 1
         before, self._count = self._count, max(0, last - first)
         return self._count - before
