@@ -32,6 +32,25 @@ def start(thinker, **settings):
     return Driver({"model": thinker[0], "executor": "inline", "num_kv_blocks": 32} | settings)
 
 
+class Recite:
+    """Makes the model say given tokens. A trace would too, but no stop string ends one."""
+
+    def __call__(self, scores, params, history, position):
+        scores[params.extra_args["says"][position]] += 1000
+        return scores
+
+
+@pytest.fixture(scope="module")
+def reciter(thinker):
+    def saying(text):
+        tokens = thinker[1](text)["trace_decode_token_ids"]
+        return {"extra_args": {"says": tokens + [EOS] * 9}, "max_tokens": len(tokens)}
+
+    settings = {"reasoning_parser": "qwen3", "logits_processors": [f"{__name__}:Recite"]}
+    with start(thinker, **settings) as driver, serving(driver.engine) as client:
+        yield driver, client, saying
+
+
 def test_an_answer_follows_the_reasoning_on_every_front(thinker, tmp_path):
     model, saying = thinker
     params = ANSWER | saying("hm</think>no") | {"return_sampling_mask": True}
@@ -91,3 +110,50 @@ def test_a_strict_tool_is_enforced_and_automatic_calls_can_be_turned_off(thinker
     refusal = pytest.raises(InvalidRequestError, match="enable_auto_tool_choice")
     with start(thinker, enable_auto_tool_choice=False) as driver, refusal:
         driver.generate(chat, calling(3))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "says", "stop", "text", "content"),
+    [
+        (OPENED, "a\nb</think>\n\nc\nd", "\n", "a\nb</think>\n\nc", "c"),
+        (OPENED, "a b</think>c", "</think>", "a b", None),
+        (MESSAGES, "\n<think>a\n</think>b\nc", "\n", "\n<think>a\n</think>b", "b"),
+        (MESSAGES, "a\nb", "\n", "a", "a"),
+        (MESSAGES, "<thin air", "th", "<", "<"),
+    ],
+)
+def test_a_stop_string_leaves_the_reasoning_alone(reciter, prompt, says, stop, text, content):
+    driver, client, saying = reciter
+    params = saying(says) | {"stop": [stop]}
+    [choice] = driver.generate([prompt], params)[0].outputs
+    assert (choice.text, choice.stop_reason) == (text, stop)
+    chat = prompt if isinstance(prompt, dict) else {"messages": prompt}
+    message = client.ok(CHAT, chat | params)["choices"][0]["message"]
+    assert message["content"] == content
+
+
+@pytest.mark.parametrize(
+    ("sign", "markers", "says"),
+    [
+        ("<channel|>", ["<|channel>", "<channel|>"], "<|channel>thought\nHm.<channel|>no"),
+        (
+            "<|channel|><|message|>",
+            ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"],
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            "<|channel|>final<|message|>no",
+        ),
+    ],
+    ids=["gemma", "harmony"],
+)
+def test_markers_that_are_special_tokens_stay_in_a_text(tmp_path, sign, markers, says):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([AddedToken(m, special=True) for m in markers], special_tokens=True)
+    tokenizer.chat_template = f"{{# {sign} #}}{{{{ messages[0].content }}}}"
+    tiny_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path)
+    params = {"trace_decode_token_ids": [*tokenizer.encode(says), EOS], "max_tokens": 99}
+    with start([str(tmp_path)]) as driver, serving(driver.engine) as client:
+        assert driver.generate([MESSAGES], params)[0].outputs[0].text == says
+        for asked in params, params | ANSWER:
+            message = client.ok(CHAT, {"messages": MESSAGES} | asked)["choices"][0]["message"]
+            assert (message["reasoning"], message["content"]) == ("Hm.", "no")

@@ -14,12 +14,11 @@ import pytest
 from tests.checkpoints import EOS, tiny_tokenizer
 from tests.compare import assert_same
 from tests.ranks import threaded_driver
+from tests.text.harness import Chat, document_grammar
 from tokenshard import InvalidRequestError, SamplingParams
-from tokenshard.protocol.grammars import json_rule
 from tokenshard.sampling.matching import Compiler
 from tokenshard.scheduler import grammars as gates
 from tokenshard.scheduler.grammars import GrammarGate
-from tokenshard.text.tools.xml_calls import Glm, QwenXml
 from tokenshard.workers.grammars import _Compiled
 
 TOKENIZER = tiny_tokenizer()
@@ -115,8 +114,8 @@ def test_everyday_grammars_have_room_to_spare_in_the_budget(driver, monkeypatch)
     tools = {f"tool{i}": {"properties": fields} for i in range(64)}
     call = "\n<function=tool9>\n<parameter=field3>\n7\n</parameter>\n</function>\n</tool_call>"
     for lark, text in [
-        (f"start: {json_rule({'type': 'array', 'items': {'properties': fields}})}", rows),
-        (f"start: calls\n{QwenXml().grammar(tools, True, json.dumps)}", call),
+        (document_grammar({"type": "array", "items": {"properties": fields}}), rows),
+        (Chat("qwen3_xml", tools).language().lark, "<tool_call>" + call),
         ('start: sum\nsum: sum "+" term | term\nterm: /[0-9]/ | "(" sum ")"', "(1+2)+" * 500 + "3"),
     ]:
         assert takes(compiler.compile(lark), text)
@@ -246,30 +245,3 @@ def test_a_request_carries_the_size_of_its_compiled_grammar(driver):
         return driver.engine.admission.admit("hi", params(structured)).settings.grammar_bytes
 
     assert size({"regex": "small"}) < gates.LARGE_GRAMMAR_BYTES < 2**22 < size(chained_arrays(500))
-
-
-@pytest.mark.parametrize("calls", [QwenXml(), Glm()], ids=["qwen", "glm"])
-def test_the_grammar_of_xml_calls_grows_as_its_schema_does(driver, calls):
-    def lark(schema):
-        return f"start: {json.dumps(calls.opener)} calls\n" + calls.grammar(
-            {"f": schema}, False, json.dumps
-        )
-
-    def admits(**arguments):
-        return takes(start.copy(), calls.write([("f", arguments)]))
-
-    leaf = {"type": "object", "properties": {"v": {"$ref": "#/$defs/a~1b"}}, "title": "t" * 500}
-    models = {f"m{i}": leaf | {"description": str(i)} for i in range(40)} | {"a/b": {"const": 5}}
-    optional = {
-        f"p{i}": {"anyOf": [{"$ref": f"#/$defs/m{i}"}, {"type": "null"}]} for i in range(40)
-    }
-    enums = {"code": {"enum": [*range(3000)]}, "name": {"enum": [f"n{i}" for i in range(3000)]}}
-    schema = {"properties": optional | enums, "$defs": models}
-    assert len(lark(schema)) < 2 * len(json.dumps(schema))
-    start = Compiler(driver.engine.admission.grammars.vocabulary).compile(lark(schema))
-    assert admits(p3={"v": 5}, p4=None, code=2999, name="n2999")
-    assert not any([admits(p3={"v": 6}), admits(code=3000), admits(name="n3000")])
-
-    shared = {f"p{i}": {"$ref": "#/$defs/codes"} for i in range(1000)}
-    with pytest.raises(ValueError, match="past the limit"):
-        lark({"properties": shared, "$defs": {"codes": enums["code"]}})

@@ -206,8 +206,8 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(driver):
     ("given", "cause"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "text"}}, "Invalid type"),
-        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json": {"type": "text"}}, "the type 'text' is unknown"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "no value fits"),
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": "{"}, "json cannot be read"),
         ({"json": "[]"}, "must be a JSON object"),

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import json
-import re
 
 import jsonschema
 import openai
@@ -16,8 +15,7 @@ from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, serving, start_eng
 from tokenshard import ConfigError
 from tokenshard.text import chat
 from tokenshard.text.tools.calls import ToolCall
-from tokenshard.text.tools.formats import CALL_FORMATS, REASONING_FORMATS, call_format
-from tokenshard.text.tools.parser import ReplyForm, ReplyParser
+from tokenshard.text.tools.formats import CALL_FORMATS, call_format
 
 WEATHER = {
     "type": "object",
@@ -75,6 +73,11 @@ FORMATS = {
     ),
     "glm47": ("<tool_call><arg_key>", [], GLM_REPLY),
     "glm47-special": ("<tool_call><arg_key>", GLM_TAGS, GLM_REPLY),
+    "deepseek_v32": (
+        "｜DSML｜",
+        ["｜DSML｜"],
+        CALL_FORMATS["deepseek_v32"].write([ToolCall(*call) for call in CALLS]),
+    ),
 }
 TEMPLATE = (
     "{# SIGN </think> #}{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
@@ -202,7 +205,6 @@ def test_a_strict_tool_is_enforced_while_text_stays_free(agent):
 def test_a_bare_string_may_be_empty_or_begin_a_tag(agent, city):
     calls = [ToolCall("weather", ARGUMENTS | {"city": city})]
     said = call_format(agent.tokenizer.chat_template, None).write(calls)
-    said = said.replace("07", '"07"')  # A string with a pattern is forced as JSON.
     (choice,) = agent.ask(said, tools=TOOLS, tool_choice="required")
     assert calls_of(choice) == calls
 
@@ -223,6 +225,25 @@ def test_a_response_format_leaves_room_for_calls(hermes):
     asked = {"response_format": {"type": "json_object"}, "tools": TOOLS}
     assert calls_of(*hermes.ask(hermes.reply, **asked)) == CALLS
     assert summary(*hermes.ask('{"a": 1}', **asked)) == ("", '{"a": 1}', [], "length")
+
+
+@pytest.mark.parametrize("agent", ["hermes", "qwen3_xml", "glm47"], indirect=True)
+def test_a_tool_that_is_not_strict_is_as_free_beside_a_response_format(agent):
+    calls = [ToolCall("weather", {"zip": "07", "unit": "C", "city": "Oslo"})]
+    said = call_format(agent.tokenizer.chat_template, None).write(calls)
+    assert calls_of(*agent.ask(said, tools=TOOLS, response_format={"type": "json_object"})) == calls
+
+
+def test_a_pattern_that_llguidance_refuses_is_named_by_its_place(hermes):
+    schema = {"properties": {"word": {"type": "string", "pattern": r"(a)\1"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    for fields, place in [
+        ({"tools": tools, "tool_choice": "required"}, "tools: tool 'f', property 'word'"),
+        ({"response_format": form}, "response_format: property 'word'"),
+    ]:
+        message = hermes.client.refused(CHAT, {"messages": MESSAGES} | fields)["message"]
+        assert message.startswith(place) and "backreferences" in message and "%json" not in message
 
 
 def test_only_one_call_or_only_some_tools(hermes):
@@ -325,67 +346,6 @@ def test_calls_that_a_template_cannot_write_become_content(engine):
     calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
     text = chat.render(tokenizer, [{"role": "assistant", "tool_calls": calls}], {"tools": TOOLS})
     assert text == '2{"name": "f", "parameters": {}}; {"name": "g", "parameters": {}}'
-
-
-IN_A_STRING = [("f", {"a": "</tool_call>"})]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "content", "calls"),
-    [
-        ("hermes", f"Wait.\n<tool_call>[{SECOND}]</tool_call>\n", "Wait.", CALLS[1:]),
-        ("hermes", f"<tool_call>{SECOND}", "", CALLS[1:]),
-        ("hermes", CALL_FORMATS["hermes"].write([ToolCall(*IN_A_STRING[0])]), "", IN_A_STRING),
-        (
-            "qwen3_xml",
-            CALL_FORMATS["qwen3_xml"].write([ToolCall(*IN_A_STRING[0])]),
-            "",
-            IN_A_STRING,
-        ),
-        (
-            "hermes",
-            f"<tool_call>{{</tool_call><tool_call>{SECOND}",
-            "<tool_call>{</tool_call>",
-            CALLS[1:],
-        ),
-        ("hermes", ' a <tool_call>{"name": "f", "arguments": [1]}</tool_call> b <tool', None, []),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, []),
-        ("hermes", '<tool_call>{"name": "\\ud800"}</tool_call> <tool_call></tool_call>', None, []),
-        ("hermes", '<tool_call>{"name": "f</tool_call>', None, []),
-        ("hermes", "<tool_call>" + "[" * 20000, None, []),
-        ("granite", f" [{SECOND}]", "", CALLS[1:]),
-        ("granite", "[1] says so", None, []),
-        ("llama3_json", SECOND, "", CALLS[1:]),
-        ("llama3_json", '{"name": "Ada"}', None, []),
-        ("mistral", "[TOOL_CALLS]time[CALL_ID]a1[ARGS]{}", "", CALLS[1:]),
-        ("qwen3_xml", "<tool_call><function=f>oops</function></tool_call>", None, []),
-        ("glm47", CALL_FORMATS["glm47"].write([ToolCall(*IN_A_STRING[0])]), "", IN_A_STRING),
-        ("glm45", re.sub("<arg_|</tool", "\n\\g<0>", GLM_REPLY), "", CALLS),
-        ("glm47", f"<tool_call>{SECOND}</tool_call><tool_call>f oops</tool_call>", None, []),
-        ("glm47", "<tool_call>f<arg_key>a</arg_key></tool_call>", None, []),
-        ("hermes", " <thin", None, []),
-    ],
-    ids=lambda value: str(value)[:24],
-)
-def test_a_reply_reads_the_same_in_any_pieces_and_loses_no_text(name, text, content, calls):
-    form = ReplyForm(REASONING_FORMATS["qwen3"], False, CALL_FORMATS[name], SCHEMAS)
-    for size in 1, 5, len(text):
-        parser = ReplyParser(form)
-        parts = [parser.feed(text[at : at + size]) for at in range(0, len(text), size)]
-        parts.append(parser.finish("", is_cut_off=False))
-        assert "".join(part.content for part in parts) == (text if content is None else content)
-        assert [call for part in parts for call in part.calls] == calls
-
-
-@pytest.mark.parametrize("form", ["qwen3_xml", "glm47"])
-@pytest.mark.parametrize("name", ["f", "f g", "f[0]>"])
-def test_odd_names_and_tags_inside_json_are_read_as_written(form, name):
-    arguments = {"a": "[1", "a>b<": "v", "": 2, "tags": ["</arg_value>", "</parameter>"]}
-    kinds = dict(zip(arguments, ["string", "string", "integer", "array"], strict=True))
-    schema = {"properties": {key: {"type": kind} for key, kind in kinds.items()}}
-    calls = [ToolCall(name, arguments)]
-    parser = ReplyParser(ReplyForm(calls=CALL_FORMATS[form], tools={"f": {}, name: schema}))
-    assert parser.finish(CALL_FORMATS[form].write(calls), is_cut_off=False).calls == calls
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ from tokenshard.text.grammars import GrammarChecker
 from tokenshard.text.rendering import RenderedPrompt, Renderer
 from tokenshard.text.tools.choice import ToolChoice, chosen_form, with_grammar
 from tokenshard.text.tools.definitions import read_tools
-from tokenshard.text.tools.parser import ReplyForm
+from tokenshard.text.tools.grammar import special_markers
+from tokenshard.text.tools.parser import CONTENT_ONLY, ReplyForm
 
 ParamsLike = SamplingParams | Mapping[str, Any]
 
@@ -95,9 +96,10 @@ class Admission:
         params = _read_params(params, default_params)
         if not isinstance(prompt, RenderedPrompt):
             prompt = self.render(prompt, will_truncate=params.truncate_prompt_tokens is not None)
-        lora_id, shown_tokens = self._lora_id(prompt.lora, model), set[int]()
+        lora_id = self._lora_id(prompt.lora, model)
+        form, shown_tokens = CONTENT_ONLY, set[int]()
         if not score_head:
-            params, shown_tokens = self._for_reply(params, prompt, tool_choice)
+            params, form, shown_tokens = self._for_reply(params, prompt, tool_choice)
         self._model.setup.check_decodable(params)
         text, tokens = prompt.text, prompt.token_ids
         if (kept := self._tokens_to_keep(params, only_scores)) and kept < len(tokens):
@@ -135,6 +137,7 @@ class Admission:
             settings,
             self._model,
             shown_tokens,
+            form,
             cache_tokens=self._cache_tokens,
             streamed=streamed and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             lora_id=lora_id,
@@ -198,27 +201,31 @@ class Admission:
 
     def _for_reply(
         self, params: SamplingParams, prompt: RenderedPrompt, choice: ToolChoice | None
-    ) -> tuple[SamplingParams, set[int]]:
-        """The parameters with the whole reply's grammar, and the ids of its special markers.
+    ) -> tuple[SamplingParams, ReplyForm, set[int]]:
+        """The parameters with the whole reply's grammar, its form, and its markers' special ids.
 
         Those stay in the text, which could not be taken apart without them.
         """
-        form, is_parsed = prompt.reply_form, choice is not None
-        if not (self._model.tokenizer and (is_parsed or form.reasoning or prompt.tools)):
-            return params, set()
+        form = shown = prompt.reply_form
+        if not (self._model.tokenizer and (choice or form.markers or prompt.tools)):
+            return params, form, set()
+        is_parsed = choice is not None
         if choice is None:
             form, choice = self._as_text(prompt)
         special = self._model.tokenizer.special_tokens
         whole = with_grammar(params, form, choice, special, self.grammars)
-        markers = form.markers if is_parsed or whole is not params else ()
-        return whole, {special[marker] for marker in markers if marker in special}
+        # Free calls that are plain JSON once their opener is skipped come back as such.
+        if not is_parsed and whole is params and shown.calls and shown.calls.bare_start:
+            shown = dataclasses.replace(shown, calls=None)
+        return whole, form, set(special_markers(shown, special).values())
 
     def _as_text(self, prompt: RenderedPrompt) -> tuple[ReplyForm, ToolChoice]:
         """What a reply may hold if it comes back as one text."""
         form, tools = prompt.reply_form, read_tools(prompt.tools)
         # A caller that names no parser expects the answer alone, unless the prompt opens a thought.
-        if not (form.starts_in_reasoning or self._config.reasoning_parser):
-            form = dataclasses.replace(form, reasoning=None)
+        # In Harmony no answer comes without markers.
+        if not (form.starts_in_reasoning or form.has_channels or self._config.reasoning_parser):
+            form = dataclasses.replace(form, reasoning=None, answer=None)
         choice = ToolChoice.read("auto", tools, parallel=True)
         if not (form.calls or choice.enforced):  # Free calls need no known format.
             choice = ToolChoice.read("none", tools, parallel=True)

@@ -33,9 +33,12 @@ class MessageReader:
             reasoning = parsed.reasoning or None
             fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
         for name, arguments in calls:
-            assert self._form.calls
             function = {"name": name, "arguments": dumps(arguments)}
-            call = {"id": self._form.calls.new_id(), "type": "function", "function": function}
+            call = {
+                "id": self._form.call_id(name, self._calls),
+                "type": "function",
+                "function": function,
+            }
             place = {"index": self._calls} if is_delta else {}
             fields.setdefault("tool_calls", []).append(place | call)
             self._calls += 1

@@ -28,7 +28,7 @@ from tokenshard.text.messages import (
     with_function,
 )
 from tokenshard.text.tokenizer import Tokenizer
-from tokenshard.text.tools import definitions, formats
+from tokenshard.text.tools import definitions, formats, harmony
 from tokenshard.text.tools.calls import dumps
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _ROLES = "system", "user", "assistant", "tool"
 _OTHER_NAMES = {"human": "user", "developer": "system", "function": "tool"}
 _OTHER_NAMES |= dict.fromkeys(("gpt", "ai", "model"), "assistant")
 # Different servers give one field these names.
-_REASONING = "reasoning_content", "reasoning", "thinking"
+_REASONING = "reasoning_content", "reasoning", "thinking", "tool_plan"
 # A client's own records about a message, which are not meant for the model.
 _LABELS = {
     *("id", "tool_call_id", "type", "status", "timestamp", "created_at", "metadata"),
@@ -75,11 +75,22 @@ def render(
     def write(messages: list[Message]) -> str:
         if offered and not knows_tools:
             if calls is None:
-                raise InvalidRequestError("this chat template has no place for tools", "tools")
-            messages = definitions.with_tools_described(messages, offered, calls)
+                raise InvalidRequestError(f"tools: {formats.unknown_format(template)}", "tools")
+            messages = definitions.with_tools_described(messages, offered, calls, words)
+        if calls and calls.names_call_in_id:
+            messages = definitions.with_own_ids(messages, calls)
         return tokenizer.render_chat(messages, **options)
 
     def whole(messages: list[Message]) -> str:
+        try:
+            return checked(messages)
+        except InvalidRequestError:
+            if moved := _with_system_in_question(write, messages, words):
+                with contextlib.suppress(InvalidRequestError):
+                    return checked(moved)
+            raise
+
+    def checked(messages: list[Message]) -> str:
         if not strict:
             return _render_whole(write, messages, words)
         messages = _with_speakers(write, messages)
@@ -98,14 +109,19 @@ def render(
     except InvalidRequestError:
         if not any("tool_calls" in message for message in parsed):
             raise
+        if isinstance(calls, harmony.Harmony):
+            return whole(harmony.with_single_calls(parsed))
         # DeepSeek's templates, among others, want a call's arguments as text.
         with contextlib.suppress(InvalidRequestError):
             return whole([*map(_with_arguments_as_text, recorded)])
         # Granite 3's template has no place for calls, and Llama 3's has none for two in a turn.
         if calls:
+            written = [definitions.with_calls_as_content(message, calls) for message in parsed]
             with contextlib.suppress(InvalidRequestError):
-                written = [definitions.with_calls_as_content(message, calls) for message in parsed]
                 return whole(written)
+            # Gemma 3's and Phi-4's have none for their results either.
+            with contextlib.suppress(InvalidRequestError):
+                return whole(definitions.with_results_as_content(written, words))
         raise
 
 
@@ -118,6 +134,26 @@ def _render_whole(write: _Write, messages: list[Message], words: frozenset[str])
     marked = [_marked(message, _place(i), marks, words) for i, message in enumerate(messages)]
     marks.check(write(marked))
     return text
+
+
+def _with_system_in_question(
+    write: _Write, messages: list[Message], words: frozenset[str]
+) -> list[Message] | None:
+    """Mistral-Nemo's template puts the system text before the user's, but only if the user spoke
+    last. This does the same for a chat that has gone on to calls and their results.
+    """
+    system, *others = messages
+    asked = max((i for i, message in enumerate(others) if message["role"] == "user"), default=None)
+    if system["role"] != "system" or asked is None or others[-1]["role"] == "user":
+        return None
+    try:
+        _render_whole(write, [system, others[asked]], words)
+    except InvalidRequestError:
+        return None
+    others[asked] = others[asked] | {
+        "content": f"{system['content']}\n\n{others[asked]['content']}"
+    }
+    return others
 
 
 def _with_speakers(write: _Write, messages: list[Message]) -> list[Message]:

@@ -5,6 +5,7 @@ llguidance is imported inside a function, so that a process without grammars nev
 
 import functools
 import json
+import re
 from collections.abc import Collection
 
 from tokenshard.api.errors import InvalidRequestError, reading
@@ -19,6 +20,9 @@ from tokenshard.protocol.grammars import (
     literal,
 )
 from tokenshard.text.grammar_sandbox import GrammarSandbox
+from tokenshard.text.schemas.lark import PLACE_COMMENT, DocumentWriter, Rules
+from tokenshard.text.schemas.reading import SchemaReader
+from tokenshard.text.schemas.shapes import SchemaError
 from tokenshard.text.tokenizer import Tokenizer
 
 FIELD = "structured_outputs"
@@ -44,8 +48,7 @@ class GrammarChecker:
 
     def to_lark(self, given: StructuredOutputsParams) -> str:
         """A grammar that is to become part of another."""
-        text = _as_text(given)
-        return text if given.grammar is None else self._try(text, None).lark
+        return self._try(_as_text(given), None).lark
 
     def close(self) -> None:
         self._sandbox.close()
@@ -69,7 +72,7 @@ class GrammarChecker:
     def _run(self, text: str, trace: list[int] | None = None) -> TrialResult:
         result = self._sandbox.run(Trial(text, trace or []))
         if result.refusal is not None:
-            raise _refusal(result.refusal)
+            raise _refusal(_in_schema_terms(result.refusal, text))
         return result
 
 
@@ -92,11 +95,32 @@ def _as_text(given: StructuredOutputsParams) -> str:
         if given.grammar is not None:
             return given.grammar
         schema = {"type": "object"} if given.json_object else given.json
-        schema = json.loads(schema) if isinstance(schema, str) else schema
         whitespace = given.whitespace_pattern or WHITESPACE
-        return f"start: {json_rule(schema, None if given.disable_any_whitespace else whitespace)}"
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        return _json_grammar(text, None if given.disable_any_whitespace else whitespace)
+    except SchemaError as error:
+        raise _refusal(str(error)) from error
     except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(f"{kinds[0]} cannot be read: {error}") from error
+
+
+@functools.lru_cache(maxsize=16)  # A batch repeats its schema.
+def _json_grammar(text: str, whitespace: str | None) -> str:
+    if not isinstance(schema := json.loads(text), dict):
+        raise TypeError("a schema must be a JSON object")
+    if "x-guidance" in schema:  # These options are for llguidance's own reading of a schema.
+        return f"start: {json_rule(schema, whitespace)}"
+    rules = Rules()
+    return rules.grammar(DocumentWriter(rules, whitespace).value(SchemaReader().read(schema)))
+
+
+def _in_schema_terms(refusal: str, lark: str) -> str:
+    """Where llguidance refuses a line that a schema gave, this names the place in that schema."""
+    if found := re.match(r"at (\d+)\(\d+\): (.*?)\n *\d+ \| ", refusal, re.DOTALL):
+        comment = lark.split("\n")[max(int(found[1]) - 2, 0) :][:1]
+        if comment and comment[0].startswith(PLACE_COMMENT):
+            return f"{comment[0].removeprefix(PLACE_COMMENT)}: {' '.join(found[2].split())}"
+    return refusal
 
 
 def _check_size(text: str) -> None:

@@ -11,16 +11,15 @@ from tokenshard.api.prompts import Prompt, PromptLike, TokenLimit, parse_prompt
 from tokenshard.text import chat
 from tokenshard.text.messages import ends_unfinished
 from tokenshard.text.tokenizer import Tokenizer
-from tokenshard.text.tools import formats
+from tokenshard.text.tools import formats, offering
 from tokenshard.text.tools.definitions import read_tools, schemas_of
-from tokenshard.text.tools.parser import ReplyForm
+from tokenshard.text.tools.parser import CONTENT_ONLY, ReplyForm
 
 # These name arguments of transformers or of `render_chat`, and would never reach the template.
 _RESERVED_KWARGS = {
     *("chat_template", "conversation", "tokenize", "return_assistant_tokens_mask"),
     *("messages", "self"),
 }
-_CONTENT_ONLY = ReplyForm()
 _FEWEST_CHARACTERS, _CHARACTERS_A_TOKEN = 2**20, 16  # Text averages about four characters a token.
 _START = 2**17
 
@@ -50,12 +49,12 @@ class Renderer:
         prompt = parse_prompt(given, limit)
         if prompt.token_ids is not None:
             return RenderedPrompt(
-                None, prompt.token_ids, prompt.cache_salt, _CONTENT_ONLY, lora=prompt.lora
+                None, prompt.token_ids, prompt.cache_salt, CONTENT_ONLY, lora=prompt.lora
             )
         if (tokenizer := self.tokenizer) is None:
             raise InvalidRequestError("this checkpoint has no tokenizer; send token ids", "prompt")
         if prompt.prompt is not None:
-            text, form = prompt.prompt, _CONTENT_ONLY
+            text, form = prompt.prompt, CONTENT_ONLY
             add_special_tokens = prompt.add_special_tokens is not False
         else:
             text, form = self._render_chat(prompt, tokenizer)
@@ -75,19 +74,41 @@ class Renderer:
                 prompt = msgspec.structs.replace(prompt, continue_final_message=True)
         options = _template_options(prompt)
         with reading("messages"):
-            text = chat.render(tokenizer, messages, options, self.tool_call_parser, self.strict)
+            shown = options
+            if prompt.tools:
+                template = tokenizer.chat_template(options["tools"])
+                shown = options | {"tools": offering.for_template(options["tools"], template)}
+            text = chat.render(tokenizer, messages, shown, self.tool_call_parser, self.strict)
 
-        template = tokenizer.chat_template(options.get("tools"))
-        tools = schemas_of(options["tools"]) if prompt.tools else {}
+        return text, self._reply_form(prompt, text, tokenizer, options.get("tools"))
+
+    def _reply_form(
+        self, prompt: Prompt, text: str, tokenizer: Tokenizer, offered: Any
+    ) -> ReplyForm:
+        template, messages = tokenizer.chat_template(offered), prompt.messages or []
+        tools = schemas_of(offered) if prompt.tools else {}
         calls = formats.call_format(template, self.tool_call_parser) if tools else None
-        reasoning, is_open = formats.reasoning_format(template, self.reasoning_parser), False
+        reasoning = formats.reasoning_format(template, self.reasoning_parser)
+        answer = formats.answer_format(template, calls, reasoning)
+        end = text.rstrip()
+        begun = str(messages[-1].get("content")) if prompt.continue_final_message else ""
+        is_thinking = False
         if reasoning:
             opener, closer = reasoning
-            begun = str(messages[-1].get("content")) if prompt.continue_final_message else ""
-            is_open = text.rstrip().endswith(opener) or begun.rfind(opener) > begun.rfind(closer)
-            if not is_open and (begun or text.rstrip().endswith(closer)):
-                reasoning = None  # The prompt has already gone past the place for reasoning.
-        return text, ReplyForm(reasoning, is_open, calls, tools)
+            is_thinking = end.endswith(opener) or begun.rfind(opener) > begun.rfind(closer)
+        is_answering = bool(answer and not is_thinking and (begun or end.endswith(answer.opener)))
+        if reasoning and not is_thinking and (begun or is_answering or end.endswith(closer)):
+            reasoning = None  # The prompt has already gone past the place for reasoning.
+        return ReplyForm(
+            reasoning,
+            is_thinking,
+            calls,
+            tools,
+            answer,
+            is_answering,
+            earlier_calls=sum(len(message.get("tool_calls") or ()) for message in messages),
+            unknown_calls=formats.unknown_format(template) if tools and not calls else None,
+        )
 
 
 def _check_length(text: str, limit: TokenLimit, tokenizer: Tokenizer) -> None:

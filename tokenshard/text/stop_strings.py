@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenshard.api.params import SamplingParams
 from tokenshard.text.tokenizer import Detokenizer, Tokenizer
+from tokenshard.text.tools.parser import CONTENT_ONLY, ReplyForm
 
 
 @dataclass(eq=False, slots=True)
@@ -63,13 +64,42 @@ class _Automaton:
 class StopStrings:
     """A request's stop strings, which all its choices share on the engine's thread."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, form: ReplyForm = CONTENT_ONLY
+    ) -> None:
         stops = params.stop or ()
+        self.form, markers = form, form.markers
+        # Reasoning is no place for a stop string, unless that names a marker such as `</think>`.
+        self.in_reasoning = {s for s in stops if any(marker in s for marker in markers)}
         self.params, self.in_text = params, _Automaton(stops)
         # A stop string that spells out a special token must be found even where the text leaves
         # such tokens out. No other one may match inside such a token, as "end" in "<|im_end|>".
         named = params.skip_special_tokens and list(filter(tokenizer.holds_special_token, stops))
         self.with_special_tokens = _Automaton(named) if named else None
+
+
+class _AnswerFinder:
+    """Finds where the text after a reply's reasoning begins."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        self._tags = form.reasoning
+        self.start = None if form.reasoning else 0
+        self.may_think = bool(form.reasoning) and not form.starts_in_reasoning
+        self._recent = ""  # As many of the last characters as a marker has.
+
+    def add(self, character: str, index: int) -> None:
+        assert self._tags
+        opener, closer = self._tags
+        if self.may_think:
+            self._recent = (self._recent + character).lstrip()
+            if not opener.startswith(self._recent):
+                self.start, self.may_think = 0, False
+            elif self._recent == opener:
+                self._recent, self.may_think = "", False
+        elif self._recent != closer:
+            self._recent = (self._recent + character)[-len(closer) :]
+        elif not character.isspace():
+            self.start = index
 
 
 class StopFinder:
@@ -82,6 +112,8 @@ class StopFinder:
         self._special_state = (stops.with_special_tokens or stops.in_text).start
         # Maps each position in the text with its special tokens to one in the text without them.
         self._places = array.array("q", [0])
+        self._answer = _AnswerFinder(stops.form)
+        self._first: tuple[str, int] | None = None  # A match, and its end, before any reasoning.
         self.settled = 0  # No stop string can take away this many leading characters.
 
     def add(self, token: int) -> str | None:
@@ -92,6 +124,8 @@ class StopFinder:
         skipped = self._detokenizer.skipped_text(token) if special else ""
         for character in text or skipped:
             if text:
+                if self._answer.start is None:
+                    self._answer.add(character, self._length)
                 self._length += 1
                 self._state = self._stops.in_text.step(self._state, character)
             if special:
@@ -99,15 +133,31 @@ class StopFinder:
                 self._special_state = special.step(self._special_state, character)
             if self._tokens <= params.min_tokens:
                 continue
-            if text and (stop := self._state.match):
-                self._settle(self._length - len(stop))
-                return stop
+            if text and (found := self._match()):
+                match, end = found
+                self.settled = end if params.include_stop_str_in_output else end - len(match)
+                return match
             if stop := self._special_state.match:
                 self._settle(self._places[-1 - len(stop)])
                 return stop
         undecided = self._places[-1 - self._special_state.length] if special else self._length
         self._settle(min(undecided, self._length - self._state.length))
+        if self._first and self._answer.may_think:
+            self.settled = min(self.settled, self._first[1] - len(self._first[0]))
         return None
+
+    def _match(self) -> tuple[str, int] | None:
+        """A stop string that ends the text, and where it ends."""
+        stop, answer = self._state.match, self._answer
+        if stop and stop in self._stops.in_reasoning:
+            return stop, self._length
+        if stop and answer.may_think:  # It counts only if no reasoning follows.
+            self._first = self._first or (stop, self._length)
+        if answer.start is None:
+            return None
+        if answer.start == 0 and self._first:
+            return self._first
+        return (stop, self._length) if stop and self._length - len(stop) >= answer.start else None
 
     def _settle(self, stop_start: int) -> None:
         self.settled = self._length if self._stops.params.include_stop_str_in_output else stop_start

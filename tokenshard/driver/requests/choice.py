@@ -15,6 +15,7 @@ from tokenshard.protocol.core import ChoiceOutput
 from tokenshard.protocol.records import RowFormat
 from tokenshard.text.stop_strings import StopFinder, StopStrings
 from tokenshard.text.tokenizer import Detokenizer
+from tokenshard.text.tools.parser import ReplyForm
 
 
 class ChoiceSettings:
@@ -27,6 +28,7 @@ class ChoiceSettings:
         row_format: RowFormat,
         model: ServedModel,
         shown_tokens: Collection[int],
+        reply_form: ReplyForm,
         cache_tokens: int,
     ) -> None:
         assert params.max_tokens is not None
@@ -51,7 +53,7 @@ class ChoiceSettings:
             self.stop_ids |= {token: token for token in params.stop_token_ids or ()}
             self.stop_ids |= dict.fromkeys(() if params.ignore_eos else model.eos_token_ids)
             self.stop_strings = (
-                StopStrings(tokenizer, params) if tokenizer and params.stop else None
+                StopStrings(tokenizer, params, reply_form) if tokenizer and params.stop else None
             )
 
     def detokenizer(self) -> Detokenizer | None:

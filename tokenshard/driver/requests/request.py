@@ -22,6 +22,7 @@ from tokenshard.driver.startup.settings import ServedModel
 from tokenshard.protocol.core import ChoiceOutput, CoreChoice, CoreRequest, PromptOutput
 from tokenshard.protocol.plan import SequenceSettings
 from tokenshard.protocol.records import output_format, prompt_format
+from tokenshard.text.tools.parser import CONTENT_ONLY, ReplyForm
 
 # A request that nobody streams is reported after this many tokens a choice, or fewer if that many
 # records could exceed the bytes below. If a core's process dies, they are generated again.
@@ -38,6 +39,7 @@ class Request:
         settings: SequenceSettings,
         model: ServedModel,
         shown_tokens: Collection[int] = (),
+        reply_form: ReplyForm = CONTENT_ONLY,
         *,
         cache_tokens: int,
         streamed: bool,
@@ -51,7 +53,7 @@ class Request:
         output_rows = output_format(settings, model.setup)
         prompt_rows = prompt_format(params, vocab)
         self.choice_settings = ChoiceSettings(
-            prompt, params, output_rows, model, shown_tokens, cache_tokens
+            prompt, params, output_rows, model, shown_tokens, reply_form, cache_tokens
         )
         reachable = msgspec.structs.replace(
             params, max_tokens=max(1, self.choice_settings.max_tokens)

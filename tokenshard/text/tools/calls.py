@@ -1,18 +1,15 @@
-"""Tool calls, and the formats that write them as JSON."""
+"""Tool calls, and what all their formats share."""
 
 import json
-import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenshard.protocol.grammars import json_rule, literal
+from tokenshard.text.schemas.lark import Rules, ValueWriter
+from tokenshard.text.schemas.shapes import Object, Schema
+from tokenshard.text.tools.cursor import Cursor
 
-Tools = Mapping[str, dict[str, Any]]  # Maps a tool's name to the JSON schema of its arguments.
-# Gives the Lark expression for a marker, which may be a special token.
-Spell = Callable[[str], str]
-
-_SEPARATORS = re.compile(r"[\s;]*")
+Tools = Mapping[str, Schema]  # Maps a tool's name to the schema of its arguments.
 
 
 class ToolCall(NamedTuple):
@@ -20,151 +17,74 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-class UnfinishedCallError(ValueError):
-    """The text ends inside a value, so a closing marker that follows is part of that value."""
-
-
 class CallFormat:
-    """How a family of models writes its calls."""
+    """How a family of models writes its calls: `opener`, `lead`, the calls with `between`, `end`.
+
+    Each format reads a call, writes one, and gives the grammar of one.
+    """
 
     opener: str
-    closer: str | None = None  # There is none if the calls run to the end of the reply.
+    lead = between = end = ""
+    closer: str | None = None  # The marker in `end`, unless the calls run to the end of the reply.
     # The parser accepts these openers, but no grammar writes them.
     other_openers: tuple[str, ...] = ()
     inner_markers: tuple[str, ...] = ()
     # A reply that begins with this text may be calls without an opener.
     bare_start: str | None = None
-    writes_opener = True
+    # Every call has this marker, also one whose opener is left out.
+    giveaway: str | None = None
+    writes_opener = allows_several = True
+    # Some templates take the tools only as JSON text in this field of the system message.
+    tools_field: str | None = None
+    names_call_in_id = False
+    value_writer: Callable[[Rules], ValueWriter] = ValueWriter
 
-    def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        """The calls between an opener and a closer. Raises ValueError if they are malformed."""
-        return [_as_call(value) for value in json_values(text)]
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def read_call(self, cursor: Cursor, tools: Tools) -> list[ToolCall]:
+        """The next call, or the calls of the next list. Raises ValueError if they are malformed."""
         raise NotImplementedError
 
-    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        """Lark rules. The one named `calls` matches what follows the first opener."""
+    def write_call(self, call: ToolCall) -> str:
         raise NotImplementedError
 
-    def new_id(self) -> str:
+    def call_rule(self, name: str, schema: Schema, writer: ValueWriter) -> str:
+        """A Lark expression for one call of a tool."""
+        raise NotImplementedError
+
+    def call_starts(self, tools: Iterable[str]) -> list[str]:
+        """How a call begins if the model has left its opener out."""
+        return []
+
+    def is_remnant(self, text: str) -> bool:
+        """Whether the text after a call shows that a value of that call went on."""
+        return False
+
+    def new_id(self, name: str, index: int) -> str:
+        """`index` counts the chat's calls before this one."""
         return f"call_{secrets.token_hex(12)}"
 
-
-class Hermes(CallFormat):
-    """Qwen2, Qwen3 and Granite 4 put each call between tags, and SmolLM2 a list of them."""
-
-    opener, closer = "<tool_call>", "</tool_call>"
-
     def write(self, calls: Sequence[ToolCall]) -> str:
-        return "\n".join(f"{self.opener}\n{dumps(c._asdict())}\n{self.closer}" for c in calls)
+        start = (self.opener if self.writes_opener else "") + self.lead
+        return start + self.between.join(map(self.write_call, calls)) + self.end
 
-    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        more = f'("\\n" {spell(self.opener)} rest)*' if parallel else ""
-        rest = f'"\\n" call "\\n" {spell("</tool_call>")}'
-        return f"calls: rest {more}\nrest: {rest}\n{_call_rule(tools)}"
+    def lead_rule(self, rules: Rules) -> str:
+        return rules.spell(self.lead)
 
-
-class JsonList(CallFormat):
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        return self.opener + dumps([call._asdict() for call in calls])
-
-    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        more = '(", " call)*' if parallel else ""
-        return f'calls: /[ ]?\\[/ call {more} "]"\n{_call_rule(tools)}'
+    def grammar(self, tools: Tools, parallel: bool, rules: Rules) -> str:
+        """A Lark expression for what follows `lead`."""
+        writer = self.value_writer(rules)
+        call = rules.rule(" | ".join(self.call_rule(*tool, writer) for tool in tools.items()))
+        more = f"({rules.spell(self.between)} {call})*" if parallel and self.allows_several else ""
+        return rules.rule(f"{call} {more} {rules.spell(self.end)}")
 
 
-class Granite(JsonList):
-    opener, other_openers, bare_start = "<|tool_call|>", ("<tool_call>",), "["
+def objects_of(schema: Schema | None) -> list[Object]:
+    """The forms of a tool's arguments, of which a tagged union has several."""
+    return [shape for shape in schema.shapes if isinstance(shape, Object)] if schema else []
 
 
-class Mistral(JsonList):
-    """Reads the list of the older tokenizers, and the `name[ARGS]{...}` of the newer ones."""
-
-    opener, inner_markers = "[TOOL_CALLS]", ("[ARGS]", "[CALL_ID]")
-    _NAMED = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?(.*)", re.DOTALL)
-
-    def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        if not self._NAMED.match(text):
-            return super().read(text, tools)
-        calls = []
-        for part in text.split(self.opener):
-            if not (match := self._NAMED.match(part)):
-                raise ValueError("a call has no name")
-            calls.append(_as_call({"name": match[1], "arguments": loads(match[2])}))
-        return calls
-
-    def new_id(self) -> str:
-        return secrets.token_hex(5)[:9]  # Mistral's templates refuse any other length.
-
-
-class MistralNamed(Mistral):
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        return "".join(f"{self.opener}{name}[ARGS]{dumps(given)}" for name, given in calls)
-
-    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        more = f"({spell(self.opener)} call)*" if parallel else ""
-        each = (f"{literal(name)} {spell('[ARGS]')} {json_rule(tools[name])}" for name in tools)
-        return f"calls: call {more}\ncall: {' | '.join(each)}"
-
-
-class Llama3(CallFormat):
-    """The reply is the call. Llama 3's templates can write only one call a turn."""
-
-    opener, bare_start, writes_opener = "<|python_tag|>", "{", False
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        return "; ".join(dumps({"name": name, "parameters": given}) for name, given in calls)
-
-    def grammar(self, tools: Tools, parallel: bool, spell: Spell) -> str:
-        return f"calls: call\n{_call_rule(tools, 'parameters')}"
+def parameter_names(schema: Schema | None) -> set[str]:
+    return {key for shape in objects_of(schema) for key in shape.properties}
 
 
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def loads(text: str) -> Any:
-    return _sendable(_DECODER.decode(text))
-
-
-def json_values(text: str) -> list[Any]:
-    """The JSON values that make up a text, with the items of a list in place of the list."""
-    values, end = [], 0
-    while (start := _SEPARATORS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated string"):
-                raise UnfinishedCallError from error
-            raise
-        values += value if isinstance(value, list) else [value]
-    return _sendable(values)
-
-
-_DECODER = json.JSONDecoder(strict=False)  # Models write line breaks into strings unescaped.
-
-
-def _sendable(value: Any) -> Any:
-    """Raises ValueError for NaN and for half a surrogate pair, which no reply can carry."""
-    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    return value
-
-
-def _as_call(value: Any) -> ToolCall:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
-        raise ValueError("a call has no name")
-    if value.keys() - {"name", "arguments", "parameters", "id", "type"}:
-        raise ValueError("a call has fields that would be lost")
-    arguments = value.get("arguments", value.get("parameters"))
-    arguments = loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict | None):
-        raise ValueError("a call's arguments are not an object")
-    return ToolCall(value["name"], arguments or {})
-
-
-def _call_rule(tools: Tools, key: str = "arguments") -> str:
-    """Each schema stays a document of its own, so that its references resolve."""
-    heads = {name: f'{{"name": {dumps(name)}, "{key}": ' for name in tools}
-    each = (f'{literal(heads[name])} {json_rule(schema)} "}}"' for name, schema in tools.items())
-    return f"call: {' | '.join(each)}"

@@ -5,33 +5,64 @@ that call must come back, and the oldest transformers that we support lacks it.
 """
 
 import enum
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, field
 
-from tokenshard.text.tools.calls import CallFormat, ToolCall, Tools, UnfinishedCallError
-from tokenshard.text.tools.formats import ReasoningFormat
+from tokenshard.text.tools import harmony
+from tokenshard.text.tools.blocks import BlockReader, Markers, Part, call_beginnings
+from tokenshard.text.tools.calls import CallFormat, ToolCall, Tools
+from tokenshard.text.tools.formats import HARMONY_ANSWER, Tags
 
 
 @dataclass(frozen=True)
 class ReplyForm:
     """What a reply may hold beside content."""
 
-    reasoning: ReasoningFormat | None = None
+    reasoning: Tags | None = None
     starts_in_reasoning: bool = False  # True if the prompt has already opened the reasoning.
     calls: CallFormat | None = None
     tools: Tools = field(default_factory=dict)
+    answer: Tags | None = None  # Some families put their content between markers too.
+    starts_in_answer: bool = False
+    earlier_calls: int = 0
+    unknown_calls: str | None = None  # Why `calls` is None although the prompt has tools.
+
+    @property
+    def has_channels(self) -> bool:
+        return self.answer == HARMONY_ANSWER
 
     @property
     def markers(self) -> list[str]:
-        markers = [*(self.reasoning or ())]
+        markers = [*(self.reasoning or ()), *(self.answer or ())]
+        markers += harmony.MARKERS if self.has_channels else ()
         if calls := self.calls:
-            markers += [
-                calls.opener,
-                calls.closer or "",
-                *calls.other_openers,
-                *calls.inner_markers,
-            ]
+            markers += [calls.opener, calls.closer or "", *calls.other_openers]
+            markers += calls.inner_markers
         return [marker for marker in markers if marker]
+
+    def call_id(self, name: str, index: int) -> str:
+        """A new id for the reply's call with this index."""
+        assert self.calls
+        return self.calls.new_id(name, self.earlier_calls + index)
+
+    @functools.cached_property
+    def scanners(self) -> "_Scanners":
+        """All choices of a request share these."""
+        return _Scanners(self)
+
+
+CONTENT_ONLY = ReplyForm()
+
+
+class _Scanners:
+    def __init__(self, form: ReplyForm) -> None:
+        beginnings = call_beginnings(form.calls, form.tools) if form.calls else []
+        self.blocks = BlockReader(form.calls, form.tools) if form.calls else None
+        self.thought_end = Markers([form.reasoning.closer] if form.reasoning else [])
+        self.thought = Markers([*(form.reasoning or ())[1:], *beginnings])
+        self.content = Markers(beginnings)
+        self.answer_ends = [*(form.answer or ())[1:], *[harmony.RETURN] * form.has_channels]
+        self.answer = Markers([*self.answer_ends, *beginnings])
 
 
 @dataclass
@@ -43,25 +74,32 @@ class Parsed:
 
 class _Part(enum.Enum):
     START = enum.auto()  # Reasoning may still open.
+    HEADER = enum.auto()  # The header of one of Harmony's messages.
     REASONING = enum.auto()
-    ANSWER_START = enum.auto()  # A call without an opener may still begin.
+    ANSWER_START = enum.auto()  # A call without an opener, or the answer's opener, may still come.
     CONTENT = enum.auto()
-    CALL = enum.auto()
+    CALLS = enum.auto()
 
 
 class ReplyParser:
-    """Parses one choice. A call is held until it is whole, since a malformed one is content."""
+    """Parses one choice. All text from the start of a call is held until the reply ends.
+
+    A call inside the reasoning counts if nothing follows it, and otherwise is only a draft.
+    """
 
     def __init__(self, form: ReplyForm) -> None:
-        self._form = form
+        self._form, self._scanners = form, form.scanners
         self._part = _Part.START if form.reasoning else _Part.ANSWER_START
         self._unread = ""  # This text is held back, since it may be the beginning of a marker.
         self._spaces = ""  # Whitespace is held back, since it is dropped if a marker follows.
-        self._follows_marker = False
-        self._opener = ""  # The marker that opened the call that is being read.
-        self._call: list[str] = []
+        self._follows_marker = self._is_bare = False
+        self._is_in_answer = form.starts_in_answer
+        self._held: list[str] = []  # The text from where a call may have begun.
+        self._before_held = ""  # The character before that.
         if form.starts_in_reasoning:
             self._enter(_Part.REASONING)
+        elif form.has_channels and not form.starts_in_answer:
+            self._part = _Part.HEADER
 
     def feed(self, text: str) -> Parsed:
         """Reads more text, and returns the parts that no later text can change."""
@@ -75,110 +113,166 @@ class ReplyParser:
         """Reads the last text, and returns all that `feed` has held back too."""
         parsed = self.feed(text)
         rest, self._unread = self._unread, ""
-        if self._part is _Part.REASONING:
-            parsed.reasoning += self._release(rest)
-            return parsed
-        if self._part is _Part.CALL:
-            body = "".join(self._call) + rest
-            try:
-                if not is_cut_off and (calls := self._read(body)):
-                    parsed.calls += calls
-                    return parsed
-            except UnfinishedCallError:
-                pass
-            rest = self._opener + body
-        parsed.content += self._release(rest)
+        parts: list[Part] = [rest]
+        if self._part is _Part.HEADER:
+            parts = [] if is_cut_off else [rest.removeprefix(harmony.START)]
+        elif self._part is _Part.CALLS:
+            parts = self._split(rest, is_cut_off)
+        elif self._part is _Part.REASONING:
+            parts = self._end_thought(parsed, rest, is_cut_off, is_closed=False)
+        elif self._held:
+            parts = self._end_thought(parsed, "", is_cut_off or bool(rest.strip()), is_closed=True)
+            parts.append(rest)
+        for part in parts:
+            if isinstance(part, str):
+                parsed.content += self._release(part)
+            else:
+                parsed.calls += part
+                self._enter(_Part.CONTENT)
         parsed.content += self._spaces
         return parsed
 
-    def _advance(self, parsed: Parsed) -> bool:
-        """Read up to the next change of part. Returns False if that takes more text."""
-        reasoning, calls = self._form.reasoning, self._form.calls
-        begun = self._unread.lstrip()
-        if self._part is _Part.START and reasoning:
-            if begun.startswith(reasoning.opener):
-                self._unread = begun.removeprefix(reasoning.opener)
-                self._enter(_Part.REASONING)
-            elif reasoning.opener.startswith(begun):
-                return False
+    def _end_thought(
+        self, parsed: Parsed, rest: str, is_cut_off: bool, is_closed: bool
+    ) -> list[Part]:
+        """Ends a reply that has nothing but reasoning. Returns what of it is no reasoning."""
+        parts: list[Part] = []
+        if self._held and not is_cut_off:
+            parts = self._split(rest, is_cut_off=False)
+            thought = len(parts)
+            while thought and not (isinstance(last := parts[thought - 1], str) and last.strip()):
+                thought -= 1
+            if thought < len(parts) - 1 and all(isinstance(p, str) for p in parts[:thought]):
+                rest, parts = "".join(map(str, parts[:thought])), parts[thought:]
+            elif thought < len(parts) - 1 or not is_closed:
+                rest, parts = "", ["".join(self._held) + rest]
             else:
-                self._part = _Part.ANSWER_START
-        elif self._part is _Part.REASONING and reasoning:
-            text, closer = self._take([reasoning.closer])
-            parsed.reasoning += self._release(text)
-            if not closer:
-                return False
-            self._enter(_Part.ANSWER_START)
-        elif self._part is _Part.ANSWER_START:
-            if calls and calls.bare_start and not begun:
-                return False
-            is_bare = calls and calls.bare_start and begun.startswith(calls.bare_start)
-            self._part = _Part.CALL if is_bare else _Part.CONTENT
-        elif self._part is _Part.CONTENT:
-            text, self._opener = self._take([calls.opener, *calls.other_openers] if calls else [])
-            parsed.content += self._release(text)
-            if not self._opener:
-                return False
-            self._part = _Part.CALL
+                rest, parts = "".join(self._held), []
         else:
-            return self._advance_call(parsed)
-        return True
+            rest = "".join(self._held) + rest
+        parsed.reasoning += self._release(rest)
+        self._enter(_Part.CONTENT)
+        return parts
 
-    def _advance_call(self, parsed: Parsed) -> bool:
-        assert self._form.calls
-        text, closer = self._take([self._form.calls.closer] if self._form.calls.closer else [])
-        self._call.append(text)
-        if not closer:
+    def _split(self, rest: str, is_cut_off: bool) -> list[Part]:
+        assert self._scanners.blocks
+        text, start = "".join([self._before_held, *self._held, rest]), len(self._before_held)
+        return self._scanners.blocks.split(text, start, self._is_bare, is_cut_off)
+
+    def _advance(self, parsed: Parsed) -> bool:
+        """Reads up to the next change of part. Returns False if that takes more text."""
+        match self._part:
+            case _Part.START:
+                return self._read_start()
+            case _Part.HEADER:
+                return self._read_header()
+            case _Part.REASONING:
+                return self._read_reasoning(parsed)
+            case _Part.ANSWER_START:
+                return self._read_answer_start(parsed)
+            case _Part.CONTENT:
+                return self._read_content(parsed)
+        self._held.append(self._unread)
+        self._unread = ""
+        return False
+
+    def _read_start(self) -> bool:
+        assert self._form.reasoning
+        if (opens := self._take_first(self._form.reasoning.opener)) is None:
             return False
-        body = "".join(self._call)
-        try:
-            calls = self._read(body)
-        except UnfinishedCallError:
-            self._call.append(closer)
-            return True
-        self._call, self._part = [], _Part.CONTENT
-        if calls:
-            parsed.calls += calls
-            self._enter(_Part.CONTENT)
+        if opens:
+            self._enter(_Part.REASONING)
         else:
-            parsed.content += self._release(self._opener + body + closer)
+            self._part = _Part.ANSWER_START
         return True
 
-    def _read(self, body: str) -> list[ToolCall]:
-        """The calls in `body`, or none if it is malformed.
+    def _read_header(self) -> bool:
+        begun = self._unread.lstrip()
+        if not begun.startswith(harmony.HEADER_STARTS):
+            if any(start.startswith(begun) for start in harmony.HEADER_STARTS):
+                return False
+            self._part, self._is_in_answer = _Part.CONTENT, True
+            return True
+        header, found, rest = self._unread.partition(harmony.MESSAGE)
+        if not found:
+            return False
+        if "to=" in header and self._form.calls:
+            self._unread = harmony.START + begun.removeprefix(harmony.START)
+            self._part, self._before_held = _Part.CALLS, ""
+        elif f"{harmony.CHANNEL}analysis" in header and self._form.reasoning:
+            self._unread = rest
+            self._enter(_Part.REASONING)
+        else:
+            self._unread, self._is_in_answer = rest, True
+            self._enter(_Part.CONTENT)
+        return True
 
-        JSON without an opener counts as a call only if it names a known tool.
-        """
-        assert self._form.calls
-        try:
-            calls = self._form.calls.read(body, self._form.tools)
-        except UnfinishedCallError:
-            raise
-        except (ValueError, RecursionError):
-            return []
-        return calls if self._opener or all(name in self._form.tools for name, _ in calls) else []
+    def _read_reasoning(self, parsed: Parsed) -> bool:
+        assert self._form.reasoning
+        scanner = self._scanners.thought_end if self._held else self._scanners.thought
+        text, marker, self._unread = scanner.split(self._unread)
+        if self._held:
+            self._held.append(text)
+        else:
+            parsed.reasoning += self._release(text)
+        if marker != self._form.reasoning.closer:
+            self._held += [marker] if marker else []
+        elif self._form.has_channels:
+            self._close_thought(parsed, _Part.HEADER)
+        elif self._held:
+            self._part = _Part.ANSWER_START
+        else:
+            self._close_thought(parsed, _Part.ANSWER_START)
+        return bool(marker)
 
-    def _take(self, markers: Sequence[str]) -> tuple[str, str]:
-        """Takes the text before the first marker, and that marker.
+    def _close_thought(self, parsed: Parsed, part: _Part) -> None:
+        parsed.reasoning += self._release("".join(self._held))
+        self._held = []
+        self._enter(part)
 
-        If there is no marker, it takes all but an end that may be the beginning of one.
-        """
-        text = self._unread
-        if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
-            at, marker = min(found)
-            self._unread = text[at + len(marker) :]
-            return text[:at], marker
-        beginnings = (n for m in markers for n in range(1, len(m)) if text.endswith(m[:n]))
-        settled = len(text) - max(beginnings, default=0)
-        self._unread = text[settled:]
-        return text[:settled], ""
+    def _read_answer_start(self, parsed: Parsed) -> bool:
+        calls, answer, begun = self._form.calls, self._form.answer, self._unread.lstrip()
+        if not begun and (self._held or answer or (calls and calls.bare_start)):
+            return False
+        if self._held:
+            self._close_thought(parsed, _Part.ANSWER_START)
+        if answer and not self._is_in_answer:
+            if (opens := self._take_first(answer.opener)) is None:
+                return False
+            if opens:
+                self._is_in_answer = True
+                self._enter(_Part.CONTENT)
+                return True
+        self._is_bare = bool(calls and calls.bare_start and begun.startswith(calls.bare_start))
+        self._part = _Part.CALLS if self._is_bare else _Part.CONTENT
+        return True
+
+    def _read_content(self, parsed: Parsed) -> bool:
+        scanner = self._scanners.answer if self._is_in_answer else self._scanners.content
+        text, marker, self._unread = scanner.split(self._unread)
+        parsed.content += self._release(text)
+        if marker in self._scanners.answer_ends:
+            self._is_in_answer = False
+            self._enter(_Part.HEADER if self._form.has_channels else _Part.CONTENT)
+        elif marker:
+            self._part, self._held = _Part.CALLS, [marker]
+        return bool(marker)
+
+    def _take_first(self, marker: str) -> bool | None:
+        """Whether the unread text begins with the marker, or None if more text must show that."""
+        begun = self._unread.lstrip()
+        if begun.startswith(marker):
+            self._unread = begun.removeprefix(marker)
+            return True
+        return None if marker.startswith(begun) else False
 
     def _release(self, text: str) -> str:
         """The text to show now, without whitespace that follows a marker or may precede one."""
+        self._before_held = text[-1:] or self._before_held
         text = self._spaces + (text.lstrip() if self._follows_marker else text)
         shown = text.rstrip()
         self._spaces, self._follows_marker = text[len(shown) :], self._follows_marker and not shown
         return shown
 
     def _enter(self, part: _Part) -> None:
-        self._part, self._spaces, self._follows_marker = part, "", True
+        self._part, self._spaces, self._follows_marker, self._before_held = part, "", True, ""

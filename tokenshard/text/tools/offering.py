@@ -1,0 +1,111 @@
+"""Fits tools to a template that lists their parameters itself, as Gemma 4's and gpt-oss's do.
+
+Such a template follows no reference and looks into no union, so the model would not see what they
+hold. Only the prompt gets the schemas from here. Grammars and parsers read the given ones.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tokenshard.text.schemas.reading import resolver_of
+from tokenshard.text.tools.formats import trial_rendering
+
+_COMBINERS = "allOf", "anyOf", "oneOf"
+_MOST_VALUES, _MOST_DEPTH = 2**16, 48  # Past these limits, a reference stays as it is.
+_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+def for_template(tools: Sequence[dict[str, Any]], template: str) -> list[dict[str, Any]]:
+    """`tools` are as `read_tools` has returned them."""
+    needs_defaults, shows_definitions = _habits(template)
+    functions = [tool["function"] for tool in tools]
+    if needs_defaults:
+        functions = [f | {k: v for k, v in _DEFAULTS.items() if k not in f} for f in functions]
+    if not shows_definitions:
+        speller = _Speller()
+        functions = [
+            f | {"parameters": speller.spell_out(f["parameters"])} if "parameters" in f else f
+            for f in functions
+        ]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+@functools.lru_cache(maxsize=8)
+def _habits(template: str) -> tuple[bool, bool]:
+    """Whether the template fails on a tool that has only a name, and whether it shows `$defs`."""
+
+    def listing(**fields: Any) -> str | None:
+        tool = {"type": "function", "function": {"name": "f"} | fields}
+        return trial_rendering(template, [{"role": "user", "content": "?"}], [tool])
+
+    properties = {"A_KEY": {"type": "string", "description": ""}}
+    schema = {"type": "object", "properties": properties, "$defs": {"A_DEFINITION": {}}}
+    full = listing(description="", parameters=schema) or ""
+    return bool(full) and listing() is None, "A_DEFINITION" in full or "A_KEY" not in full
+
+
+class _Speller:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def spell_out(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """The schema without references, and with the properties of all its variants at the top."""
+        whole = self._spell(schema, resolver_of(schema), (id(schema),))
+        for name in _COMBINERS:
+            listed = whole.get(name)
+            if isinstance(listed, list) and all(isinstance(part, dict) for part in listed):
+                whole = _joined(whole, listed, is_union=name != "allOf")
+        return whole
+
+    def _spell(self, value: Any, resolver: Any, within: tuple[int, ...]) -> Any:
+        """`within` has the definitions that are being spelt out, which cannot be so again."""
+        self._values += 1
+        if isinstance(value, list):
+            return [self._spell(item, resolver, within) for item in value]
+        if not isinstance(value, dict):
+            return value
+        spelt = {
+            name: item if name in ("$defs", "definitions") else self._spell(item, resolver, within)
+            for name, item in value.items()
+        }
+        if isinstance(reference := spelt.get("$ref"), str):
+            try:
+                found = resolver.lookup(reference)
+            except Exception:  # The schema's own reading says what is wrong, if that matters.
+                return spelt
+            is_small = self._values < _MOST_VALUES and len(within) < _MOST_DEPTH
+            if isinstance(found.contents, dict) and id(found.contents) not in within and is_small:
+                del spelt["$ref"]
+                inner = *within, id(found.contents)
+                return self._spell(found.contents, found.resolver, inner) | spelt
+        match spelt:
+            case {"allOf": [dict(only)], **rest}:
+                return only | rest
+            case {"anyOf": [dict(only), {"type": "null"}], **rest}:
+                return only | rest | {"nullable": True}
+            case {"const": str(word), **rest}:
+                return {"type": "string"} | rest | {"enum": [word]}
+        return spelt
+
+
+def _joined(schema: dict[str, Any], parts: list[dict[str, Any]], is_union: bool) -> dict[str, Any]:
+    properties: dict[str, Any] = {}
+    for part in schema, *parts:
+        named = part.get("properties")
+        for key, value in named.items() if isinstance(named, dict) else ():
+            match properties.setdefault(key, value), value:
+                case {"enum": list(first)} as tag, {"enum": list(more)} if (
+                    is_union and more != first
+                ):
+                    properties[key] = tag | {"enum": [*first, *more]}
+    own, *listed = ([*map(str, _listed(part.get("required")))] for part in (schema, *parts))
+    counts = Counter(key for keys in listed for key in dict.fromkeys(keys))
+    required = [key for key, count in counts.items() if count == len(parts) or not is_union]
+    joined = {"properties": properties, "required": [*dict.fromkeys(own + required)]}
+    return {"type": "object"} | schema | joined
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
