@@ -77,9 +77,10 @@ def count(code, *names):
 
 def loops(code, holding):
     """The innermost of the loops that have an instruction with `holding` in its name."""
-    # Past the last exit lie waits that were moved out of line. Their jumps back are not loops.
-    last = max(at for at, instruction in enumerate(code) if instruction.name == "EXIT")
-    spans = [(i.target, at + 1) for at, i in enumerate(code[:last]) if i.target is not None]
+    # Past the kernel's end lie waits that were moved out of line. Their jumps back are not loops.
+    last_exit = max(at for at, instruction in enumerate(code) if instruction.name == "EXIT")
+    end = next(at + 1 for at in range(last_exit, len(code)) if not code[at].falls_through)
+    spans = [(i.target, at + 1) for at, i in enumerate(code[:end]) if i.target is not None]
     spans = [(a, b) for a, b in spans if any(holding in i.name for i in code[a:b])]
     return [
         code[start:end]

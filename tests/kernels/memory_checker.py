@@ -53,7 +53,7 @@ class Launch:
 
     def access(self, kind, pointers, mask):
         """Check and note an access, and return its real pointers."""
-        tagged = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+        tagged = pointers.data[np.broadcast_to(mask, pointers.data.shape).astype(bool)]
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         while tagged.size:
             first, last, own = int(tagged.min()), int(tagged.max()), tagged

@@ -20,4 +20,10 @@ def test_they_fit_the_gpu_and_compile_in_the_first_step(target):
     assert [b for b in binaries if b["late"]] == []
     assert [b for b in binaries if b["spilled"] and b["kernel"] != "_attend"] == []
     assert {n for b in of_kernel(binaries, "_attend") for n in b["spills_in_hot_loops"]} == {0}
-    assert len(of_kernel(binaries, "_gated_delta")) == 1  # So no TP size can change its bits.
+    for kernel in "_find_factors", "_recur", "_finish":
+        assert len(of_kernel(binaries, kernel)) == 1  # So no TP size can change their bits.
+    assert of_kernel(binaries, "_recur")[0]["barriers_in_loops"] == [0]
+    if target[0] >= 90:  # Heads of 256 use the wide instruction, and load while they compute.
+        for binary in of_kernel(binaries, "_attend"):
+            assert binary["tensor_ops"] == [TENSOR_OP[target[0]]]
+            assert min(binary["copies_in_flight"]) > 0
