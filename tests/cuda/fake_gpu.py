@@ -86,7 +86,7 @@ class FakeGPU:
             ),
             mock.patch.object(torch._C, "_host_emptyCache", self._unpin, create=True),
             mock.patch.object(runtime, "launch", self._launch),
-            mock.patch.object(runtime, "has_wide_tensor_cores", lambda: True),
+            mock.patch.object(runtime, "architecture", lambda: 90),
             FakeTensorMode(allow_non_fake_inputs=True),
             _Operators(self),
             _Methods(self),

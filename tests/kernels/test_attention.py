@@ -137,6 +137,17 @@ def test_any_chunking_gives_the_same_bits(swept_kernels, window):
         assert_same_bits(layer.run(*([n] for n in chunks))[0], whole)
 
 
+@pytest.mark.parametrize("kernels", ["triton"], indirect=True)
+def test_wide_heads_are_right_and_decode_to_the_bits_of_prefill(kernels):
+    heads = Heads(queries=2, kv=1, dim=256, group=2, offset=0)
+    [qkv] = sequences(heads, [35], torch.bfloat16)
+    layer = PagedLayer(kernels, heads, [qkv])
+    [whole] = layer.run()
+    assert_near(whole, expected(layer, qkv)[1])
+    layer.fed = [31]
+    assert_same_bits(layer.run([1], [3])[0], whole[31:])
+
+
 def test_a_sequence_has_the_same_bits_in_any_batch(swept_kernels):
     kernels, dtype = swept_kernels
     qkvs = sequences(SMALL, [35, 4, 18], dtype)

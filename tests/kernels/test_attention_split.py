@@ -17,7 +17,7 @@ attention = importlib.import_module("tokenshard.kernels.cuda.attention")
 pytestmark = pytest.mark.parametrize("kernels", ["triton"], indirect=True)
 
 LLAMA = Heads(queries=32, kv=8, dim=128, group=4, offset=0)
-DECODE = attention.tilings_for(256, False)[0]
+DECODE = attention.tilings_for(128, torch.bfloat16, False)[0]
 
 
 def deal_decode(lengths, window=attention.NO_WINDOW):
@@ -77,7 +77,7 @@ def test_split_and_whole_sequences_have_the_same_bits_in_both_tilings(
         kernels, heads, qkvs, window=window, stale=NO_BLOCK, sinks=sinks and torch.tensor(sinks)
     )
     layer.skip([2, 1015])
-    tilings = attention.tilings_for(64, False)
+    tilings = attention.tilings_for(16, dtype, False)
 
     def attend(first, end, pool):
         pooled = tuple(dataclasses.replace(tiling, pool=pool) for tiling in tilings)

@@ -37,7 +37,6 @@ from tokenshard.kernels.cuda.runtime import dot
 from tokenshard.kernels.interface import Batch, Canvases, Heads, KVCache
 from tokenshard.utils import cdiv
 
-TILE_KEYS = tl.constexpr(64)
 NO_WINDOW = 2**30
 ONE_BITS = tl.constexpr(0x3F800000)  # of the float32 1.0
 ONE_ULP = tl.constexpr(2.0**-23)
@@ -49,15 +48,21 @@ class Tiling:
     warps: int
     stages: int
     pool: int  # Long sequences are split until the batch has about this many programs.
+    keys: int = 64  # This decides the bits, so the tilings of one kind of head agree on it.
 
 
-def tilings_for(head_bytes: int, scales_per_token: bool) -> tuple[Tiling, ...]:
+def tilings_for(dim: int, dtype: torch.dtype, scales_per_token: bool) -> tuple[Tiling, ...]:
     """The tilings for heads of this size. A sequence takes the first that holds all its lanes.
 
     One that fits none takes the last.
     """
-    if head_bytes > 256:
-        return (Tiling(32, 8, 1, 512),)
+    if dim == 256 and dtype.itemsize == 2 and runtime.has_wide_tensor_cores():
+        # Half as many keys leave shared memory for the tiles that load ahead. Only from sm_100
+        # on can eight warps share 64 lanes, which spares their registers.
+        decode_warps = 4 if runtime.architecture() < 100 else 8
+        return Tiling(64, decode_warps, 5, 512, keys=32), Tiling(128, 8, 5, 256, keys=32)
+    if dim * dtype.itemsize > 256:
+        return (Tiling(32, 8, 1, 512, keys=64 if dim * dtype.itemsize <= 512 else 32),)
     # With fewer than 64 lanes, Triton would not use the wide instruction that prefill uses.
     decode_lanes = 64 if runtime.has_wide_tensor_cores() else 32
     # Without that instruction, 128 lanes leave no registers for the scales of a tile's tokens.
@@ -108,6 +113,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     TILE_DIM: tl.constexpr,
     LANES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
 ) -> None:
     program, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -169,8 +175,8 @@ def _attend(
             scores = dot(query, tl.trans(key), tl.full((LANES, TILE_KEYS), 0, tl.float32))
             if CAP is not None:
                 scores = capped(scores, CAP)
-            age = position - at[None, :]
-            seen = (age >= 0) & (age < window)
+            # Without its sign, a later key's age is past any window.
+            seen = (position - at[None, :]).to(tl.uint32) < window.to(tl.uint32)
             if canvas_starts is not None:
                 seen |= in_canvas & wanted[None, :]
             scores = tl.where(seen, scores * SCALE, -float("inf"))
@@ -211,7 +217,7 @@ def attention(
     window = min(window or NO_WINDOW, NO_WINDOW)
     queries, out = runtime.align(for_cache(queries, cache.keys)), torch.empty_like(queries)
     tile_dim = max(triton.next_power_of_2(heads.dim), 16)
-    tilings = tilings_for(tile_dim * queries.itemsize, are_per_token(cache.scales))
+    tilings = tilings_for(tile_dim, queries.dtype, are_per_token(cache.scales))
     fewest = 1
     for tiling in tilings:
         most = ANY_LANES if tiling is tilings[-1] else tiling.lanes
@@ -253,6 +259,7 @@ def attention(
             BLOCK_SIZE=cache.block_size,
             TILE_DIM=tile_dim,
             LANES=tiling.lanes,
+            TILE_KEYS=tiling.keys,
             PER_TOKEN=are_per_token(cache.scales),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -56,15 +56,18 @@ def block_unit(columns: int) -> int:
     return math.gcd(columns, BLOCK_UNIT)
 
 
+def architecture() -> int:
+    """As in sm_90, which the interpreter stands in for."""
+    return 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+
+
 def has_wide_tensor_cores() -> bool:
     """Whether a product 64 rows high is one instruction, as on sm_90 and sm_100."""
-    if INTERPRETED:
-        return True
-    return triton.runtime.driver.active.get_current_target().arch in WIDE_ARCHITECTURES
+    return architecture() in WIDE_ARCHITECTURES
 
 
 def has_fp8_tensor_cores() -> bool:
-    return bool(INTERPRETED) or triton.runtime.driver.active.get_current_target().arch >= 89
+    return architecture() >= 89
 
 
 def fuses_unasked(arch: int) -> bool:
