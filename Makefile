@@ -6,6 +6,8 @@ READY := $(VENV)/.installed
 OLDEST_RAY := $(VENV)/ray-2.55
 OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
 CLIENTS := $(VENV)/clients
+# The Tritons of the oldest and the newest supported torch. constraints.txt has the one between.
+OTHER_TRITONS := 3.6.0 3.8.0
 RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has two ranks, which would need two GPUs.
@@ -21,7 +23,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 # keep their bytecode for the many processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest-ray test-oldest-transformers lint kernels
+.PHONY: demo test test-slow test-oldest-ray test-oldest-transformers test-other-tritons lint kernels
 .PHONY: fuzz bench peers check-cuda test-gpu bench-gpu
 
 demo: $(READY)
@@ -30,12 +32,14 @@ demo: $(READY)
 
 test: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 lint kernels
-	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' \
+		$(or $(ARGS),--every-kernel)
 
 test-slow: $(CLIENTS)/.installed
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow \
 		--clients=$(abspath $(CLIENTS)) $(ARGS)
-	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers)
+	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers \
+		test-other-tritons)
 
 # Only Ray itself is swapped, which is far quicker than a second environment.
 test-oldest-ray: $(OLDEST_RAY)/.installed
@@ -43,6 +47,10 @@ test-oldest-ray: $(OLDEST_RAY)/.installed
 
 test-oldest-transformers: $(OLDEST_TRANSFORMERS)/.installed
 	$(PYTEST) tests/test_oldest_transformers.py --transformers=$(abspath $(OLDEST_TRANSFORMERS)) $(ARGS)
+
+test-other-tritons: $(OTHER_TRITONS:%=$(VENV)/triton-%/.installed)
+	$(foreach release,$(OTHER_TRITONS),PYTHONPATH=$(abspath $(VENV)/triton-$(release)) \
+		$(PYTEST) -n 2 tests/kernels/test_machine_code.py $(ARGS) &&) true
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -67,7 +75,8 @@ peers: $(READY)
 
 # The part of `test` that checks the CUDA path without a GPU.
 check-cuda: $(READY)
-	$(PYTEST) -n 2 --dist loadgroup tests/cuda tests/gpu tests/kernels $(ARGS)
+	$(PYTEST) -n 2 --dist loadgroup tests/cuda tests/gpu tests/kernels \
+		$(or $(ARGS),--every-kernel)
 
 test-gpu: $(READY)
 	$(BIN)/python -m tests.gpu $(ARGS)
@@ -93,4 +102,8 @@ $(OLDEST_RAY)/.installed: $(READY)
 $(OLDEST_TRANSFORMERS)/.installed: $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_TRANSFORMERS) \
 		transformers==5.3.0 tokenizers==0.22.2 huggingface_hub==1.3.0 httpx==0.28.1 httpcore==1.0.9
+	touch $@
+
+$(VENV)/triton-%/.installed: $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) triton==$*
 	touch $@

@@ -26,3 +26,13 @@ def test_the_transformers_that_is_tested_as_the_oldest_is_the_oldest_that_is_all
     root = Path(__file__).parents[1]
     (oldest,) = re.findall(r"transformers>=([\d.]+)", (root / "pyproject.toml").read_text())
     assert f"transformers=={oldest}.0 " in (root / "Makefile").read_text()
+
+
+def test_the_tritons_that_are_tested_begin_with_the_oldest_that_is_allowed():
+    root = Path(__file__).parents[1]
+    (oldest,) = re.findall(r"triton>=([\d.]+)", (root / "pyproject.toml").read_text())
+    assert f"OTHER_TRITONS := {oldest}.0 " in (root / "Makefile").read_text()
+
+
+def test_a_whole_run_must_check_every_kernel():
+    assert "--every-kernel" in last_command("test")

@@ -69,7 +69,7 @@ def describe(binary):
         "barriers_in_loops": [count(loop, "BAR") for loop in machine_code.loops(code, "FFMA")],
         "overwritten_operands": machine_code.overwritten_operands(code),
         # The assembler may fuse pairs of products with sums, although it is told not to.
-        "fused_by_the_assembler": 0 if "fma.rn.f32x2" in ptx else count(code, "FFMA2"),
+        "fused_by_the_assembler": max(0, count(code, "FFMA2") - ptx.count("fma.rn.f32x2")),
     }
 
 

@@ -75,4 +75,5 @@ class QuantisedRank(ExpertsRank):
 
 
 WORKLOADS = QuantisedRank, QUANTISED
-SWEPT = {f"GLM-5-{name}": 8 for name in ("int4-mlp", "fp8-block-mlp", "fp8-block-codes")}
+SWEPT = {f"GLM-5-{form}-mlp": 8 for form in ("fp8-block", "int4", "nvfp4-compressed-tensors")}
+SWEPT |= {"GLM-5-fp8-block-codes": 8}

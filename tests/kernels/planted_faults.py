@@ -1,0 +1,29 @@
+"""Compiles a product for an H100 with and without its guard, and describes the two binaries."""
+
+import json
+
+import torch
+import triton
+import triton.language as tl
+
+from tests.kernels.compile_report import AbsentGPU, describe
+from tokenshard.kernels.cuda import runtime
+
+
+@runtime.kernel("codes", "x", "out")
+def _widen_and_multiply(codes, x, out, steps, DOT: tl.constexpr):
+    i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        left = tl.load(codes + step * 4096 + i * 64 + j).to(tl.float16)
+        total = DOT(left, tl.load(x + step * 4096 + i + j * 64), total)
+    tl.store(out + i * 64 + j, total)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGPU(90))
+    for dot in runtime.dot, runtime.dot_from_registers:
+        binary = _widen_and_multiply.warmup(
+            torch.uint8, torch.float16, torch.float32, 8, DOT=dot, grid=(1,), num_stages=4
+        )
+        print(json.dumps(describe(binary)))
