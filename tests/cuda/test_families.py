@@ -13,7 +13,7 @@ from tests.compare import assert_same
 from tests.cuda.fake_gpu import fake_worker
 from tests.cuda.plans import setup_of
 from tests.cuda.replays import record_on_tapes
-from tests.families import CAUSAL
+from tests.families import CAUSAL, TABLE, names
 from tests.gpu.engines import inline_driver
 from tokenshard import SamplingParams
 from tokenshard.driver.startup.settings import prepare
@@ -48,12 +48,21 @@ ROWS = [
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_a_step_with_a_new_prompt_is_two_graphs_and_a_few_launches(tiny_models, name, monkeypatch):
-    """The fake GPU also objects if a layer keeps the ranks' blocks for too long."""
-    monkeypatch.setattr(cuda, "reads_blocks", lambda width: True)
+def test_a_step_with_a_new_prompt_is_two_graphs_and_a_few_launches(tiny_models, name):
     config = json.loads(Path(tiny_models(name).folder, "config.json").read_text())
     step = gpu_counts.trace(config, 2, 4, gpu_counts.SAMPLED, prompt=48)
     assert len(step.graphs) == 2 and len(step.outside) <= 30, step.outside
+
+
+@pytest.mark.parametrize("name", names(TABLE))
+def test_no_layer_reads_a_gather_whose_buffer_has_been_reused(tiny_models, name, monkeypatch):
+    monkeypatch.setattr(cuda, "reads_blocks", lambda width: True)
+    sizes = {"tensor_parallel_size": 2, "max_num_batched_tokens": 256}
+    setup = setup_of(tiny_models(name).folder, dtype="bfloat16", **sizes)
+    with fake_worker(setup) as (gpu, rank), torch.inference_mode():
+        rank.maintenance.wake_cache(1)
+        rank._forward._work(rank._forward._buckets[0], adapted=False)()
+    assert sum(launch.name == "all_gather" for launch in gpu.launches) > 2
 
 
 @pytest.mark.slow

@@ -85,9 +85,13 @@ class Context:
         """
         return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
 
+    def kept(self, x: Tensor) -> Tensor:
+        """`x`, or if it is in the ranks' blocks, a copy that later all-gathers leave alone."""
+        return x.clone() if x.ndim == 3 else x
+
     def joined(self, x: Tensor) -> Tensor:
-        """`x` as [rows, width], if it is in the ranks' blocks."""
-        return x.transpose(0, 1).flatten(1).contiguous() if x.ndim == 3 else x
+        """`x`, or if it is in the ranks' blocks, a copy of it as [rows, width]."""
+        return torch.cat(x.unbind(), dim=1) if x.ndim == 3 else x
 
     def keeps_blocks(self, widths: Sequence[int]) -> bool:
         """Whether kernels can read an all-gather of these shares without a copy that joins them."""

@@ -3,9 +3,11 @@
 It serves a step whose readouts all draw tokens. After a replayed decode step it reads the forward
 pass's own buffers, padding included, and finds each row's settings by its slot, so the host has
 nothing to give it. After any other step, the rows that draw are first copied into buffers of its
-own. Which outputs requests will ask for is not known at start-up, so a graph is
-captured when a step first needs it. If they ask for different ones, the graph works out all of them
-for every row, and each row's own record is picked out afterwards.
+own.
+
+Which outputs requests will ask for is not known at start-up, so a graph is captured when a step
+first needs it. If they ask for different ones, the graph works out all of them for every row, and
+each row's own record is picked out afterwards.
 """
 
 from collections.abc import Sequence
