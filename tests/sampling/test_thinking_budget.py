@@ -1,15 +1,22 @@
 """`thinking_token_budget` ends a model's reasoning, whatever else the engine is doing."""
 
+import re
+
 import pytest
 
+from tests.checkpoints import tiny_checkpoint, tiny_tokenizer
 from tests.compare import assert_same
 from tests.ranks import PLAINEST, run, threaded_driver
+from tests.server.harness import CHAT, body_for, serving, start_engine
 from tests.server.thinkers import ids_of, thinker_checkpoint
+from tests.text.test_templates import published
 from tokenshard import InvalidRequestError
+from tokenshard.text.tools import harmony
 
 OPEN, CLOSE, CALL, A = ids_of("<think></think><tool_call>a")
 QUESTION = [{"role": "user", "content": "Hi <think>"}]
-THINKING = {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": True}}
+THINKS = {"chat_template_kwargs": {"enable_thinking": True}}
+THINKING = {"messages": QUESTION} | THINKS
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +73,32 @@ def test_the_budget_holds_with_drafts_grammars_and_ranks(model, plain):
 def test_a_model_with_no_known_reasoning_refuses_a_budget(driver):
     with pytest.raises(InvalidRequestError, match=r"thinking_token_budget: .* reasoning_parser"):
         driver.generate([QUESTION], {"thinking_token_budget": 5})
+
+
+@pytest.mark.parametrize(
+    ("template", "opener", "closer", "answer"),
+    [
+        ("gptoss", harmony.ANALYSIS, harmony.END, harmony.START + harmony.FINAL),
+        ("gemma4", "<|channel>thought", "<channel|>", ""),
+    ],
+)
+def test_a_family_with_channels_spends_and_counts_its_budget(
+    tmp_path, template, opener, closer, answer
+):
+    tokenizer = tiny_tokenizer()
+    markers = re.findall(r"<[^>]+>", opener + closer + answer)
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tiny_checkpoint(
+        tmp_path, num_hidden_layers=1, vocab_size=len(tokenizer), max_position_embeddings=1024
+    )
+    tokenizer.chat_template = published(template)
+    tokenizer.save_pretrained(tmp_path)
+    trace = tokenizer.encode(f"{opener}xyz{closer}{answer}zzzzz")
+    body = body_for(CHAT, thinking_token_budget=3, trace_decode_token_ids=trace, **THINKS)
+    with start_engine(str(tmp_path)) as engine, serving(engine) as client:
+        scores = {"logprobs": True, "logprobs_mode": "processed_logprobs"}
+        reply = client.ok(CHAT, body | scores)
+    [choice] = reply["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("xyz", "zzzzz")
+    assert [e["token"] for e in choice["logprobs"]["content"] if e["logprob"] == 0] == [closer]
+    assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 3}

@@ -265,6 +265,7 @@ def test_a_message_names_the_stop_sequence(client):
         ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
         ({"text": {"format": {"type": "json_schema"}}}, "text", "a schema"),
         ({"messages": [{"role": "user", "content": "other"}]}, "input", "disagrees"),
+        ({"truncation": "middle"}, "truncation", "one of auto, disabled"),
         ({"n": 2}, "n", "one reply"),
         ({"temprature": 1}, "temprature", "temperature"),
     ],

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -222,4 +222,6 @@ def _choices(annotation: Any) -> str | None:
     for member in _members(annotation):
         if isinstance(member, enum.EnumMeta):
             return "Expected one of " + ", ".join(map(str, member._value2member_map_))
+        if typing.get_origin(member) is Literal:
+            return "Expected one of " + ", ".join(map(str, typing.get_args(member)))
     return None
