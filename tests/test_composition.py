@@ -30,7 +30,13 @@ from tests.driver.faults import settle
 from tests.families import TABLE
 from tests.invariants import assert_complete_and_consistent
 from tests.ranks import PLAINEST, threaded_driver
-from tokenshard import CompletionOutput, InvalidRequestError, RequestOutput, SamplingParams
+from tokenshard import (
+    CompletionOutput,
+    InvalidRequestError,
+    RequestOutput,
+    SamplingMask,
+    SamplingParams,
+)
 from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.protocol.diffusion import REFUSED_PARAMS
 from tokenshard.protocol.records import ARRAY_FIELDS
@@ -115,6 +121,9 @@ def play(model, settings, requests, rng):
 
 def head(value, tokens):
     """The first tokens of a per-token output."""
+    if isinstance(value, SamplingMask):  # Its masks lie end to end, so a token has several words.
+        words = np.minimum(value.sizes[:tokens], value.width).sum()
+        return msgspec.structs.replace(value, sizes=value.sizes[:tokens], words=value.words[:words])
     if isinstance(value, msgspec.Struct):
         return type(value)(**{n: head(getattr(value, n), tokens) for n in value.__struct_fields__})
     return value[:tokens] if isinstance(value, np.ndarray | list) else value

@@ -197,8 +197,8 @@ class LLM:
 
     def _loaded(self, loras: list[LoRARequest | None]) -> Iterator[str | None]:
         """The driver's name for each adapter, which is loaded unless it is there."""
-        names = {lora: lora and load(self.driver, lora) for lora in dict.fromkeys(loras)}
-        return map(names.get, loras)
+        names = {lora: load(self.driver, lora) for lora in dict.fromkeys(loras) if lora}
+        return (names[lora] if lora else None for lora in loras)
 
     def _finish(
         self, requests: list[Request], use_tqdm: ProgressBar
