@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.capture.commands import TEXT, capture, kld
 from tests.compare import assert_same
 from tests.families import TABLE
+from tests.gathered_blocks import reading_blocks
 from tests.ranks import PLAINEST, executor_of, run, threaded_driver
 from tests.workers.oracle import EVERYTHING, PROMPT
 from tokenshard import InvalidRequestError
@@ -153,6 +154,13 @@ def test_a_model_on_two_ranks_has_no_kl_from_its_capture(tiny_model, captured):
 def test_the_bits_are_the_same_in_small_chunks(tiny_model, alone, ranks, chunk):
     settings = usual(tiny_model) | {"tensor_parallel_size": ranks, "max_num_batched_tokens": chunk}
     assert_same(run(tiny_model.folder, BATCH, PARAMS, **settings)[1], alone)
+
+
+@pytest.mark.slow
+def test_the_bits_are_the_same_if_gathers_stay_in_blocks_as_on_cuda(tiny_model, alone, monkeypatch):
+    monkeypatch.setattr("tokenshard.workers.worker.kernels_for", lambda *_: reading_blocks())
+    settings = usual(tiny_model) | {"tensor_parallel_size": 3, "enforce_eager": True}
+    assert_same(run(tiny_model.folder, [PROMPT], PARAMS, **settings), [alone])
 
 
 @pytest.mark.slow

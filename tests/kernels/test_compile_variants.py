@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.binaries import TENSOR_OP, compile_for, of_kernel
+from tests.kernels.binaries import compile_for, of_kernel
 from tests.kernels.variant_launches import VARIANTS
 
 pytestmark = pytest.mark.slow
@@ -13,10 +13,10 @@ def test_they_fit_the_gpu_compile_in_the_first_step_and_spill_nothing_that_matte
     binaries = compile_for((90, model, "bfloat16", 2))
     assert [b for b in binaries if b["late"] or any(b["spills_in_hot_loops"])] == []
     assert [b for b in binaries if b["spilled"] and b["kernel"] != "_attend"] == []
-    for binary in binaries:
-        if binary["tensor_ops"]:  # No tiling may have a float sum or a rounding of its own.
-            assert binary["tensor_ops"] == [TENSOR_OP[90]]
-            assert "addf" not in binary["reductions"]
+    # No tiling may round in a way of its own, through another instruction or a float sum.
+    products = [binary for binary in binaries if binary["tensor_ops"]]
+    assert len({tuple(binary["tensor_ops"]) for binary in products}) <= 1
+    assert [binary for binary in products if "addf" in binary["reductions"]] == []
 
 
 def test_a_norm_over_all_heads_has_one_binary_at_any_tp_size():

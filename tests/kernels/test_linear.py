@@ -114,6 +114,8 @@ def test_gathered_blocks_give_the_bits_of_the_joined_matrix(kernels, blocks, wid
     assert_same_bits(linear(gathered), linear(x))
     normed = [kernels.add_rms_norm(y, torch.ones_like(x), scales, 1e-5)[0] for y in (gathered, x)]
     assert_same_bits(*normed)
+    assert_same_bits(*(kernels.rms_norm(y, scales, 1e-5, scales, groups=2) for y in (gathered, x)))
+    assert_same_bits(kernels.add(gathered, gathered), torch.stack((x + x).split(width, dim=1)))
 
 
 def test_nan_stays_in_its_row_and_column(kernels):

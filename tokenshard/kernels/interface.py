@@ -181,7 +181,7 @@ class Kernels(LatentKernels, LoRAKernels, SamplingKernels, Protocol):
         """Whether a `Linear`, `round_inputs` and the norms also take `x` as [blocks, rows, width].
 
         That is how an all-gather leaves the ranks' columns. It gives the bits of the joined `x`.
-        The experts' down product then takes [blocks, rows, k * width].
+        The experts' down product then takes [blocks, rows, k * width], and `add` two such tensors.
         """
 
     def run_torch(self, function: Layer, x: Tensor, width: int) -> Tensor:
