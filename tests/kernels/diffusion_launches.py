@@ -3,7 +3,8 @@
 import torch
 
 from tokenshard.kernels import cuda
-from tokenshard.kernels.interface import Activation, Batch, Canvases, HeadNorm, Heads, KVCache
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Batch, Canvases, HeadNorm, Heads, KVCache
 from tokenshard.kernels.sampling import Draw
 
 # The KV heads and head size of its sliding layers, and of its full ones.

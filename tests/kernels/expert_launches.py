@@ -6,7 +6,7 @@ import torch
 
 from tokenshard.collectives.columns import split
 from tokenshard.kernels import cuda
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.quantised import quantised_weight
 from tokenshard.kernels import cpu, cuda
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.quantised import Encoding, QuantisedWeight
 from tokenshard.kernels.rounding import MAX_INT8_DEPTH, Rounding
 

@@ -10,8 +10,9 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.paged import NO_BLOCK, PagedLayer
 from tokenshard.kernels import cpu
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cpu.matmul import BFLOAT16, Precision
-from tokenshard.kernels.interface import Activation, Heads
+from tokenshard.kernels.interface import Heads
 
 SMALL = Heads(queries=3, kv=1, dim=26, group=3, offset=0)
 OTHER_FORM = Precision(rounds=True, pairs=not BFLOAT16.pairs)

@@ -5,7 +5,7 @@ from tests.kernels import reference
 from tests.kernels.activations import ACTIVATIONS
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.sweeps import sweep
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 
 
 def stacks(experts, hidden, width, dtype):

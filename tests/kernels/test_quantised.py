@@ -10,9 +10,9 @@ from tests.kernels import reference
 from tests.kernels.checks import assert_near, assert_same_bits
 from tests.kernels.quantised import FORMS, quantised_weight
 from tokenshard.kernels import cpu
+from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.cpu.matmul import Precision
 from tokenshard.kernels.cuda import matmul, runtime
-from tokenshard.kernels.interface import Activation
 
 RARE = "fp8-fnuz", "fp8-e5m2", "int8-channel", "int4-zero-points", "mxfp4", "fp8-channel"
 EACH = [pytest.param(form, marks=[pytest.mark.slow] * (form in RARE)) for form in FORMS]

@@ -25,7 +25,7 @@ from tests.ranks import Ranks, executor_of, run, threaded_driver
 from tokenshard import ConfigError, SamplingParams, WeightUpdateError
 from tokenshard.api.config import Numerics
 from tokenshard.kernels import cpu
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.protocol.model import Routing

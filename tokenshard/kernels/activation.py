@@ -22,7 +22,7 @@ class Activation:
     curve: Curve
     gated: bool = True
     slope: float = 1.0  # SiLU is `x * sigmoid(slope * x)`.
-    limit: float = math.inf  # caps the gate from above, and `up` on both sides
+    limit: float = math.inf  # caps a gate from above, and its `up` on both sides
     shift: float = 0.0  # is added to `up` after that
 
     SILU: ClassVar["Activation"]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.errors import ConfigError
-from tokenshard.kernels.interface import Activation, Batch, Kernels, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Batch, Kernels, Layer
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.context import Context
 from tokenshard.layers.mix import Mix
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.layers.transformer import EMBEDDING, Block, ResidualStream, Transformer
 from tokenshard.protocol.model import ModelSpec
@@ -25,7 +26,7 @@ class SelfConditioning:
         if context.canvases is None:
             raise ConfigError("speculative_config: a diffusion model cannot be a draft model")
         self._before = RMSNorm(context, f"{name}.pre_norm", hidden, eps)
-        self._mlp = GatedMLP(context, name, hidden, width, Activation.GELU)
+        self._mlp = MLP(context, name, hidden, width, Activation.GELU)
         self._kernels, self._eps = context.kernels, eps
         self._ones = torch.ones(hidden, device=context.device)
         self._pick = Mix(context, torch.eye(2, device=context.device).view(-1))

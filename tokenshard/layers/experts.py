@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tokenshard.api.config import Numerics, Positive
 from tokenshard.collectives.columns import gather_columns
-from tokenshard.kernels.interface import Activation, GroupedLinear, Routes, SigmoidRouter
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import GroupedLinear, Routes, SigmoidRouter
 from tokenshard.kernels.lora import Product
 from tokenshard.kernels.quantised import Weight
 from tokenshard.layers.adapters import Term, experts_site

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 from tokenshard.layers.context import Context
 from tokenshard.layers.linear import RowParallelLinear, column_parallel
 
@@ -33,7 +33,7 @@ class GateUp:
         return self._kernels.activate(self._product(x), self._activation)
 
 
-class GatedMLP:
+class MLP:
     """`down_proj` of what `GateUp` gives."""
 
     def __init__(

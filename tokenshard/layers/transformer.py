@@ -106,9 +106,8 @@ class ParallelBlock:
     def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
         residual, x, *rest = cached
         dense = self.context.kept(self.mlp(self.mlp_norm(residual) if self.mlp_norm else x))
-        return ResidualStream(
-            self.context.kernels.add(self.mixer.finish(rest, batch), dense), residual
-        )
+        both = self.context.kernels.add(self.mixer.finish(rest, batch), dense)
+        return ResidualStream(both, residual)
 
 
 class Transformer:

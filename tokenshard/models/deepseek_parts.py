@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert, SigmoidScoring
 from tokenshard.layers.linear import SplitInputLinear
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.transformer import Block, MTPLayer, Transformer
 from tokenshard.models import config as configs
@@ -48,7 +49,7 @@ def mlp(context: Context, spec: ModelSpec, block: str, index: int) -> Layer:
     own, name = msgspec.convert(spec.details, MLPDetails), f"{block}.mlp"
     hidden, silu, is_mtp = spec.hidden_size, Activation.SILU, index == own.layers
     if spec.routing is None or not (is_mtp or index in own.expert_layers):
-        return GatedMLP(context, name, hidden, own.mlp_width, silu)
+        return MLP(context, name, hidden, own.mlp_width, silu)
     router = Router(
         context,
         f"{name}.gate",

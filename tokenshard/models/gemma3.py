@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from tokenshard.kernels.interface import Activation
+from tokenshard.kernels.activation import Activation
 from tokenshard.layers.context import Context
 from tokenshard.layers.rotary import Rope
 from tokenshard.layers.transformer import Mixer, SandwichBlock, Transformer

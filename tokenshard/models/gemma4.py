@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Batch
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Batch
 from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router
 from tokenshard.layers.mix import ScaledSum
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm, Scale
 from tokenshard.layers.rotary import Rope, plain_rope
 from tokenshard.layers.transformer import EMBEDDING, HEAD, Block, ResidualStream, Transformer
@@ -106,9 +107,7 @@ class _Block:
         self._attention = _attention(context, f"{name}.self_attn", hidden, gemma, kind)
         self._after_attention = norm("post_attention_layernorm")
         self._before_mlp = norm("pre_feedforward_layernorm")
-        self._mlp = GatedMLP(
-            context, f"{name}.mlp", hidden, gemma.intermediate_size, Activation.GELU
-        )
+        self._mlp = MLP(context, f"{name}.mlp", hidden, gemma.intermediate_size, Activation.GELU)
         self._experts = _Experts(context, spec, norm, index) if spec.routing else None
         self._after_mlp = norm("post_feedforward_layernorm")
         self._sum = ScaledSum(context, f"{name}.{causal_scalar}", f"{name}.layer_scalar")

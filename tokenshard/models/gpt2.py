@@ -9,7 +9,7 @@ from tokenshard.kernels.activation import Activation, Curve
 from tokenshard.layers.attention import Attention, AttentionSpec
 from tokenshard.layers.context import Context
 from tokenshard.layers.embedding import PositionEmbedding
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import LayerNorm
 from tokenshard.layers.transformer import EMBEDDING, HEAD, PreNormBlock, Transformer
 from tokenshard.models import config as configs
@@ -51,7 +51,7 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
             output_bias=True,
         )
         attention = Attention(context, f"{name}.attn", hidden, kind)
-        mlp = GatedMLP(context, f"{name}.mlp", hidden, gpt.n_inner, activation, bias=True)
+        mlp = MLP(context, f"{name}.mlp", hidden, gpt.n_inner, activation, bias=True)
         return PreNormBlock(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), mlp)
 
     blocks = [block(f"model.layers.{index}", index) for index in range(gpt.n_layer)]

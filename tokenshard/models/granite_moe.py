@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.layers.rotary import Rope

@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import SharedExpert
 from tokenshard.layers.mamba import Mamba2, MambaSpec
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.transformer import Mixer, Transformer
 from tokenshard.models import config as configs
 from tokenshard.models import granite, granite_moe, llama
@@ -42,7 +43,7 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
     def branches(name: str, index: int) -> tuple[Mixer, Layer]:
         mlp = f"{name}.shared_mlp", spec.hidden_size, hybrid.shared_intermediate_size
         if spec.routing is None:
-            return mixer(name, index), GatedMLP(context, *mlp, Activation.SILU)
+            return mixer(name, index), MLP(context, *mlp, Activation.SILU)
         shared = SharedExpert(context, *mlp, Activation.SILU)
         return mixer(name, index), granite_moe.experts(parts, name, index, shared)
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Llama3Scaling, Rope, plain_rope
 from tokenshard.layers.transformer import EMBEDDING, HEAD, Block, Mixer, PreNormBlock, Transformer
@@ -91,7 +92,7 @@ class Parts:
         """The MLP of the block `name`."""
         hidden, width = self.spec.hidden_size, self.details.intermediate_size
         bias = self.details.mlp_bias
-        return GatedMLP(self.context, f"{name}.mlp", hidden, width, activation, bias)
+        return MLP(self.context, f"{name}.mlp", hidden, width, activation, bias)
 
     def block(self, name: str, mixer: Mixer, mlp: Layer, scale: float = 1.0) -> PreNormBlock:
         before_mixer = self.norm(f"{name}.input_layernorm")

@@ -18,7 +18,7 @@ from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert, SigmoidScoring
 from tokenshard.layers.linear import GatheredLinear
 from tokenshard.layers.mamba import Mamba2, MambaSpec
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.transformer import EMBEDDING, HEAD, Mixer, ResidualStream, Transformer
 from tokenshard.models import config as configs
@@ -98,7 +98,7 @@ def _experts(context: Context, spec: ModelSpec, moe: Experts, name: str, layer: 
     narrow = GatheredLinear(context, f"{name}.fc1_latent_proj", hidden, latent, bias=False)
     experts = MixtureOfExperts(context, routed, latent, moe.width, router, _RELU2)
     widen = GatheredLinear(context, f"{name}.fc2_latent_proj", latent, hidden, bias=False)
-    dense = GatedMLP(context, *shared)
+    dense = MLP(context, *shared)
     return lambda x: context.kernels.add(widen(experts(narrow(x), x)), context.joined(dense(x)))
 
 
@@ -121,7 +121,7 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
         if kind == "moe" and model.experts:
             return _Stateless(_experts(context, spec, model.experts, name, layer))
         width = model.intermediate_size
-        return _Stateless(GatedMLP(context, name, hidden, width, _RELU2, model.mlp_bias))
+        return _Stateless(MLP(context, name, hidden, width, _RELU2, model.mlp_bias))
 
     def norm(name: str) -> RMSNorm:
         return RMSNorm(context, f"{name}.norm", hidden, model.norm_eps)

@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.layers.gated_delta import DeltaShape, GatedDeltaNet
 from tokenshard.layers.linear import SplitInputLinear
-from tokenshard.layers.mlp import GatedMLP
+from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm
 from tokenshard.layers.rotary import Rope, plain_rope
 from tokenshard.layers.transformer import (
@@ -79,7 +80,7 @@ def _mlp(
 ) -> Layer:
     hidden, silu = spec.hidden_size, Activation.SILU
     if spec.routing is None:
-        return GatedMLP(context, name, hidden, qwen.mlp_width, silu)
+        return MLP(context, name, hidden, qwen.mlp_width, silu)
     router = Router(context, f"{name}.gate", hidden, spec.routing, layer=layer, renormalise=True)
     shared = None
     if width := qwen.shared_expert_width:

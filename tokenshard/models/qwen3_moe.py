@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenshard.api.config import Positive
-from tokenshard.kernels.interface import Activation, Layer
+from tokenshard.kernels.activation import Activation
+from tokenshard.kernels.interface import Layer
 from tokenshard.layers.context import Context
 from tokenshard.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tokenshard.layers.transformer import Transformer
