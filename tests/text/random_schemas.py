@@ -19,6 +19,8 @@ SCALARS = [
     ({"type": "integer", "minimum": -12, "exclusiveMaximum": 250}, [-12, 0, 249]),
     ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63), 2**63 - 1]),
     ({"type": "integer", "minimum": 0, "maximum": 99, "multipleOf": 5}, [0, 95]),
+    ({"type": "integer", "minimum": -5}, [-5, 0, 1234]),
+    ({"type": "integer", "maximum": 17}, [-300, 17]),
     ({"type": "number"}, [1.5, -3, 1e-05, 2.5e30]),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, [1e-05, 0.5, 1]),
     ({"type": "boolean"}, [True, False]),

@@ -68,6 +68,7 @@ CASES = {
     ),
     "zod's optional": ({"anyOf": [{"not": {}}, INTEGER]}, [1], ["x"]),
     "zod's email": (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["a@b.ch"], ["a..b@c.ch"]),
+    "a bound alone": ({"allOf": [INTEGER, {"exclusiveMaximum": 0}]}, [-1], [0]),
     "draft 4 bound": (INTEGER | {"minimum": 0, "exclusiveMinimum": True}, [1], [0]),
     "draft 7 tuple": (
         {"type": "array", "items": [STRING, INTEGER], "additionalItems": False},

@@ -45,8 +45,8 @@ class Keywords(msgspec.Struct, frozen=True, rename="camel"):
     minimum: int | float | None = None
     maximum: int | float | None = None
     # In draft 4 and OpenAPI 3.0 these two are flags on `minimum` and `maximum`.
-    exclusive_minimum: bool | int | float = False
-    exclusive_maximum: bool | int | float = False
+    exclusive_minimum: bool | int | float | None = None
+    exclusive_maximum: bool | int | float | None = None
     multiple_of: Annotated[float, msgspec.Meta(gt=0)] | None = None
     prefix_items: list[Any] | None = None
     items: Any = None

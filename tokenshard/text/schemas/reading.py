@@ -349,11 +349,11 @@ def _number(keywords: Sequence[Keywords], is_integer: bool, place: Place) -> lis
     return [shape]
 
 
-def _bounds(bound: float | None, exclusive: bool | float) -> Iterator[tuple[float, bool]]:
+def _bounds(bound: float | None, exclusive: bool | float | None) -> Iterator[tuple[float, bool]]:
     """Each bound, and whether it is exclusive."""
     if bound is not None:
         yield bound, exclusive is True
-    if not isinstance(exclusive, bool):
+    if not isinstance(exclusive, bool | None):
         yield exclusive, True
 
 

@@ -112,7 +112,8 @@ def _split(parts: list[str]) -> list[list[str]]:
 
 def integers(low: float, high: float) -> str:
     """The integers from `low` to `high`. A bound of over 40 digits is taken as one of 40."""
-    sides = []
+    # llguidance allows -0 between two bounds, and outputs depend on the masks being the same.
+    sides = ["-0"] if -math.inf < low < 0 <= high < math.inf else []
     for sign, least, most in ("", max(low, 0), high), ("-", max(-high, 1), -low):
         if most == math.inf and least < 10**_MOST_DIGITS:
             digits = len(str(int(least)))

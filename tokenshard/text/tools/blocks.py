@@ -51,7 +51,10 @@ class BlockReader:
         self._beginnings = Markers(call_beginnings(calls, tools)).pattern
 
     def split(self, text: str, start: int, is_bare: bool, is_cut_off: bool) -> list[Part]:
-        """Reads from `start`. If it `is_bare`, the text there may be calls without an opener."""
+        """Text and calls by turns, from `start`. The first part and the last are text.
+
+        If it `is_bare`, the text at `start` may be calls without an opener.
+        """
         parts: list[Part] = []
         kept = at = start
         while is_bare or (found := self._beginnings.search(text, at)):

@@ -135,24 +135,18 @@ class ReplyParser:
     def _end_thought(
         self, parsed: Parsed, rest: str, is_cut_off: bool, is_closed: bool
     ) -> list[Part]:
-        """Ends a reply that has nothing but reasoning. Returns what of it is no reasoning."""
-        parts: list[Part] = []
+        """Ends a reply in which nothing follows the reasoning. Returns any calls at its end."""
+        thought, answer = "".join(self._held) + rest, list[Part]()
         if self._held and not is_cut_off:
-            parts = self._split(rest, is_cut_off=False)
-            thought = len(parts)
-            while thought and not (isinstance(last := parts[thought - 1], str) and last.strip()):
-                thought -= 1
-            if thought < len(parts) - 1 and all(isinstance(p, str) for p in parts[:thought]):
-                rest, parts = "".join(map(str, parts[:thought])), parts[thought:]
-            elif thought < len(parts) - 1 or not is_closed:
-                rest, parts = "", ["".join(self._held) + rest]
-            else:
-                rest, parts = "".join(self._held), []
-        else:
-            rest = "".join(self._held) + rest
-        parsed.reasoning += self._release(rest)
+            first, *later = self._split(rest, is_cut_off=False)
+            has_text = [isinstance(part, str) and bool(part.strip()) for part in later]
+            if later and not any(has_text):
+                thought, answer = str(first), later
+            elif not is_closed or (later and not has_text[-1]):
+                thought, answer = "", [thought]  # It is unclear which calls were meant.
+        parsed.reasoning += self._release(thought)
         self._enter(_Part.CONTENT)
-        return parts
+        return answer
 
     def _split(self, rest: str, is_cut_off: bool) -> list[Part]:
         assert self._scanners.blocks
