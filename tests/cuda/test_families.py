@@ -67,7 +67,7 @@ def test_no_layer_reads_a_gather_whose_buffer_has_been_reused(tiny_models, name,
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*KINDS, "granitemoehybrid-mamba", "gpt_oss"])
 def test_a_graph_of_a_prompt_beside_a_decode_has_the_bits_of_eager_steps(
     tiny_models, name, monkeypatch
 ):
