@@ -62,11 +62,8 @@ def test_logprobs_are_about_as_near_to_float64_as_those_of_transformers(name):
 
 
 def test_smollm3_has_its_reasoning_split_from_its_answer():
-    messages = [
-        {"role": "system", "content": "/system_override Answer in one word. /think"},
-        {"role": "user", "content": "What is the capital of France?"},
-    ]
-    body = {"messages": messages, "temperature": 0, "max_tokens": 24, "thinking_token_budget": 12}
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 28, "thinking_token_budget": 10}
     with start_engine(SMOLLM3, **SMALL) as engine, serving(engine) as client:
         client.timeout = 500
         message = client.ok(CHAT, body)["choices"][0]["message"]
