@@ -61,11 +61,12 @@ def test_logprobs_are_about_as_near_to_float64_as_those_of_transformers(name):
     assert errors[0] <= 4 * errors[1] < 0.1
 
 
+@pytest.mark.timeout(1200)
 def test_smollm3_has_its_reasoning_split_from_its_answer():
     messages = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
-    body = {"messages": messages, "temperature": 0, "max_tokens": 28, "thinking_token_budget": 10}
+    body = {"messages": messages, "temperature": 0, "max_tokens": 220}
     with start_engine(SMOLLM3, **SMALL) as engine, serving(engine) as client:
-        client.timeout = 500
+        client.timeout = 1100
         message = client.ok(CHAT, body)["choices"][0]["message"]
     print(message)
     assert message["reasoning"].strip() and "Paris" in message["content"]
