@@ -64,7 +64,7 @@ def test_logprobs_are_about_as_near_to_float64_as_those_of_transformers(name):
 @pytest.mark.timeout(1200)
 def test_smollm3_has_its_reasoning_split_from_its_answer():
     messages = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
-    body = {"messages": messages, "temperature": 0, "max_tokens": 220}
+    body = {"messages": messages, "temperature": 0, "max_tokens": 400}
     with start_engine(SMOLLM3, **SMALL) as engine, serving(engine) as client:
         client.timeout = 1100
         message = client.ok(CHAT, body)["choices"][0]["message"]

@@ -66,6 +66,7 @@ class _Experts:
     ) -> None:
         assert spec.routing is not None
         name, hidden = f"model.layers.{index}", spec.hidden_size
+        width, gelu = spec.details["expert_width"], Activation.GELU
         self._before_router = norm("router", weight="scale")
         self._router_scale = Scale(context, hidden**-0.5)
         router = Router(
@@ -78,14 +79,7 @@ class _Experts:
             scales=f"{name}.router.per_expert_scale",
         )
         self._before = norm("pre_feedforward_layernorm_2")
-        self._experts = MixtureOfExperts(
-            context,
-            f"{name}.experts",
-            hidden,
-            spec.details["expert_width"],
-            router,
-            Activation.GELU,
-        )
+        self._experts = MixtureOfExperts(context, f"{name}.experts", hidden, width, router, gelu)
         self._after = norm("post_feedforward_layernorm_2")
         self.after_mlp = norm("post_feedforward_layernorm_1")
 
@@ -95,6 +89,8 @@ class _Experts:
 
 
 class _Block:
+    """Each branch is normed before and after. `causal_scalar` scales rows outside a canvas."""
+
     def __init__(self, context: Context, spec: ModelSpec, index: int, causal_scalar: str) -> None:
         gemma = msgspec.convert(spec.details, GemmaDetails)
         name, hidden = f"model.layers.{index}", spec.hidden_size

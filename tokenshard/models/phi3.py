@@ -39,6 +39,12 @@ def _parse(config: Any, is_long: bool = False) -> ModelSpec:
     return configs.extended(spec, details, max_positions=length)
 
 
+def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Older releases of transformers put their default over the share that the rope states."""
+    share = (raw.get("rope_parameters") or {}).get("partial_rotary_factor")
+    return raw if share is None else {"partial_rotary_factor": share} | raw
+
+
 def _views(spec: ModelSpec) -> list[View]:
     queries, kv = spec.details["query_heads"], spec.details["kv_heads"]
     return [
@@ -52,6 +58,7 @@ FAMILY = Family(
     _parse,
     llama.build,
     config_keys=llama.CONFIG_KEYS,
+    standardise=_standardise,
     unlisted_keys=("head_dim",),
     published_code=("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM"),
     views=_views,

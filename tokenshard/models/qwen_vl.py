@@ -21,6 +21,11 @@ def _parse_moe(config: Any) -> ModelSpec:
     return qwen3_moe.with_experts(_parse(config), config, renormalise=True)
 
 
+def _standardise_moe(raw: dict[str, Any]) -> dict[str, Any]:
+    """Newer releases of transformers save the count of experts by a name that older ones ignore."""
+    return {"num_experts" if key == "num_local_experts" else key: raw[key] for key in raw}
+
+
 # The published files hold each expert as [inputs, outputs], and transformers turns it as it loads.
 # Only its shape tells which way a stack lies.
 _STACKS = *STACKS, *(view._replace(transposed=True) for view in STACKS)
@@ -29,6 +34,8 @@ QWEN2 = with_wrapper(qwen2.FAMILY, "Qwen2VLForConditionalGeneration")
 QWEN2_5 = with_wrapper(qwen2.FAMILY, "Qwen2_5_VLForConditionalGeneration")
 QWEN3 = with_wrapper(replace(qwen3.FAMILY, parse=_parse), "Qwen3VLForConditionalGeneration")
 QWEN3_MOE = with_wrapper(
-    replace(qwen3_moe.FAMILY, parse=_parse_moe, views=lambda spec: _STACKS),
+    replace(
+        qwen3_moe.FAMILY, parse=_parse_moe, standardise=_standardise_moe, views=lambda spec: _STACKS
+    ),
     "Qwen3VLMoeForConditionalGeneration",
 )
