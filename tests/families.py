@@ -1,7 +1,7 @@
 """The table of families: a tiny checkpoint of each, in the layout that is published.
 
 A row gets every check in tests/test_families.py, the composition fuzz, and any other test that
-takes the `tiny_model` fixture. Slow rows repeat a family with other settings.
+takes the `tiny_model` fixture. Slow rows have only layers that other rows have too.
 """
 
 import functools

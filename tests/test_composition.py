@@ -7,6 +7,7 @@ that was asked for, in agreement with the others. `make fuzz` runs 10,000 of the
 
 import collections
 import itertools
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -168,6 +169,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     model = WRITERS[name](tmp_path)
     spec, patience = ModelFiles(model).spec, PATIENCE * (name in MODELS)
     wanted = request.config.getoption("--requests") / len(WRITERS)
+    per_engine = PER_ENGINE if patience else min(PER_ENGINE, math.ceil(wanted))
     first = request.config.getoption("--first-seed")
     seen, refusals = collections.Counter(), collections.Counter()
     routed = spec.routing is not None and not spec.canvas_length
@@ -176,10 +178,9 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
     keeps["quantization"] = QUANTISED_ON_LOAD.get(name)
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
-    drafters += (
-        [{"method": "mtp"}] if "hybrid" in name or (name in TABLE and TABLE[name].has_mtp) else []
-    )
-    if "latent" in name:  # Even a short run should try its MTP layer under context parallelism.
+    drafters += [{"method": "mtp"}] if "hybrid" in name else []
+    # Even a short run should try the MTP layer, and under context parallelism if there is any.
+    if "latent" in name or (name in TABLE and TABLE[name].has_mtp):
         drafters = [{"method": "mtp"}, *drafters[::-1]]
     refused = ()
     if "diffusion" in name:
@@ -194,7 +195,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
             rng = random.Random(f"{name} {seed}")
             stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (32, 49, 70)]
             requests, expected = [], []
-            while len(requests) < PER_ENGINE:
+            while len(requests) < per_engine:
                 candidate = random_request(rng, stems, routed, refused)
                 try:
                     expected += plain.generate([candidate[0]], candidate[1])

@@ -86,6 +86,19 @@ def test_a_graph_of_a_prompt_beside_a_decode_has_the_bits_of_eager_steps(
     assert_same(results(), results(enforce_eager=True))
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "glm4", "smollm3"])
+def test_the_triton_kernels_give_the_logits_of_transformers(tiny_models, name, monkeypatch):
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
+    monkeypatch.setattr(worker, "warmup_plans", lambda setup: [])
+    model, prompt = tiny_models(name), [5, 9, 200, 7]
+    with inline_driver(model.folder, "cpu", enforce_eager=True, num_kv_blocks=4) as driver:
+        (result,) = driver.generate([prompt], {"max_tokens": 1, "return_prompt_logits": True})
+    expected = model.oracle()(torch.tensor([prompt])).logits[0, :-1]
+    torch.testing.assert_close(torch.tensor(result.prompt_logits), expected, atol=2e-4, rtol=0)
+
+
 def test_recurrent_states_say_how_large_they_are(tiny_model):
     if not any(isinstance(state, PerSequence) for state in tiny_model.spec.states.values()):
         pytest.skip("it has none")
