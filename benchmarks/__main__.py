@@ -20,6 +20,7 @@ from benchmarks import (
     sampler,
     scaling,
     throughput,
+    training,
 )
 from benchmarks.engines import ENGINES
 from benchmarks.figures import Options
@@ -50,6 +51,8 @@ PARTS = {
     "replay": features.replay,
     "weights": features.weights,
     "kld": features.kld,
+    "training": training.step,
+    "training-experts": training.step,
 }
 # These parts run once, whatever --models says.
 OWN_MODELS = {
@@ -60,6 +63,7 @@ OWN_MODELS = {
     "int4": quantised.MODEL,
     "draft-model": drafts.MODEL,
     "loading": loading.MODEL,
+    "training-experts": experts.MODEL,
 }
 
 

@@ -1,13 +1,10 @@
 """From a batch of logits to its ordered results: a real worker's step, with the model cut out."""
 
-import ctypes
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,6 +14,7 @@ from torch import Tensor
 
 from benchmarks.figures import OURS, Figure, Options, alternate, seconds
 from benchmarks.machine import machine
+from benchmarks.memory import peak_megabytes
 from benchmarks.workloads import FILTERS, LOGPROBS
 from tests.checkpoints import tiny_checkpoint
 from tokenshard import SamplingParams
@@ -130,22 +128,11 @@ def _compare_layouts(rank: int, folder: str, url: str, repeats: int) -> tuple[An
     }
     timed = {label: lambda _, r=r: r.milliseconds(rows) for label, r in ranks.items()}
     times = alternate(timed, repeats)
-    # From here malloc returns large blocks at once, so that resident memory is live memory.
-    libc, mmap_threshold = ctypes.CDLL(None), -3
-    libc.mallopt(mmap_threshold, 2**17)
-
-    def peak(label: str) -> float:
-        libc.malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _high_water_mark()
-        ranks[label].milliseconds(rows)
-        return (_high_water_mark() - before) / 1e6
-
-    return times, alternate({label: lambda _, k=label: peak(k) for label in reversed(ranks)}, 3)
-
-
-def _high_water_mark() -> int:
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    peaks = {
+        label: lambda _, r=ranks[label]: peak_megabytes(lambda: r.milliseconds(rows))
+        for label in reversed(ranks)
+    }
+    return times, alternate(peaks, 3)
 
 
 def _checkpoint(folder: str) -> str:

@@ -1,8 +1,8 @@
 """Rollouts of a tiny model, and the comparisons that exact training must pass."""
 
 import torch
-from peft import LoraConfig, get_peft_model
 
+from tests.adapters import peft_model, tensors_of
 from tokenshard import SamplingParams
 from tokenshard.training import pad_rollouts
 
@@ -21,9 +21,7 @@ SMALL = {"num_kv_blocks": 64, "max_num_seqs": 6, "max_num_batched_tokens": 33}
 
 
 def roll_out(driver, params=MASKED, prompts=PROMPTS, **fields):
-    return pad_rollouts(
-        driver.generate([{"prompt_token_ids": p} | fields for p in prompts], params)
-    )
+    return pad_rollouts(driver.generate([{"token_ids": p} | fields for p in prompts], params))
 
 
 def differing(ours, theirs):
@@ -54,12 +52,8 @@ def assert_same_gradients(found, expected, tolerance=1e-4):
     assert max(errors.values()) <= tolerance, max(errors.items(), key=lambda item: item[1])
 
 
-def with_adapter(model, **settings):
-    """The model under an adapter that already changes its outputs."""
-    torch.manual_seed(0)
-    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    policy = get_peft_model(model, config)
-    for name, tensor in policy.named_parameters():
-        if ".lora_" in name:
-            torch.nn.init.normal_(tensor, std=0.1)
+def trainable_adapter(folder, **config):
+    policy = peft_model(folder, **config)
+    for tensor in tensors_of(policy)[0].values():
+        tensor.requires_grad_()
     return policy

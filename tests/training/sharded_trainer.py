@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from tests.checkpoints import oracle
-from tests.training.exact_runs import gradients, with_adapter
+from tests.training.exact_runs import gradients, trainable_adapter
 from tokenshard.training import engine_weights, make_exact
 
 MIXED = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
@@ -49,7 +49,7 @@ def main(folder, rank):
         "ddp": torch.nn.parallel.DistributedDataParallel(make_exact(oracle(model))),
         "fsdp": shard(make_exact(oracle(model))),
         "own groups": shard(make_exact(oracle(model)), own_groups=True),
-        "adapter": shard(make_exact(with_adapter(oracle(model)))),
+        "adapter": shard(make_exact(trainable_adapter(model))),
         "mixed": shard(checkpointed, mp_policy=MIXED),
     }
     results = {name: run(policy, batch) for name, policy in policies.items()}

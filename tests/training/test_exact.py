@@ -19,7 +19,7 @@ from tests.training.exact_runs import (
     gradients,
     replayed,
     roll_out,
-    with_adapter,
+    trainable_adapter,
 )
 from tokenshard import ConfigError, StructuredOutputsParams
 from tokenshard.kernels import cuda
@@ -134,7 +134,7 @@ def test_the_loss_and_the_balancing_loss_are_those_of_transformers(folder, batch
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_checkpointing_saves_less_and_changes_no_gradient(folder, batch, reentrant, adapted):
-    policy = make_exact(with_adapter(oracle(folder)) if adapted else oracle(folder)).train()
+    policy = make_exact(trainable_adapter(folder) if adapted else oracle(folder)).train()
 
     def run():
         saved = []
@@ -169,7 +169,7 @@ def test_generate_and_save_pretrained_still_work(folder, policy, tmp_path):
 
 
 def test_a_peft_model_sends_its_active_adapter_and_may_switch_it_off(folder, batch):
-    policy = make_exact(with_adapter(oracle(folder)))
+    policy = make_exact(trainable_adapter(folder))
     policy.add_adapter("ref", policy.peft_config["default"])
     saved = get_peft_model_state_dict(policy, save_embedding_layers=False)
     torch.testing.assert_close(dict(engine_weights(policy)), saved, rtol=0, atol=0)
@@ -217,8 +217,8 @@ def test_a_model_that_cannot_be_honoured_is_named(folder, batch, policy):
         with pytest.raises(ValueError, match=cause):
             make_exact(oracle(folder), dtype)(IDS)
     with pytest.raises(ConfigError, match="use_dora"):
-        make_exact(with_adapter(oracle(folder), use_dora=True, target_modules=["q_proj"]))
-    noisy = with_adapter(oracle(folder), lora_dropout=0.1, target_modules=["q_proj"])
+        make_exact(trainable_adapter(folder, use_dora=True, target_modules=["q_proj"]))
+    noisy = trainable_adapter(folder, lora_dropout=0.1, target_modules=["q_proj"])
     with pytest.raises(ValueError, match=r"lora_dropout\.default\.p is 0\.1"):
         batch.logprobs_under(make_exact(noisy).train())
 

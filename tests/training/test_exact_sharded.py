@@ -18,7 +18,7 @@ from tests.training.exact_runs import (
     gradients,
     replayed,
     roll_out,
-    with_adapter,
+    trainable_adapter,
 )
 from tokenshard.training import engine_weights, make_exact
 
@@ -47,9 +47,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "own groups", "adapter"])
 def test_the_bits_are_one_ranks_and_the_gradients_the_mean_of_transformers(run, kind):
     model, batches, results = run
-    plain, policy = (
-        with_adapter(oracle(model)) if kind == "adapter" else oracle(model) for _ in "ab"
-    )
+    plain, policy = (trainable_adapter(model) if kind == "adapter" else oracle(model) for _ in "ab")
     first, second = (gradients(plain, replayed(plain, batch)) for batch in batches)
     mean = {name: (first[name] + second[name]) / 2 for name in first}
     for batch, result in zip(batches, results, strict=True):

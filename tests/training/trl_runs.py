@@ -24,7 +24,7 @@ def ascii_share(completions, **_):
     return [sum(map(str.isascii, text)) / (len(text) + 1) for text in completions]
 
 
-def make_trainer(checkpoint, url, folder, api_key=KEY, peft_config=None, **settings):
+def make_trainer(checkpoint, url, folder, api_key=KEY, peft_config=None, exact=False, **settings):
     defaults = {
         "use_vllm": True,
         "vllm_mode": "server",
@@ -38,12 +38,19 @@ def make_trainer(checkpoint, url, folder, api_key=KEY, peft_config=None, **setti
         "top_p": 0.9,
         "top_k": 20,
         "logging_steps": 1,
+        "bf16": False,
     }
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    args = GRPOConfig(folder, use_cpu=True, bf16=False, **quiet, **defaults | settings)
+    args = GRPOConfig(folder, use_cpu=True, **quiet, **defaults | settings)
     dataset = Dataset.from_dict({"prompt": PROMPTS})
     return GRPOTrainer(
-        checkpoint, ascii_share, args, dataset, peft_config=peft_config, api_key=api_key
+        checkpoint,
+        ascii_share,
+        args,
+        dataset,
+        peft_config=peft_config,
+        api_key=api_key,
+        exact=exact,
     )
 
 

@@ -48,7 +48,8 @@ class Products:
         offsets = offsets if offsets is None or outputs is None else offsets[outputs]
 
         def matrix(*tensors: Tensor) -> Tensor:
-            return join(pieces, *tensors) if outputs is None else join(pieces, *tensors)[outputs]
+            whole = join(pieces, *tensors)
+            return whole if outputs is None else whole.index_select(0, outputs)
 
         def kernel(x: Tensor, *tensors: Tensor) -> Tensor:
             own = self._placed(matrix(*tensors))

@@ -28,7 +28,12 @@ class Piece(NamedTuple):
     def of(self, tensor: Tensor) -> Tensor:
         tensor = tensor.mT if self.transposed else tensor
         tensor = tensor.flatten(0, 1) if self.is_stack else tensor
-        return tensor[:, *self.columns][self.rows]
+        tensor, rows = tensor[:, *self.columns], self.rows
+        return (
+            tensor[rows]
+            if isinstance(rows, slice)
+            else tensor.index_select(0, rows.to(tensor.device))
+        )
 
 
 class Joined(NamedTuple):
