@@ -178,9 +178,8 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
     keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
     keeps["quantization"] = QUANTISED_ON_LOAD.get(name)
     drafters = [{"method": "draft_model", "model": model}, {"method": "ngram"}, None]
-    drafters += [{"method": "mtp"}] if "hybrid" in name else []
-    # Even a short run should try the MTP layer, and under context parallelism if there is any.
-    if "latent" in name or (name in TABLE and TABLE[name].has_mtp):
+    has_mtp = TABLE[name].has_mtp if name in TABLE else "hybrid" in name or "latent" in name
+    if has_mtp:  # Even a short run should try the MTP layer, perhaps under context parallelism.
         drafters = [{"method": "mtp"}, *drafters[::-1]]
     refused = ()
     if "diffusion" in name:
