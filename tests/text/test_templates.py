@@ -1,6 +1,7 @@
 """Each family's format is found from its chat template, and reads what that template writes."""
 
 import importlib.metadata
+import json
 import re
 from pathlib import Path
 
@@ -113,6 +114,22 @@ def test_a_call_in_the_history_is_one_that_the_format_reads_and_admits(render, n
     chat = Chat(name, {"f": SCHEMA})
     assert chat.read(written) == ("", "", [("f", ARGUMENTS)])
     assert chat.language().admits(written)
+
+
+def test_glm_4_gets_each_call_as_a_turn_and_no_call_escapes_a_strict_tool(render):
+    template = (
+        "{{ tools | length }}{% for m in messages %}{% if m.role == 'observation' %}<|observation|>"
+        "{% elif m.role != 'tool' %}<|{{ m.role }}|>{{ m.metadata }}{% else %}{% continue %}"
+        "{% endif %}{{ '\\n' + m.content }}{% endfor %}"
+    )
+    call = f"f\n{json.dumps(ARGUMENTS)}"
+    text = render(template, [QUESTION, *TURN]).text
+    assert text.endswith(f"<|assistant|>{call}<|observation|>\nsunny")
+    chat = Chat("glm4", {"f": SCHEMA})
+    assert chat.read(f"\nWait.<|assistant|>{call}") == ("", "\nWait.", [("f", ARGUMENTS)])
+    language = chat.language(must_call=False)
+    assert language.admits(call) and language.admits("f\nis a tool")
+    assert not language.admits("Wait.\nf\n{}")
 
 
 def test_kimi_sees_and_gives_ids_that_name_the_tool(render):

@@ -116,7 +116,7 @@ def render(
             return whole([*map(_with_arguments_as_text, recorded)])
         # Granite 3's template has no place for calls, and Llama 3's has none for two in a turn.
         if calls:
-            written = [definitions.with_calls_as_content(message, calls) for message in parsed]
+            written = [part for m in parsed for part in definitions.with_calls_as_content(m, calls)]
             with contextlib.suppress(InvalidRequestError):
                 return whole(written)
             # Gemma 3's and Phi-4's have none for their results either.

@@ -100,6 +100,7 @@ class BlockReader:
         if not has_opener:
             # A reply that only shows a call, as in a code block, goes on after it.
             is_last = cursor.is_at_end() or self._beginnings.match(cursor.text, cursor.next_start())
-            if not is_last or (not is_bare and form.giveaway == closer and not is_closed):
+            needs_closer = closer and form.giveaway == closer and not is_bare
+            if not is_last or (needs_closer and not is_closed):
                 raise ValueError("the text only looks like a call")
         return calls

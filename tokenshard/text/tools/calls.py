@@ -36,6 +36,8 @@ class CallFormat:
     writes_opener = allows_several = True
     # Some templates take the tools only as JSON text in this field of the system message.
     tools_field: str | None = None
+    # Some take an earlier call only as a message, with the tool's name in this field.
+    name_field: str | None = None
     names_call_in_id = False
     value_writer: Callable[[Rules], ValueWriter] = ValueWriter
 

@@ -13,6 +13,7 @@ from tokenshard.utils import without_nulls
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _TOOLS_PROMPT = "You are a helpful assistant that can call these tools."
+_RESULT_ROLES = "environment", "observation"  # These are OLMo's and GLM-4's names for "tool".
 _ONLY_OBJECTS = {"type": "object", "nullable": False}
 
 
@@ -74,24 +75,26 @@ def with_tools_described(
     return [{"role": "system", "content": text}, *messages]
 
 
-def with_calls_as_content(message: Message, calls: CallFormat) -> Message:
-    """The message with its calls written into its content. Their arguments must be parsed."""
+def with_calls_as_content(message: Message, calls: CallFormat) -> list[Message]:
+    """The message with its calls written as content. Their arguments must be parsed."""
     if "tool_calls" not in message:
-        return message
-    functions = map(function_of, message["tool_calls"])
-    text = calls.write([ToolCall(f["name"], f["arguments"]) for f in functions])
+        return [message]
+    made = [ToolCall(f["name"], f["arguments"]) for f in map(function_of, message["tool_calls"])]
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], text]))}
+    if field := calls.name_field:
+        turns = [{"role": rest["role"], field: name, "content": dumps(a)} for name, a in made]
+        return [rest, *turns] if rest["content"] else turns
+    return [rest | {"content": "\n".join(filter(None, [rest["content"], calls.write(made)]))}]
 
 
 def with_results_as_content(messages: list[Message], roles: Set[str]) -> list[Message]:
-    """The chat with each run of tool results as one message, in a role that the template has."""
+    """The chat with its tool results in a role that the template has, or else as the user's."""
     written: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
         if not are_results:
             written += run
-        elif "environment" in roles:  # This is OLMo's name for the role.
-            written.append({"role": "environment", "content": "\n".join(m["content"] for m in run)})
+        elif role := next((role for role in _RESULT_ROLES if role in roles), None):
+            written += [{"role": role, "content": message["content"]} for message in run]
         else:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
             written.append({"role": "user", "content": "\n".join(results)})

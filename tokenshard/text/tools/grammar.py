@@ -75,7 +75,8 @@ def _free_text(form: ReplyForm) -> str:
     assert form.calls
     calls, reasoning = form.calls, None if form.starts_in_reasoning else form.reasoning
     starts = filter(None, [calls.bare_start, reasoning and reasoning.opener])
-    markers = filter(None, [calls.opener, *calls.other_openers, calls.giveaway])
+    giveaways = [calls.giveaway] if calls.giveaway else calls.call_starts(form.tools)
+    markers = [calls.opener, *calls.other_openers, *giveaways]
     banned = [f"(/\\s*/ {literal(start)} {terminals.ANY})" for start in starts]
     return " & ~".join([_TEXT, terminals.holding(*map(literal, markers)), *banned])
 

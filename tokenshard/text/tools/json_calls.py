@@ -118,6 +118,26 @@ class MistralNamed(Mistral):
         return f"{literal(name)} {writer.rules.spell('[ARGS]')} {writer.value(schema)}"
 
 
+class Glm4(CallFormat):
+    """GLM-4-0414 and GLM-Z1 give each call a turn, whose first line is the tool's name."""
+
+    opener = between = "<|assistant|>"
+    writes_opener, name_field = False, "metadata"
+
+    def read_call(self, cursor: Cursor, tools: Tools) -> list[ToolCall]:
+        name = cursor.match(name_group(tools, r"[\w.-]+") + r"\n(?=\{)")[1]
+        return [ToolCall(name, arguments_of(cursor.value()))]
+
+    def write_call(self, call: ToolCall) -> str:
+        return f"{call.name}\n{dumps(call.arguments)}"
+
+    def call_rule(self, name: str, schema: Schema, writer: ValueWriter) -> str:
+        return literal(f"{name}\n") + f" {writer.value(schema)}"
+
+    def call_starts(self, tools: Iterable[str]) -> list[str]:
+        return [f"{name}\n{{" for name in tools]
+
+
 class _MarkedCalls(CallFormat):
     """Markers enclose each call and part its name from its arguments. More enclose all calls."""
 
