@@ -35,7 +35,9 @@ def train(model: str, steps: int, rate: float = 3e-5) -> list[dict[str, float]]:
     )
     make_exact(policy, "bfloat16")  # The master weights stay float32.
     optimiser, history = torch.optim.AdamW(policy.parameters(), rate), []
-    config = EngineConfig(model, dtype="bfloat16", executor="inline", num_kv_blocks=256)
+    config = EngineConfig(
+        model, dtype="bfloat16", executor="inline", max_model_len=256, num_kv_blocks=256
+    )
     with Driver(config) as driver:
         for step in range(steps):
             driver.update_weights(engine_weights(policy), f"step {step}")
