@@ -57,7 +57,7 @@ GRAMMARS = [
 LETTERS = range(66, 92)  # the ids of "a" to "z"
 
 
-def random_request(rng, stems, routed, refused=()):
+def random_request(rng, stems, routed, refused=(), loras=()):
     def ids(low, high):
         return rng.sample(range(TOKENIZER_SIZE), rng.randint(low, high))
 
@@ -121,4 +121,6 @@ def random_request(rng, stems, routed, refused=()):
         if params["return_routed_experts"] and rng.random() < 0.4:
             params["routed_experts_prompt_start"] = rng.randint(0, len(prompt))
     salted = {"token_ids": prompt, "cache_salt": rng.choice([None, None, None, "pepper"])}
+    if loras:
+        salted["lora"] = rng.choice([None, *loras])
     return salted, SamplingParams(seed=rng.getrandbits(63), max_tokens=max_tokens, **params)

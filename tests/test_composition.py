@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from tests.adapters import RANDOM, load_random
 from tests.checkpoints import TOKENIZER_SIZE, VOCAB
 from tests.compare import assert_same
 from tests.composition import (
@@ -59,7 +60,7 @@ SLOW = {
 }
 # These follow from settings that a diffusion model refuses. Only extensions cause errors here.
 NOT_IN_DIFFUSION = {
-    *("accepted_drafts", "rejected_drafts", "grammars", "finish error", "error"),
+    *("accepted_drafts", "rejected_drafts", "grammars", "adapters", "finish error", "error"),
     *("sampling_mask", "sampling_logprobs", "sampling_settings"),
 }
 
@@ -113,6 +114,8 @@ def play(model, settings, requests, rng):
         ThreadPoolExecutor(len(requests)) as readers,
         threaded_driver(model, before_step, **settings) as driver,
     ):
+        if driver.config.enable_lora:
+            load_random(driver)
         while len(streams) < len(requests):  # a one-step request keeps the engine stepping
             driver.generate([[5]], SamplingParams(max_tokens=1))
         items = [streams[index].result() for index in range(len(requests))]
@@ -158,7 +161,9 @@ def unseen(seen, routed):
     endings = {f"finish {reason}" for reason in ("stop", "length", "abort", "error")}
     fields = {*RequestOutput.__struct_fields__, *CompletionOutput.__struct_fields__}
     fields -= {"prompt"} if routed else {"prompt", "routed_experts"}  # Prompts are ids here.
-    return {name for name in features | {"grammars"} | endings | fields if not seen[name]}
+    return {
+        name for name in features | {"grammars", "adapters"} | endings | fields if not seen[name]
+    }
 
 
 @pytest.mark.timeout(0)
@@ -186,7 +191,10 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
         drafters, refused = [None], REFUSED_PARAMS
         seen.update(NOT_IN_DIFFUSION)
     keeps |= DIFFUSION if "diffusion" in name else EXTENSIONS
-    with threaded_driver(model, **PLAINEST, **keeps) as plain:
+    takes_adapters = not spec.canvas_length
+    with threaded_driver(model, **PLAINEST, **keeps, enable_lora=takes_adapters) as plain:
+        if takes_adapters:
+            load_random(plain)
         for seed in itertools.count(first):
             # A short run goes on until it has met everything, or plainly never will.
             if seen["requests"] >= wanted + (patience if unseen(seen, routed) else 0):
@@ -194,8 +202,9 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
             rng = random.Random(f"{name} {seed}")
             stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (32, 49, 70)]
             requests, expected = [], []
+            loras = RANDOM if takes_adapters and seed % 5 in (0, 2, 4) else ()
             while len(requests) < per_engine:
-                candidate = random_request(rng, stems, routed, refused)
+                candidate = random_request(rng, stems, routed, refused, loras)
                 try:
                     expected += plain.generate([candidate[0]], candidate[1])
                 except InvalidRequestError as error:
@@ -207,6 +216,8 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
                 requests.append(candidate)
 
             settings = random_settings(rng, drafters[seed % len(drafters)]) | keeps
+            if loras:
+                settings |= {"enable_lora": True, "max_loras": rng.choice([1, 2])}
             if spec.has_latent_cache:
                 settings |= context_parallel(rng, settings["tensor_parallel_size"])
             streams, stats = play(model, settings, requests, rng)
@@ -221,6 +232,7 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
                 seen.update(f"finish {choice.finish_reason}" for choice in got.outputs)
                 seen.update(fields_present(got))
                 seen.update(grammars=bool(params.structured_outputs and got.outputs[0].token_ids))
+                seen.update(adapters=bool(prompt.get("lora") and got.outputs[0].token_ids))
                 seen.update(requests=1, deltas=params.output_kind == 1 and len(items) > 1)
             assert (stats.kv_blocks_in_use, stats.running, stats.restarts) == (0, 0, 0)
             seen.update(

@@ -1,5 +1,6 @@
 """Adapters of every family give PEFT's logprobs, and the same bits however they are run."""
 
+import peft
 import pytest
 from msgspec.structs import replace
 
@@ -8,6 +9,7 @@ from tests.compare import assert_same
 from tests.families import CAUSAL
 from tests.ranks import PLAINEST, run, threaded_driver
 from tests.test_families import speculation
+from tests.test_score_heads import assert_close, expected, rewards_with, with_score_head
 from tests.workers.oracle import EVERYTHING, PROMPT
 
 PARAMS = replace(EVERYTHING, max_tokens=4)
@@ -89,3 +91,11 @@ def test_fast_numerics_are_as_close_to_peft(tiny_models, row, tmp_path):
     settings = SMALL | {"numerics": "fast", "tensor_parallel_size": 2}
     (result,) = run(folder, [SHORT], PARAMS, lora=saved(policy, tmp_path), **settings)
     assert distance(result, policy) < 2e-4
+
+
+def test_a_reward_models_adapter_may_add_to_its_score_head(checkpoint, tmp_path):
+    base = with_score_head(checkpoint, tmp_path / "model")
+    config = peft.LoraConfig(r=4, target_modules=["v_proj", "score"], init_lora_weights=False)
+    policy = peft.get_peft_model(base, config)
+    found = rewards_with(tmp_path / "model", lora=saved(policy, tmp_path), tensor_parallel_size=2)
+    assert_close(found, expected(policy))
