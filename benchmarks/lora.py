@@ -1,4 +1,4 @@
-"""Decoding with LoRA adapters, and on an engine that only has slots for them, beside a plain one."""
+"""Decoding with LoRA adapters, and with idle slots for them, beside an engine without any."""
 
 import functools
 from collections.abc import Iterator

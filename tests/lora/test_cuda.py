@@ -1,6 +1,5 @@
 """Adapters on the CUDA back end: in Triton's interpreter, on a fake GPU, and compiled."""
 
-import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from tests.mixtures import GRANITE_MOE
 from tests.ranks import threaded_driver
 from tokenshard import SamplingParams
 from tokenshard.kernels import cuda
+from tokenshard.kernels.lora import Factors
 from tokenshard.workers import worker
 from tokenshard.workers.warmup import warmup_plans
 
@@ -55,16 +55,22 @@ def test_interpreted_kernels_give_the_cpus_scores_and_the_same_bits_in_graphs(mo
         workload.assert_close(got, expected, "float32")
 
 
-def test_start_up_compiles_the_adapters_kernels_and_sleep_frees_their_slots(model):
-    setup = setup_of(model, enable_lora=True, max_loras=8, dtype="bfloat16")
+@pytest.mark.parametrize("is_eager", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_step_with_an_adapter_in_its_slot_neither_waits_nor_compiles(model, is_eager):
+    setup = setup_of(model, enable_lora=True, dtype="bfloat16", enforce_eager=is_eager)
+    plan = warmup_plans(setup)[0]
+    adapted = replace(plan, joins=[replace(join, lora=(0, "digest")) for join in plan.joins])
     with fake_worker(setup) as (gpu, rank):
         rank.allocate_cache(4)
-        compiled = set(gpu.binaries)
-        plan = warmup_plans(setup)[0]
-        joins = [replace(join, lora=(0, "")) for join in plan.joins]
+        compiled, factors = (
+            set(gpu.binaries),
+            Factors(torch.ones(1, 2, 32), torch.ones(1, 32, 2), 1),
+        )
+        rank._adapters.loaded["digest"] = {"model.layers.0.self_attn.q_proj.weight": factors}
+        rank.launch(adapted)
         with gpu.never_waiting():
-            rank.launch(msgspec.structs.replace(plan, joins=joins))
-        assert gpu.binaries == compiled
+            rank.launch(adapted)
+    assert gpu.binaries == compiled
 
 
 @pytest.mark.slow
