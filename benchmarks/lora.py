@@ -12,7 +12,8 @@ from tokenshard import Driver, EngineConfig, SamplingParams
 
 ADAPTERS, RANK = 4, 16
 # The prompts are short, so that decoding, where small products cost most, is nearly all the time.
-WORKLOADS = [Workload(f"{count} streams", count, 8, 48) for count in (ADAPTERS, 32)]
+WORKLOADS = [Workload(f"Batch of {count}", count, 8, 48) for count in (1, ADAPTERS, 32)]
+_OWN_ADAPTERS = "each row reads an adapter of its own, in float32, beside weights kept in 16 bits"
 
 
 def adapters(options: Options) -> Iterator[Figure]:
@@ -30,7 +31,7 @@ def adapters(options: Options) -> Iterator[Figure]:
         names = _load(slots, options.model)
         for workload in WORKLOADS:
             runs = {
-                f"{ADAPTERS} adapters": (slots, workload, names),
+                f"{min(ADAPTERS, workload.prompts)} of rank {RANK}": (slots, workload, names),
                 "idle slots": (slots, workload, [None]),
                 "no slots": (plain, workload, [None]),
             }
@@ -38,9 +39,12 @@ def adapters(options: Options) -> Iterator[Figure]:
             *own, (label, baseline) = alternate(contenders, options.repeats).items()
             # Idle slots add no work, so their target only allows for the noise of a timing.
             for (name, times), target in zip(own, (1.15, 1.03), strict=True):
-                samples = {name: times, label: baseline}
-                title = f"{workload.name} with {name} of rank {RANK}"
-                yield Figure(title, "ms a token", samples, at_most=target)
+                samples, title = (
+                    {name: times, label: baseline},
+                    f"{workload.name}, adapters: {name}",
+                )
+                notes = [_OWN_ADAPTERS] * (workload.prompts == ADAPTERS and times is own[0][1])
+                yield Figure(title, "ms a token", samples, at_most=target, notes=notes)
 
 
 def _load(driver: Driver, model: str) -> list[str]:

@@ -9,6 +9,7 @@ import ray
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from tests.adapters import load, peft_model
 from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.integration.clusters import live_actors, live_groups
@@ -99,6 +100,18 @@ def test_an_update_of_each_kind_reaches_both_and_a_bad_one_neither(pool, checkpo
     pool.update_weights(newer)
     pool.wake_up()
     assert_all_serve(pool, newer)
+
+
+def test_an_adapter_reaches_both_and_outlasts_their_ranks(checkpoint):
+    prompts = [{"token_ids": prompt, "lora": "a"} for prompt in PROMPTS]
+    policy, results = peft_model(checkpoint), []
+    for settings in {"executor": "inline"}, {"data_parallel_size": 2}:
+        with Driver(config(checkpoint, "cpu", enable_lora=True, **settings)) as driver:
+            load(driver, "a", policy)
+            for pid in pids(driver) - {os.getpid()}:
+                os.kill(pid, signal.SIGKILL)
+            results.append(driver.generate(prompts, PARAMS))
+    assert_same(*results)
 
 
 def test_a_placement_must_have_bundles_for_every_replica(checkpoint):

@@ -39,18 +39,16 @@ def test_interpreted_kernels_give_the_cpus_scores_and_the_same_bits_in_graphs(mo
         settings |= {"enable_lora": True, "max_loras": 2, "max_num_seqs": 4, "num_kv_blocks": 8}
         with threaded_driver(model, max_num_batched_tokens=9, **settings) as driver:
             load_random(driver)
-            return [driver.generate(batch, PARAMS) for batch in batches]
+            return [result for batch in batches for result in driver.generate(batch, PARAMS)]
 
-    (on_cpu,) = run(PROMPTS)
+    on_cpu = run(PROMPTS)
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     alone = run(*([prompt] for prompt in PROMPTS), enforce_eager=True)
     record_on_tapes(monkeypatch)
     monkeypatch.setattr(cuda, "capturer", lambda device: Tape)
     # The last two meet one bucket with an adapter and without, and each has a sampling graph.
-    mixed, *replayed = run(PROMPTS, PROMPTS[:1], PROMPTS[1:2])
-    assert_same([[result] for result in mixed], alone)
-    assert_same(replayed, alone[:2])
-    for result, reference in zip(mixed, on_cpu, strict=True):
+    assert_same(run(PROMPTS, PROMPTS[:1], PROMPTS[1:2]), alone + alone[:2])
+    for result, reference in zip(alone, on_cpu, strict=True):
         got, expected = (each.outputs[0].logprobs.logprobs for each in (result, reference))
         workload.assert_close(got, expected, "float32")
 

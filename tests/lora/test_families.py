@@ -51,30 +51,30 @@ def test_the_bits_are_the_same_among_other_adapters_with_drafts_on_three_ranks(
     assert_same(mixed, run_alone(folder, policy, tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("row", "config"),
-    [
-        ("llama-biased", {"target_modules": ["embed_tokens", "lm_head"]}),
-        ("qwen3", {"target_modules": ["lm_head", "k_proj", "up_proj"], "use_rslora": True}),
-        (
-            "llama",
-            {
-                "rank_pattern": {r"1\.mlp\.up_proj": 9, "up_proj": 2},
-                "alpha_pattern": {"^model.layers.0.*": 1},
-            },
-        ),
-        ("qwen3_5_moe", {"target_modules": [], "target_parameters": [*STACKS, "mlp.gate.weight"]}),
-        (
-            "qwen3_5_moe",
-            {
-                "target_modules": [],
-                "target_parameters": STACKS[1:],
-                "rank_pattern": {"experts.down_proj": 7},
-            },
-        ),
-    ],
-    ids=["tied embedding and head", "head", "patterns", "experts and router", "down alone"],
-)
+ENDS = {"target_modules": ["embed_tokens", "lm_head"]}
+PATTERNS = {
+    "rank_pattern": {r"1\.mlp\.up_proj": 9, "up_proj": 2},
+    "alpha_pattern": {"^model.layers.0.*": 1},
+}
+
+
+def parameters(*names, **config):
+    return {"target_modules": [], "target_parameters": list(names)} | config
+
+
+TARGETS = {
+    "tied embedding and head": ("llama-biased", ENDS),
+    "tied adapters, scaled and capped": ("gemma2", ENDS | {"ensure_weight_tying": True}),
+    "rslora": ("qwen3", {"target_modules": ["lm_head", "k_proj", "up_proj"], "use_rslora": True}),
+    "patterns": ("llama", PATTERNS),
+    "experts and router": ("qwen3_5_moe", parameters(*STACKS, "mlp.gate.weight")),
+    "down alone": ("qwen3_5_moe", parameters(STACKS[1], rank_pattern={"experts.down_proj": 7})),
+    "interleaved and transposed experts": ("gpt_oss", parameters(*STACKS)),
+    "ungated experts": ("nemotron_h-latent", parameters("experts.up_proj", "experts.down_proj")),
+}
+
+
+@pytest.mark.parametrize(("row", "config"), TARGETS.values(), ids=TARGETS)
 def test_other_targets_and_scales_are_pefts_too(tiny_models, row, config, tmp_path):
     folder = tiny_models(row).folder
     policy = peft_model(folder, **config)

@@ -195,6 +195,8 @@ def test_a_capture_records_its_adapter_and_kld_measures_one(checkpoint, folders,
     assert (same["max_kld"], same["candidate"]) == (0, f"{checkpoint} + {folders[0]}")
     assert kld(checkpoint, "--reference", out)["mean_kld"] > 1e-3
     assert "another adapter" in " ".join(capture(checkpoint, text, out).err.split())
+    (lines := tmp_path / "lines.jsonl").write_text('{"prompt": "the cat sat", "lora": "a"}')
+    assert "--lora gives" in " ".join(capture(checkpoint, lines, tmp_path / "lines").err.split())
     head = saved(peft_model(checkpoint, target_modules=["lm_head"]), tmp_path / "head")
     refused = capture(checkpoint, text, tmp_path / "other", "--lora", head)
     assert "adapts the head" in " ".join(refused.err.split())

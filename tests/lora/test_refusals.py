@@ -66,6 +66,7 @@ def test_a_tensor_that_cannot_be_applied_is_named(serving, policies):
         "second adapter": tensors | {A.replace("default", "other"): tensors[A]},
         "lm_head.weight is no lora_A": tensors | {"lm_head.weight": tensors[A]},
         "holds no lora_A": {},
+        "belongs to an adapter": tensors | {"lora_x.base_layer.weight": tensors[A]},
     }.items():
         with pytest.raises(WeightUpdateError, match=cause):
             serving.load_lora("a", given, config=config)

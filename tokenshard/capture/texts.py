@@ -71,6 +71,8 @@ def line_documents(
                     yield Document(place, [])
                     continue
                 prompt = parse_prompt(given if opens_turns else as_document(given))
+                if prompt.lora is not None:
+                    raise InvalidRequestError("a capture is of one adapter, which --lora gives")
                 is_chat = prompt.messages is not None
                 if strict and (is_chat or not recipe.context):
                     ids = _one_window(renderer, prompt, max_model_len, recipe.generate)

@@ -104,7 +104,7 @@ class Weights:
 
     def holds(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank's slices of a whole tensor are those it has, in the coarser dtype."""
-        own_name = self.mapper(name) or ""
+        own_name = self._own_name(name) or ""
         parts = self._parts.get(self._aliases.get(own_name, own_name), set())
         held = dict(self._parked or {})
         for parameter in self._parameters if self.on_device else ():
@@ -218,13 +218,15 @@ class Weights:
     def _staged(self) -> dict[TensorSlice, Value]:
         return self._staging.values
 
-    def _slices(self, name: str, tensor: Tensor) -> Iterator[Arrival]:
-        """This rank's slices of a whole tensor, which may be views of it."""
+    def _own_name(self, name: str) -> str | None:
         try:
-            own_name = self.mapper(name)
+            return self.mapper(name)
         except ValueError as error:
             raise WeightUpdateError(str(error)) from error
-        if own_name is None:
+
+    def _slices(self, name: str, tensor: Tensor) -> Iterator[Arrival]:
+        """This rank's slices of a whole tensor, which may be views of it."""
+        if (own_name := self._own_name(name)) is None:
             return
         shapes = self._contents.get(self._aliases.get(own_name, own_name))
         if shapes is None:
