@@ -49,7 +49,7 @@ def test_interpreted_kernels_give_the_cpus_scores_and_the_same_bits_in_graphs(mo
     # The last two meet one bucket with an adapter and without, and each has a sampling graph.
     assert_same(run(PROMPTS, PROMPTS[:1], PROMPTS[1:2]), alone + alone[:2])
     for result, reference in zip(alone, on_cpu, strict=True):
-        got, expected = (each.outputs[0].logprobs.logprobs for each in (result, reference))
+        got, expected = (each.outputs[0].logprobs.top_logprobs for each in (result, reference))
         workload.assert_close(got, expected, "float32")
 
 
