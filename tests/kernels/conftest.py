@@ -4,6 +4,7 @@ The interpreter checks every access to memory, and multiplies half types as tens
 """
 
 import importlib
+import importlib.util
 import os
 from contextlib import contextmanager, nullcontext
 
@@ -20,7 +21,7 @@ HALF = [("triton", "float16"), ("triton", "bfloat16")]
 @pytest.fixture(autouse=True)
 def stand_ins(record_property):
     """Also reports which kernels met each stand-in for the hardware, for `--every-kernel`."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
         yield
         return
     from tests.kernels.memory_checker import checking_memory

@@ -3,9 +3,8 @@
 `make test` compiles for one architecture, and `make test-slow` for the other two.
 TOKENSHARD_COMPILE_SWEEP=1 replaces that sample with every model, architecture and TP size.
 
-On Triton 3.6, three slow tests that allow no spill fail: for sm_80 it spills 16 to 48 bytes in one
-dense product and two products of experts, outside their hot loops. The other kernel tests pass on
-3.6 with a NumPy older than 2.4, which its interpreter needs.
+Spills are held only for the Triton of constraints.txt: 3.6 spills a few bytes outside some hot
+loops for sm_80. Its interpreter also needs a NumPy older than 2.4.
 """
 
 import os

@@ -114,4 +114,4 @@ VARIANTS = {
 
 
 WORKLOADS = VariantRank, VARIANTS
-SWEPT = dict.fromkeys(VARIANTS, 2)
+SWEPT = dict.fromkeys(["gpt-oss-20b", "Gemma-2-9B", "MiniMax-M2", "Nemotron-3-Nano"], 2)
