@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import triton
 
-INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?(\S+)\s*(.*?)\s*;")
+# The guard, the opcode and the operands. For sm_120, notes on scheduling follow, after & or ?.
+INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^&?;]*)")
 # These read the register that they name first.
 NO_RESULT = {"ST", "STS", "STG", "STL", "STSM", "LDGSTS", "RED", "REDG", "BAR", "BRA", "WARPSYNC"}
 WIDE_PRODUCTS = {"HGMMA", "QGMMA", "IGMMA"}  # sm_90's, which run in the background
@@ -68,7 +69,7 @@ def parse(listing):
     def target(opcode, operands):
         return labels[re.search(r"\((\S+)\)", operands)[1]] if opcode.startswith("BRA") else None
 
-    return [Instruction(guard, op, operands, target(op, operands)) for guard, op, operands in found]
+    return [Instruction(guard, op, rest.strip(), target(op, rest)) for guard, op, rest in found]
 
 
 def count(code, *names):

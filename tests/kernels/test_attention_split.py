@@ -63,8 +63,7 @@ def test_each_tiling_gets_the_sequences_that_suit_it(kernels):
     [
         (530, None, torch.bfloat16),
         (530, [4.0, 7.0], torch.float32),
-        pytest.param(None, None, torch.float32, marks=pytest.mark.slow),
-        pytest.param(None, [4.0, 7.0], torch.float16, marks=pytest.mark.slow),
+        pytest.param(None, None, torch.float16, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -115,6 +115,13 @@ def test_cuda_has_the_same_bits_in_every_tiling_and_if_it_widens_once(
 
 
 @on_triton
+def test_a_double_step_may_cross_from_one_gathered_block_to_the_next(kernels):
+    x, weight = torch.randn(3, 384).half(), quantised_weight("int4", 9, 384, torch.float16)
+    linear = kernels.prepare_linear(weight, None, torch.float32)
+    assert_same_bits(linear(torch.stack(x.split(192, dim=1))), linear(x))
+
+
+@on_triton
 def test_cudas_quick_division_of_scales_rounds_as_a_true_one(kernels):
     """Each row has a divisor of its own, and each group a scale with one of the 8 significands."""
     weight = quantised_weight("nvfp4-compressed-tensors", 4096, 128)

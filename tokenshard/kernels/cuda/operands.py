@@ -38,8 +38,10 @@ class Operands:
         steps. Tensor cores add 16 columns at a time either way, so the bits are the same.
         """
         step, is_half = self.step, self.input_dtype.itemsize == 2
-        is_small = rows <= 64 and length % (2 * step) == 0
-        if isinstance(weight, QuantisedWeight) and is_half and is_small:
+        # Without the wide instruction, the inputs need registers too.
+        is_small = rows <= (64 if runtime.has_wide_tensor_cores() else 16)
+        is_quantised = isinstance(weight, QuantisedWeight)
+        if is_quantised and is_half and is_small and length % (2 * step) == 0:
             step, stages = 2 * step, min(stages, 3)
         return (
             {"STEP": step, "num_stages": stages} | constants(weight, step) | self._input_constants
@@ -78,7 +80,8 @@ def load_inputs(
     if BLOCK_UNIT == GATHERED_UNIT:  # Inputs of any other width come as one block.
         # This divides by multiplying, which is exact for any width below 2**21.
         inverse = ((2**31 - 1) // block_units).to(tl.uint32) + 1
-        block = ((k.to(tl.uint32) // BLOCK_UNIT).to(tl.int64) * inverse >> 31).to(tl.uint32)
+        unit = tl.cast(k if STEP > BLOCK_UNIT else start, tl.uint32) // BLOCK_UNIT
+        block = (unit.to(tl.int64) * inverse >> 31).to(tl.uint32)
         at += block.to(tl.int64) * ((rows - 1) * block_units).to(tl.uint32) * BLOCK_UNIT
     return tl.load(at, is_x & (k < INPUTS) if OVERRUNS else is_x, 0.0)
 
