@@ -1,23 +1,29 @@
 """What holds for every row of the table of families."""
 
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.capture.commands import TEXT, capture, kld
+from tests.checkpoints import edit_config
 from tests.compare import assert_same
 from tests.families import TABLE
 from tests.gathered_blocks import reading_blocks
+from tests.kv_caches import MODELOPT
 from tests.ranks import PLAINEST, executor_of, run, threaded_driver
 from tests.workers.oracle import EVERYTHING, PROMPT
 from tokenshard import InvalidRequestError
 from tokenshard.capture.logits import Replay
 from tokenshard.capture.reader import Capture
+from tokenshard.driver.startup.settings import prepare
 from tokenshard.models import FAMILIES, model_names
+from tokenshard.protocol.kv_cache import Scaling
 from tokenshard.training import follow_routes
 
 PARAMS = replace(EVERYTHING, max_tokens=5)
@@ -124,6 +130,34 @@ def test_each_slice_of_a_rank_is_a_view_of_transformers_tensors(tiny_model, spli
         places = mapper.locate(parameter.parts, shapes)
         views = [places[part].of(tensors[places[part].name]) for part in parameter.parts]
         assert torch.equal(torch.cat(views), parameter.read().float()), parameter.parts[0].name
+
+
+@pytest.fixture
+def calibrated(tiny_model, tmp_path):
+    """A copy with the scales of an FP8 KV cache where ModelOpt puts them."""
+    mapper, tensors = model_names(tiny_model.spec), {}
+    folder = shutil.copytree(tiny_model.folder, tmp_path / "model")
+    for file in folder.glob("*.safetensors*"):
+        tensors |= load_file(file) if file.suffix == ".safetensors" else {}
+        file.unlink()
+    for name in list(tensors):
+        if re.search(r"\.(o_proj|attn\.c_proj)\.weight$", mapper(name) or ""):
+            layer = name.rsplit(".", 2)[0]
+            tensors |= {f"{layer}.{x}_proj.{x}_scale": torch.tensor(0.03) for x in "kv"}
+    save_file(tensors, folder / "model.safetensors")
+    return edit_config(folder, quantization_config=MODELOPT)
+
+
+def test_the_scales_of_a_kv_cache_are_found(calibrated):
+    assert prepare({"model": calibrated}).setup.kv_cache.scaling is Scaling.STORED
+
+
+@pytest.mark.slow
+def test_an_fp8_kv_cache_has_the_same_bits_on_two_ranks_with_drafts(tiny_model, calibrated, alone):
+    (plain,) = run(calibrated, [PROMPT], PARAMS, **usual(tiny_model) | PLAINEST)
+    assert not np.allclose(plain.prompt_logits, alone.prompt_logits, atol=1e-4)
+    settings = usual(tiny_model) | speculation(tiny_model) | {"tensor_parallel_size": 2}
+    assert_same(run(calibrated, BATCH, PARAMS, **settings)[1], plain)
 
 
 @pytest.fixture(scope="module")

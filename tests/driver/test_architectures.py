@@ -1,5 +1,6 @@
 """Which family runs a config.json, in any spelling, and which configs no family may run."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import transformers
 
 from tokenshard import ConfigError
 from tokenshard.driver.startup.architectures import spec_of
+from tokenshard.driver.startup.settings import prepare
 
 QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "num_hidden_layers": 2}
 DEEPSEEK = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
@@ -128,3 +130,26 @@ def test_a_family_that_is_newer_than_transformers_names_the_release_that_it_take
     monkeypatch.setattr("transformers.__version__", "5.9.0")
     with pytest.raises(ConfigError, match=r"takes transformers 5\.15 or later, and 5\.9\.0 is"):
         spec({"model_type": "diffusion_gemma"})
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "bfloat16"),
+        (QWEN | {"quantization_config": {"quant_method": "awq"}, "dtype": "float16"}, "float16"),
+        (QWEN, "float32"),
+        ({"model_type": "gemma3", "torch_dtype": "float16"}, "bfloat16"),
+        ({"model_type": "gemma3", "torch_dtype": "float32"}, "float32"),
+    ],
+)
+def test_dtype_auto_is_bfloat16_if_a_quantised_model_states_none_or_float16_overflows(
+    config, dtype
+):
+    assert spec(config).dtype == dtype
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3", "gemma3_text", "glm4"])
+def test_float16_is_refused_where_it_overflows(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(ConfigError, match=f"dtype=float16: {model_type} models overflow"):
+        prepare({"model": str(tmp_path), "dtype": "float16"})

@@ -1,14 +1,17 @@
 """A folder gives its current weights, or an error that says what is wrong with it."""
 
+import base64
 import codecs
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints import edit_config, tiny_checkpoint, with_only_tekken
+from tests.latents import tiny_latent
 from tests.ranks import threaded_driver
 from tests.updates import tensors_of
 from tokenshard import ConfigError, WeightUpdateError
@@ -144,6 +147,60 @@ def test_a_tokenizer_with_code_of_its_own_is_refused_unless_another_is_given(
     with pytest.raises(ConfigError, match=r"code of its own.*mine\.Mine"):
         files.load_tokenizer(None)
     assert files.load_tokenizer(checkpoint).encode("the", False)
+
+
+def with_kimis_tokenizer(folder, module="tokenization_kimi"):
+    pieces = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b"abc", b"aB", b"34", b"xyz"]
+    pieces += [b"a" + "月".encode()[:1], b"12"]
+    lines = [f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(pieces)]
+    Path(folder, "tiktoken.model").write_text("".join(lines))
+    Path(folder, "tokenizer.json").unlink()
+    named = {264: "[BOS]", 265: "[EOS]", 267: "<|im_end|>", 270: "<think>", 519: "[PAD]"}
+    settings = {
+        "added_tokens_decoder": {
+            id_: {"content": text, "special": text != "<think>"} for id_, text in named.items()
+        },
+        "additional_special_tokens": ["<|im_end|>"],
+        "auto_map": {"AutoTokenizer": [f"{module}.TikTokenTokenizer", None]},
+        "tokenizer_class": "TikTokenTokenizer",
+        **{f"{name}_token": f"[{name.upper()}]" for name in ("bos", "eos", "pad")},
+    }
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [
+        ("kimi_k2", "tokenization_kimi"),
+        ("deepseek_v3", "moonshotai/Moonlight-16B-A3B--tokenization_moonshot"),
+    ],
+)
+def test_kimis_tokenizer_gives_the_ids_of_tiktoken(tmp_path, model_type, module):
+    code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    model = edit_config(tiny_latent(tmp_path, "deepseek_v3"), model_type=model_type, auto_map=code)
+    tokenizer = ModelFiles(with_kimis_tokenizer(model, module)).load_tokenizer(None)
+    for text, ids in {
+        "abcd": [258, *b"d"],  # The pair of the lower rank is joined first.
+        "xyz": [261],  # A whole word needs no pairs that lead to it.
+        "aB a月": [*"aB a月".encode()],  # A word ends before a capital, and before Chinese.
+        "1234": [263, *b"34"],  # Digits come in threes.
+        "<think>a<|im_end|>[PAD]": [270, *b"a", 267, 519],
+    }.items():
+        assert (tokenizer.encode(text, True), tokenizer.decode(ids)) == (ids, text)
+    assert tokenizer.decode([264, 270, 267], skip_special_tokens=True) == "<think>"
+    assert tokenizer.eos_token_ids == [265] and not tokenizer.missing_ids(520)
+    assert tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "<s>user: Hi</s>"
+
+
+def test_kimis_tokenizer_is_refused_if_its_ranks_are_cut_short_or_missing(folder):
+    files, ranks = ModelFiles(with_kimis_tokenizer(folder)), Path(folder, "tiktoken.model")
+    ranks.write_text("".join(ranks.read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(ConfigError, match="do not follow the 263 ranks"):
+        files.load_tokenizer(None)
+    ranks.unlink()
+    with pytest.raises(ConfigError, match=r"tiktoken\.model.*No such file"):
+        files.load_tokenizer(None)
 
 
 def test_mistrals_own_layout_is_refused_as_such(tmp_path):

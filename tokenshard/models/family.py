@@ -42,6 +42,9 @@ class Family:
     oldest_transformers: tuple[int, ...] = ()
     """The first release that reads its config, if that is later than the package requires."""
 
+    overflows_float16: bool = False
+    """Whether the activations of its trained models pass float16's largest value."""
+
     renames: Renames = ()
     """From the tensor names in the family's files to those that `build` asks for."""
 

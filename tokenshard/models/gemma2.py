@@ -47,4 +47,6 @@ def _parse(config: Any) -> ModelSpec:
     return configs.extended(spec, details, logit_cap=details.final_logit_softcapping)
 
 
-FAMILY = Family(("Gemma2ForCausalLM",), _parse, _build, config_keys=llama.CONFIG_KEYS)
+FAMILY = Family(
+    ("Gemma2ForCausalLM",), _parse, _build, config_keys=llama.CONFIG_KEYS, overflows_float16=True
+)

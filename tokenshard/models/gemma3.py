@@ -84,7 +84,13 @@ def _parse(config: Any) -> ModelSpec:
 
 
 FAMILY = with_wrapper(
-    Family((), _parse, _build, config_keys=llama.CONFIG_KEYS | {"local_rope": "rope_parameters"}),
+    Family(
+        (),
+        _parse,
+        _build,
+        config_keys=llama.CONFIG_KEYS | {"local_rope": "rope_parameters"},
+        overflows_float16=True,
+    ),
     "Gemma3ForCausalLM",
     "Gemma3ForConditionalGeneration",
 )

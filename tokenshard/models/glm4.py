@@ -49,5 +49,9 @@ def _views(spec: ModelSpec) -> list[View]:
     ]
 
 
-FAMILY = Family(("Glm4ForCausalLM",), _parse, _build, config_keys=llama.CONFIG_KEYS, views=_views)
-TWO_NORMS = dataclasses.replace(FAMILY, architectures=("GlmForCausalLM",), build=llama.build)
+TWO_NORMS = Family(
+    ("GlmForCausalLM",), _parse, llama.build, config_keys=llama.CONFIG_KEYS, views=_views
+)
+FAMILY = dataclasses.replace(
+    TWO_NORMS, architectures=("Glm4ForCausalLM",), build=_build, overflows_float16=True
+)

@@ -46,7 +46,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
     max_positions: int
-    dtype: DType  # of the checkpoint
+    dtype: DType  # what `auto` means on CUDA, which as a rule is the checkpoint's
     max_tensor_parallel_size: int
     head_weight: str  # the name of the checkpoint's tensor that turns hidden states into logits
     states: dict[str, StateSpec]  # what the layers keep for each sequence, by kind of layer

@@ -5,16 +5,19 @@ from torch import Tensor
 KEY, VALUE, BOTH = SCALES = "k_scale", "v_scale", "kv_scale"
 BIASES = "k_bias", "v_bias"
 
+_LAYERS = "self_attn", "mixer", "attn"  # what the families call an attention layer
+_LAYER = rf"(\.\d+\.(?:{'|'.join(_LAYERS)})\.)"
 RENAMES = [
     # ModelOpt puts them under a projection, and vLLM under a layer of its own.
-    (r"(?<=\.self_attn\.)((k|v|qkv|kv_b)_proj|(mla_)?attn)\.(?=(k|v|kv)_(scale|bias)$)", ""),
-    (r"(?<=\.self_attn\.)([kv])_proj\.output_scale$", r"\1_scale"),  # early llm-compressor
+    (_LAYER + r"((k|v|qkv|kv_b)_proj|(mla_)?attn)\.(?=(k|v|kv)_(scale|bias)$)", r"\1"),
+    (_LAYER + r"([kv])_proj\.output_scale$", r"\1\2_scale"),  # early llm-compressor
 ]
 
 
 def is_one_of(name: str, kinds: tuple[str, ...] = SCALES) -> bool:
     """Whether this is an attention layer's tensor of one of these kinds."""
-    return name.rpartition(".self_attn.")[2] in kinds
+    layer, _, kind = name.rpartition(".")
+    return kind in kinds and layer.rpartition(".")[2] in _LAYERS
 
 
 def for_each_head(scales: Tensor, heads: int) -> Tensor:

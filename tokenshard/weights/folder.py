@@ -7,7 +7,7 @@ import json
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def for_transformers(folder: Path, config: dict[str, Any] | None) -> Iterator[Path]:
-    """The folder as transformers can read it, with any `config` in place of its config.json.
+def for_transformers(folder: Path, files: Mapping[str, dict[str, Any]]) -> Iterator[Path]:
+    """The folder as transformers can read it, with these JSON files in place of its own.
 
     transformers fails on a JSON file that starts with a byte order mark, and puts a template's mark
     into each prompt.
@@ -88,13 +88,12 @@ def for_transformers(folder: Path, config: dict[str, Any] | None) -> Iterator[Pa
             with contextlib.suppress(OSError), path.open("rb") as file:
                 if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
                     replaced[path] = file.read()
-    if config:
-        replaced[folder / "config.json"] = json.dumps(config).encode()
+    replaced |= {folder / name: json.dumps(content).encode() for name, content in files.items()}
     if not replaced:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix=f"{folder.name}-") as copy:
-        for path in folder.iterdir():
+        for path in {*folder.iterdir(), *replaced}:
             if path in replaced:
                 Path(copy, path.name).write_bytes(replaced[path])
             else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tokenshard.api.config import DType
 from tokenshard.api.errors import ConfigError
 from tokenshard.layers.transformer import SCORE
 from tokenshard.models import FAMILIES
@@ -34,6 +35,11 @@ def spec_of(raw: dict[str, Any], path: Path, max_model_len: int | None = None) -
         spec = family.parse(resolved)
         if family.parse_long and (max_model_len or 0) > spec.max_positions:
             spec = family.parse_long(resolved)
+        # Some quantised copies of Gemma state float16, and gpt-oss states no dtype at all.
+        overflows = family.overflows_float16 and spec.dtype is DType.FLOAT16
+        is_stated = resolved.dtype or resolved.get_text_config().dtype
+        if overflows or (raw.get("quantization_config") and not is_stated):
+            spec = msgspec.structs.replace(spec, dtype=DType.BFLOAT16)
         return _with_score_head(spec, resolved) if _has_score_head(raw) else spec
     except Exception as error:  # transformers raises errors of many kinds
         raise ConfigError(f"cannot use {path}: {error}") from error

@@ -10,6 +10,7 @@ from tokenshard.driver.startup.hf_overrides import check_keys, overridden
 from tokenshard.driver.startup.kv_cache import check_declared
 from tokenshard.driver.startup.quantization import rounding_on_load
 from tokenshard.models import FAMILIES
+from tokenshard.text import kimi_tokenizer
 from tokenshard.text.tokenizer import Tokenizer
 from tokenshard.weights.checkpoint import open_checkpoint
 from tokenshard.weights.dummy import DUMMY
@@ -25,7 +26,7 @@ from tokenshard.weights.folder import (
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", kimi_tokenizer.RANKS]
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json"),
     *("tokenizer.model", "vocab.json", "tekken.json"),
@@ -114,8 +115,14 @@ def load_tokenizer(name: str, cache: str | None = None) -> Tokenizer:
 def _tokenizer_in(folder: Path) -> Tokenizer:
     # transformers would silently put a class of its own in the place of the checkpoint's.
     path = folder / "tokenizer_config.json"
-    classes = read_json(path).get("auto_map") if path.exists() else None
-    if code := classes.get("AutoTokenizer") if isinstance(classes, dict) else classes:
+    settings = read_json(path) if path.exists() else {}
+    classes, files = settings.get("auto_map"), {}
+    code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    # Code in another repository is named as OWNER/NAME--module.Class.
+    named = {str(name).rpartition("--")[2] for name in code if name} if code else set()
+    if named and named.issubset(kimi_tokenizer.CLASSES):
+        files = kimi_tokenizer.converted(folder, settings)
+    elif code:
         raise ConfigError(
             f"{path} names code of its own in auto_map ({code}), and code in a checkpoint is never "
             "run. Set tokenizer to a folder whose tokenizer.json does the same without that key"
@@ -126,8 +133,9 @@ def _tokenizer_in(folder: Path) -> Tokenizer:
     # Loading a tokenizer reads config.json too, and fails if this release cannot.
     raw = read_json(path) if (path := folder / "config.json").exists() else {}
     family = FAMILIES.get(str(raw.get("model_type")))
-    config = family.standardise(raw) if family else raw
-    with for_transformers(folder, config if config != raw else None) as readable:
+    if family and (config := family.standardise(raw)) != raw:
+        files["config.json"] = config
+    with for_transformers(folder, files) as readable:
         return Tokenizer(readable)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from tokenshard.api.config import Device, EngineConfig, ExecutorKind
+from tokenshard.api.config import Device, DType, EngineConfig, ExecutorKind
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.speculation import SpeculativeConfig
 from tokenshard.api.validation import check_fields
@@ -19,6 +19,7 @@ from tokenshard.driver.startup.drafts import find_draft
 from tokenshard.driver.startup.generation import given_eos_ids, given_generation_config
 from tokenshard.driver.startup.kv_cache import cache_scheme
 from tokenshard.driver.startup.model_files import ModelFiles
+from tokenshard.models import FAMILIES
 from tokenshard.protocol.diffusion import DiffusionConfig
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.protocol.setup import WorkerSetup
@@ -158,6 +159,8 @@ def _conflicts(config: EngineConfig, spec: ModelSpec) -> list[str]:
         problems.append(
             f"max_model_len={config.max_model_len}: the model allows {spec.max_positions}"
         )
+    if config.dtype is DType.FLOAT16 and FAMILIES[spec.family].overflows_float16:
+        problems.append(f"dtype=float16: {spec.family} models overflow it, so use bfloat16")
     if config.enable_return_routed_experts and spec.routing is None:
         problems.append(f"enable_return_routed_experts: this {spec.family} model has no experts")
     for name in _ONLY_FOR_GENERATING if spec.score_head else ():
