@@ -81,8 +81,8 @@ class Rows:
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_each_row_gets_its_own_adapters_term(swept_kernels, shape):
-    kernels, dtype = swept_kernels
+def test_each_row_gets_its_own_adapters_term(typed_kernels, shape):
+    kernels, dtype = typed_kernels
     adapters = [random_adapter(shape, ranks) for ranks in ([5, 1, 0, 3], [19, 16, 2, 0])]
     rows, slots = Rows(kernels, shape, 24, dtype), [1, -1, 0, *[1] * 19, 0, -1]
     found = rows.adapted(adapters, slots, rank=20)
@@ -92,9 +92,10 @@ def test_each_row_gets_its_own_adapters_term(swept_kernels, shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_a_term_has_the_same_bits_in_any_slot_batch_and_room(kernels, shape):
+def test_a_term_has_the_same_bits_in_any_slot_batch_and_room(swept_kernels, shape):
+    kernels, dtype = swept_kernels
     own, other = (random_adapter(shape, [rank] * 4) for rank in (5, 33))
-    rows = Rows(kernels, shape, 9)
+    rows = Rows(kernels, shape, 9, dtype)
     mixed = rows.adapted([other, own], [1, 0, 1, 1, -1, 1, 1, 1, 1], rank=40)
     for row in 0, 8:
         alone = rows.adapted([own], [0], rank=5, rows=slice(row, row + 1))

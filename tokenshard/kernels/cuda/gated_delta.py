@@ -6,6 +6,8 @@ for all of a sequence's rows. Columns never mix, so its loop has no barrier. `_f
 all rows at once. Pending positions and new ones pass through the same instructions.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -318,7 +320,7 @@ def _run(
         *(state.lengths, state.pending, state.entries, batch.slots, batch.positions),
         *(rows, heads.queries, heads.kv, heads.group, heads.offset, state.rollback),
     )
-    sizes = {"KEY": key, "VALUE": value, "IS_DELTA": is_delta}
+    sizes: dict[str, Any] = {"KEY": key, "VALUE": value, "IS_DELTA": is_delta}
     runtime.launch(
         _find_factors,
         (len(factors), head_tiles),
