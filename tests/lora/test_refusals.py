@@ -26,6 +26,7 @@ def serving(checkpoint, policies):
         yield driver
         driver.reset_prefix_cache()
         assert list(driver.loras) == ["a"]
+        assert driver.stats().restarts == 0
         assert_same(scores(driver, "a"), before)
 
 
@@ -54,6 +55,13 @@ def test_a_setting_that_would_change_the_result_is_named(serving, policies, sett
         serving.load_lora("a", tensors, config=config.to_dict() | setting)
 
 
+@pytest.mark.parametrize("pattern", ["*.q_proj", "(?i)q_proj"])
+def test_a_pattern_that_peft_could_not_match_is_refused(serving, policies, pattern):
+    tensors, config = tensors_of(policies[1])
+    with pytest.raises(WeightUpdateError, match="config is invalid"):
+        serving.load_lora("a", tensors, config=config.to_dict() | {"alpha_pattern": {pattern: 4}})
+
+
 def test_a_tensor_that_cannot_be_applied_is_named(serving, policies):
     tensors, config = tensors_of(policies[1])
     renamed = {name.replace("q_proj", "q_porj"): tensor for name, tensor in tensors.items()}
@@ -66,10 +74,13 @@ def test_a_tensor_that_cannot_be_applied_is_named(serving, policies):
         "second adapter": tensors | {A.replace("default", "other"): tensors[A]},
         "lm_head.weight is no lora_A": tensors | {"lm_head.weight": tensors[A]},
         "holds no lora_A": {},
+        "is empty: gather ZeRO-3's": {name: torch.empty(0) for name in tensors},
         "belongs to an adapter": tensors | {"lora_x.base_layer.weight": tensors[A]},
     }.items():
         with pytest.raises(WeightUpdateError, match=cause):
             serving.load_lora("a", given, config=config)
+    with pytest.raises(WeightUpdateError, match=r"model\.norm\.weight.*\[0\]"):
+        serving.update_weights({"model.norm.weight": torch.empty(0)})
 
 
 def test_bad_arguments_are_named(serving, driver, checkpoint, policies, tmp_path):

@@ -2,12 +2,14 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from msgspec.structs import replace
 from peft import get_peft_model_state_dict
+from peft.helpers import rescale_adapter_scale
 
-from tests.checkpoints import TOKENIZER_SIZE, oracle, tiny_checkpoint
+from tests.checkpoints import TOKENIZER_SIZE, oracle
 from tests.mixtures import tiny_mixture
 from tests.ranks import threaded_driver
 from tests.training.exact_runs import (
@@ -22,10 +24,7 @@ from tests.training.exact_runs import (
     trainable_adapter,
 )
 from tokenshard import ConfigError, StructuredOutputsParams
-from tokenshard.kernels import cuda
 from tokenshard.training import engine_weights, make_exact, pad_rollouts
-from tokenshard.training.exact import layers
-from tokenshard.workers import worker
 
 UNMASKED = replace(MASKED, top_p=1.0, return_sampling_mask=False)
 PROCESSED = replace(UNMASKED, logprobs_mode="processed_logprobs")
@@ -213,9 +212,8 @@ def test_a_model_that_cannot_be_honoured_is_named(folder, batch, policy):
         batch.logprobs_under(oracle(folder))
     with pytest.raises(ConfigError, match="no causal language model"):
         make_exact(oracle(folder).model)
-    for dtype, cause in ("int8", "must be one of"), ("float16", "the CPU computes"):
-        with pytest.raises(ValueError, match=cause):
-            make_exact(oracle(folder), dtype)(IDS)
+    with pytest.raises(ConfigError, match="must be one of"):
+        make_exact(oracle(folder), "int8")
     with pytest.raises(ConfigError, match="use_dora"):
         make_exact(trainable_adapter(folder, use_dora=True, target_modules=["q_proj"]))
     noisy = trainable_adapter(folder, lora_dropout=0.1, target_modules=["q_proj"])
@@ -230,17 +228,21 @@ def test_a_model_that_cannot_be_honoured_is_named(folder, batch, policy):
         policy(IDS)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the kernels compiled")
-def test_the_triton_kernels_train_too(tmp_path, monkeypatch):
-    sizes = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1}
-    folder = tiny_checkpoint(
-        tmp_path, "qwen3", num_attention_heads=2, num_key_value_heads=1, **sizes
-    )
-    for module in worker, layers:
-        monkeypatch.setattr(module, "kernels_for", lambda *_: cuda)
-    with threaded_driver(folder, enforce_eager=True, max_num_seqs=2, num_kv_blocks=8) as driver:
-        batch = roll_out(driver, replace(MASKED, n=1, max_tokens=3, top_k=8), PROMPTS[:2])
-    policy, plain = make_exact(oracle(folder)), oracle(folder)
-    logprobs = batch.logprobs_under(policy)
-    assert differing(logprobs, batch.sampling_logprobs) == 0
-    assert_same_gradients(gradients(policy, logprobs), gradients(plain, replayed(plain, batch)))
+def test_float16_is_left_to_the_device_of_the_first_pass(folder):
+    policy = make_exact(oracle(folder), "float16")  # It may be on a GPU, or move to one.
+    with pytest.raises(ConfigError, match="the CPU computes"):
+        policy(IDS)
+
+
+def test_what_peft_would_apply_beside_an_adapters_config_is_refused(folder):
+    policy = make_exact(trainable_adapter(folder, use_rslora=True)).eval()
+    expected = policy(IDS).logits
+    with pytest.raises(ValueError, match="adapter_names"):
+        policy(IDS, adapter_names=["__base__"])
+    with rescale_adapter_scale(policy, 0.5), pytest.raises(ValueError, match="is rescaled"):
+        policy(IDS)
+    assert torch.equal(policy(IDS).logits, expected)
+    targets = {"target_modules": ["q_proj"], "inference_mode": True}
+    for config in peft.HRAConfig(**targets), peft.AdaLoraConfig(total_step=9, **targets):
+        with pytest.raises(ConfigError, match=f"peft_type is '{config.peft_type.value}'"):
+            make_exact(peft.get_peft_model(oracle(folder), config))

@@ -58,7 +58,9 @@ def pack(
 def from_array(array: np.ndarray) -> Tensor:
     """A view, which must not be written to."""
     # Ray's shared memory is read-only. DLPack, unlike from_numpy, takes that without a warning.
-    return torch.from_dlpack(array)
+    tensor = torch.from_dlpack(array)
+    # An empty array has strides of 0, with which torch would not view it as another dtype.
+    return tensor if tensor.numel() else tensor.new_empty(tensor.shape)
 
 
 def _view(data: Tensor, entry: BufferEntry) -> Tensor:

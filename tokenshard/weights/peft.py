@@ -164,7 +164,7 @@ def _settings(config: dict[str, Any]) -> _Settings:
     try:
         settings = msgspec.convert(config | {"peft_type": kind}, _Settings)
         for pattern in *(settings.rank_pattern or ()), *(settings.alpha_pattern or ()):
-            re.compile(pattern)
+            _compiled(pattern)
     except (msgspec.ValidationError, re.error) as error:
         raise ValueError(f"the adapter's config is invalid: {error}") from error
     known = _IGNORED.union(_Settings.__struct_fields__)
@@ -182,6 +182,8 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     for name, tensor in tensors.items():
         if not (match := _FACTOR.fullmatch(name)):
             raise ValueError(f"{name} is no lora_A or lora_B weight, so it is not applied; {MERGE}")
+        if not tensor.numel():
+            raise ValueError(f"{name} is empty: gather ZeRO-3's or FSDP's shards before saving it")
         if tensor.ndim != 2 or not tensor.is_floating_point():
             raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not a float matrix")
         halves, half = modules.setdefault(match["module"], {}), match["linear"] or match["table"]
@@ -249,10 +251,15 @@ def _stacked(name: str, members: Mapping[int, Factors], experts: int) -> Factors
     return Factors(torch.cat([x.a for x in ordered]), torch.cat([x.b for x in ordered]), scale)
 
 
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A key of `rank_pattern` or `alpha_pattern` matches the end of a name, from a dot on."""
+    return re.compile(rf"(.*\.)?({pattern})$")
+
+
 def _rank_and_scale(settings: _Settings, key: str) -> tuple[int, float]:
     def setting(patterns: Mapping[str, Any] | None, default: Any) -> Any:
         pairs = (patterns or {}).items()
-        return next((v for k, v in pairs if re.match(rf"(.*\.)?({k})$", key)), default)
+        return next((v for k, v in pairs if _compiled(k).match(key)), default)
 
     rank = setting(settings.rank_pattern, settings.r)
     alpha = setting(settings.alpha_pattern, settings.lora_alpha)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from tokenshard.layers.adapters import Site, adaptable
 from tokenshard.training.exact.autograd import replace_all, with_term
 from tokenshard.training.exact.products import Products, without_weights
 from tokenshard.training.exact.tensors import Place, TrainerTensors
-from tokenshard.weights.peft import plain_config, read_adapter, tensors_by_weight
+from tokenshard.weights.peft import check_config, plain_config, read_adapter, tensors_by_weight
 
 
 class ActiveAdapter(NamedTuple):
@@ -27,11 +28,13 @@ def active_adapter(root: Any) -> ActiveAdapter | None:
     """The adapter that PEFT would apply to a transformers model now, if any."""
     places: dict[str, Place] = {}
     active: set[str] = set()
+    for config in getattr(root, "peft_config", {}).values():
+        if config.peft_type != "LORA":
+            check_config(config)  # Its layers are not LoRA's, so the loop would pass them over.
     for path, layer in root.named_modules():
         if not hasattr(layer, "lora_A") or layer.disable_adapters:
             continue
-        if layer.merged:
-            raise ValueError(f"the adapter of {path} is merged; call unmerge_adapter() first")
+        _check_layer(path, layer, root.peft_config)
         active.update(layer.active_adapters)
         for name, half in itertools.product(layer.active_adapters, "AB"):
             key = f"base_model.model.{path}.lora_"
@@ -44,6 +47,16 @@ def active_adapter(root: Any) -> ActiveAdapter | None:
             f"a request has one adapter, but {' and '.join(sorted(active))} are active"
         )
     return ActiveAdapter(root.peft_config[active.pop()], places) if active else None
+
+
+def _check_layer(path: str, layer: Any, configs: Mapping[str, Any]) -> None:
+    """Refuses what PEFT would apply from a layer's own state, which no engine is sent."""
+    if layer.merged:
+        raise ValueError(f"the adapter of {path} is merged; call unmerge_adapter() first")
+    for name in layer.scaling.keys() & layer.active_adapters:
+        rank = math.sqrt(layer.r[name]) if configs[name].use_rslora else layer.r[name]
+        if not math.isclose(layer.scaling[name], layer.lora_alpha[name] / rank):
+            raise ValueError(f"the adapter of {path} is rescaled, but only lora_alpha is applied")
 
 
 class LiveAdapters:

@@ -121,12 +121,15 @@ def attention(
 ) -> Tensor:
     """One sequence's attention, from [rows, heads, dim]. Without `seen` [rows, rows], causal."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    if sinks is None and not cap:
+    is_plain = sinks is None and not cap
+    # Given grouped heads with a mask, in float32 or very wide, torch's GPU path keeps every score.
+    if q.is_cuda or not is_plain:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if is_plain:
         out = F.scaled_dot_product_attention(
             q, k, v, seen, is_causal=seen is None, scale=scale, enable_gqa=True
         )
         return out[0].transpose(0, 1)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = (q @ k.mT).float() * scale
     scores = soft_cap(scores, cap) if cap else scores
     scores = scores.where(within(q.shape[2], None, q.device) if seen is None else seen, -math.inf)

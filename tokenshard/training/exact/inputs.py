@@ -61,6 +61,12 @@ def refuse_others(arguments: Mapping[str, Any], has_positions: bool) -> None:
             )
 
 
+def refuse_adapter_names(policy: nn.Module, args: Any, arguments: Mapping[str, Any]) -> None:
+    """A hook for PEFT's wrapper, which takes this argument out before it calls the model."""
+    if arguments.get("adapter_names") is not None and not has_cache(arguments):
+        raise ValueError("an exact forward pass cannot honour adapter_names; use set_adapter()")
+
+
 def refuse_dropout(modules: Mapping[str, nn.Module]) -> None:
     for path, module in modules.items():
         for key in ("p",) if isinstance(module, nn.Dropout) else _DROPOUTS:

@@ -34,8 +34,9 @@ def make_exact(
     """Makes a transformers model compute the bits of an engine in `dtype`, and returns it.
 
     It works in place. Call it after PEFT, and before FSDP2 or DDP. As for an engine, "auto" is
-    float32 on the CPU, and the checkpoint's dtype on a GPU. Give the engine's `max_model_len` for
-    a model with LongRoPE, whose frequencies that chooses.
+    float32 on the CPU. On a GPU it is the dtype that the model was loaded in, so name the engine's
+    for float32 master weights. Give the engine's `max_model_len` for a model with LongRoPE, whose
+    frequencies that chooses.
     """
     root = transformers_model(policy)
     if (name := str(dtype).removeprefix("torch.")) not in set(DType):
@@ -44,8 +45,10 @@ def make_exact(
     original = earlier.original if earlier else root.forward
     forward = ExactForward(root, _spec_of(root, max_model_len), DType(name), original)
     forward.check()
-    for layer in () if earlier else forward.layer_modules:
-        layer.forward = functools.partial(run_block, layer, layer.forward)
+    if not earlier:
+        policy.register_forward_pre_hook(inputs.refuse_adapter_names, with_kwargs=True)
+        for layer in forward.layer_modules:
+            layer.forward = functools.partial(run_block, layer, layer.forward)
     setattr(root, _ATTRIBUTE, forward)
     root.forward = functools.update_wrapper(forward, forward.original, updated=())
     return policy
@@ -136,9 +139,10 @@ class ExactForward:
         return next(child for child in children if isinstance(child, nn.ModuleList))
 
     def check(self) -> None:
-        """Raises now what the first pass would."""
+        """Raises now what the first pass would on any device, since the model may yet move."""
+        _, batch = inputs.unpadded(torch.zeros(1, 1, dtype=torch.long), None, None)
         try:
-            self._build(inputs.unpadded(torch.zeros(1, 1, dtype=torch.long), None, None)[1])
+            self._build(batch, torch.float32)
         except ValueError as error:
             raise ConfigError(str(error)) from error
 
@@ -187,7 +191,7 @@ class ExactForward:
                 f"a sequence has {longest} tokens, but the model allows {most}; if an engine "
                 "allows more, give make_exact its max_model_len"
             )
-        layers = self._build(batch)
+        layers = self._build(batch, self.dtype_on(input_ids.device))
         hidden, router_logits = run_blocks(layers, self.layer_modules, input_ids[real])
         fields: dict[str, Any] = {}
         if draws:
@@ -212,10 +216,9 @@ class ExactForward:
                 fields["loss"] = fields["loss"] + weight * fields["aux_loss"]
         return ExactOutput(**fields)
 
-    def _build(self, batch: Batch) -> Layers:
+    def _build(self, batch: Batch, dtype: torch.dtype) -> Layers:
         tensors = TrainerTensors(self._root, model_names(self.spec), self._known)
-        dtype, adapter = self.dtype_on(batch.positions.device), active_adapter(self._root)
-        return Layers(self.spec, dtype, tensors, adapter, batch, self.rounds)
+        return Layers(self.spec, dtype, tensors, active_adapter(self._root), batch, self.rounds)
 
     def _score(
         self, layers: Layers, hidden: Tensor, real: Tensor, draws: Draws, with_entropy: bool
