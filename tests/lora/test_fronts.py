@@ -150,6 +150,16 @@ def test_llm_loads_a_lora_request_at_first_use(checkpoint, folders, served):
         )
 
 
+def test_llm_keeps_only_the_adapters_that_it_used_last(checkpoint, folders, monkeypatch):
+    monkeypatch.setattr("tokenshard.compat.lora.KEPT", 2)
+    llm = LLM(checkpoint, **SETTINGS)
+    with llm.driver:
+        for ids, kept in ([1, 2], "12"), ([1], "12"), ([3], "13"), ([2, 4, 5], "245"):
+            requests = [LoRARequest("step", number, folders[0]) for number in ids]
+            llm.generate([PROMPT] * len(ids), PARAMS, lora_request=requests, use_tqdm=False)
+            assert set(llm.driver.loras) == {f"step:{number}" for number in kept}
+
+
 def test_vllms_flags_are_taken_from_a_command_line_and_a_file(tmp_path):
     line = (
         "M --enable-lora --max-loras 4 --max-lora-rank 32 --lora-modules a=x b=y --lora-dtype auto"

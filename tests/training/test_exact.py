@@ -179,6 +179,9 @@ def test_a_peft_model_sends_its_active_adapter_and_may_switch_it_off(folder, bat
         assert differing(batch.logprobs_under(policy), batch.sampling_logprobs) == 0
     policy.set_adapter("ref")  # A new adapter adds zeros.
     assert differing(batch.logprobs_under(policy), batch.sampling_logprobs) == 0
+    policy.get_input_embeddings().requires_grad_()
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is trained too"):
+        engine_weights(policy)
     policy.merge_adapter()
     with pytest.raises(ValueError, match="is merged"):
         batch.logprobs_under(policy)

@@ -228,7 +228,9 @@ TABLE: list[Works | Passes | Refused] = [
         "default-mm-loras= enable-prompt-adapter prompt-adapters= qlora-adapter-name-or-path=",
         "only LoRA adapters of the language model are applied; give those to --lora-modules",
     ),
-    Passes("max-cpu-loras=", "the host keeps every adapter until it is unloaded"),
+    Passes(
+        "max-cpu-loras=", "a server keeps each adapter until it is unloaded, and LLM the last 16"
+    ),
     Passes(
         """fully-sharded-loras enable-tower-connector-lora specialize-active-lora enable-lora-bias
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=

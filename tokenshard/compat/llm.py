@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.params import PoolingParams, SamplingParams
 from tokenshard.api.prompts import PromptLike, is_single
 from tokenshard.api.validation import check_fields
-from tokenshard.compat.lora import LoRARequest, LoRARequests, load, one_each
+from tokenshard.compat.lora import LoRACache, LoRARequests, one_each
 from tokenshard.compat.options import translate
 from tokenshard.compat.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, as_in_vllm
 from tokenshard.driver import scoring
@@ -49,6 +49,7 @@ class LLM:
         for notice in found.notices:
             logger.warning("%s", notice)
         self.driver = Driver(found.settings)
+        self._loras = LoRACache(self.driver)
         self._model = self.driver.engine.model
         self._request_ids = map(str, itertools.count())
 
@@ -151,7 +152,7 @@ class LLM:
     ) -> list[RequestOutput]:
         listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
         loras = one_each(lora_request, len(listed))
-        admission, models = self.driver.engine.admission, self._loaded(loras)
+        admission, models = self.driver.engine.admission, iter(self._loras.names(loras))
 
         def admit(prompt: Any, params: SamplingParams) -> Request:
             return admission.admit(prompt, params, streamed=False, model=next(models))
@@ -178,7 +179,7 @@ class LLM:
             message = f"tokenization_kwargs takes {', '.join(scoring.OPTIONS)}, and not {name!r}"
             raise InvalidRequestError(message, "tokenization_kwargs")
         listed: list[Any] = [prompts] if is_single(prompts) else list(prompts)
-        models = self._loaded(one_each(lora_request, len(listed)))
+        models = iter(self._loras.names(one_each(lora_request, len(listed))))
 
         def admit(prompt: Any, options: Mapping[str, Any]) -> Request:
             return admission.admit_to_score(prompt, options, next(models))
@@ -194,11 +195,6 @@ class LLM:
             )
             for result in self._finish(requests, use_tqdm)
         ]
-
-    def _loaded(self, loras: list[LoRARequest | None]) -> Iterator[str | None]:
-        """The driver's name for each adapter, which is loaded unless it is there."""
-        names = {lora: load(self.driver, lora) for lora in dict.fromkeys(loras) if lora}
-        return (names[lora] if lora else None for lora in loras)
 
     def _finish(
         self, requests: list[Request], use_tqdm: ProgressBar

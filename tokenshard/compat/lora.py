@@ -11,6 +11,8 @@ from tokenshard.api.errors import InvalidRequestError
 if TYPE_CHECKING:
     from tokenshard.driver.driver import Driver
 
+KEPT = 16  # adapters, or as many as one call uses
+
 
 class LoRARequest(msgspec.Struct, frozen=True):
     """Names a LoRA adapter for `LLM.generate` and `LLM.chat`."""
@@ -49,15 +51,31 @@ def one_each(requests: LoRARequests, prompts: int) -> list[LoRARequest | None]:
     return checked
 
 
-def load(driver: "Driver", request: LoRARequest) -> str:
-    """Load an adapter unless it is there, and return the driver's name for it."""
-    name, loras = f"{request.lora_name}:{request.lora_int_id}", driver.engine.loras
-    known = loras.loaded.get(name)
-    if not (known or request.path):
-        raise InvalidRequestError(f"adapter {name!r} needs a lora_path", "lora_request")
-    if request.path and (not known or request.load_inplace):
-        loras.load(name, request.path, parent=request.base_model_name)
-    elif known and request.path not in ("", known.path):
-        message = f"adapter {name!r} came from {known.path}; give another id, or load_inplace"
-        raise InvalidRequestError(message, "lora_request")
-    return name
+class LoRACache:
+    """Keeps the adapters that were used last, so that a new id at each step fills no memory."""
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self._names: dict[str, None] = {}  # the longest unused first
+
+    def names(self, requests: Sequence[LoRARequest | None]) -> list[str | None]:
+        """The driver's name for each adapter, which is loaded unless it is there."""
+        names = {request: self._load(request) for request in dict.fromkeys(requests) if request}
+        for name in list(self._names)[: -max(KEPT, len(names))]:
+            del self._names[name]
+            if name in self._driver.loras:
+                self._driver.unload_lora(name)
+        return [names[request] if request else None for request in requests]
+
+    def _load(self, request: LoRARequest) -> str:
+        name, loras = f"{request.lora_name}:{request.lora_int_id}", self._driver.engine.loras
+        known = loras.loaded.get(name)
+        if not (known or request.path):
+            raise InvalidRequestError(f"adapter {name!r} needs a lora_path", "lora_request")
+        if request.path and (not known or request.load_inplace):
+            loras.load(name, request.path, parent=request.base_model_name)
+        elif known and request.path not in ("", known.path):
+            message = f"adapter {name!r} came from {known.path}; give another id, or load_inplace"
+            raise InvalidRequestError(message, "lora_request")
+        self._names[name] = self._names.pop(name, None)
+        return name

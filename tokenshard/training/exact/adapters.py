@@ -59,6 +59,12 @@ def _check_layer(path: str, layer: Any, configs: Mapping[str, Any]) -> None:
             raise ValueError(f"the adapter of {path} is rescaled, but only lora_alpha is applied")
 
 
+def trained_beside_adapter(root: Any) -> str | None:
+    """The name of a trainable parameter that belongs to no adapter, if there is one."""
+    parameters = root.named_parameters()
+    return next((n for n, p in parameters if p.requires_grad and ".lora_" not in n), None)
+
+
 class LiveAdapters:
     """The `Adapters` of a trainer's layers, in which every row has the one active adapter."""
 

@@ -18,7 +18,7 @@ from tokenshard.models import model_names
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.training.draws import Draws
 from tokenshard.training.exact import inputs
-from tokenshard.training.exact.adapters import active_adapter
+from tokenshard.training.exact.adapters import active_adapter, trained_beside_adapter
 from tokenshard.training.exact.blocks import require_unrounded, run_block, run_blocks
 from tokenshard.training.exact.head import Scorer
 from tokenshard.training.exact.layers import Layers
@@ -64,6 +64,8 @@ def engine_weights(policy: nn.Module, *, base: bool = False) -> Iterator[tuple[s
     if hasattr(root, "peft_config") and not base:
         if (adapter := active_adapter(root)) is None:
             raise ValueError("the policy's adapters are disabled, so there is none to send")
+        if name := trained_beside_adapter(root):
+            raise ValueError(f"{name} is trained too, so the adapter alone is not the policy")
         return ((name, gather(getattr(*place).detach())) for name, place in adapter.places.items())
     own = ((name, p) for name, p in root.named_parameters() if ".lora_" not in name)
     saved = root.state_dict().keys()
