@@ -55,6 +55,34 @@ def freeze_after(steps, model, prompt, params, **settings):
     return driver, handle
 
 
+class Stepper:
+    """A driver that is paused with its state kept, except while it runs a given count of steps."""
+
+    def __init__(self, model, **settings):
+        self._left, self._frozen = 0, threading.Event()
+        self.driver = threaded_driver(model, self._on_launch, **settings)
+        self.driver.pause("keep", clear_cache=False)
+
+    def __enter__(self):
+        return self.driver, self._advance
+
+    def __exit__(self, *_):
+        self.driver.close()
+
+    def _advance(self, steps):
+        self._left = steps
+        self._frozen.clear()
+        self.driver.resume()
+        assert self._frozen.wait(PATIENCE)
+        self.driver.pause("keep", clear_cache=False)
+
+    def _on_launch(self, plan):
+        self._left -= 1
+        if not self._left:
+            freeze(self.driver)
+            self._frozen.set()
+
+
 def settle(driver):
     """Wait until every replica has reported all that it has done."""
     driver.pause("keep", clear_cache=False)

@@ -124,12 +124,13 @@ def _ids_in_bitmap(words: np.ndarray) -> np.ndarray:
     return (used[bits >> 5] << 5 | bits & 31).astype(np.int32)
 
 
-class WeightVersion(msgspec.Struct, frozen=True):
+class WeightVersion(msgspec.Struct, frozen=True, omit_defaults=True):
     """Output tokens `start` to `end` (exclusive) came from these weights."""
 
     version: str
     start: int
     end: int
+    stale: bool = False  # They were drawn on a KV cache or state that earlier weights computed.
 
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -125,6 +125,9 @@ class Driver:
 
         Under "keep", new requests queue. Under the others they raise EngineError. So does a "wait"
         that another thread cancels, by resuming or by freezing the requests.
+
+        Under "keep" with `clear_cache` off, open requests keep their state across updates, and
+        their `weight_versions` mark the tokens that are drawn on it as `stale`.
         """
         self.engine.controls.pause(mode, clear_cache)
 

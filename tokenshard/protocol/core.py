@@ -59,6 +59,7 @@ class ChoiceOutput(msgspec.Struct, gc=False):
     # token before it.
     prompt_routes: bytes = b""
     routes: bytes = b""
+    is_stale: bool = False  # The tokens were drawn on state that earlier weights had computed.
 
 
 class Crash(msgspec.Struct):

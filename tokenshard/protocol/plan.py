@@ -92,6 +92,8 @@ class StepPlan(msgspec.Struct, array_like=True, gc=False, kw_only=True):
     copies: list[BlockCopy]  # made after the forward pass
     readouts: list[Readout]  # in global batch order
     max_length: int  # no sequence of this step is longer once it is over
+    # By slot, a new `Join.lora` for a sequence that goes on with the state that it has.
+    lora_swaps: dict[int, tuple[int, str]] = {}
 
 
 class StepResult(msgspec.Struct, array_like=True, gc=False, kw_only=True):

@@ -45,9 +45,13 @@ class EngineCore:
         """This must precede the first request that has a grammar."""
         self._scheduler.grammars.unsent_vocabulary = vocabulary
 
-    def set_loras(self, digests: Mapping[int | None, str]) -> None:
+    def set_loras(self, digests: Mapping[int | None, str], keeps_state: bool = False) -> None:
         """The adapter that each `lora_id` stands for. It is sent while drained, before `resume`."""
-        self._scheduler.set_loras(digests)
+        self._scheduler.set_loras(digests, keeps_state)
+
+    def forget_cache(self, keeps_state: bool = False) -> None:
+        """Sent while drained. With `keeps_state`, running sequences go on, and are marked stale."""
+        self._scheduler.forget_cache(keeps_state)
 
     def add(self, request: CoreRequest) -> None:
         self._scheduler.add(request)
@@ -56,7 +60,7 @@ class EngineCore:
         """Abort these choices, or all. The next outputs have the tokens that they still held."""
         self._scheduler.abort(request_id, choices)
 
-    def drain(self, forget_cache: bool = False) -> None:
+    def drain(self) -> None:
         """Take in the steps in flight, report everything, and leave the workers to the driver."""
         self._is_drained = True
         try:
@@ -65,8 +69,6 @@ class EngineCore:
         except WorkerError as error:
             self._note_crash(error)
         self._report_everything()
-        if forget_cache:
-            self._scheduler.forget_cache()
         self._drains += 1
 
     def resume(self) -> None:

@@ -144,6 +144,7 @@ class OutputBuffer:
             group.prompt_rows = None
         ending = sequence.finish_reason, sequence.error
         output = ChoiceOutput(request.id, sequence.index, tokens[start:], sequence.rows, *ending)
+        output.is_stale = running is not None and running.is_stale
         if group.params.return_routed_experts:
             _attach_routes(sequence, output)
         self._choices.append(output)

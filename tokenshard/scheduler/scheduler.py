@@ -46,6 +46,7 @@ class Scheduler:
         self._groups: dict[int, SequenceGroup] = {}  # by request id
         self._free_slots = list(reversed(range(setup.config.max_num_seqs)))
         self._left: list[int] = []  # slots that were freed since the last plan
+        self._swaps: dict[int, tuple[int, str]] = {}  # for the next plan's `lora_swaps`
         self._interrupted: dict[Sequence, int] = {}  # their lengths when the cache was forgotten
 
     def add(self, request: CoreRequest) -> None:
@@ -53,16 +54,26 @@ class Scheduler:
         group = self._groups[request.id] = SequenceGroup(request, self._setup, digest)
         self.enqueue(self.grammars.add(group))
 
-    def set_loras(self, digests: Mapping[int | None, str]) -> None:
-        """The sequences of an adapter that has new weights will compute their state again."""
+    def set_loras(self, digests: Mapping[int | None, str], keeps_state: bool) -> None:
+        """The sequences of an adapter with new weights keep their state, or compute it again."""
         self._lora_digests = digests
         changed = {
             group: digest
             for group in self._groups.values()
             if (digest := digests.get(group.request.lora_id)) and digest != group.lora_digest
         }
-        if changed:
-            self._set_back([sequence for sequence in self.running if sequence.group in changed])
+        if not changed:
+            return
+        affected = [each for each in self.running.values() if each.sequence.group in changed]
+        for running in affected:
+            self._release_lora(running)
+        for running in affected:
+            group = running.sequence.group
+            # The old weights keep their slot if another adapter has the same ones.
+            if keeps_state and not group.is_scoring and self._adapters.has_room(changed[group]):
+                running.is_stale = True
+                self._swaps[running.slot] = self._acquire_lora(running, changed[group])
+        self._set_back([running.sequence for running in affected if not running.lora_digest])
         for group, digest in changed.items():
             group.replace_lora(digest)
 
@@ -106,6 +117,7 @@ class Scheduler:
         if not step.rows:
             return None
         step.plan.left, self._left = self._left, []
+        step.plan.lora_swaps, self._swaps = self._swaps, {}
         return step
 
     def update(self, step: Step, results: list[StepResult]) -> None:
@@ -131,9 +143,11 @@ class Scheduler:
             self._confirm_state(running, sequence.length - 1)
         self.outputs.report(sequence)
 
-    def forget_cache(self) -> None:
-        """The workers' state no longer counts, so every running sequence will compute it again."""
-        self._set_back(self.running)
+    def forget_cache(self, keeps_state: bool = False) -> None:
+        """Empty the prefix cache. Running sequences keep their state, or compute it again."""
+        self._set_back([s for s in self.running if not keeps_state or s.group.is_scoring])
+        for running in self.running.values():
+            running.is_stale = True
         for group in self._groups.values():  # A prompt must be scored under one set of weights.
             group.forget_prompt_rows()
         self.states.evict()
@@ -299,8 +313,9 @@ class Scheduler:
         if (key := parent.sequence.fork_key()) is None:
             return
         step.prefilled.add(key)
+        serves_others = self._config.enable_prefix_caching and not parent.is_stale
         for child in self.waiting.with_fork_key(key, len(self._free_slots)):
-            if child.group is not parent.sequence.group and not self._config.enable_prefix_caching:
+            if child.group is not parent.sequence.group and not serves_others:
                 continue
             if self._lacks_dense_rows(step, child):
                 return
@@ -308,6 +323,7 @@ class Scheduler:
                 return
             child.block_hashes = list(parent.sequence.block_hashes)
             running = self._join(step, child, parent.known)
+            running.is_stale = parent.is_stale
             running.routes = parent.routes.fork(parent.known) if parent.routes else None
             step.add(running, 0)
             step.sample(running, last_row, self._shape.prefill_tokens)
@@ -333,7 +349,7 @@ class Scheduler:
         lora = None
         if group.request.lora_id is not None:
             assert group.lora_digest, "the core resumed without the request's adapter"
-            lora = self._adapters.acquire(group.lora_digest), group.lora_digest
+            lora = self._acquire_lora(running, group.lora_digest)
         step.plan.joins.append(
             Join(running.slot, tokens, len(sequence.prompt), cached, sequence.seed, settings, lora)
         )
@@ -342,6 +358,16 @@ class Scheduler:
             group.num_cached_tokens = cached
         return running
 
+    def _acquire_lora(self, running: RunningSequence, digest: str) -> tuple[int, str]:
+        running.lora_digest = digest
+        return self._adapters.acquire(digest), digest
+
+    def _release_lora(self, running: RunningSequence) -> None:
+        if digest := running.lora_digest:
+            running.lora_digest = None
+            self._adapters.release(digest)
+            self._swaps.pop(running.slot, None)
+
     def _confirm_state(self, running: RunningSequence, end: int) -> None:
         """Cache the blocks that are filled for good once the positions before `end` have run."""
         sequence, size = running.sequence, self._config.block_size
@@ -349,9 +375,10 @@ class Scheduler:
         computed = min(end, len(sequence.prompt) + output_run)
         if self._config.enable_prefix_caching:
             sequence.hash_blocks(computed // size, size)
-        running.confirm_at = self.states.confirm(running.slot, computed, sequence.block_hashes)
+        hashes = [] if running.is_stale else sequence.block_hashes
+        running.confirm_at = self.states.confirm(running.slot, computed, hashes)
         if self._routes and running.routes:
-            self._routes.confirm(running.routes, computed, sequence.block_hashes)
+            self._routes.confirm(running.routes, computed, hashes)
 
     def _leave(self, sequence: Sequence) -> None:
         """Report what the sequence has gained, and free its slot if it has one."""
@@ -363,8 +390,7 @@ class Scheduler:
             if self._routes:
                 self._routes.touch(sequence.block_hashes)
             sequence.group.slots.remove(running.slot)
-            if digest := sequence.group.lora_digest:
-                self._adapters.release(digest)
+            self._release_lora(running)
             self._free_slots.append(running.slot)
             self._left.append(running.slot)
 

@@ -45,8 +45,13 @@ class SequenceGroup:
         position = first_prompt_row(self.params) + self.scored_rows
         return position if position < len(self.request.prompt) - 1 else None
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether the prompt has outputs that the driver does not have yet."""
+        return self.prompt_format is not None and self.prompt_rows is not None
+
     def replace_lora(self, digest: str) -> None:
-        """None of the sequences may be running."""
+        """Any of the sequences that still runs must be stale."""
         self.lora_digest = digest
         self.forget_prompt_rows()
         for sequence in self.sequences.values():
@@ -124,6 +129,9 @@ class RunningSequence:
     reserved: int = 0  # The sequence's state has room for this many tokens.
     confirm_at: int = 0  # At this length, `StateManager.confirm` must be called again.
     routes: ComputedRoutes | None = None  # if the engine keeps them
+    lora_digest: str | None = None  # of the adapter whose slot it holds
+    # Earlier weights computed part of its state, so no other request may be served from that.
+    is_stale: bool = False
 
     @property
     def first_dense_position(self) -> int | None:

@@ -28,8 +28,9 @@ class Draws:
         input_ids: Tensor,  # int64 [rows, length]
         attention_mask: Tensor,  # bool [rows, length]
         drawn: Tensor,  # bool [rows, length]
-        settings: list[SamplingSettings],  # for each row
+        settings: list[SamplingSettings],  # for each turn
         masks: tuple[Tensor, Tensor] | None,  # the drawn tokens' mask ids, and their offsets
+        turns: Tensor | None = None,  # int64: each drawn token's turn, which by default is its row
     ) -> None:
         if names := sorted({name for each in settings for name in each.extensions}):
             raise ValueError(
@@ -40,13 +41,20 @@ class Draws:
         self.settings, self.masks = settings, masks
         self.rows, self.positions = drawn.nonzero().unbind(1)
         self.tokens = input_ids[drawn]
+        self.turns = self.rows if turns is None else turns
+        # A request's choices have the same turn in several rows, and begin at the same position.
+        starts = self.positions.new_full((len(settings),), drawn.shape[1])
+        self._starts = starts.scatter_reduce(0, self.turns, self.positions, "amin")
         # As in the sampler, a greedy row has a temperature of 1, and a mask of one id.
         own = [max(each.temperature, 1e-300) if each.temperature else 1.0 for each in settings]
-        self.temperatures = torch.tensor(own, dtype=torch.float64, device=drawn.device)[self.rows]
+        self.temperatures = torch.tensor(own, dtype=torch.float64, device=drawn.device)[self.turns]
 
     def edit(self, logits: Tensor, tokens: Tensor, ids: Tensor, vocab: int) -> Tensor:
         """Adds the bias and the penalties to `logits[i]`, that of `ids[i]` at token `tokens[i]`."""
-        entries = Entries(self.rows[tokens], self.positions[tokens], ids)
+        turns = self.turns[tokens]
+        entries = Entries(
+            self.rows[tokens], self.positions[tokens], turns, self._starts[turns], ids
+        )
         scores = add_bias(logits, entries, self.settings, vocab)
         return penalise(
             scores, entries, self.settings, vocab, self.input_ids, self.attention_mask, self.drawn
@@ -62,7 +70,7 @@ class Draws:
         return ids
 
     def undrawable(self, vocab: int) -> Tensor | None:
-        """bool [rows, vocab]: the ids outside each row's `support`, if any row has such ids."""
+        """bool [turns, vocab]: the ids outside each turn's `support`, if any turn has such ids."""
         spans = [each.support or ((0, vocab),) for each in self.settings]
         if set(spans) == {((0, vocab),)}:
             return None

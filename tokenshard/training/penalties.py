@@ -14,13 +14,14 @@ class Entries(NamedTuple):
 
     rows: Tensor  # of the batch
     positions: Tensor  # of the token that was drawn
+    turns: Tensor  # the index of its settings
+    starts: Tensor  # the position at which its turn's output begins
     ids: Tensor
 
 
 def add_bias(
     scores: Tensor, entries: Entries, settings: Sequence[SamplingSettings], vocab: int
 ) -> Tensor:
-    """`settings` has an item for each row of the batch."""
     # A request's choices share its table, which may be as large as the vocabulary.
     tables = {id(each.logit_bias): each.logit_bias for each in settings if each.logit_bias}
     if not tables:
@@ -33,8 +34,8 @@ def add_bias(
     )
     keys = entries.ids.new_tensor([key for key, _ in pairs])
     biases = scores.new_tensor([bias for _, bias in pairs])
-    table_of_row = keys.new_tensor([numbers.get(id(each.logit_bias), -1) for each in settings])
-    wanted = table_of_row[entries.rows] * vocab + entries.ids
+    table_of_turn = keys.new_tensor([numbers.get(id(each.logit_bias), -1) for each in settings])
+    wanted = table_of_turn[entries.turns] * vocab + entries.ids
     found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     return _saturated(scores + biases[found].where(keys[found] == wanted, 0))
 
@@ -48,11 +49,11 @@ def penalise(
     attention_mask: Tensor,
     completion_mask: Tensor,
 ) -> Tensor:
-    """`settings`, `input_ids` and the two masks have an item for each row of the batch."""
+    """The earlier turns of an episode count as part of a turn's prompt, and not of its output."""
     if not any(each.has_penalties for each in settings):
         return scores
     values = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in settings]
-    repetition, frequency, presence = scores.new_tensor(values)[entries.rows].unbind(1)
+    repetition, frequency, presence = scores.new_tensor(values)[entries.turns].unbind(1)
     count, length = input_ids.shape
 
     def key(rows: Tensor, ids: Tensor, positions: Tensor | int) -> Tensor:
@@ -61,15 +62,15 @@ def penalise(
     rows, positions = (torch.arange(size, device=scores.device) for size in (count, length))
     keys = key(rows[:, None], input_ids, positions)
 
-    def earlier_among(tokens: Tensor) -> Tensor:
-        """How often each entry's id stands before its position in its row."""
+    def earlier_among(tokens: Tensor, start: Tensor | int) -> Tensor:
+        """How often each entry's id stands in its row between `start` and its own position."""
         ordered = tokens.sort().values
-        first, last = (key(entries.rows, entries.ids, at) for at in (0, entries.positions))
+        first, last = (key(entries.rows, entries.ids, at) for at in (start, entries.positions))
         return torch.searchsorted(ordered, last) - torch.searchsorted(ordered, first)
 
     repeated = _saturated((scores / repetition).where(scores > 0, scores * repetition))
-    scores = repeated.where(earlier_among(keys[attention_mask]) > 0, scores)
-    counts = earlier_among(keys[completion_mask])
+    scores = repeated.where(earlier_among(keys[attention_mask], 0) > 0, scores)
+    counts = earlier_among(keys[completion_mask], entries.starts)
     return scores - frequency * counts - presence * (counts > 0)
 
 

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenshard.api.outputs import CompletionOutput, RequestOutput, SamplingSettings, Scores
+from tokenshard.api.outputs import (
+    CompletionOutput,
+    RequestOutput,
+    SamplingSettings,
+    Scores,
+    WeightVersion,
+)
 from tokenshard.formats.replies import GenerateReply
 from tokenshard.formats.reply_json import MINUS_INFINITY
 
@@ -27,6 +33,7 @@ class Completion(NamedTuple):
     mask_sizes: np.ndarray | None  # int32 [tokens]
     mask_ids: np.ndarray | None  # int32: all masks, end to end
     routed_experts: np.ndarray | None
+    weight_versions: list[WeightVersion]
 
 
 class Result(NamedTuple):
@@ -39,6 +46,8 @@ def read_result(result: ResultLike) -> Result:
     """Raises ValueError for a result that has failed, or that lacks its prompt."""
     if isinstance(result, Mapping):
         return _from_json(result)
+    if not isinstance(result, GenerateReply | RequestOutput):
+        raise ValueError(f"expected a result or a reply, got a {type(result).__name__}")
     if isinstance(result, GenerateReply):
         choices, error = result.choices or [], result.error.message if result.error else None
         remedy = _ASK_FOR_IDS
@@ -61,7 +70,13 @@ def _completion(choice: CompletionOutput) -> Completion:
     mask = choice.sampling_mask
     sizes, ids = (None, None) if mask is None else (mask.sizes, mask.token_ids)
     return Completion(
-        choice.token_ids, scores, choice.sampling_logprobs, sizes, ids, choice.routed_experts
+        choice.token_ids,
+        scores,
+        choice.sampling_logprobs,
+        sizes,
+        ids,
+        choice.routed_experts,
+        choice.weight_versions or [],
     )
 
 
@@ -88,10 +103,19 @@ def _json_completion(choice: Mapping[str, Any]) -> Completion:
     if (masks := choice.get("sampling_mask")) is not None:
         sizes = np.array([len(mask) for mask in masks], np.int32)
         ids = np.array([token for mask in masks for token in mask], np.int32)
-    if text := choice.get("routed_experts"):
-        experts = np.load(io.BytesIO(base64.b64decode(text)))
+    if encoded := choice.get("routed_experts"):
+        experts = _array(encoded)
     drawn = None if masks is None else _floats(choice["sampling_logprobs"])
-    return Completion(choice["token_ids"], scores, drawn, sizes, ids, experts)
+    versions = msgspec.convert(choice.get("weight_versions") or [], list[WeightVersion])
+    return Completion(choice["token_ids"], scores, drawn, sizes, ids, experts, versions)
+
+
+def _array(encoded: str | Mapping[str, Any]) -> np.ndarray:
+    """Reads either of the server's `routed_experts_format`s."""
+    if isinstance(encoded, str):
+        return np.load(io.BytesIO(base64.b64decode(encoded)))
+    flat = np.frombuffer(base64.b64decode(encoded["data"]), encoded["dtype"])
+    return flat.reshape(encoded["shape"])
 
 
 def _floats(values: list[float]) -> np.ndarray:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from tokenshard.api.outputs import SamplingSettings
 from tokenshard.api.params import FLOAT32_TINY
 from tokenshard.training.draws import Draws, find_tokens
+from tokenshard.training.episodes import Row, lay_out
 from tokenshard.training.exact.policy import score_draws
-from tokenshard.training.results import ResultLike, read_result
+from tokenshard.training.results import ResultLike
 
 IntArray = Tensor | np.ndarray | Sequence[int]
 
@@ -67,23 +68,25 @@ def _renormalised(
 
 @dataclasses.dataclass(frozen=True)
 class Rollouts:
-    """One row per choice, prompt then completion, padded on the right.
+    """One row per choice or episode, padded on the right.
 
-    Per-token values stand at their token's own position, and are 0 outside the completion.
+    Per-token values stand at their token's own position, and are 0 outside `completion_mask`.
     """
 
     input_ids: Tensor  # int64 [rows, length]
     attention_mask: Tensor  # bool [rows, length]
-    completion_mask: Tensor  # bool [rows, length]
-    groups: Tensor  # int64 [rows]: which result each row came from
+    completion_mask: Tensor  # bool [rows, length]: the tokens that the engine drew
+    groups: Tensor  # int64 [rows]: which result or episode each row came from
     logprobs: Tensor | None  # float32 [rows, length], in the requests' logprobs_mode
     sampling_logprobs: Tensor | None  # float32 [rows, length]
     mask_ids: Tensor | None  # int32: the masks of all completion tokens, row after row
     mask_offsets: Tensor | None  # int64 [completion tokens + 1]
     # int32 [rows, length, layers, k]: covers the prompt too, with -1 where no experts were recorded
     routed_experts: Tensor | None = None
-    # For each result, so `groups` gives a row's. A reply of release 0.1.0 has None.
+    # For each result, the turns of episodes included. A reply of release 0.1.0 has None.
     sampling_settings: tuple[SamplingSettings | None, ...] = ()
+    turns: Tensor | None = None  # int64 [rows, length]: which of those results drew a token, or -1
+    stale_mask: Tensor | None = None  # bool [rows, length]: drawn on the state of earlier weights
 
     def to(self, device: torch.device | str) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -93,7 +96,7 @@ class Rollouts:
     def replay(self, logits: Tensor, temperature: float | None = None) -> Tensor:
         """The trainer's counterpart of `sampling_logprobs`, from its raw logits for `input_ids`.
 
-        Each row gets its own bias, penalties and temperature, unless `temperature` replaces that.
+        Each turn gets its own bias, penalties and temperature, unless `temperature` replaces that.
         """
         if self.mask_ids is None:
             raise ValueError("these rollouts have no masks: set return_sampling_mask")
@@ -118,8 +121,10 @@ class Rollouts:
         return score_draws(policy, self._draws(temperature))
 
     def _draws(self, temperature: float | None) -> Draws:
-        known = dict(enumerate(self.sampling_settings))
-        given = [known.get(group) for group in self.groups.tolist()]
+        drawn, known = self.completion_mask, dict(enumerate(self.sampling_settings))
+        results = self.groups[:, None].expand_as(drawn) if self.turns is None else self.turns
+        used, turns = results[drawn].unique(return_inverse=True)
+        given = [known.get(result) for result in used.tolist()]
         masks = None
         if self.mask_ids is not None and self.mask_offsets is not None:
             masks = self.mask_ids.long(), self.mask_offsets
@@ -136,25 +141,31 @@ class Rollouts:
         settings = [each or SamplingSettings(temperature=1.0) for each in given]
         if temperature is not None:
             settings = [replace(each, temperature=temperature) for each in settings]
-        return Draws(self.input_ids, self.attention_mask, self.completion_mask, settings, masks)
+        return Draws(self.input_ids, self.attention_mask, drawn, settings, masks, turns)
 
 
-def pad_rollouts(results: Sequence[ResultLike], pad_token_id: int = 0) -> Rollouts:
+def pad_rollouts(
+    results: Sequence[ResultLike | Sequence[ResultLike]], pad_token_id: int = 0
+) -> Rollouts:
     """Pads every choice of whole results (not deltas) into one batch. Aborted choices are kept.
 
-    A result is one of `Driver` or `LLM`, or a generate reply from `decode` or `json.loads`.
+    A result is one of `Driver` or `LLM`, or a generate reply from `decode` or `json.loads`. A list
+    of results is an episode, whose turns share a row as long as each prompt extends the row.
     """
-    read = [read_result(result) for result in results]
-    groups = [group for group, result in enumerate(read) for _ in result.completions]
-    choices = [choice for result in read for choice in result.completions]
-    if not choices:
+    rows, settings = lay_out(results)
+    if not rows:
         raise ValueError("there are no results to pad")
-    prompts = [read[group].prompt_token_ids for group in groups]
-    sequences = [torch.tensor(p + c.token_ids) for p, c in zip(prompts, choices, strict=True)]
+    sequences = [torch.tensor(row.token_ids) for row in rows]
     input_ids = torch.nn.utils.rnn.pad_sequence(sequences, True, pad_token_id)
-    positions = torch.arange(input_ids.shape[1])
-    attention = positions < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-    completion = attention & (positions >= torch.tensor([*map(len, prompts)])[:, None])
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
+    turns = torch.full_like(input_ids, -1)
+    stale = torch.zeros_like(input_ids, dtype=torch.bool)
+    for index, row in enumerate(rows):
+        for turn in row.turns:
+            turns[index, turn.start : turn.end] = turn.result
+            for span in turn.choice.weight_versions:
+                stale[index, turn.start + span.start : turn.start + span.end] = span.stale
+    completion = turns >= 0
 
     def spread(values: Tensor | None) -> Tensor | None:
         return (
@@ -163,31 +174,39 @@ def pad_rollouts(results: Sequence[ResultLike], pad_token_id: int = 0) -> Rollou
             else values.new_zeros(completion.shape).masked_scatter(completion, values)
         )
 
+    choices = [turn.choice for row in rows for turn in row.turns]
     sizes = _joined("a sampling mask", [choice.mask_sizes for choice in choices])
     return Rollouts(
         input_ids=input_ids,
-        attention_mask=attention,
+        attention_mask=torch.arange(input_ids.shape[1]) < lengths[:, None],
         completion_mask=completion,
-        groups=torch.tensor(groups),
+        groups=torch.tensor([row.group for row in rows]),
         logprobs=spread(_joined("logprobs", [choice.logprobs for choice in choices])),
         sampling_logprobs=spread(
             _joined("a sampling mask", [choice.sampling_logprobs for choice in choices])
         ),
         mask_ids=_joined("a sampling mask", [choice.mask_ids for choice in choices]),
         mask_offsets=None if sizes is None else torch.nn.functional.pad(sizes.cumsum(0), (1, 0)),
-        routed_experts=_padded_experts([choice.routed_experts for choice in choices], attention),
-        sampling_settings=tuple(result.sampling_settings for result in read),
+        routed_experts=_padded_experts(rows, input_ids.shape[1]),
+        sampling_settings=tuple(settings),
+        turns=turns,
+        stale_mask=stale,
     )
 
 
-def _padded_experts(experts: Sequence[np.ndarray | None], attention: Tensor) -> Tensor | None:
-    """A choice's routed experts end just before its last token, which the model never ran."""
-    if (flat := _joined("routed experts", experts)) is None:
+def _padded_experts(rows: list[Row], length: int) -> Tensor | None:
+    """A choice's routed experts end just before its last token, which the model never ran.
+
+    Where the turns of a row overlap, the earliest wins, since it drew its tokens with those.
+    """
+    placed = [(index, turn) for index, row in enumerate(rows) for turn in reversed(row.turns)]
+    arrays = [turn.choice.routed_experts for _, turn in placed]
+    if (flat := _joined("routed experts", arrays)) is None:
         return None
-    positions, ends = torch.arange(attention.shape[1]), attention.sum(1, keepdim=True) - 1
-    counts = torch.tensor([[len(rows)] for rows in experts if rows is not None])
-    padded = torch.full((*attention.shape, *flat.shape[1:]), -1, dtype=torch.int32)
-    padded[(positions >= ends - counts) & (positions < ends)] = flat.int()
+    padded = torch.full((len(rows), length, *flat.shape[1:]), -1, dtype=torch.int32)
+    parts = flat.int().split([len(array) for array in arrays if array is not None])
+    for (index, turn), experts in zip(placed, parts, strict=True):
+        padded[index, turn.end - 1 - len(experts) : turn.end - 1] = experts
     return padded
 
 

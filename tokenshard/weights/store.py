@@ -159,6 +159,16 @@ class Weights:
                 "MiB free; send a folder in the model's own format, or use a smaller KV cache"
             )
 
+    def changes_cache_scales(self) -> bool:
+        """Whether what is staged gives the KV cache other static scales than it has."""
+        scales = (p for p in self._parameters if cache_scales.is_one_of(p.parts[0].name))
+        return any(
+            not torch.equal(as_floats(unpair(self._staged[part])[0]).float().cpu(), held)
+            for parameter in scales
+            for part, held in _export(parameter).items()
+            if part in self._staged and isinstance(held, Tensor)
+        )
+
     def names(self) -> list[str]:
         return list(self._parts)
 

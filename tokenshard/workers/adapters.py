@@ -1,6 +1,6 @@
 """A rank's slots for LoRA adapters, and which of them each sequence of a step has.
 
-The scheduler chooses the slots. A slot is filled in place when a sequence joins with an adapter
+The scheduler chooses the slots. A slot is filled in place when a sequence is given an adapter
 that it does not hold, so recordings stay valid, and steps in flight have read it by then.
 """
 
@@ -80,15 +80,15 @@ class AdapterSlots:
 
     def begin_step(self, plan: StepPlan, adapters: Mapping[str, Adapter]) -> tuple[bool, bool]:
         """Whether the step's forward pass needs adapters, and whether its head does."""
-        before = dict(self._by_sequence) if plan.left or plan.joins else self._by_sequence
+        may_change = plan.left or plan.joins or plan.lora_swaps
+        before = dict(self._by_sequence) if may_change else self._by_sequence
         for sequence in *plan.left, *(join.slot for join in plan.joins):
             self._by_sequence.pop(sequence, None)
-        for join in plan.joins:
-            if join.lora:
-                slot, digest = join.lora
-                self._by_sequence[join.slot] = slot
-                if self._held.get(slot) != digest:
-                    self._fill(slot, digest, {} if digest == WARMUP else adapters[digest])
+        joined = {join.slot: join.lora for join in plan.joins if join.lora}
+        for sequence, (slot, digest) in (plan.lora_swaps | joined).items():
+            self._by_sequence[sequence] = slot
+            if self._held.get(slot) != digest:
+                self._fill(slot, digest, {} if digest == WARMUP else adapters[digest])
         if before != self._by_sequence:
             table = np.full(len(self._table), -1, np.int32)
             table[list(self._by_sequence)] = list(self._by_sequence.values())

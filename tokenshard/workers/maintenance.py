@@ -124,6 +124,9 @@ class Maintenance:
         slices = weights.export_staged(given)
         return {part._replace(name=given[part.name]): value for part, value in slices.items()}
 
+    def changes_cache_scales(self) -> bool:
+        return self._weights.changes_cache_scales()
+
     def tensor_names(self) -> list[str]:
         return self._weights.names()
 

@@ -46,6 +46,7 @@ class Controls:
         self._requests, self._workers = pool.requests, pool.workers
         self._in_effect: dict[PauseCause, PauseMode] = {}
         self._waits: list[_Wait] = []
+        self._has_cleared_cache = True  # whether the latest pause did
         # Both of the above in one. It is replaced and never changed, so any thread may read it.
         self._modes: dict[PauseCause, PauseMode] = {}
 
@@ -63,6 +64,12 @@ class Controls:
         workers_are_ready = self._workers.has_weights and not self._workers.is_asleep
         return PauseMode.KEEP in self._modes.values() or not workers_are_ready
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether open requests keep their state across a weight update that is committed now."""
+        is_kept = self._in_effect.get(PauseCause.PAUSE) is PauseMode.KEEP
+        return is_kept and not self._has_cleared_cache
+
     def refusal(self) -> str | None:
         """Why new requests are refused, if they are."""
         causes = [cause for cause, mode in self._modes.items() if mode is not PauseMode.KEEP]
@@ -71,7 +78,12 @@ class Controls:
     def pause(self, mode: str, clear_cache: bool) -> None:
         clear_cache = clear_cache is not None and one_of((False, True), clear_cache, "clear_cache")
         chosen = one_of(PauseMode, mode, "mode")
-        self._stop("pause", PauseCause.PAUSE, chosen, self._drain("pause", clear_cache))
+
+        def drain() -> Operation[None]:
+            self._has_cleared_cache = clear_cache
+            yield from self._drain("pause", clear_cache)
+
+        self._stop("pause", PauseCause.PAUSE, chosen, drain())
         logger.info("paused in mode %s", mode)
 
     def resume(self) -> None:
@@ -84,13 +96,16 @@ class Controls:
         self._stop("sleep", PauseCause.SLEEP, chosen, then, uses_workers=level > 0)
         logger.info("asleep at level %d", level)
 
-    def wake_up(self, tags: Iterable[str] | None) -> None:
+    def wake_up(self, tags: Iterable[str] | None, resumes: bool = False) -> None:
+        """With `resumes`, the call that ends a sleep ends a pause too."""
         named = [] if tags is None else listed(tags)
         memories = {one_of(Memory, tag, "tags") for tag in named or Memory}
 
         def wake() -> Operation[None]:
             yield from self._workers.wake(memories)
             if not self._workers.is_asleep:
+                if resumes and PauseCause.SLEEP in self._in_effect:
+                    self._lift(PauseCause.PAUSE, "wake_up")
                 self._lift(PauseCause.SLEEP, "wake_up")
 
         self._inbox.call(

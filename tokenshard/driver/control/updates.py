@@ -112,7 +112,7 @@ class Updates:
                 if update.lora:
                     yield from self._commit_adapter(update.lora, name)
                 else:
-                    yield from self._workers.commit(name, update.files)
+                    yield from self._workers.commit(name, update.files, self._controls.keeps_state)
                 self._commits += is_counted
 
             self._run(update, commit(), self._controls.streams_have_advanced())
@@ -183,7 +183,7 @@ class Updates:
             self._pool.loras.put(lora.name, digest, version, lora.path, lora.parent)
             self._pool.forget_unloaded_loras()
 
-        yield from self._workers.commit_adapter(lora.config, register)
+        yield from self._workers.commit_adapter(lora.config, register, self._controls.keeps_state)
 
     def _stage_folder(self, update: _Update, name: str) -> CheckpointFiles:
         if not os.path.isdir(name):

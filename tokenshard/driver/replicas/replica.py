@@ -135,8 +135,7 @@ class Replica:
             self._versions = {None: version} | {key: lora.version for key, lora in loras.items()}
             self._is_drained = False
             if loras:
-                digests = {key: lora.digest for key, lora in loras.items()}
-                self._core.send(EngineCore.set_loras, digests)
+                self.set_loras(loras)
             self._core.send(EngineCore.resume)
         elif not (may_run or self._is_drained):
             self._drain()
@@ -170,13 +169,19 @@ class Replica:
 
     # Jobs
 
-    def queue(
-        self, name: str, work: Callable[[], object] | None = None, forget_cache: bool = False
-    ) -> Future[None]:
+    def queue(self, name: str, work: Callable[[], object] | None = None) -> Future[None]:
         """Drain the core, and then do `work`. If the replica fails first, so does the future."""
-        self._drain(forget_cache)
+        self._drain()
         self._jobs.append(job := _Job(name, work, self._drains_sent))
         return job.outcome
+
+    def forget_cache(self, keeps_state: bool) -> None:
+        """Like `set_loras`, this needs a core that is drained, as it is after `queue`."""
+        self._core.send(EngineCore.forget_cache, keeps_state)
+
+    def set_loras(self, loras: Mapping[int, LoadedLoRA], keeps_state: bool = False) -> None:
+        digests = {key: lora.digest for key, lora in loras.items()}
+        self._core.send(EngineCore.set_loras, digests, keeps_state)
 
     def run_jobs(self) -> bool:
         """Start and end the jobs that are ready for it. Returns whether any has ended.
@@ -210,9 +215,9 @@ class Replica:
             job.running.add_done_callback(lambda _: self._hooks.wake())
         return job
 
-    def _drain(self, forget_cache: bool = False) -> None:
+    def _drain(self) -> None:
         self._is_drained, self._drains_sent = True, self._drains_sent + 1
-        self._core.send(EngineCore.drain, forget_cache)
+        self._core.send(EngineCore.drain)
 
     # Failure
 

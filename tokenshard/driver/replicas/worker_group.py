@@ -96,6 +96,9 @@ class WorkerGroup:
     def check_staged(self) -> None:
         self.stage(Maintenance.check_staged)
 
+    def changes_cache_scales(self) -> bool:
+        return any(self.executor.call(Maintenance.changes_cache_scales))
+
     def tensor_names(self) -> set[str]:
         return set().union(*self.executor.call(Maintenance.tensor_names))
 

@@ -96,7 +96,10 @@ class WorkerGroups:
 
     def drain(self, name: str, forget_cache: bool = False) -> Jobs:
         """Once these jobs have ended, every request has all the tokens that were made before."""
-        return self._queue(name, None, forget_cache)
+        jobs = self._queue(name, None)
+        if forget_cache:
+            self._forget_cache()
+        return jobs
 
     # Weight updates
 
@@ -130,15 +133,23 @@ class WorkerGroups:
         """This may run during a rebuild, since new ranks hold nothing staged."""
         yield from _unless_refused(self._queue(UPDATE, WorkerGroup.discard_staged))
 
-    def commit(self, version: str, files: CheckpointFiles | None) -> Operation[None]:
-        """Two phases. A failure in the first changes nothing, and the second cannot be undone."""
+    def commit(
+        self, version: str, files: CheckpointFiles | None, keeps_state: bool
+    ) -> Operation[None]:
+        """Two phases. A failure in the first changes nothing, and the second cannot be undone.
+
+        With `keeps_state`, running sequences go on from the state that the old weights computed.
+        """
         # Every replica holds the same slices, so one backup serves all those on a node.
         keepers = {_node(replica): replica.workers for replica in reversed(self._up())}
         saved: dict[WorkerGroup, SavedWeights] = {}
         left_random: set[str] = set()
+        rescaled: set[WorkerGroup] = set()  # Their cached codes would be read with other scales.
 
         def prepare(group: WorkerGroup) -> None:
             group.check_staged()
+            if keeps_state and group.changes_cache_scales():
+                rescaled.add(group)
             if random := group.tensor_names() if self._is_dummy else self.random_tensors:
                 left_random.update(random - group.staged_names())
             if group in keepers.values():
@@ -150,7 +161,8 @@ class WorkerGroups:
         for replica in self._up():  # A replica that fails from here on gets the new weights.
             replica.workers.note_committed(saved[keepers[_node(replica)]])
         reloads = self.reloads
-        jobs = self._queue(UPDATE, WorkerGroup.serve_staged, forget_cache=True)
+        jobs = self._queue(UPDATE, WorkerGroup.serve_staged)
+        self._forget_cache(keeps_state and not rescaled)
         yield from _unless_refused(jobs)
         # The caller may generate next, so some replica must serve the weights by then.
         yield from until(lambda: self._is_serving() or not self.is_rebuilding)
@@ -161,7 +173,7 @@ class WorkerGroups:
             )
 
     def commit_adapter(
-        self, config: Mapping[str, Any], register: Callable[[str], None]
+        self, config: Mapping[str, Any], register: Callable[[str], None], keeps_state: bool
     ) -> Operation[None]:
         """Like `commit`. Between the phases, `register` gets the digest, to put it in `loras`."""
         keepers = {_node(replica): replica.workers for replica in reversed(self._up())}
@@ -180,7 +192,10 @@ class WorkerGroups:
         for replica in self._up():
             new = {digest: saved[keepers[_node(replica)]]}
             replica.workers.note_adapters(self._adapter_digests(), new)
-        yield from _unless_refused(self._queue(UPDATE, lambda group: group.serve_adapters(digest)))
+        jobs = self._queue(UPDATE, lambda group: group.serve_adapters(digest))
+        for replica in jobs:
+            replica.set_loras(self.loras.by_id, keeps_state)
+        yield from _unless_refused(jobs)
 
     def drop_adapters(self) -> Operation[None]:
         """Free those that are no longer in `loras`."""
@@ -196,7 +211,8 @@ class WorkerGroups:
     def sleep(self, keep_weights: bool) -> Operation[None]:
         for group in self._groups():
             group.note_asleep(keep_weights)
-        jobs = self._queue("sleep", lambda group: group.sleep(keep_weights), forget_cache=True)
+        jobs = self._queue("sleep", lambda group: group.sleep(keep_weights))
+        self._forget_cache()
         yield from _unless_refused(jobs)
         # The peers of a rank that has died hold their memory until they are replaced.
         yield from until(lambda: not self.is_rebuilding)
@@ -227,16 +243,14 @@ class WorkerGroups:
     def _is_serving(self) -> bool:
         return any(replica.is_serving for replica in self._replicas)
 
-    def _queue(
-        self, name: str, work: Callable[[WorkerGroup], None] | None, forget_cache: bool = False
-    ) -> Jobs:
-        jobs = {}
+    def _queue(self, name: str, work: Callable[[WorkerGroup], None] | None) -> Jobs:
+        return {r: r.queue(name, work and functools.partial(work, r.workers)) for r in self._up()}
+
+    def _forget_cache(self, keeps_state: bool = False) -> None:
+        """Call this right after `_queue`, which drains the cores."""
         for replica in self._up():
-            own = work and functools.partial(work, replica.workers)
-            jobs[replica] = replica.queue(name, own, forget_cache)
-            if forget_cache:
-                self._router.forget(replica.index)
-        return jobs
+            replica.forget_cache(keeps_state)
+            self._router.forget(replica.index)
 
     def _in_update(self, jobs: Jobs, reloads: list[int] | None = None) -> Operation[None]:
         """A replica's failure is raised before a refusal, which the failure may have caused."""

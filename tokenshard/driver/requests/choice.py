@@ -74,7 +74,7 @@ class Choice:
         self.seed = (settings.params.seed + index + 2**63) % 2**64 - 2**63
 
         self.tokens: list[int] = []
-        self._versions: list[tuple[str, int]] = []  # each with its first token
+        self._versions: list[tuple[tuple[str, bool], int]] = []  # version, stale, and first token
         self.log = RowLog(settings.row_format)
         self.routes = RouteLog(settings.routing) if settings.routing else None
         self.finish_reason: FinishReason | None = None
@@ -96,8 +96,9 @@ class Choice:
             output = self._until_stop_string(output, self._stop_finder)
 
         if output.tokens:
-            if not self._versions or self._versions[-1][0] != version:
-                self._versions.append((version, len(self.tokens)))
+            source = version, output.is_stale
+            if not self._versions or self._versions[-1][0] != source:
+                self._versions.append((source, len(self.tokens)))
             self.tokens += output.tokens
             self.log.append(output.rows)
             progress.tokens += len(output.tokens)
@@ -139,7 +140,8 @@ class Choice:
 
     def weight_versions(self) -> list[WeightVersion]:
         ends = [start for _, start in self._versions[1:]] + [len(self.tokens)]
-        return [WeightVersion(*span, end) for span, end in zip(self._versions, ends, strict=False)]
+        spans = zip(self._versions, ends, strict=False)
+        return [WeightVersion(name, start, end, stale) for ((name, stale), start), end in spans]
 
     def _until_stop_string(self, output: ChoiceOutput, finder: StopFinder) -> ChoiceOutput:
         """If the output completes a stop string, cut it there and set `stop_reason`."""

@@ -72,7 +72,8 @@ class PerSequenceState:
 
     def confirm(self, slot: int, tokens: int, hashes: Sequence[bytes]) -> int:
         if (snapshot := self._slots[slot].snapshots.pop(tokens, None)) is not None:
-            self.pool.cache(snapshot, hashes[tokens // self._block_size - 1])
+            if hashes:
+                self.pool.cache(snapshot, hashes[tokens // self._block_size - 1])
             self.pool.release([snapshot])
         return (tokens // self._block_size + 1) * self._block_size
 

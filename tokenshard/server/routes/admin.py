@@ -166,7 +166,8 @@ async def sleep(call: Call) -> Reply:
 @admin_route("POST", "/wake_up")
 async def wake_up(call: Call) -> Reply:
     tags, controls = (await _arguments(call, WakeArguments)).tags, call.engine.controls
-    await _on_own_thread(controls.wake_up, tags)
+    # As in vLLM, the last wake also ends a pause. SkyRL pauses, sleeps, and never resumes.
+    await _on_own_thread(lambda: controls.wake_up(tags, resumes=True))
     status = "sleeping" if controls.is_sleeping else "awake"
     return Reply.json({"status": status, "tags": tags or list(Memory)})
 

@@ -85,7 +85,7 @@ class Scorer(NamedTuple):
             logits = logits.index_copy(1, ids, edited.view(len(tokens), len(ids)))
         if (banned := draws.undrawable(self.vocab)) is None:
             return logits
-        return logits.masked_fill(banned[draws.rows[own]], -math.inf)
+        return logits.masked_fill(banned[draws.turns[own]], -math.inf)
 
     def _normalise(self, scores: Tensor, places: Tensor, temperatures: Tensor) -> Tensor:
         """The sampler sums a row's mass as integers, so the order of its scores does not matter."""
