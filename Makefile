@@ -6,6 +6,7 @@ READY := $(VENV)/.installed
 OLDEST_RAY := $(VENV)/ray-2.55
 OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
 CLIENTS := $(VENV)/clients
+RL_CLIENTS := $(VENV)/rl-clients
 # The Tritons of the oldest and the newest supported torch. constraints.txt has the one between.
 OTHER_TRITONS := 3.6.0 3.8.0
 RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
@@ -35,9 +36,9 @@ test: $(READY)
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' \
 		$(or $(ARGS),--every-kernel)
 
-test-slow: $(CLIENTS)/.installed
+test-slow: $(CLIENTS)/.installed $(RL_CLIENTS)/.installed
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow \
-		--clients=$(abspath $(CLIENTS)) $(ARGS)
+		--clients=$(abspath $(CLIENTS)) --rl-clients=$(abspath $(RL_CLIENTS)) $(ARGS)
 	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers \
 		test-other-tritons)
 
@@ -92,6 +93,14 @@ $(READY): pyproject.toml constraints.txt
 $(CLIENTS)/.installed: $(READY) tests/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --no-compile --requirement tests/clients/requirements.txt
+	touch $@
+
+# SkyRL asks for Python 3.12 and a GPU's packages. Its clients need neither, and use our torch.
+$(RL_CLIENTS)/.installed: $(READY) tests/clients/rl-requirements.txt
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(RL_CLIENTS) \
+		--constraint constraints.txt --requirement tests/clients/rl-requirements.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --ignore-requires-python --upgrade \
+		--target $(RL_CLIENTS) skyrl==0.5.0 skyrl-gym==0.4.0
 	touch $@
 
 $(OLDEST_RAY)/.installed: $(READY)

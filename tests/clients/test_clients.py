@@ -1,22 +1,18 @@
 """The real client packages, against a server on loopback. `make test-slow` installs them."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import EOS
+from tests.clients.launch import run_program
 from tests.clients.programs import KEY
 from tests.server.harness import GENERATE, serving, start_engine
 from tests.server.thinkers import ids_of, thinker_checkpoint
 
 pytestmark = pytest.mark.slow
 
-NO_TELEMETRY = {
-    **dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_DISABLE_TELEMETRY"), "1"),
-    **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK"), "1"),
-}
 # With these, a random model writes a call if it must, and otherwise answers "aaa".
 BIASES = {EOS: 100, ids_of("a")[0]: 50, ids_of("<tool_call>")[0]: 30}
 OBEDIENT = {"temperature": 0, "min_tokens": 3, "logit_bias": BIASES}
@@ -42,15 +38,8 @@ def client(python, tmp_path_factory):
 @pytest.fixture
 def run(python, client, tmp_path):
     def run(name):
-        program = Path(__file__).with_name("programs.py")
-        command = [python, program, name, client.server.url, json.dumps(OBEDIENT)]
-        # The user's own environment may hold keys, proxies and addresses of real services.
-        environment = NO_TELEMETRY | {"HOME": str(tmp_path)}
-        done = subprocess.run(
-            command, env=environment, cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr[-5000:]
-        return json.loads(done.stdout.splitlines()[-1])
+        arguments = name, client.server.url, json.dumps(OBEDIENT)
+        return run_program(python, "programs.py", arguments, tmp_path)
 
     return run
 

@@ -1,17 +1,22 @@
 """The calls that prime-rl's, SkyRL's and TRL's clients make, and the fields that they read."""
 
+import base64
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tokenshard
+from tests.adapters import peft_model, saved
 from tests.checkpoints import EOS, tiny_checkpoint
+from tests.mixtures import tiny_mixture
 from tests.ranks import run
 from tests.server.harness import CHAT, GENERATE, MESSAGES, error_of, serving, start_engine
+from tokenshard.training import pad_rollouts
 
 PROMPT = [5, 17, 3]
-RENDER = "/v1/chat/completions/render"
+RENDER, SKYRL = "/v1/chat/completions/render", "/skyrl/v1/generate"
 
 
 @pytest.fixture
@@ -80,13 +85,86 @@ def test_skyrl_generates_sleeps_and_wakes(server, checkpoint):
         "level=2&tags=kv_cache": ["kv_cache"],  # it keeps what the tags leave out
         "level=1&tags=weights": ["weights"],
     }.items():
-        server.ok(f"/sleep?{sleep}", None)
+        server.ok("/pause?mode=abort&clear_cache=false", None)  # It never resumes.
+        server.ok(f"/sleep?{sleep}&mode=keep", None)
         for tag in wakes:
             assert server.get("/is_sleeping").json() == {"is_sleeping": True}
             server.ok(f"/wake_up?tags={tag}", None)
         assert_draws(server.ok(GENERATE, body)["choices"][0], checkpoint, **own)
     assert server.ok("/reset_prefix_cache", {"reset_running_requests": False}) == {"success": True}
     assert server.ok("/finish_session?session_id=a", None) == {"status": "ok"}
+
+
+def test_a_wake_that_ends_no_sleep_leaves_a_pause(server):
+    server.ok("/pause", None)
+    server.ok("/wake_up", None)
+    assert server.get("/is_paused").json() == {"is_paused": True}
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    model = tiny_mixture(tmp_path_factory.mktemp("mixture"))
+    with (
+        start_engine(model, enable_return_routed_experts=True, enable_lora=True) as engine,
+        serving(engine, enable_admin_routes=True, return_raw_routed_experts=True) as client,
+    ):
+        client.model = model
+        yield client
+
+
+def unpacked(array):
+    assert next(iter(array)) == "data"
+    return np.frombuffer(base64.b64decode(array["data"]), array["dtype"]).reshape(array["shape"])
+
+
+def test_prime_rl_reads_the_routed_experts_of_an_adapter(mixture, tmp_path):
+    folder = saved(peft_model(mixture.model, target_modules=["q_proj", "v_proj"]), tmp_path)
+    for _ in range(2):  # Each step replaces the adapter.
+        mixture.ok("/load_lora_adapter", {"lora_name": "run", "lora_path": folder})
+    assert "run" in [card["id"] for card in mixture.get("/v1/models").json()["data"]]
+    params = {"seed": 1, "max_tokens": 4, "routed_experts_prompt_start": 2}
+    body = {"model": "run", "token_ids": PROMPT, "sampling_params": params, "priority": 3}
+    reply = mixture.ok(GENERATE, body | {"return_token_ids": True})
+
+    settings = {"enable_return_routed_experts": True, "enable_lora": True}
+    prompt = {"token_ids": PROMPT, "lora": "run"}
+    expected = run(mixture.model, [prompt], params, lora_modules=[f"run={folder}"], **settings)
+    experts = reply["choices"][0]["routed_experts"]
+    assert experts["start"] == 2
+    np.testing.assert_array_equal(unpacked(experts), expected[0].outputs[0].routed_experts)
+    assert pad_rollouts([reply]).routed_experts.equal(pad_rollouts(expected).routed_experts)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("with_logprobs", [False, True])
+def test_skyrl_reads_masks_and_routed_experts_as_arrays(mixture, with_logprobs, temperature):
+    params = {"seed": 1, "max_tokens": 6, "top_k": 5, "top_p": 0.8, "temperature": temperature}
+    body = {"token_ids": PROMPT, "sampling_params": params, "return_sample_support": True}
+    body["return_sample_support_logprobs"] = with_logprobs
+    (choice,) = mixture.ok(SKYRL, body)["choices"]
+    asked = params | {"return_sampling_mask": True}
+    (own,) = run(mixture.model, [PROMPT], asked, enable_return_routed_experts=True)[0].outputs
+
+    np.testing.assert_array_equal(unpacked(choice["routed_experts"]), own.routed_experts)
+    assert [e["logprob"] for e in choice["logprobs"]["content"]] == own.sampling_logprobs.tolist()
+    support = choice["rollout_sample_support"]
+    assert (support["num_rows"], support["top_k"], support["dtype"]) == (6, 5, "int32")
+    sizes, ids = np.split(unpacked(support), [6])
+    masks = np.split(ids, sizes.cumsum()[:-1])
+    assert [sorted(mask) for mask in masks] == own.sampling_mask.tolist()
+    if with_logprobs:
+        logprobs = unpacked(choice["rollout_sample_support_logprobs"])
+        is_drawn = ids == np.repeat(own.token_ids, sizes)
+        np.testing.assert_array_equal(logprobs[is_drawn], own.sampling_logprobs)
+
+
+def test_skyrls_route_refuses_what_it_cannot_give(client):
+    body = {"token_ids": PROMPT, "return_sample_support_logprobs": True}
+    for more in {"return_sample_support": True}, {"sampling_params": {"top_k": 4}}:
+        assert client.refused(SKYRL, body | more)["param"] == "return_sample_support_logprobs"
+    assert client.refused(SKYRL, body | {"return_sample_support": 2})["param"] == (
+        "return_sample_support"
+    )
 
 
 @pytest.mark.parametrize(

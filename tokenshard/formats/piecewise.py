@@ -73,12 +73,15 @@ def npy(values: np.ndarray | None) -> Deferred | None:
     def pieces(values: np.ndarray) -> Iterator[bytes]:
         description = np.lib.format.header_data_from_array_1_0(values)
         np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
-        data, start = _raw(values), -header.tell() % 3
-        yield b'"' + base64.b64encode(header.getvalue() + data[:start])
-        yield from map(base64.b64encode, _slices(data[start:], _BASE64_BYTES))
-        yield b'"'
+        yield from _base64(header.getvalue(), _raw(values))
 
     return None if values is None else Deferred(pieces(np.ascontiguousarray(values)))
+
+
+def raw_array(values: np.ndarray) -> dict[str, Any]:
+    """An array as RL clients read it. They search the reply for `data`, which must come first."""
+    data = Deferred(_base64(b"", _raw(values)))
+    return {"data": data, "shape": values.shape, "dtype": values.dtype.name}
 
 
 def json_pieces(document: Any) -> Iterator[bytes]:
@@ -126,6 +129,13 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
             yield bytes(chunk)
             chunk.clear()
     yield bytes(chunk)
+
+
+def _base64(header: bytes, data: memoryview) -> Iterator[bytes]:
+    start = -len(header) % 3
+    yield b'"' + base64.b64encode(header + data[:start])
+    yield from map(base64.b64encode, _slices(data[start:], _BASE64_BYTES))
+    yield b'"'
 
 
 def _raw(values: np.ndarray) -> memoryview:

@@ -5,7 +5,7 @@ The large values are deferred, so only a few tokens' outputs are Python objects 
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, repeat
+from itertools import chain, islice, repeat, zip_longest
 from typing import Any
 
 import msgspec
@@ -23,11 +23,15 @@ _SCORES_AT_ONCE, _IDS_AT_ONCE = 1024, 8192
 
 
 def document(
-    reply: GenerateReply, prompt: dict[str, Any], names_tokens: bool = False
+    reply: GenerateReply,
+    prompt: dict[str, Any],
+    names_tokens: bool = False,
+    overrides: Iterable[dict[str, Any]] = (),
 ) -> dict[str, Any]:
     """The JSON form of a generate reply. `prompt` is the result of `prompt_fields`, or is empty.
 
     With `names_tokens`, each logprob also has the `token` that vLLM gave it before 0.32.
+    `overrides` has fields to add to each choice, or to replace its own.
     """
     reply = msgspec.structs.replace(reply, format_version=FORMAT_VERSION)
     if reply.error:
@@ -37,7 +41,8 @@ def document(
     for name in "fingerprint", "sampling_settings":
         if fields[name] is None:
             del fields[name]
-    return fields | {"choices": array(_choice(c, names_tokens) for c in reply.choices or ())}
+    choices = zip_longest(reply.choices or (), overrides)
+    return fields | {"choices": array(_choice(c, names_tokens) | (own or {}) for c, own in choices)}
 
 
 def prompt_fields(output: RequestOutput | None, params: SamplingParams) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from tokenshard.server.routes import (
     messages,
     pooling,
     responses,
+    skyrl,
     status,
     tokens,
 )
@@ -44,7 +45,6 @@ _ADVICE = {
     tokens.INFO_ROUTE.path: (404, "start the server with --enable-tokenizer-info-endpoint"),
     "/collective_rpc": (404, "no route runs a method by its name, so use WeightSender or a folder"),
     "/init_broadcaster": (404, "set prime-rl's weight_broadcast.type to filesystem"),
-    "/skyrl/v1/generate": (404, "/inference/v1/generate returns the routed experts"),
 }
 
 
@@ -72,7 +72,8 @@ def create_app(driver: Driver, **settings: Any) -> ASGIApp:
 
 
 def build_app(engine: Engine, config: ServerConfig, log_requests: bool = True) -> ASGIApp:
-    modules = [generate, completions, chat, responses, messages, pooling, tokens, status, discovery]
+    modules = [generate, skyrl, completions, chat, responses, messages, pooling]
+    modules += [tokens, status, discovery]
     if config.enable_admin_routes:
         modules.append(admin)
     routes = [route for module in modules for route in module.ROUTES]

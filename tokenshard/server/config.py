@@ -55,6 +55,14 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
             Heading.OUTPUTS,
         ),
     ] = False
+    return_raw_routed_experts: Annotated[
+        bool,
+        doc(
+            "Give the generate route's routed experts as verifiers and prime-rl read them, and "
+            "not as a .npy file.",
+            Heading.OUTPUTS,
+        ),
+    ] = False
     enable_prompt_tokens_details: Annotated[
         bool,
         doc("Report how many of a prompt's tokens another request had computed.", Heading.OUTPUTS),

@@ -111,7 +111,7 @@ def _json_completion(choice: Mapping[str, Any]) -> Completion:
 
 
 def _array(encoded: str | Mapping[str, Any]) -> np.ndarray:
-    """Reads either of the server's `routed_experts_format`s."""
+    """Reads a .npy file, or what a server with `return_raw_routed_experts` gives."""
     if isinstance(encoded, str):
         return np.load(io.BytesIO(base64.b64decode(encoded)))
     flat = np.frombuffer(base64.b64decode(encoded["data"]), encoded["dtype"])

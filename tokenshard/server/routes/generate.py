@@ -1,7 +1,7 @@
 """Tokens in, tokens out: the generate request and reply, as in files."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from tokenshard.api.errors import InvalidRequestError
 from tokenshard.api.outputs import RequestOutput
 from tokenshard.driver.defaults import Defaults
 from tokenshard.formats import replies, reply_json
-from tokenshard.formats.piecewise import Piece, framed, msgpack_pieces
+from tokenshard.formats.piecewise import Piece, framed, msgpack_pieces, raw_array
 from tokenshard.formats.replies import Failure, GenerateReply, Usage
 from tokenshard.formats.requests import GenerateRequest
 from tokenshard.server.calls import Call, Reply, Stream
@@ -26,6 +26,9 @@ from tokenshard.server.generation import (
 )
 
 _MSGPACK_TYPES = {"application/msgpack", "application/x-msgpack", "application/vnd.msgpack"}
+
+
+Overrides = Callable[[ChoicePart], dict[str, Any]]  # gives fields for a choice of a JSON reply
 
 
 class _MessagePack(ReplyEncoding):
@@ -48,12 +51,17 @@ class _MessagePack(ReplyEncoding):
 
 
 async def generate(call: Call) -> Reply | Stream:
-    body = await call.parse(functools.partial(_parse, call))
+    body = await call.parse(functools.partial(parse, call))
+    wants_raw = call.server.config.return_raw_routed_experts
+    return await answer(call, body, _raw_routed_experts if wants_raw else lambda part: {})
+
+
+async def answer(call: Call, body: GenerateRequest, overrides: Overrides) -> Reply | Stream:
     call.check_model(body.model)
     if (body.sampling_params or {}).get("structured_outputs") or body.tools:
         call.expect_grammar()
     request_id, raw = client_id(call, body.request_id), _accepts_msgpack(call)
-    as_json = functools.partial(_json, call.server.config.return_tokens_as_token_ids)
+    as_json = functools.partial(_json, call.server.config.return_tokens_as_token_ids, overrides)
     reply_format = ReplyFormat(
         names=[request_id],
         document=functools.partial(_reply if raw else as_json, request_id, body.return_token_ids),
@@ -70,7 +78,7 @@ async def generate(call: Call) -> Reply | Stream:
     return await respond(call, [body], admit, reply_format)
 
 
-def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:
+def parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:
     body = GenerateRequest.parse(fields)
     params = (body.sampling_params or {}) | DELTAS
     # prime-rl puts its options for the chat route among the sampling parameters.
@@ -84,6 +92,13 @@ def _parse(call: Call, fields: dict[str, Any]) -> GenerateRequest:
     return msgspec.structs.replace(
         body, sampling_params=params, return_token_ids=body.return_token_ids or bool(echo)
     )
+
+
+def _raw_routed_experts(part: ChoicePart) -> dict[str, Any]:
+    if (experts := part.choice.routed_experts) is None:
+        return {}
+    start = {"start": part.params.routed_experts_prompt_start or 0} if part.opens_choice else {}
+    return {"routed_experts": raw_array(experts) | start}
 
 
 def _accepts_msgpack(call: Call) -> bool:
@@ -102,11 +117,17 @@ def _reply(
 
 
 def _json(
-    names_tokens: bool, request_id: str, echo: bool, parts: list[ChoicePart], usage: Usage | None
+    names_tokens: bool,
+    overrides: Overrides,
+    request_id: str,
+    echo: bool,
+    parts: list[ChoicePart],
+    usage: Usage | None,
 ) -> dict[str, Any]:
     opens_prompt = bool(parts) and parts[0].opens_prompt
     prompt = reply_json.prompt_fields(parts[0].prompt, parts[0].params) if opens_prompt else {}
-    return reply_json.document(_reply(request_id, echo, parts, usage), prompt, names_tokens)
+    reply = _reply(request_id, echo, parts, usage)
+    return reply_json.document(reply, prompt, names_tokens, map(overrides, parts))
 
 
 ROUTES = [route("POST", "/inference/v1/generate", generate, queued=True)]
