@@ -22,6 +22,7 @@ from benchmarks import (
     scaling,
     throughput,
     training,
+    updates,
 )
 from benchmarks.engines import ENGINES
 from benchmarks.figures import Options
@@ -52,6 +53,7 @@ PARTS = {
     "lora": lora.adapters,
     "replay": features.replay,
     "weights": features.weights,
+    "update": updates.from_another_process,
     "kld": features.kld,
     "training": training.step,
     "training-experts": training.step,
@@ -65,6 +67,7 @@ OWN_MODELS = {
     "int4": quantised.MODEL,
     "draft-model": drafts.MODEL,
     "loading": loading.MODEL,
+    "update": updates.MODEL,
     "training-experts": experts.MODEL,
 }
 

@@ -174,8 +174,11 @@ def test_nobody_waits_for_a_sender_that_has_given_up(checkpoint, newer):
 
 @pytest.mark.usefixtures("small_buffers")
 def test_a_bad_or_broken_broadcast_changes_nothing(checkpoint, newer, monkeypatch):
-    def dying(init, offer, buffers, *rest):
-        send(init, offer, (data for _, data in interrupted(dict(enumerate(buffers)))), *rest)
+    def dying(init, offer, pack, *rest):
+        def some(shared):
+            return (data for _, data in interrupted(dict(enumerate(pack(shared)))))
+
+        send(init, offer, some, *rest)
 
     sender, send = WeightSender(2, timeout=20), broadcast.send
     with threaded_driver(checkpoint, tensor_parallel_size=2, step_timeout=20) as driver:

@@ -117,3 +117,27 @@ def test_a_driver_in_an_actor_leaves_nothing_when_it_closes_or_is_killed():
     os.kill(driver, signal.SIGKILL)
     assert_ended([worker])
     assert_nothing_is_left()  # although the job that made the group, this one, goes on
+
+
+@pytest.mark.slow
+def test_ranks_start_beside_actors_that_hold_all_of_a_node(cluster, monkeypatch):
+    @ray.remote(num_cpus=1, num_gpus=1)
+    class Trainer:
+        pass
+
+    monkeypatch.setattr(ranks, "RankActor", InOrderActor)
+    setup = worker_setup(tensor_parallel_size=2, placement_timeout=60)
+    with cluster.second_node(gpus=2, CUDA_VISIBLE_DEVICES="5,7") as node:
+        trainers = [Trainer.remote(), Trainer.remote()]
+        held = ray.get([t.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for t in trainers])
+        with pytest.raises(ConfigError, match="beside has 1 actors for 2 ranks"):
+            RayExecutor(setup, Placement(beside=trainers[:1]))
+        with pytest.raises(ConfigError, match="beside takes Ray actors, not a str"):
+            RayExecutor(setup, Placement(beside=[trainers[0], "a name"]))
+        placement = Placement(beside=trainers)
+        with connect() as connected, reserve(setup.config, placement, connected) as reserved:
+            assert reserved.sites == [(node, str(gpu)) for (gpu,) in held]
+        with contextlib.closing(RayExecutor(setup, placement)):
+            assert [rank["Address"]["NodeID"] for rank in live_actors("InOrder")] == [node, node]
+        for trainer in trainers:
+            ray.kill(trainer)

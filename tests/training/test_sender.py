@@ -1,7 +1,9 @@
 """One WeightSender, and several engines that know nothing of each other."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.ranks import run, threaded_driver
 from tests.server.harness import serving
 from tokenshard import WeightUpdateError
-from tokenshard.collectives import broadcast
+from tokenshard.collectives import broadcast, shared_memory
+from tokenshard.protocol import weight_transfer
 from tokenshard.training import WeightSender
 
 KEY = "a-key"
@@ -53,13 +56,26 @@ def assert_all_serve(drivers, folder, version):
         assert driver.weight_version == version
 
 
-def test_engines_take_the_same_broadcast_with_no_rank_offset(drivers, newer, tensors):
+@pytest.mark.parametrize("near", [3, 1, 0], ids=["shared-memory", "both", "gloo"])
+def test_engines_take_the_same_broadcast_with_no_rank_offset(
+    drivers, newer, tensors, monkeypatch, near
+):
+    """The first `near` ranks to come are on the sender's device, and map its buffer."""
+    places, attach = iter(["here"] * near + ["there"] * 3), mock.Mock(wraps=shared_memory.attach)
+
+    def domain(_):
+        return "here" if "sender" in threading.current_thread().name else next(places)
+
+    monkeypatch.setattr(shared_memory, "domain", domain)
+    monkeypatch.setattr(shared_memory, "attach", attach)
+    monkeypatch.setattr(weight_transfer, "BUFFER_BYTES", 30_000)  # Some tensors are larger.
     sender = WeightSender(3, timeout=60)
     offer = sender.send(tensors)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda driver: driver.update_weights(offer, "both"), drivers))
     sender.wait()
     assert_all_serve(drivers, newer, "both")
+    assert attach.call_count == near
 
 
 def test_more_ranks_than_receivers_are_refused(drivers, tensors):

@@ -1,4 +1,7 @@
-"""Buffers of weights from a trainer to the workers, over a process group made for one transfer.
+"""Buffers of weights from a trainer to the workers, over process groups made for one transfer.
+
+Ranks on the sender's device map its buffer, and their group only says when that is full and when it
+has been read. The other ranks get a copy over NCCL or gloo.
 
 A group per transfer costs a little time, and in return a dead peer or a rebuilt rank leaves
 nothing behind that the next transfer could trip over. Neither side's default group is touched.
@@ -21,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tokenshard.api.errors import WeightUpdateError
+from tokenshard.collectives import shared_memory
 from tokenshard.collectives.torch_group import is_nccl_on_loopback
 from tokenshard.protocol.weight_transfer import (
     BufferLayout,
@@ -52,6 +56,16 @@ class _Member(NamedTuple):
 
     address: str
     is_nccl_on_loopback: bool
+    domain: str  # Members with the same one can share memory.
+
+
+class _Party(NamedTuple):
+    """The sender and those of its receivers that get the buffers in one way."""
+
+    store: dist.Store
+    members: list[_Member]
+    rank: int
+    limit: timedelta
 
 
 def open_store(init: TransferInit) -> dist.Store:
@@ -74,12 +88,36 @@ def withdraw(store: dist.Store) -> None:
     store.set(_OFFER_KEY, "")
 
 
-def send(init: TransferInit, offer: Offer, buffers: Iterable[Tensor], timeout: float) -> None:
+def send(
+    init: TransferInit,
+    offer: Offer,
+    pack: Callable[[Tensor | None], Iterable[Tensor]],
+    device: torch.device,
+    timeout: float,
+) -> None:
+    """`pack` gives the offer's buffers, in turn. If it is given memory, it fills that each time."""
     store = open_store(init)
     try:
-        with _joined(store, init, offer, 0, timeout) as (broadcast, is_nccl):
-            for buffer in buffers:
-                broadcast(buffer if is_nccl else buffer.cpu())
+        with contextlib.ExitStack() as stack:
+            near, far = _meet(store, init, offer, 0, device, timeout)
+            shared = None
+            if near:
+                tell, barrier = stack.enter_context(_signals(near))
+                with as_update_error("sharing the sender's memory"):
+                    memory = shared_memory.create(_largest(offer), device)
+                    shared, handle = stack.enter_context(memory)
+                tell(handle)
+            if far:
+                broadcast, is_nccl = stack.enter_context(_broadcasts(far, offer.cuda))
+            for buffer in pack(shared):
+                if near:
+                    barrier(buffer)  # It is full.
+                if far:
+                    broadcast(buffer if is_nccl else buffer.cpu())
+                if near:
+                    barrier(buffer)  # It has been read.
+            if near:
+                barrier(None)  # The ranks have let go of the memory.
     finally:
         withdraw(store)
 
@@ -107,12 +145,25 @@ def receive(
         raise WeightUpdateError(
             f"more ranks came than the sender's {offered.world_size - 1} receivers"
         )
-    with _joined(store, init, offered, rank, timeout) as (broadcast, is_nccl):
-        size = max(offered.buffer_bytes, default=0)
-        data = torch.empty(size, dtype=torch.uint8, device=device if is_nccl else "cpu")
-        for layout in layouts:
-            broadcast(buffer := data[: layout.nbytes])
-            yield layout, buffer
+    device = device if offered.cuda else torch.device("cpu")
+    near, far = _meet(store, init, offered, rank, device, timeout)
+    if near:
+        with _signals(near) as (tell, barrier):
+            handle = tell(bytes(shared_memory.HANDLE_BYTES))
+            with as_update_error("reading the sender's memory"), contextlib.ExitStack() as stack:
+                data = stack.enter_context(shared_memory.attach(handle, _largest(offered), device))
+                for layout in layouts:
+                    barrier(data)
+                    yield layout, data[: layout.nbytes]
+                    barrier(data)
+            barrier(None)
+    elif far:
+        with _broadcasts(far, offered.cuda) as (broadcast, is_nccl):
+            size = _largest(offered)
+            data = torch.empty(size, dtype=torch.uint8, device=device if is_nccl else "cpu")
+            for layout in layouts:
+                broadcast(buffer := data[: layout.nbytes])
+                yield layout, buffer
 
 
 def call_off(init: TransferInit, contents: TransferContents) -> None:
@@ -127,12 +178,41 @@ def _sizes(layouts: list[BufferLayout]) -> list[int]:
     return [layout.nbytes for layout in layouts]
 
 
+def _largest(offer: Offer) -> int:
+    return max([1, *offer.buffer_bytes])  # No mapping can be empty.
+
+
 def _standing_offer(store: dist.Store) -> Offer | None:
     text = store.get(_OFFER_KEY) if store.check([_OFFER_KEY]) else b""
     return msgspec.json.decode(text, type=Offer) if text else None
 
 
 def _meet(
+    store: dist.Store,
+    init: TransferInit,
+    offer: Offer,
+    rank: int,
+    device: torch.device,
+    timeout: float,
+) -> tuple[_Party | None, _Party | None]:
+    """The parties of this rank: that which shares the sender's memory, and that which does not."""
+    store.set_timeout(limit := timedelta(seconds=timeout))
+    with as_update_error("joining the broadcast"):
+        own = _Member(_own_address(init), is_nccl_on_loopback(), shared_memory.domain(device))
+        members = _members(store, offer, rank, own, timeout)
+
+    def party(is_near: bool) -> _Party | None:
+        receivers = range(1, len(members))
+        ranks = [0, *(r for r in receivers if (members[r].domain == members[0].domain) == is_near)]
+        if len(ranks) == 1 or rank not in ranks:
+            return None
+        keys = dist.PrefixStore(f"{offer.id}/{'near' if is_near else 'far'}", store)
+        return _Party(keys, [members[r] for r in ranks], ranks.index(rank), limit)
+
+    return party(is_near=True), party(is_near=False)
+
+
+def _members(
     store: dist.Store, offer: Offer, rank: int, own: _Member, timeout: float
 ) -> list[_Member]:
     """Wait for all the ranks. Gloo would wait far longer for a missing one, and NCCL for ever."""
@@ -149,6 +229,8 @@ def _meet(
 
 def _can_use_nccl(members: list[_Member]) -> bool:
     """NCCL picks its interface once in a process, and on loopback it would wait for ever."""
+    if len({member.domain for member in members}) < len(members):  # Two engines share a GPU.
+        return False
     is_one_machine = len({member.address for member in members}) == 1
     if is_one_machine or not any(member.is_nccl_on_loopback for member in members):
         return True
@@ -160,20 +242,41 @@ def _can_use_nccl(members: list[_Member]) -> bool:
 
 
 @contextlib.contextmanager
-def _joined(
-    store: dist.Store, init: TransferInit, offer: Offer, rank: int, timeout: float
-) -> Iterator[tuple[Callable[[Tensor], None], bool]]:
-    """Gives a function that broadcasts bytes, and whether they must be on a GPU, for NCCL."""
-    limit = timedelta(seconds=timeout)
-    store.set_timeout(limit)
-    own = dist.PrefixStore(offer.id, store)
+def _signals(
+    party: _Party,
+) -> Iterator[tuple[Callable[[bytes], bytes], Callable[[Tensor | None], None]]]:
+    """Gives two functions. One returns the sender's bytes, and one waits until all have finished
+    with a buffer. A peer's death ends either at once, which it would not with a wait on the store.
+    """
     with as_update_error("joining the broadcast"):
-        address = _own_address(init)
-        members = _meet(store, offer, rank, _Member(address, is_nccl_on_loopback()), timeout)
-        is_nccl = offer.cuda and _can_use_nccl(members)
-        group = (
-            _nccl(own, rank, offer, limit) if is_nccl else _gloo(own, rank, offer, limit, address)
-        )
+        group = _gloo(party)
+
+    def tell(message: bytes) -> bytes:
+        data = torch.tensor(list(message), dtype=torch.uint8, device="cpu")
+        with as_update_error("the broadcast"):
+            group.broadcast([data]).wait(party.limit)
+        return bytes(data.tolist())
+
+    def barrier(data: Tensor | None) -> None:
+        with as_update_error("the broadcast"):
+            if data is not None:
+                shared_memory.settle(data)
+            group.barrier().wait(party.limit)
+
+    try:
+        yield tell, barrier
+    finally:
+        group.abort()
+        group = None  # See `_broadcasts`.
+
+
+@contextlib.contextmanager
+def _broadcasts(party: _Party, cuda: bool) -> Iterator[tuple[Callable[[Tensor], None], bool]]:
+    """Gives a function that broadcasts bytes, and whether they must be on a GPU, for NCCL."""
+    limit, timeout = party.limit, party.limit.total_seconds()
+    with as_update_error("joining the broadcast"):
+        is_nccl = cuda and _can_use_nccl(party.members)
+        group = _nccl(party) if is_nccl else _gloo(party)
 
     # NCCL connects in the first broadcast, for which torch would wait 30 minutes by default.
     patience = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(timeout))} if is_nccl else {}
@@ -192,22 +295,22 @@ def _joined(
         group = None
 
 
-def _nccl(store: dist.Store, rank: int, offer: Offer, limit: timedelta) -> Any:
+def _nccl(party: _Party) -> Any:
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = limit
+    options._timeout = party.limit
     options.config.blocking = 0  # A blocking NCCL that cannot reach a peer never returns.
     # By default a watchdog ends this process when a peer dies. A group that is built with blocking
     # waits has none, and raises from `wait`. torch offers no option for it but the variable.
     with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
-        return dist.ProcessGroupNCCL(store, rank, offer.world_size, options)
+        return dist.ProcessGroupNCCL(party.store, party.rank, len(party.members), options)
 
 
-def _gloo(store: dist.Store, rank: int, offer: Offer, limit: timedelta, address: str) -> Any:
+def _gloo(party: _Party) -> Any:
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()
-    options._devices = [backend.create_device(hostname=address)]
-    options._timeout = limit
-    return backend(store, rank, offer.world_size, options)
+    options._devices = [backend.create_device(hostname=party.members[party.rank].address)]
+    options._timeout = party.limit
+    return backend(party.store, party.rank, len(party.members), options)
 
 
 def _own_address(init: TransferInit) -> str:

@@ -28,14 +28,23 @@ class Placement:
         gpus_per_worker: The share of one GPU that a CUDA worker reserves.
         cpus_per_worker: The CPUs that a worker reserves, and the threads it runs. By default a
             CPU worker reserves one, a CUDA worker none, and a node's ranks divide its cores.
+        beside: A Ray actor for each rank, such as a trainer's. The rank runs on that actor's node
+            and GPU, and reserves nothing.
     """
 
     placement_group: Any = None
     bundle_indices: Sequence[int] | None = None
     gpus_per_worker: float = 1.0
     cpus_per_worker: float | None = None
+    beside: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
+        if self.beside is not None:
+            if not isinstance(self.beside, Sequence):
+                raise ConfigError("beside must be a list of Ray actors, one for each rank")
+            if self.placement_group is not None or self.gpus_per_worker != 1:
+                raise ConfigError("beside goes with neither placement_group nor gpus_per_worker")
+            object.__setattr__(self, "beside", tuple(self.beside))
         if self.bundle_indices is not None:
             if self.placement_group is None:
                 raise ConfigError("bundle_indices needs a placement_group")

@@ -21,7 +21,7 @@ from tokenshard.protocol.weight_transfer import (
     check_dtype,
 )
 from tokenshard.training.remote import RemoteServer
-from tokenshard.weights.buffers import pack
+from tokenshard.weights.buffers import pack, whole
 from tokenshard.weights.peft import plain_config
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -30,7 +30,7 @@ TensorMetadata = tuple[str, str | torch.dtype, Sequence[int]]  # a name, a dtype
 
 
 class WeightSender:
-    """Sends over NCCL from a CUDA `device`, and over gloo from the CPU.
+    """Shares memory with the ranks on its `device`, and reaches the others over NCCL or gloo.
 
     A plain "cuda" is the caller's current device.
     `receivers` is the number of ranks in all the engines that take each broadcast. `host` is this
@@ -174,8 +174,11 @@ class WeightSender:
             self._send(offer, tensors)
 
     def _send(self, offer: broadcast.Offer, tensors: Pairs) -> None:
-        buffers = (buffer.data for buffer in pack(tensors, self._device, sum(offer.buffer_bytes)))
-        broadcast.send(self._init, offer, buffers, self._timeout)
+        def buffers(shared: Tensor | None) -> Iterator[Tensor]:
+            packed = pack(tensors, self._device, sum(offer.buffer_bytes), shared)
+            return (buffer.data for buffer in packed)
+
+        broadcast.send(self._init, offer, buffers, self._device, self._timeout)
 
 
 def _lora_fields(lora: str | None, config: Any) -> dict[str, Any]:
@@ -219,7 +222,7 @@ def _pairs(tensors: Any) -> Iterator[tuple[str, Tensor]]:
     for item in iterator:
         match item:
             case (str() as name, Tensor() as tensor):
-                yield name, tensor
+                yield name, whole(name, tensor)
             case (str() as name, other):
                 raise WeightUpdateError(f"{name} is a {type(other).__name__}, not a tensor")
             case _:

@@ -1,9 +1,10 @@
 """Whole tensors side by side in a flat buffer of bytes, which is how every update travels.
 
-A transport only hands over buffers: Ray passes them as arrays, and a broadcast sends them over NCCL
-or gloo. The receiver copies out its slices, so a buffer may be refilled once it has been staged.
+A transport only hands over buffers: Ray passes them as arrays, and a broadcast shares them or sends
+them over NCCL or gloo. The receiver copies out its slices, so a staged buffer may be refilled.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -26,17 +27,23 @@ class Buffer(NamedTuple):
 
 
 def pack(
-    pairs: Iterable[tuple[str, Tensor]], device: torch.device, total_bytes: int | None = None
+    pairs: Iterable[tuple[str, Tensor]],
+    device: torch.device,
+    total_bytes: int | None = None,
+    data: Tensor | None = None,
 ) -> Iterator[Buffer]:
     """Buffers with the layouts that `lay_out` gives. Each is valid until the next is asked for.
 
     A tensor is copied or sent before the next is taken, so a generator may reuse its memory, as
     trainers that gather shards do. `total_bytes`, if known, spares a small update a large buffer.
+    With `data`, which has room for the largest, every buffer is in that memory.
     """
-    limit = weight_transfer.BUFFER_BYTES
-    data = torch.empty(min(limit, total_bytes or limit), dtype=torch.uint8, device=device)
+    limit = weight_transfer.BUFFER_BYTES if data is None else len(data)
+    if data is None:
+        data = torch.empty(min(limit, total_bytes or limit), dtype=torch.uint8, device=device)
     layout = BufferLayout()
     for name, tensor in pairs:
+        tensor = whole(name, tensor)
         entry = name, check_dtype(name, tensor.dtype), tensor.shape
         if not layout.has_room(tensor.numel() * tensor.itemsize):
             yield Buffer(layout, data[: layout.nbytes])
@@ -53,6 +60,20 @@ def pack(
         layout = BufferLayout()
     if layout.entries:
         yield Buffer(layout, data[: layout.nbytes])
+
+
+def whole(name: str, tensor: Tensor) -> Tensor:
+    """A plain tensor. Gathering shards here would hang, unless every trainer rank did the same."""
+    distributed = sys.modules.get("torch.distributed.tensor")  # Whoever has a DTensor imported it.
+    if distributed is None or not isinstance(tensor, distributed.DTensor):
+        return tensor
+    splits = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(ranks > 1 and not placement.is_replicate() for placement, ranks in splits):
+        raise WeightUpdateError(
+            f"{name} is sharded over the trainer's ranks, which must all gather it: send "
+            "engine_weights(policy), or each tensor's full_tensor()"
+        )
+    return tensor.detach().to_local()
 
 
 def from_array(array: np.ndarray) -> Tensor:

@@ -5,7 +5,6 @@ A group for each keeps a replica's ranks together, and a lost node out of the ot
 
 import collections
 import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.placement_group import placement_group_table
 
 from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError, EngineError, WorkerError
@@ -50,14 +48,11 @@ class RayHost(ReplicaHost):
                 except ConfigError as error:
                     count = config.data_parallel_size
                     raise ConfigError(f"replica {replica} of {count}: {error}") from error
-            self._nodes = [_nodes(reserved) for reserved in self._reservations]
+            self._nodes = [reserved.nodes() for reserved in self._reservations]
             self._teardown = stack.pop_all()
 
     def start_executor(self, setup: WorkerSetup) -> Executor:
-        reserved = self._reservations[setup.replica]
-        own = dataclasses.replace(
-            self._placement, placement_group=reserved.group, bundle_indices=reserved.bundles
-        )
+        own = self._reservations[setup.replica].narrow(self._placement)
         others = [nodes for replica, nodes in enumerate(self._nodes) if replica != setup.replica]
         return RayExecutor(setup, own, neighbours=sum(others, collections.Counter()))
 
@@ -152,9 +147,3 @@ def _call_with_stored(
 
 def _loss(error: BaseException) -> WorkerError:
     return WorkerError(f"its scheduler died: {cause_of_loss(str(error))}")
-
-
-def _nodes(reservation: Reservation) -> collections.Counter[str]:
-    """How many of a replica's ranks each node has."""
-    node_of = placement_group_table(reservation.group)["bundles_to_node_id"]
-    return collections.Counter(node_of[bundle] for bundle in reservation.bundles)

@@ -24,6 +24,7 @@ from tokenshard.collectives.group import Group, SoloGroup
 from tokenshard.collectives.symmetric import with_symmetric_memory
 from tokenshard.collectives.torch_group import CollectiveError, Rendezvous, TorchGroup
 from tokenshard.executors.base import Backups
+from tokenshard.executors.ray.beside import GPU_VARIABLE
 from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus, Ready
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
@@ -85,7 +86,7 @@ class RankActor:
     @guarded
     def locate(self) -> Location:
         config = self._setup.config
-        if gpu_ids := ray.get_gpu_ids():
+        if gpu_ids := ray.get_gpu_ids() or os.environ.get(GPU_VARIABLE, "").split():
             self._device = resolve_device(config, gpu_index(str(gpu_ids[0])))
         else:
             self._device = resolve_device(msgspec.structs.replace(config, device=Device.CPU))

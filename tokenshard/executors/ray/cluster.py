@@ -1,6 +1,8 @@
 """The Ray cluster that this process is connected to."""
 
 import dataclasses
+import os
+import sys
 
 import ray
 
@@ -30,3 +32,15 @@ def connection_id() -> str | None:
         return None
     context = ray.get_runtime_context()
     return context.get_node_id() + context.get_worker_id()  # a driver's id repeats across clusters
+
+
+def rank_variables(cluster: Cluster, on_gpu: bool) -> dict[str, str]:
+    """The environment variables of a rank's actor."""
+    variables = {}
+    if on_gpu:
+        # NCCL needs to see a rank's peers. Set per actor, since Ray strips it from a job.
+        variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+    if cluster.is_private:
+        # Same machine, same interpreter: what the driver can import, a worker must.
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    return variables

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import os
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tokenshard.api.config import Device, EngineConfig
 from tokenshard.api.errors import ConfigError
 from tokenshard.executors.placement import Placement
-from tokenshard.executors.ray.cluster import Cluster
+from tokenshard.executors.ray.beside import Beside, locate
+from tokenshard.executors.ray.cluster import Cluster, rank_variables
 from tokenshard.executors.ray.keeper import removed_if_we_die
 
 Resources = Mapping[str, float]
@@ -31,20 +30,14 @@ ROUNDING = 1e-4  # Ray counts resources in these steps
 
 
 @dataclasses.dataclass(frozen=True)
-class Reservation:
+class Bundles:
     cluster: Cluster
     group: PlacementGroup
     bundles: Sequence[int]  # by rank
     per_rank: Resources
 
     def actor_options(self, rank: int) -> dict[str, Any]:
-        variables = {}
-        if "GPU" in self.per_rank:
-            # NCCL needs to see a rank's peers. Set per actor, since Ray strips it from a job.
-            variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-        if self.cluster.is_private:
-            # Same machine, same interpreter: what the driver can import, a worker must.
-            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        variables = rank_variables(self.cluster, on_gpu="GPU" in self.per_rank)
         return {
             "num_cpus": self.per_rank.get("CPU", 0),
             "num_gpus": self.per_rank.get("GPU", 0),
@@ -62,6 +55,16 @@ class Reservation:
                 )
             time.sleep(0.05)
 
+    def nodes(self) -> collections.Counter[str]:
+        """How many of the ranks each node has."""
+        node_of = placement_group_table(self.group)["bundles_to_node_id"]
+        return collections.Counter(node_of[bundle] for bundle in self.bundles)
+
+    def narrow(self, placement: Placement) -> Placement:
+        """The placement of these ranks alone."""
+        group, bundles = self.group, self.bundles
+        return dataclasses.replace(placement, placement_group=group, bundle_indices=bundles)
+
     def _obstacle(self) -> str | None:
         state = placement_group_table(self.group).get("state", "REMOVED")
         if state == "REMOVED":
@@ -76,6 +79,9 @@ class Reservation:
         return None
 
 
+Reservation = Bundles | Beside
+
+
 @contextlib.contextmanager
 def reserve(
     config: EngineConfig, placement: Placement, cluster: Cluster, replica: int | None = None
@@ -86,6 +92,13 @@ def reserve(
     """
     size = config.tensor_parallel_size
     all_ranks = size if replica is None else size * config.data_parallel_size
+    first = size * (replica or 0)
+    if placement.beside is not None:
+        if len(placement.beside) != all_ranks:
+            raise ConfigError(f"beside has {len(placement.beside)} actors for {all_ranks} ranks")
+        own = slice(first, first + size)
+        yield Beside(cluster, placement.beside[own], locate(placement.beside, config)[own])
+        return
     if (group := placement.placement_group) is not None:
         bundles = _callers_bundles(placement, all_ranks)
         has_gpus = any("GPU" in group.bundle_specs[bundle] for bundle in bundles)
@@ -96,8 +109,7 @@ def reserve(
                     f"bundle {bundle} holds {held:g} {name}, and its workers need {needed:g}: "
                     f"enlarge it, or lower {name.lower()}s_per_worker"
                 )
-        first = size * (replica or 0)
-        yield Reservation(cluster, group, bundles[first : first + size], per_rank)
+        yield Bundles(cluster, group, bundles[first : first + size], per_rank)
         return
 
     total = ray.cluster_resources()
@@ -109,7 +121,7 @@ def reserve(
     group = placement_group(specs, strategy="PACK")
     try:
         with removed_if_we_die(group, cluster):
-            yield Reservation(cluster, group, range(size), per_rank)
+            yield Bundles(cluster, group, range(size), per_rank)
     finally:
         if cluster.is_connected:
             remove_placement_group(group)
