@@ -18,11 +18,12 @@ import torch
 from safetensors.numpy import load_file
 from tokenizers.processors import TemplateProcessing
 
+from tests import ranks
 from tests.capture.commands import contents, kld, tokenshard
 from tests.checkpoints import tiny_tokenizer
 from tokenshard import GenerateReply, __version__, decode
 from tokenshard.capture import identity
-from tokenshard.capture.manifest import ARITHMETIC_REVISION, checksum
+from tokenshard.capture.manifest import ARITHMETIC_REVISIONS, checksum
 from tokenshard.capture.reader import read_manifest
 from tokenshard.driver.startup.settings import prepare
 from tokenshard.training import read_teacher_scores
@@ -286,7 +287,7 @@ def test_a_released_capture_is_compared_without_a_warning_of_rounding(tmp_path):
 
 
 def test_a_capture_of_other_arithmetic_opens_with_a_warning_and_is_not_continued(tmp_path):
-    later = ARITHMETIC_REVISION + 1
+    later = ARITHMETIC_REVISIONS["cpu"] + 1
     folder = copied_to_this_processor(FIRST / "capture", tmp_path)
     edit_manifest(folder, lambda fields: fields["numerics"].update(revision=later))
     assert kld(MODEL, "--reference", folder)["includes_rounding"]
@@ -298,10 +299,47 @@ def test_a_capture_of_other_arithmetic_opens_with_a_warning_and_is_not_continued
     assert contents(folder) == before
 
 
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """The ranks compute on the CPU, but tell the driver that they are on a GPU."""
+    monkeypatch.setitem(ranks.ANYWHERE, "device", "cuda:0")
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@each_release
+def test_a_released_capture_is_not_continued_on_a_gpu(release, tmp_path):
+    folder = copied_to_this_processor(release / "capture", tmp_path)
+    assert kld(MODEL, "--reference", folder)["includes_rounding"]
+
+    (folder / "head.safetensors").unlink()
+    before = contents(folder)
+    run = capture(release, folder)
+    assert run.status == 2 and "revision 1, not" in run.err and "revision 2" in run.err
+    assert contents(folder) == before
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@each_release
+def test_a_released_reply_file_is_not_continued_on_a_gpu(release, tmp_path, monkeypatch):
+    output = Path(shutil.copy(release / "replies.jsonl", tmp_path))
+    if release is SECOND:  # Its fingerprints name the device, so the CPU's file would not do.
+        with monkeypatch.context() as as_released:
+            as_released.setitem(ARITHMETIC_REVISIONS, "cuda", 1)
+            assert "5 done" in generate(release, output, "--overwrite").err
+    output.write_bytes(before := b"".join(split(output)[:2]))
+    run = generate(release, output, "--resume")
+    assert run.status == 2 and "the release's arithmetic" in run.err
+    assert output.read_bytes() == before
+
+    assert "5 done" in generate(release, output, "--overwrite").err
+    output.write_bytes(b"".join(split(output)[:2]))
+    assert "5 done" in generate(release, output, "--resume").err
+
+
 @pytest.mark.parametrize(("raised", "warns"), [(0, False), (1, True)])
 def test_logits_exported_under_other_arithmetic_come_with_a_warning(raised, warns, tmp_path):
     folder = shutil.copytree(FIRST / "capture", tmp_path / "capture")
-    numerics = {"platform": PLATFORM, "revision": ARITHMETIC_REVISION + raised}
+    numerics = {"platform": PLATFORM, "revision": ARITHMETIC_REVISIONS["cpu"] + raised}
     edit_manifest(folder, lambda fields: fields["numerics"].update(numerics))
     run = tokenshard("export", folder, "--logits", tmp_path / "a.npy")
     assert (run.status, "last bits" in run.err) == (0, warns)

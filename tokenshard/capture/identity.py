@@ -10,7 +10,7 @@ import torch
 from tokenshard import __version__
 from tokenshard.api.config import DType, KVCacheDType
 from tokenshard.capture import files
-from tokenshard.capture.manifest import ARITHMETIC_REVISION, Arithmetic, Model, Vocabulary
+from tokenshard.capture.manifest import ARITHMETIC_REVISIONS, Arithmetic, Model, Vocabulary
 from tokenshard.driver.engine import Engine
 from tokenshard.driver.startup.loras import read_files
 from tokenshard.driver.startup.settings import ServedModel
@@ -57,7 +57,8 @@ def of_tokenizer(tokenizer: Tokenizer) -> Vocabulary:
 
 def of_numerics(engine: Engine) -> Arithmetic:
     worker, setup = engine.workers[0], engine.model.setup
-    dtype = resolve_dtype(setup.config, setup.spec, torch.device(worker.device))
+    device = torch.device(worker.device)
+    dtype = resolve_dtype(setup.config, setup.spec, device)
     name = str(dtype).removeprefix("torch.")
     is_plain = setup.kv_cache.dtype in (KVCacheDType.UNQUANTIZED, name)
     return Arithmetic(
@@ -66,7 +67,7 @@ def of_numerics(engine: Engine) -> Arithmetic:
         platform=worker.platform,
         kv_cache=None if is_plain else str(setup.kv_cache),
         rounds_activations=engine.model.rounds_activations,
-        revision=ARITHMETIC_REVISION,
+        revision=ARITHMETIC_REVISIONS[device.type],
         release=__version__,
     )
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenshard.api.config import Numerics
-from tokenshard.capture.manifest import ARITHMETIC_REVISION
+from tokenshard.capture.manifest import ARITHMETIC_REVISIONS
 from tokenshard.capture.probes import ReferenceLogits
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.scoring import Progress
@@ -31,15 +31,15 @@ class Replay:
         made_on, dtype = capture.numerics.platform, getattr(torch, capture.numerics.dtype)
         devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
         device = max(devices, key=lambda device: platform_name(device, dtype) == made_on)
-        here = platform_name(device, dtype)
+        here, revision = platform_name(device, dtype), ARITHMETIC_REVISIONS[device.type]
         is_exact = capture.numerics.mode == Numerics.EXACT
-        if here != made_on or not is_exact or capture.numerics.revision != ARITHMETIC_REVISION:
+        if here != made_on or not is_exact or capture.numerics.revision != revision:
             logger.warning(
                 "the capture's numerics are %s, and these are exact on %s, revision %d: "
                 "its logits may differ in their last bits",
                 capture.numerics,
                 here,
-                ARITHMETIC_REVISION,
+                revision,
             )
         head = capture.head(vocab_size)
         self._reference = ReferenceLogits(head, SoloGroup(), device)

@@ -13,9 +13,10 @@ import msgspec
 from tokenshard.api.config import DType
 
 FORMAT, FORMAT_VERSION = "tokenshard-capture", 1
-# Raise this with any change that moves a bit of some model's outputs in exact mode. A capture of
-# another revision still opens, but it cannot be continued, and `kld` warns of the rounding.
-ARITHMETIC_REVISION = 1
+# Raise a back end's revision with any change that moves a bit of some model's outputs there in
+# exact mode. A capture or reply file of another revision still opens, but it cannot be continued,
+# and `kld` warns of the rounding.
+ARITHMETIC_REVISIONS = {"cpu": 1, "cuda": 2}
 # The rules by which an input becomes windows. A capture is resumed under those that began it.
 # Rules 1 cut every line at `context`, put BOS in the first window only, and drop extra columns.
 WINDOWING = 2

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
 
 _NAMED_APART = "return_sampling_mask", "logprobs_mode"  # These settings have their own digest.
-_NUMERICS = "device, dtype, quantization, kv_cache_dtype, quantize_activations or numerics"
+_NUMERICS = (
+    "device, dtype, quantization, kv_cache_dtype, quantize_activations, numerics "
+    "or the release's arithmetic"
+)
 
 
 class Fingerprints:
@@ -44,10 +47,13 @@ class Fingerprints:
 
         arithmetic = identity.of_numerics(engine)
         device = engine.workers[0].device.partition(":")[0]
-        # What is not quantised adds nothing, so the files of earlier releases keep their digests.
+        # What is neither quantised nor revised adds nothing, so the files of earlier releases keep
+        # their digests.
+        self._is_revised = arithmetic.revision > 1
+        revised = [f"revision {arithmetic.revision}"] if self._is_revised else []
         on_load = model.setup.quantization and f"{model.setup.quantization} weights"
         quantised = filter(None, [arithmetic.kv_cache, arithmetic.rounds_activations, on_load])
-        numerics = device, arithmetic.dtype, arithmetic.mode, *quantised
+        numerics = device, arithmetic.dtype, arithmetic.mode, *quantised, *revised
         extensions = [*config.logits_processors, config.sampler]
         stopping = sorted(model.eos_token_ids), max_new_tokens
         loras = {name: lora.digest for name, lora in engine.loras.loaded.items()}
@@ -70,7 +76,10 @@ class Fingerprints:
     def changes(self, entry: Entry[Any], stored: str) -> list[str]:
         """What differs between this run and the one that wrote the fingerprint `stored`."""
         pairs = zip(self._parts(entry).items(), stored.split("-"), strict=False)
-        return [name for (name, digest), old in pairs if digest != old]
+        changed = [name for (name, digest), old in pairs if digest != old]
+        if self._is_revised and not self.covers_settings(stored):
+            changed.append("the release's arithmetic")  # Such a file is of revision 1.
+        return changed
 
     @staticmethod
     def covers_settings(stored: str | None) -> bool:

@@ -15,7 +15,7 @@ from tokenshard.api.config import Numerics
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.outputs import SamplingSettings
 from tokenshard.api.params import LogprobsMode
-from tokenshard.capture.manifest import ARITHMETIC_REVISION, Arithmetic
+from tokenshard.capture.manifest import ARITHMETIC_REVISIONS, Arithmetic
 from tokenshard.training.draws import Draws
 from tokenshard.training.exact.policy import make_exact
 from tokenshard.training.remote import RemoteServer
@@ -82,7 +82,7 @@ def _server_dtype(info: dict[str, Any], device: torch.device) -> torch.dtype:
     """Raises ConfigError unless this process can have the server's arithmetic."""
     theirs = msgspec.convert(info["arithmetic"], Arithmetic)
     dtype = getattr(torch, theirs.dtype)
-    own = {"platform": platform_name(device, dtype), "revision": ARITHMETIC_REVISION}
+    own = {"platform": platform_name(device, dtype), "revision": ARITHMETIC_REVISIONS[device.type]}
     ours = msgspec.structs.replace(theirs, mode=Numerics.EXACT.value, **own)
     problems = {
         f"the server computes in {theirs}, and this trainer in {ours}": not ours.matches(theirs),
