@@ -84,7 +84,8 @@ async def skyrl_steps(url, newer, adapter):
 
     async def roll_out(model):
         params = {"seed": 1, "max_tokens": 8, "temperature": 0.7, "top_k": 6, "top_p": 0.9}
-        batch = {"prompt_token_ids": [[5, 17, 3]], "sampling_params": params | {"min_tokens": 1}}
+        params |= {"min_tokens": 1, "logprobs": 1}
+        batch = {"prompt_token_ids": [[5, 17, 3]], "sampling_params": params}
         output = await client.generate(batch | {"return_sample_support": True}, model)
         (ids,), (support,) = output["response_ids"], output["rollout_sample_support"]
         is_drawn = support.token_ids == np.repeat(ids, support.row_lengths)

@@ -1,5 +1,7 @@
 """Asynchronous RL: open requests keep their state across updates, and nobody else gets it."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from tests.driver.faults import Killer, Stepper, eventually
 from tests.hybrids import tiny_hybrid
 from tests.kv_caches import with_cache_scales
 from tests.mixtures import tiny_mixture
-from tests.ranks import run
+from tests.ranks import run, threaded_driver
 from tests.updates import NORM, PROMPT, tensors_of, unversioned
 from tokenshard import SamplingParams
 from tokenshard.api.outputs import WeightVersion
@@ -203,3 +205,51 @@ def test_an_adapter_that_shared_its_slot_keeps_its_state_if_there_is_another(che
         driver.resume()
         assert marks(policy.result().outputs[0]) == [("old", False), ("new", slots == 2)]
         assert_ran_on_one_cache(reference.result().outputs[0], {"old": old})
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_in_a_crowded_engine_every_unmarked_token_is_exact(tmp_path, seed):
+    make, drafter = MODELS["recurrent" if seed % 2 else "window"]
+    bases = [make(tmp_path / str(index), seed=index) for index in range(2)]
+    adapters = [peft_model(bases[0], n, target_modules=["up_proj", "o_proj"]) for n in range(2)]
+    lora = {"enable_lora": True, "max_loras": 2}
+    crowded = {"num_kv_blocks": 14, "max_num_seqs": 5, "max_num_batched_tokens": 30}
+    rng, requests, held = random.Random(seed), [], {"base": 0, "a": 0, "b": 0}
+    history = {"default": dict(held)}
+    with Stepper(bases[0], **lora, **crowded, **drafter) as (driver, advance):
+        for name in "ab":
+            load(driver, name, adapters[0], "default")
+        for version in map(str, range(16)):
+            prompt = {
+                "token_ids": PROMPT[: rng.choice([20, 48])],
+                "lora": rng.choice([None, *"ab"]),
+            }
+            own = {"n": rng.choice([1, 3]), "priority": rng.randrange(2), "max_tokens": 20}
+            requests.append((prompt, driver.submit(prompt, replace(PARAMS, **own))))
+            advance(rng.randint(1, 6))
+            if rng.random() < 0.15:
+                driver.pause("keep")
+            name = rng.choice(list(held))
+            held[name] ^= 1
+            history[version] = dict(held)
+            if name == "base":
+                driver.update_weights(bases[held[name]], version)
+            else:
+                load(driver, name, adapters[held[name]], version)
+        driver.resume()
+        choices = [(prompt, c) for prompt, handle in requests for c in handle.result().outputs]
+        assert driver.stats().kv_blocks_in_use == 0
+
+    spans = [(prompt, c, span) for prompt, c in choices for span in c.weight_versions]
+    assert {span.stale for *_, span in spans} == {False, True}
+    for index, base in enumerate(bases):
+        with threaded_driver(base, **lora) as fresh:
+            for number, adapter in enumerate(adapters):
+                load(fresh, str(number), adapter)
+            for prompt, choice, span in spans:
+                weights, own = history[span.version], slice(span.start, span.end)
+                if weights["base"] == index and not span.stale:
+                    same = prompt | {"lora": prompt["lora"] and str(weights[prompt["lora"]])}
+                    trace = replace(PARAMS, trace_decode_token_ids=choice.token_ids)
+                    expected = fresh.generate([same], trace)[0].outputs[0].sample_logits
+                    np.testing.assert_array_equal(choice.sample_logits[own], expected[own])

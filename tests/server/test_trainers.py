@@ -3,6 +3,7 @@
 import base64
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,9 +11,20 @@ from prometheus_client.parser import text_string_to_metric_families
 import tokenshard
 from tests.adapters import peft_model, saved
 from tests.checkpoints import EOS, tiny_checkpoint
+from tests.driver.faults import Stepper, eventually
 from tests.mixtures import tiny_mixture
 from tests.ranks import run
-from tests.server.harness import CHAT, GENERATE, MESSAGES, error_of, serving, start_engine
+from tests.server.harness import (
+    CHAT,
+    GENERATE,
+    MESSAGES,
+    MSGPACK,
+    body_for,
+    error_of,
+    serving,
+    start_engine,
+)
+from tokenshard import GenerateReply, decode
 from tokenshard.training import pad_rollouts
 
 PROMPT = [5, 17, 3]
@@ -59,6 +71,28 @@ def test_prime_rl_rolls_out_across_an_update_from_its_folder(server, tmp_path, b
     names = [entry["token"] for entry in choice["logprobs"]["content"]]
     assert names == [f"token_id:{token}" for token in choice["token_ids"]]
     assert rollout.result()["prompt_token_ids"] == PROMPT
+
+
+def test_replies_mark_the_tokens_that_were_drawn_on_kept_state(checkpoint, background):
+    params = {"max_tokens": 5, "ignore_eos": True}
+    generate = body_for(GENERATE, **params)
+    with (
+        Stepper(checkpoint) as (driver, advance),
+        serving(driver.engine, enable_admin_routes=True) as client,
+    ):
+        as_json = background(client.ok, GENERATE, generate)
+        chat = background(client.ok, CHAT, body_for(CHAT, **params, return_weight_versions=True))
+        packed = background(client.post, GENERATE, json=generate, headers=MSGPACK)
+        eventually(lambda: driver.stats().waiting == 3)
+        advance(2)
+        client.ok("/pause?mode=keep&clear_cache=false", None)
+        client.ok("/update_weights", {"weight_dir": checkpoint})
+        client.ok("/resume", None)
+        (choice,) = decode(packed.result().content, GenerateReply).choices
+        found = [reply.result()["choices"][0]["weight_versions"] for reply in (as_json, chat)]
+    spans = [{"version": "default", "start": 0, "end": 2}]
+    spans += [{"version": "1", "start": 2, "end": 5, "stale": True}]
+    assert [*found, msgspec.to_builtins(choice.weight_versions)] == [spans] * 3
 
 
 def test_prime_rl_finds_the_caches_size_and_use_in_the_metrics(server):
