@@ -15,7 +15,7 @@ import tokenshard
 from tests.checkpoints import edit_weights
 from tests.compare import assert_same
 from tests.diffusion.gemma import CANVAS, CONVERGING, random_gemma, tiny_gemma
-from tests.driver.faults import freeze
+from tests.driver.faults import Stepper, freeze
 from tests.ranks import run, threaded_driver
 from tokenshard import ConfigError, InvalidRequestError, SamplingParams
 from tokenshard.api.errors import WorkerError
@@ -147,6 +147,20 @@ def test_an_update_within_a_canvas_starts_it_again_on_the_new_weights(gemma, tmp
         [choice] = handle.result().outputs
     [fresh] = run(newer, PROMPTS[:1], params, **SETTINGS)[0].outputs
     assert_same(choice.sample_logits, fresh.sample_logits)
+
+
+def test_a_canvas_can_keep_its_state_across_an_update(gemma):
+    params = replace(PARAMS, n=1)
+    with Stepper(gemma, **SETTINGS) as (driver, advance):
+        handle = driver.submit(PROMPTS[0], params)
+        advance(3)
+        driver.update_weights(gemma)
+        driver.resume()
+        [choice] = handle.result().outputs
+        assert driver.stats().prefill_tokens == len(PROMPTS[0])
+    assert [span.stale for span in choice.weight_versions] == [True]
+    [whole] = run(gemma, PROMPTS[:1], params, **SETTINGS)[0].outputs
+    assert_same(choice.sample_logits, whole.sample_logits)
 
 
 def test_a_canvas_that_is_not_finite_ends_its_choice_with_an_error(gemma, tmp_path):
