@@ -88,6 +88,25 @@ def test_a_graph_of_a_prompt_beside_a_decode_has_the_bits_of_eager_steps(
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
+def test_rows_that_pad_a_prompt_leave_recurrent_states_and_drafts_alone(tiny_models, monkeypatch):
+    monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
+    record_on_tapes(monkeypatch)
+    monkeypatch.setattr(cuda, "capturer", lambda device: None)
+    monkeypatch.setattr(worker, "warmup_plans", lambda setup: [])
+    params = SamplingParams(seed=0, max_tokens=3, return_sample_logits=True)
+    drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+
+    def results(**settings):
+        """The first step has three rows of padding, and all the sequences that its graph allows."""
+        sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 10, "num_kv_blocks": 4}
+        with inline_driver(tiny_models("qwen3_5").folder, "cpu", **sizes, **settings) as driver:
+            return driver.generate([[5, 6], [7, 8, 9, 10, 11]], params)
+
+    assert_same(results(**drafts), results(enforce_eager=True))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "glm4", "smollm3"])
 def test_the_triton_kernels_give_the_logits_of_transformers(tiny_models, name, monkeypatch):
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
