@@ -108,7 +108,7 @@ def test_a_preempted_sequence_is_no_longer_stale(checkpoint, newer):
 
 
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
-WINDOW = {"family": "mistral", "sliding_window": 20}
+WINDOW = {"family": "mistral", "sliding_window": 36}  # Two layers reach the prompt's start.
 MODELS = {
     "window": (lambda folder, seed: tiny_checkpoint(folder, seed=seed, **WINDOW), {}),
     "recurrent": (tiny_hybrid, MTP),
