@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
+from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint, tiny_tokenizer
 from tests.diffusion.gemma import CONVERGING, tiny_gemma
 from tests.eight_bits import tiny_w8a8
 from tests.hybrids import tiny_hybrid
@@ -55,6 +55,15 @@ GRAMMARS = [
     {"grammar": 'start: "(" start* ")" | /[a-c]/'},
 ]
 LETTERS = range(66, 92)  # the ids of "a" to "z"
+THINK, END_THINK = TOKENIZER_SIZE, TOKENIZER_SIZE + 1
+
+
+def with_reasoning(model):
+    """Gives the checkpoint's tokenizer the two markers, at ids that the head has to spare."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(model)
+    return model
 
 
 def random_request(rng, stems, routed, refused=(), loras=()):
@@ -78,6 +87,7 @@ def random_request(rng, stems, routed, refused=(), loras=()):
         "allowed_token_ids": (0.25, ids(2, rng.choice([3, 120]))),
         "bad_words": (0.15, rng.sample(["the", "a", "e", "in", "he re", "sat"], 3)),
         "structured_outputs": (0.25, rng.choice(GRAMMARS)),
+        "thinking_token_budget": (0.15, rng.choice([0, 1, 4, 20])),
         "min_tokens": (0.2, rng.randint(0, max_tokens)),
         "stop": (0.2, rng.sample(["e", "t", " a", "\ufffdA", "in"], 2)),
         "stop_token_ids": (0.2, ids(1, 12)),
@@ -108,6 +118,10 @@ def random_request(rng, stems, routed, refused=(), loras=()):
     }
     params = {name: value for name, (chance, value) in options.items() if rng.random() < chance}
     params = {name: value for name, value in params.items() if name not in refused}
+    if "thinking_token_budget" in params and rng.random() < 0.7:
+        prompt = [*prompt, THINK]
+    elif "thinking_token_budget" in params:  # The model may open its reasoning itself.
+        params["logit_bias"] = params.get("logit_bias", {}) | {THINK: 6}
     if len(prompt) > 2 and rng.random() < 0.15:
         start = params["prompt_logprob_start"] = rng.randrange(len(prompt) - 1)
         params["prompt_logprob_token_ids"] = [[*ids(2, 2), -1] for _ in prompt[start + 1 :]]

@@ -22,11 +22,13 @@ from tests.compare import assert_same
 from tests.composition import (
     CACHE_DTYPES,
     DIFFUSION,
+    END_THINK,
     EXTENSIONS,
     IN_BFLOAT16,
     MODELS,
     QUANTISED_ON_LOAD,
     random_request,
+    with_reasoning,
 )
 from tests.driver.faults import settle
 from tests.families import TABLE
@@ -61,7 +63,7 @@ SLOW = {
 # These follow from settings that a diffusion model refuses. Only extensions cause errors here.
 NOT_IN_DIFFUSION = {
     *("accepted_drafts", "rejected_drafts", "grammars", "adapters", "finish error", "error"),
-    *("sampling_mask", "sampling_logprobs", "sampling_settings"),
+    *("sampling_mask", "sampling_logprobs", "sampling_settings", "spent_budgets"),
 }
 
 
@@ -158,12 +160,11 @@ def unseen(seen, routed):
     A new field stays in here, and fails the test, until some random request receives it.
     """
     features = {"preemptions", "cached_tokens", "accepted_drafts", "rejected_drafts", "deltas"}
+    features |= {"grammars", "adapters", "spent_budgets"}
     endings = {f"finish {reason}" for reason in ("stop", "length", "abort", "error")}
     fields = {*RequestOutput.__struct_fields__, *CompletionOutput.__struct_fields__}
     fields -= {"prompt"} if routed else {"prompt", "routed_experts"}  # Prompts are ids here.
-    return {
-        name for name in features | {"grammars", "adapters"} | endings | fields if not seen[name]
-    }
+    return {name for name in features | endings | fields if not seen[name]}
 
 
 @pytest.mark.timeout(0)
@@ -171,14 +172,14 @@ def unseen(seen, routed):
     "name", [pytest.param(n, marks=pytest.mark.slow if n in SLOW else ()) for n in WRITERS]
 )
 def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
-    model = WRITERS[name](tmp_path)
+    model = with_reasoning(WRITERS[name](tmp_path))
     spec, patience = ModelFiles(model).spec, PATIENCE * (name in MODELS)
     wanted = request.config.getoption("--requests") / len(WRITERS)
     per_engine = PER_ENGINE if patience else min(PER_ENGINE, math.ceil(wanted))
     first = request.config.getoption("--first-seed")
     seen, refusals = collections.Counter(), collections.Counter()
     routed = spec.routing is not None and not spec.canvas_length
-    keeps = {"enable_return_routed_experts": routed}
+    keeps = {"enable_return_routed_experts": routed, "reasoning_parser": "qwen3"}
     keeps["dtype"] = "bfloat16" if name in IN_BFLOAT16 else "float32"
     keeps["kv_cache_dtype"] = CACHE_DTYPES.get(name, "auto")
     keeps["quantization"] = QUANTISED_ON_LOAD.get(name)
@@ -233,6 +234,8 @@ def test_every_request_has_the_bits_of_its_solo_run(name, request, tmp_path):
                 seen.update(fields_present(got))
                 seen.update(grammars=bool(params.structured_outputs and got.outputs[0].token_ids))
                 seen.update(adapters=bool(prompt.get("lora") and got.outputs[0].token_ids))
+                if (budget := params.thinking_token_budget) is not None:
+                    seen.update(spent_budgets=END_THINK in got.outputs[0].token_ids[budget:][:1])
                 seen.update(requests=1, deltas=params.output_kind == 1 and len(items) > 1)
             assert (stats.kv_blocks_in_use, stats.running, stats.restarts) == (0, 0, 0)
             seen.update(

@@ -80,6 +80,7 @@ def test_an_answer_follows_the_reasoning_on_every_front(thinker, tmp_path):
     [
         (None, MESSAGES, "<think>hm</think>no", False),
         ("qwen3", MESSAGES, "<think>hm</think>no", True),
+        ("auto", MESSAGES, "<think>hm</think>no", True),
         ("none", OPENED, "hm</think>no", False),
         ("none", OPENED, "no", True),
     ],

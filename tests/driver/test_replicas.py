@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.capture.commands import TEXT, capture, contents, kld, tokenshard
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.compare import assert_same
-from tests.composition import EXTENSIONS, MODELS, random_request
+from tests.composition import EXTENSIONS, MODELS, random_request, with_reasoning
 from tests.driver.faults import PATIENCE, Killer, eventually, in_background, settle
 from tests.ranks import executor_of, ranks_on_threads, run, threaded_driver, workers_of
 from tests.server.harness import GENERATE, body_for, serving
@@ -210,8 +210,9 @@ CAUSES = {"rank": "rank 1 died", "scheduler": "its scheduler raised TypeError"}
 
 @pytest.fixture(scope="module")
 def random_work(tmp_path_factory):
-    model, rng = MODELS["experts"](tmp_path_factory.mktemp("experts")), random.Random(3)
-    settings = EXTENSIONS | {"enable_return_routed_experts": True}
+    model = with_reasoning(MODELS["experts"](tmp_path_factory.mktemp("experts")))
+    rng = random.Random(3)
+    settings = EXTENSIONS | {"enable_return_routed_experts": True, "reasoning_parser": "qwen3"}
     stems = [[rng.randrange(TOKENIZER_SIZE) for _ in range(size)] for size in (20, 33, 41, 49)]
     requests, expected = [], []
     with threaded_driver(model, **settings) as single:

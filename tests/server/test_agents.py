@@ -246,6 +246,28 @@ def test_a_pattern_that_llguidance_refuses_is_named_by_its_place(hermes):
         assert message.startswith(place) and "backreferences" in message and "%json" not in message
 
 
+@pytest.mark.parametrize("agent", ["hermes", "qwen3_xml", "glm47-special"], indirect=True)
+@pytest.mark.parametrize(
+    "limits", [{"pattern": "^a", "maxLength": 0}, {"format": "uuid", "pattern": "^x"}]
+)
+def test_a_string_whose_limits_contradict_each_other_is_refused(agent, limits):
+    schema = {"properties": {"word": {"type": "string"} | limits}, "required": ["word"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    body = {"messages": MESSAGES, "tools": tools, "tool_choice": "required"}
+    assert agent.client.refused(CHAT, body)["message"].startswith(
+        "tools: tool 'f', property 'word'"
+    )
+
+
+def test_reasoning_is_content_too_if_the_model_ends_its_turn_there(hermes):
+    thinks = {"reasoning_effort": "high"}
+    assert summary(*hermes.ask("Four.", **thinks))[:2] == ("Four.", "Four.")
+    assert summary(*hermes.ask("Four.", ends=False, **thinks))[:2] == ("Four.", "")
+    letter = hermes.tokenizer.convert_tokens_to_ids("a")
+    biased = {"logit_bias": {letter: 100}, "extra_body": {"thinking_token_budget": 2}}
+    assert summary(*hermes.ask(stop="</think>", **biased, **thinks)) == ("aa", "", [], "stop")
+
+
 def test_only_one_call_or_only_some_tools(hermes):
     assert calls_of(*hermes.ask(hermes.reply, tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}

@@ -28,6 +28,47 @@ def test_a_call_ends_the_reasoning_only_if_nothing_follows_it(name):
     assert chat.read(f"Hm. {call} Or not.") == ("Hm.", f"{call} Or not.", [])
 
 
+@pytest.mark.parametrize("name", WITH_OPENERS)
+def test_a_turn_that_ends_in_its_reasoning_is_not_empty(name):
+    chat = Chat(name, TOOLS, reasoning=THINK, starts_in_reasoning=True)
+    assert chat.read("It is 4.\n") == ("It is 4.", "It is 4.", [])
+    assert chat.read("It is", is_cut_off=True) == ("It is", "", [])
+    call = chat.write(READ)
+    for text in f"{call} Or not.", call.replace("read", ""):
+        _, content, calls = chat.read(f"Hm. {text}</think>")
+        assert content == text or (calls and not content)
+    mention = f"No {chat.calls.opener} is needed."
+    assert chat.read(f"{mention}</think>") == (mention, "", [])
+
+
+@pytest.mark.parametrize("name", TAG_FORMATS)
+def test_a_misspelt_tag_never_becomes_part_of_a_value(name):
+    chat = Chat(name, TOOLS)
+    text, closer = chat.write(READ), chat.calls.value_closer.strip()
+    damaged = [text.replace(closer, wrong, 1) for wrong in ("</path>", closer[:-1])]
+    damaged.append(text.replace(closer, "", 1).replace("mode</arg_key>", "mode"))
+    for each in damaged:
+        assert chat.read(each) in [("", each, []), ("", "", [READ])]
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "written"),
+    [
+        ("qwen3_xml", "=read", '="read"'),
+        ("qwen3_xml", "=path", "='path'"),
+        ("qwen3_xml", "\n", "\r\n"),
+        ("minimax_m2", "read", "functions.read"),
+        ("glm45", "read", "read()"),
+        ("lfm2", "'a.txt'", "'''a.txt'''"),
+        ("lfm2", "'a.txt'", "(r'a.txt')"),
+    ],
+)
+def test_a_call_is_read_in_spite_of_a_slip(name, right, written):
+    chat = Chat(name, TOOLS)
+    assert right in (text := chat.write(READ))
+    assert chat.read(text.replace(right, written)) == ("", "", [READ])
+
+
 @pytest.mark.parametrize("is_special", [False, True])
 @pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "minimax_m2"])
 def test_a_grammar_lets_a_call_end_the_reasoning(name, is_special):
@@ -144,6 +185,14 @@ def test_a_value_may_be_spelt_as_in_python(name, schema, value):
         ({"anyOf": [INTEGER | {"maximum": 5}, STRING]}, "12", "12"),
         ({"type": "array"}, "(1, 2)", [1, 2]),
         ({}, "(1)", "(1)"),
+        ({"type": "array"}, "[(1), (1,), (), +1_000, .5]", [1, [1], [], 1000, 0.5]),
+        ({"type": "array"}, "{'a', r'\\n'}", ["a", "\\n"]),
+        ({"type": "array"}, '"[1]"', [1]),
+        ({"type": "object"}, "{1: 'a'}", {"1": "a"}),
+        ({"type": "boolean"}, "TRUE", True),
+        (INTEGER, '"3"', 3),
+        (INTEGER, "007", 7),
+        *(({}, text, text) for text in ("+4712", "1.", "007", "{1}", "TRUE")),
         ({"type": "number"}, "1e400", 10**400),
     ],
 )

@@ -4,9 +4,11 @@ import datetime
 import decimal
 import enum
 import ipaddress
+import itertools
 import json
 import pathlib
 import random
+import re
 import sys
 import uuid
 from typing import Annotated, Literal
@@ -30,6 +32,7 @@ SPELLINGS = ["hermes", "qwen3_xml", "glm45", "gemma4", "lfm2"]
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([a-z0-9][a-z0-9\-]*\.)+[a-z]{2,}$"
 )
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+D)?(T(?=\d)(\d+H)?(\d+M)?)?)$"
 DOUBLE = sys.float_info.max
 CAT, DOG = record(meows=INTEGER), record(barks=INTEGER)
 # For each kind of schema: the schema of one property, values that fit, and values that do not.
@@ -68,6 +71,10 @@ CASES = {
     ),
     "zod's optional": ({"anyOf": [{"not": {}}, INTEGER]}, [1], ["x"]),
     "zod's email": (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["a@b.ch"], ["a..b@c.ch"]),
+    "zod's duration": (STRING | {"pattern": ZOD_DURATION}, ["P1W", "P1DT2M"], ["P", "P1DT"]),
+    "zod's time": (STRING | {"format": "time", "pattern": r"^\d\d:\d\d$"}, ["10:30"], ["10"]),
+    "python's anchors": (STRING | {"pattern": r"\A[a-z]{,2}\Z"}, ["ab"], ["abc"]),
+    "plain brackets": (STRING | {"pattern": r"^a{[^[\]]{2}}\p{L}$"}, ["a{bc}d"], ["a{b[}d"]),
     "a bound alone": ({"allOf": [INTEGER, {"exclusiveMaximum": 0}]}, [-1], [0]),
     "draft 4 bound": (INTEGER | {"minimum": 0, "exclusiveMinimum": True}, [1], [0]),
     "draft 7 tuple": (
@@ -222,6 +229,7 @@ def test_an_untagged_union_is_not_decided_by_its_first_argument():
         ({"$ref": "#/$defs/absent"}, r"'x': \$ref '#/\$defs/absent'"),
         ({"type": "text"}, "'x': the type 'text' is unknown"),
         ({"maxLength": "few"}, "'x': maxLength cannot be 'few'"),
+        (STRING | {"pattern": "((?=a)a|b)" * 40}, "'x': its pattern has too many lookaheads"),
         ({"anyOf": {}}, "'x': anyOf must be a list"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "'x': a value could fit several branches"),
         (INTEGER | {"minimum": 2, "maximum": 1}, "'x': no value fits"),
@@ -249,6 +257,22 @@ def test_a_grammar_grows_as_its_schema_does(name):
     small, large = (len(Chat(name, {"f": chained(n)}).language().lark) for n in (25, 100))
     assert large < 4.5 * small and large < 6 * len(json.dumps(chained(100)))
     assert_holds(Chat(name, {"f": chained(25)}), [{"p24": [{"a": 1}], "q3": "n249"}], [{"q3": 250}])
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("^a(?!b)", "(?=.*c)ab", "^(a|b$)", "(^a$)|(^bb$)", "^(?!^a*$)[ab]*$"),
+        *("^(a(?=b))?.c$", "^(?:a(?!b(?=c))|c)b", "a(?=b$|c)"),
+    ],
+)
+def test_a_pattern_with_lookaheads_has_exactly_its_matches(pattern):
+    chat = Chat("glm45", {"f": record(x=STRING | {"pattern": pattern})})
+    language = chat.language()
+    for length in range(4):
+        for text in map("".join, itertools.product("abc", repeat=length)):
+            is_admitted = language.admits(chat.write(("f", {"x": text})))
+            assert is_admitted == bool(re.search(pattern, text)), text
 
 
 def test_a_range_of_integers_has_exactly_its_members():

@@ -21,7 +21,8 @@ class MessageReader:
 
     def read(self, output: CompletionOutput, is_delta: bool) -> dict[str, Any]:
         if output.finish_reason:
-            parsed = self._parser.finish(output.text, is_cut_off(output, self._eos_ids))
+            is_stopped = output.stop_reason not in (None, *self._eos_ids)
+            parsed = self._parser.finish(output.text, is_cut_off(output, self._eos_ids), is_stopped)
         else:
             parsed = self._parser.feed(output.text)
         # As in vLLM, a request for one call gets the first of those that the model wrote.

@@ -46,6 +46,7 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
         self._size = 0
+        self._checks: list[str] = []
 
     def rule(self, definition: str, place: Place | None = None, lazy: bool = False) -> str:
         return self._name("r", definition, place, "[lazy]" if lazy else "")
@@ -86,7 +87,13 @@ class Rules:
     def is_text(self, marker: str) -> bool:
         return not self._splitter.search(marker)
 
+    def check(self, rule: str) -> None:
+        """Has llguidance compile a rule that no output uses, so that it may refuse the grammar."""
+        self._checks.append(rule)
+
     def grammar(self, start: str) -> str:
+        if self._checks:
+            start += f" | {self.terminal(terminals.NO_TEXT)} {self.either(self._checks)}"
         return "\n".join([f"start: {start}", *self._lines])
 
     def _name(self, kind: str, definition: str, place: Place | None, options: str) -> str:
@@ -169,6 +176,20 @@ class ValueWriter:
     def string(self, shape: Text) -> str:
         if shape.excluded_patterns or any(map(terminals.has_lookahead, shape.patterns)):
             return self.rules.terminal(self.quoted(shape), shape.place)
+        return self._json_string(shape)
+
+    def bare_text(self, shape: Text) -> str:
+        """A terminal for the strings of a shape, as they are.
+
+        Only in `%json` does llguidance refuse limits that contradict each other.
+        """
+        demands = [*shape.patterns, *shape.formats]
+        has_length = bool(shape.min_length) or shape.max_length is not None
+        if len(demands) + has_length > 1 and not any(map(terminals.has_lookahead, demands)):
+            self.rules.check(self._json_string(shape))
+        return terminals.text(shape)
+
+    def _json_string(self, shape: Text) -> str:
         own = {"type": "string", "minLength": shape.min_length, "maxLength": shape.max_length}
         demands = [{"pattern": p} for p in shape.patterns] + [{"format": f} for f in shape.formats]
         return self._leaf(own | {"allOf": demands or None}, shape.place)

@@ -34,7 +34,7 @@ from tokenshard.text.schemas.shapes import (
     identity,
     lowest,
 )
-from tokenshard.text.schemas.terminals import FORMATS
+from tokenshard.text.schemas.terminals import FORMATS, portable
 from tokenshard.utils import shown
 
 # Unions multiply, so a small schema can spell out to any size.
@@ -314,16 +314,24 @@ def _constants(enums: list[list[Any]], shapes: list[Shape], place: Place) -> lis
 
 
 def _text(keywords: Sequence[Keywords], matcher: Patterns, place: Place) -> list[Shape]:
-    """A format that is not among `FORMATS`, such as `binary` or `path`, only annotates."""
+    """A format that is not among `FORMATS`, such as `binary` or `path`, only annotates.
+
+    So does `time` beside a whole pattern, which is how zod asks for a time without a time zone.
+    """
+    formats = (k.format for k in keywords if not (k.format == "time" and _is_whole(k.pattern)))
     shape = Text(
         place=place,
         matcher=matcher,
         min_length=max((k.min_length for k in keywords), default=0),
         max_length=lowest(k.max_length for k in keywords),
-        patterns=_unique(k.pattern for k in keywords if k.pattern),
-        formats=_unique(k.format for k in keywords if str(k.format) in FORMATS),
+        patterns=_unique(portable(k.pattern) for k in keywords if k.pattern),
+        formats=_unique(name for name in formats if str(name) in FORMATS),
     )
     return [] if shape.max_length is not None and shape.max_length < shape.min_length else [shape]
+
+
+def _is_whole(pattern: str | None) -> bool:
+    return bool(pattern and pattern.startswith("^") and pattern.endswith("$"))
 
 
 def _number(keywords: Sequence[Keywords], is_integer: bool, place: Place) -> list[Shape]:

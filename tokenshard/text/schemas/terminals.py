@@ -4,17 +4,19 @@ llguidance's `%json` serves where it can. But it writes a string only in JSON's 
 lookahead, bans exponents once a number has a bound, and holds bounds as doubles.
 """
 
+import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenshard.protocol.grammars import literal
-from tokenshard.text.schemas.shapes import Number, Text
+from tokenshard.text.schemas.shapes import Number, SchemaError, Text
 
 # Any bytes. With any text in its place, llguidance could prove that `~(ANY "x" ANY)` has failed
 # only by trying every continuation, which a `maxLength` of 200 puts past its limits.
 ANY = r"(~/[^\s\S]/)"
+NO_TEXT = f"(~{ANY})"
 
 _MONTH_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -44,7 +46,9 @@ FORMATS = {
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~!$&'()*+,;=:@/?#\[\]-]|%{_HEX}{{2}})*",
 }
 
-_PATTERN_PARTS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PATTERN_PARTS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
+_STRAY_BRACE = re.compile(r"(\\[pPxub]\{|\\.|\{[0-9]+(?:, ?[0-9]*)?\})|\{(,[0-9]+\})?")
+_MOST_GROWTH = 256  # A pattern's terminal may be this many times as long as the pattern.
 _MOST_DIGITS, _MOST_EXPONENT = 40, 308
 _POWERS = {power: float(f"1e{power}") for power in range(-_MOST_EXPONENT, _MOST_EXPONENT + 1)}
 
@@ -68,32 +72,87 @@ def text(shape: Text) -> str:
     """The strings of a shape, as they are."""
     parts = [f"/(?s:.{repeat(shape.min_length, shape.max_length)})/"]
     parts += [regex(FORMATS[name]) for name in shape.formats]
-    parts += map(_searching, shape.patterns)
-    parts += [f"~{_searching(pattern)}" for pattern in shape.excluded_patterns]
+    try:
+        parts += map(_searching, shape.patterns)
+        parts += [f"~{_searching(pattern)}" for pattern in shape.excluded_patterns]
+    except (OverflowError, RecursionError):
+        raise SchemaError(shape.place, "its pattern has too many lookaheads or anchors") from None
     return f"({' & '.join(parts)})"
+
+
+@functools.lru_cache(maxsize=16)  # Unions multiply the uses of a pattern.
+def portable(pattern: str) -> str:
+    """A pattern of JavaScript or Python, as Rust's `regex` needs it spelt."""
+    parts = _PATTERN_PARTS.findall(pattern)
+    nests_classes = "]" in parts  # Only Rust has classes within a class.
+    spelt = []
+    for is_class, run in itertools.groupby(parts, lambda p: p[0] == "[" and len(p) > 1):
+        if not is_class:
+            text = "".join({r"\A": "^", r"\Z": "$"}.get(part, part) for part in run)
+            spelt.append(_STRAY_BRACE.sub(lambda m: m[1] or ("{0" + m[2] if m[2] else r"\{"), text))
+        elif nests_classes:
+            spelt += run
+        else:
+            spelt += (re.sub(r"(\\.|^\[)|\[", lambda m: m[1] or r"\[", part) for part in run)
+    return "".join(spelt)
 
 
 def has_lookahead(pattern: str) -> bool:
     return "(?=" in pattern or "(?!" in pattern
 
 
-def _searching(pattern: str, from_start: bool = False) -> str:
-    """The texts in which a pattern is found. A lookahead at the start becomes an intersection."""
-    branches = []
-    for parts in _split(_PATTERN_PARTS.findall(pattern)):
-        is_anchored, conditions = from_start or parts[:1] == ["^"], []
-        parts = parts[parts[:1] == ["^"] :]
-        while is_anchored and "".join(parts[:3]) in ("(?=", "(?!"):
-            end = next((i for i, depth in enumerate(_depths(parts)) if not depth), len(parts))
-            ahead = _searching("".join(parts[3:end]), from_start=True)
-            conditions.append(f"~{ahead}" if parts[2] == "!" else ahead)
-            parts = parts[end + 1 :]
-        before = "" if is_anchored or "^" in parts else ANY
-        found = regex("".join(parts)) if parts else '""'
-        branches.append(
-            " & ".join([f"({before} {found} {'' if '$' in parts else ANY})", *conditions])
+def _searching(pattern: str) -> str:
+    """The texts in which a pattern is found."""
+    most = _MOST_GROWTH * (len(pattern) + 1)
+    branches = (
+        f"{'' if '^' in parts else ANY} {_beginning(parts, ANY, most)}"
+        for parts in _split(_PATTERN_PARTS.findall(pattern))
+    )
+    return _union(branches, most)
+
+
+def _beginning(pattern: list[str], rest: str, most: int) -> str:
+    """The texts that begin with a match and go on as `rest`, in at most `most` characters."""
+    return _union((_branch(parts, rest, most) for parts in _split(pattern)), most)
+
+
+def _branch(parts: list[str], rest: str, most: int) -> str:
+    """A lookahead becomes an intersection with all that follows it.
+
+    So a group with a lookahead or a `$` gets what follows it at the end of each of its branches.
+    """
+    parts = parts[parts[:1] == ["^"] :]
+    ends = [index + 1 for index, depth in enumerate(_depths(parts)) if not depth]
+    for start, end in itertools.pairwise([0, *ends]):
+        group, count = parts[start:end], "".join(parts[end : end + 1])
+        kind = "".join(group[1:3]) if group[1:2] == ["?"] else ""
+        if kind not in ("", "?:", "?=", "?!"):
+            break  # Flags such as `(?i)` would not reach past the cut.
+        if count in ("*", "+", "{") or not (has_lookahead("".join(group)) or "$" in group[1:]):
+            continue
+        inside, after = (
+            group[1 + len(kind) : -1],
+            _beginning(parts[end + (count == "?") :], rest, most),
         )
-    return f"({' | '.join(branches)})"
+        if kind in ("?=", "?!"):
+            here = f"({after} & {'~' * (kind == '?!')}{_beginning(inside, ANY, most)})"
+        else:
+            here = _beginning(inside, after, most)
+        return f"{_plain(parts[:start])} {_union([here, *[after] * (count == '?')], most)}"
+    return f"{_plain(parts)} {'' if '$' in parts else rest}"
+
+
+def _union(branches: Iterable[str], most: int) -> str:
+    taken = []
+    for branch in branches:
+        taken.append(branch)
+        if (most := most - len(branch)) < 0:
+            raise OverflowError
+    return f"({' | '.join(taken)})"
+
+
+def _plain(parts: list[str]) -> str:
+    return regex("".join(parts)) if parts else '""'
 
 
 def _depths(parts: list[str]) -> Iterator[int]:
@@ -121,7 +180,7 @@ def integers(low: float, high: float) -> str:
             sides.append(f"{sign}({_naturals(int(least), 10**digits - 1)}|{longer})")
         elif least <= (most := min(most, 10**_MOST_DIGITS)):
             sides.append(f"{sign}({_naturals(int(least), int(most))})")
-    return f"/{'|'.join(sides)}/" if sides else f"(~{ANY})"
+    return f"/{'|'.join(sides)}/" if sides else NO_TEXT
 
 
 def _naturals(low: int, high: int) -> str:

@@ -14,14 +14,17 @@ SPACE = r"[ \t\r\n]*"
 _SPACE = re.compile(SPACE)
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _WORD = re.compile("|".join(_WORDS))
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)((?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
+_JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?(?:0|[1-9](?:_?[0-9])*|(?=\.[0-9]))((?:\.[0-9]*)?(?:[eE][+-]?[0-9]+)?)")
+_PYTHONS_OWN_STRING = re.compile(  # It is raw, or has three quotes.
+    r"""(?:r|(?='{3}|"{3}))('{3}|"{3}|'|")((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL
+)
 _SINGLE_QUOTED = re.compile(r"'((?:[^'\\]|\\.)*+)'", re.DOTALL)
 _DOUBLE_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"', re.DOTALL)
 _PYTHON_ESCAPE = re.compile(
     r"""\\([\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"""
 )
 _BARE_KEY = re.compile(r"[^:,{}\[\]<\"'][^:,{}\[\]<]*")
-_BRACKETS = {"[": "]", "(": ")"}
 _MOST_DIGITS = 4000  # Python refuses to write a much longer integer.
 _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks into strings unescaped.
 
@@ -31,6 +34,8 @@ class Cursor:
 
     def __init__(self, text: str, at: int = 0, is_cut_off: bool = False) -> None:
         self.text, self.at, self.is_cut_off = text, at, is_cut_off
+        # Whether a value had a spelling that no template writes, and that may as well be text.
+        self.has_rare_spelling = False
 
     def next_start(self) -> int:
         return _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
@@ -64,22 +69,17 @@ class Cursor:
     def value(self, is_gemma: bool = False) -> Any:
         """Gemma 4 leaves keys bare, and puts strings between two of its own quotes, unescaped."""
         if self.take("{"):
-            pairs: dict[str, Any] = {}
-            while not self.ends_items("}", is_first=not pairs):
-                bare = self.find(_BARE_KEY) if is_gemma else None
-                key = bare[0].rstrip() if bare else self._string(is_gemma)
-                self.expect(":")
-                pairs[key] = self.value(is_gemma)
-            return pairs
-        for opener, closer in _BRACKETS.items():
-            if self.take(opener):
-                items: list[Any] = []
-                while not self.ends_items(closer, is_first=not items):
-                    items.append(self.value(is_gemma))
-                return items
+            return self._in_braces(is_gemma)
+        if self.take("["):
+            return self._items([], "]", is_gemma)
+        if self.take("("):  # Without a comma, parentheses make no tuple.
+            self.has_rare_spelling = True
+            first = [] if self.sees(")") else [self.value(is_gemma)]
+            return first[0] if first and self.take(")") else self._items(first, ")", is_gemma)
         if word := self.find(_WORD):
             return _WORDS[word[0]]
         if number := self.find(_NUMBER):
+            self.has_rare_spelling |= not _JSON_NUMBER.fullmatch(number[0])
             return _fraction(number[0]) if number[1] else int(number[0])
         return self._string(is_gemma)
 
@@ -90,12 +90,41 @@ class Cursor:
         self.expect(closer)
         return True
 
+    def whole_value(self) -> Any:
+        value = self.value()
+        if not self.is_at_end():
+            raise ValueError("text follows a value")
+        return value
+
+    def _items(self, items: list[Any], closer: str, is_gemma: bool) -> list[Any]:
+        while not self.ends_items(closer, is_first=not items):
+            items.append(self.value(is_gemma))
+        return items
+
+    def _in_braces(self, is_gemma: bool) -> dict[str, Any] | list[Any]:
+        """An object, whose keys may be integers as in Python, or a set, which becomes a list."""
+        pairs: dict[str, Any] = {}
+        while not self.ends_items("}", is_first=not pairs):
+            bare = self.find(_BARE_KEY) if is_gemma else None
+            key = bare[0].rstrip() if bare else self.value(is_gemma)
+            if not (pairs or is_gemma or isinstance(key, dict) or self.sees(":")):
+                self.has_rare_spelling = True
+                return self._items([key], "}", is_gemma)
+            if type(key) not in (str, int):
+                raise ValueError("a key is neither a string nor an integer")
+            self.has_rare_spelling |= isinstance(key, int)
+            self.expect(":")
+            pairs[str(key)] = self.value(is_gemma)
+        return pairs
+
     def _string(self, is_gemma: bool) -> str:
         if is_gemma and self.take(GEMMA_QUOTE):
             start, end = self.at, self.text.index(GEMMA_QUOTE, self.at)
             self.at = end + len(GEMMA_QUOTE)
             return self.text[start:end]
-        if quoted := self.find(_DOUBLE_QUOTED):
+        if quoted := self.find(_PYTHONS_OWN_STRING):
+            text = quoted[2] if quoted[0].startswith("r") else _unescaped(quoted[2])
+        elif quoted := self.find(_DOUBLE_QUOTED):
             try:
                 text = _DECODER.decode(quoted[0])
             except ValueError:
@@ -107,14 +136,6 @@ class Cursor:
             text = _unescaped(self.match(_SINGLE_QUOTED)[1])
         text.encode()  # No reply can carry half of a surrogate pair.
         return text
-
-
-def whole_value(text: str) -> Any:
-    cursor = Cursor(text)
-    value = cursor.value()
-    if not cursor.is_at_end():
-        raise ValueError("text follows a value")
-    return value
 
 
 def name_group(known: Iterable[str], other: str) -> str:

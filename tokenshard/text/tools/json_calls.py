@@ -8,7 +8,7 @@ from tokenshard.protocol.grammars import literal
 from tokenshard.text.schemas.lark import Rules, ValueWriter
 from tokenshard.text.schemas.shapes import Schema
 from tokenshard.text.tools.calls import CallFormat, ToolCall, Tools, dumps
-from tokenshard.text.tools.cursor import SPACE, Cursor, name_group, whole_value
+from tokenshard.text.tools.cursor import SPACE, Cursor, name_group
 
 _NAME_FIELDS, _ARGUMENT_FIELDS = ("name", "tool_name"), ("arguments", "parameters")
 _LABEL_FIELDS = "id", "tool_call_id", "type"
@@ -222,7 +222,7 @@ class Kimi(_MarkedCalls):
 
 def arguments_of(value: Any) -> dict[str, Any]:
     """Some models write the arguments as OpenAI records them, as JSON text."""
-    arguments = whole_value(value) if isinstance(value, str) else value
+    arguments = Cursor(value).whole_value() if isinstance(value, str) else value
     if not isinstance(arguments, dict | None):
         raise ValueError("a call's arguments are not an object")
     return arguments or {}

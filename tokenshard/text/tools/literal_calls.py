@@ -122,7 +122,7 @@ class GemmaWriter(ValueWriter):
         return super().spellings(value) + ["None"] * (value is None)
 
     def string(self, shape: Text) -> str:
-        text = f"{terminals.text(shape)} & ~{terminals.holding(literal(GEMMA_QUOTE))}"
+        text = f"{self.bare_text(shape)} & ~{terminals.holding(literal(GEMMA_QUOTE))}"
         return self._quoted(self.rules.terminal(text, shape.place))
 
     def key(self, key: str) -> str:

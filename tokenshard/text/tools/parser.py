@@ -85,6 +85,7 @@ class ReplyParser:
     """Parses one choice. All text from the start of a call is held until the reply ends.
 
     A call inside the reasoning counts if nothing follows it, and otherwise is only a draft.
+    If the model ends its turn in the reasoning, that may be its answer, and so is content too.
     """
 
     def __init__(self, form: ReplyForm) -> None:
@@ -96,6 +97,7 @@ class ReplyParser:
         self._is_in_answer = form.starts_in_answer
         self._held: list[str] = []  # The text from where a call may have begun.
         self._before_held = ""  # The character before that.
+        self._thought: list[str] = []  # The reasoning that has been returned.
         if form.starts_in_reasoning:
             self._enter(_Part.REASONING)
         elif form.has_channels and not form.starts_in_answer:
@@ -109,8 +111,11 @@ class ReplyParser:
             pass
         return parsed
 
-    def finish(self, text: str, is_cut_off: bool) -> Parsed:
-        """Reads the last text, and returns all that `feed` has held back too."""
+    def finish(self, text: str, is_cut_off: bool, is_stopped: bool = False) -> Parsed:
+        """Reads the last text, and returns all that `feed` has held back too.
+
+        A reply that `is_stopped` has met one of the request's own stop strings or tokens.
+        """
         parsed = self.feed(text)
         rest, self._unread = self._unread, ""
         parts: list[Part] = [rest]
@@ -120,6 +125,8 @@ class ReplyParser:
             parts = self._split(rest, is_cut_off)
         elif self._part is _Part.REASONING:
             parts = self._end_thought(parsed, rest, is_cut_off, is_closed=False)
+            if not (parts or is_cut_off or is_stopped):
+                parts = ["".join(self._thought)]
         elif self._held:
             parts = self._end_thought(parsed, "", is_cut_off or bool(rest.strip()), is_closed=True)
             parts.append(rest)
@@ -142,11 +149,20 @@ class ReplyParser:
             has_text = [isinstance(part, str) and bool(part.strip()) for part in later]
             if later and not any(has_text):
                 thought, answer = str(first), later
-            elif not is_closed or (later and not has_text[-1]):
+            elif later or not is_closed or thought.rstrip().endswith(self._call_ends()):
                 thought, answer = "", [thought]  # It is unclear which calls were meant.
-        parsed.reasoning += self._release(thought)
+        self._reason(parsed, thought)
         self._enter(_Part.CONTENT)
         return answer
+
+    def _call_ends(self) -> tuple[str, ...]:
+        """How a malformed call ends, as against a mere mention of its opener."""
+        assert self._form.calls
+        return tuple(filter(None, [self._form.calls.closer, "}", "]"]))
+
+    def _reason(self, parsed: Parsed, text: str) -> None:
+        self._thought.append(self._release(text))
+        parsed.reasoning += self._thought[-1]
 
     def _split(self, rest: str, is_cut_off: bool) -> list[Part]:
         assert self._scanners.blocks
@@ -208,7 +224,7 @@ class ReplyParser:
         if self._held:
             self._held.append(text)
         else:
-            parsed.reasoning += self._release(text)
+            self._reason(parsed, text)
         if marker != self._form.reasoning.closer:
             self._held += [marker] if marker else []
         elif self._form.has_channels:
@@ -220,7 +236,7 @@ class ReplyParser:
         return bool(marker)
 
     def _close_thought(self, parsed: Parsed, part: _Part) -> None:
-        parsed.reasoning += self._release("".join(self._held))
+        self._reason(parsed, "".join(self._held))
         self._held = []
         self._enter(part)
 

@@ -7,7 +7,7 @@ from the number. A closing tag ends a value only if the next tag of the call fol
 import contextlib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from tokenshard.protocol.grammars import literal
@@ -22,7 +22,7 @@ from tokenshard.text.tools.calls import (
     objects_of,
     parameter_names,
 )
-from tokenshard.text.tools.cursor import SPACE, Cursor, name_group, whole_value
+from tokenshard.text.tools.cursor import SPACE, Cursor, name_group
 from tokenshard.text.tools.literal_calls import PythonWriter
 
 _OTHER_KEY = r'/[^\s<>"]([^\n<>"]*[^\s<>"])?/'
@@ -60,16 +60,21 @@ class _TagCalls(CallFormat):
         return self.key_tags[1]
 
     def read_call(self, cursor: Cursor, tools: Tools) -> list[ToolCall]:
-        name = self.read_name(cursor, tools)
+        name = _meant(self.read_name(cursor, tools), tools)
         schema, arguments = tools.get(name), dict[str, _Argument]()
         known = parameter_names(schema)
         head = re.compile(self.head_pattern(known))
         while found := cursor.find(head):
-            key = found[1] if found[1] in known else found[1].strip()
+            key = _meant(found[1], known)
             if key in arguments and key in known:
                 raise ValueError("a parameter is given twice")
             may_be_json = not all(_is_only_text(s.value_of(key)) for s in objects_of(schema))
             text = self._read_value(cursor, head, known - arguments.keys(), may_be_json)
+            is_unclosed = not cursor.text.endswith(self.value_closer.strip(), 0, cursor.at)
+            if is_unclosed and text.rstrip().endswith(
+                (f"</{key}>", self.value_closer.strip()[:-1])
+            ):
+                raise ValueError("a value's last tag may be its text, or a misspelt closing tag")
             is_string = found.groupdict().get("string")
             arguments[key] = _Argument(text, is_string == "true" if is_string else None)
         is_closed = self.call_closer and cursor.take(self.call_closer.strip())
@@ -182,6 +187,8 @@ class _TagCalls(CallFormat):
     def _trimmed(self, text: str, is_closed: bool) -> str:
         """Leaves out the line breaks that belong to the tags."""
         if self.value_closer.startswith("\n"):
+            if text.startswith("\r\n") and text.endswith("\r\n"):
+                return text[2:-2]
             if not is_closed and text.endswith("\n\n"):
                 raise ValueError("an empty line may be the value's, or stand for its closing tag")
             return text.removeprefix("\n").removesuffix("\n")
@@ -198,8 +205,7 @@ class QwenXml(_TagCalls):
     inner_head = r"<parameter=[^<>\n]*>"
 
     def read_name(self, cursor: Cursor, tools: Tools) -> str:
-        name = cursor.match(f"<function={name_group(tools, _unquoted('<>'))}>")[1]
-        return name if name in tools else name.strip()
+        return cursor.match(f"<function={name_group(tools, _unquoted('<>'))}>")[1]
 
     def head_pattern(self, keys: Iterable[str]) -> str:
         return f"<parameter={name_group(keys, _unquoted('<>'))}>"
@@ -211,7 +217,7 @@ class Glm(_TagCalls):
     opener, closer, giveaway = "<tool_call>", "</tool_call>", "</tool_call>"
     inner_markers = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
     name_tags, call_closer, value_closer = ("", ""), "", "</arg_value>"
-    inner_head = rf"(?:<arg_key>[^<]*)?</arg_key>{SPACE}<arg_value>"
+    inner_head = rf"(?:(?:<arg_key>[^<]*)?</arg_key>{SPACE}|<arg_key>[^<]*)<arg_value>"
 
     def __init__(self, gap: str = "") -> None:
         self.key_tags = f"{gap}<arg_key>", f"</arg_key>{gap}<arg_value>"
@@ -314,7 +320,7 @@ class _ArgumentWriter(PythonWriter):
         if isinstance(shape, Text):
             # The lexer would take the start of a list as a string, and then hold it to its limits.
             bracketed = f" & ~(/[\\[{{]/ {terminals.ANY})" if avoids_brackets else ""
-            text = f"{terminals.text(shape)} & ~{self._misread}{bracketed}"
+            text = f"{self.bare_text(shape)} & ~{self._misread}{bracketed}"
             strings.append(rules.ended(text, self._end, shape.place))
         elif isinstance(shape, Constants):
             if words := [literal(value) for value in shape.values if isinstance(value, str)]:
@@ -334,6 +340,12 @@ class _ArgumentWriter(PythonWriter):
 
 def _unquoted(excluded: str) -> str:
     return rf"[^{excluded}\n]+"
+
+
+def _meant(name: str, known: Collection[str]) -> str:
+    """A tool's name or a key, without what a model has put around a known one."""
+    inner = name.strip().strip("\"'").removeprefix("functions.").removesuffix("()")
+    return next((each for each in (name, name.strip(), inner) if each in known), name.strip())
 
 
 def _borders_line(tag: re.Match[str]) -> bool:
@@ -360,23 +372,30 @@ def _typed_arguments(given: dict[str, _Argument], schema: Schema | None) -> dict
     return {key: _typed(argument, NOTHING) for key, argument in given.items()}
 
 
+def _whole_value(cursor: Cursor) -> Any:
+    try:
+        return cursor.whole_value()
+    except ValueError:
+        return _NO_VALUE
+
+
 def _typed(argument: _Argument, schema: Schema) -> Any:
     """The value that an argument's text spells, if the schema prefers that, or else the text."""
     text, is_string = argument
     if is_string and (schema.has_type_of(text) or not schema.shapes):
         return text
-    try:
-        value = whole_value(text)
-    except ValueError:
-        value = _NO_VALUE
+    value = _whole_value(cursor := Cursor(text))
     is_other = value is not _NO_VALUE and not isinstance(value, str)
     if is_other and is_string is False and schema.accepts(value):
         return value
     if schema.accepts(text):
         is_listed = any(isinstance(s, Constants) and s.accepts(text) for s in schema.shapes)
-        is_plain = text == text.strip() and not text.startswith("(")
+        is_plain = text == text.strip() and not cursor.has_rare_spelling
         return value if is_other and is_plain and not is_listed and schema.accepts(value) else text
-    for other in value, text.strip():
+    # A model also puts quotes around a number or a list, and writes TRUE or 007.
+    inner = (value if isinstance(value, str) else text).strip()
+    respelt = re.sub(r"^0+(?=[0-9]+$)", "", inner.lower()) if inner.isalnum() else inner
+    for other in value, text.strip(), _whole_value(Cursor(respelt)):
         if other is not _NO_VALUE and schema.accepts(other):
             return other
     return (
