@@ -51,7 +51,7 @@ def test_scores_read_as_in_vllm_and_masks_are_still_there(llm, driver):
         assert (entry.logprob, entry.rank) == (scores.logprobs[i], scores.ranks[i])
         assert entry.decoded_token == llm.get_tokenizer().decode([token])
     assert choice.cumulative_logprob == pytest.approx(scores.logprobs.sum())
-    assert choice.sampling_mask == expected.outputs[0].sampling_mask
+    assert choice.sampling_mask.token_ids == expected.outputs[0].sampling_mask.tolist()
     first, second, _ = output.prompt_logprobs
     assert first is None and second[17].logprob == expected.prompt_logprobs.logprobs[0]
     assert pickle.loads(pickle.dumps(output)) == output

@@ -47,7 +47,7 @@ class Scores(_Result, kw_only=True):
 class SamplingMask(_Result, kw_only=True, dict=True):
     """For each token i, `mask[i]` gives the ascending ids that the token was drawn from.
 
-    `token_ids` and `offsets` give all masks flat. A mask takes four bytes an id, and never more
+    `flat_ids` and `offsets` give all masks flat. A mask takes four bytes an id, and never more
     than a bit for each id of the vocabulary.
     """
 
@@ -79,8 +79,13 @@ class SamplingMask(_Result, kw_only=True, dict=True):
         np.bitwise_or.at(padded, (rows, ids >> 5), np.int32(1) << (ids & 31))
         return padded
 
-    @functools.cached_property
+    @property
     def token_ids(self) -> np.ndarray:
+        """The same as `flat_ids`. From `LLM` it is a list for each token, as in vLLM."""
+        return self.flat_ids
+
+    @functools.cached_property
+    def flat_ids(self) -> np.ndarray:
         """int32 [offsets[-1]]: every token's ids, one after another."""
         if len(self.words) == self.offsets[-1]:  # no mask is a bitmap
             return self.words.copy()
@@ -88,7 +93,7 @@ class SamplingMask(_Result, kw_only=True, dict=True):
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """int64 [tokens + 1]: token i's ids are `token_ids[offsets[i]:offsets[i + 1]]`."""
+        """int64 [tokens + 1]: token i's ids are `flat_ids[offsets[i]:offsets[i + 1]]`."""
         return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Results as vLLM's scripts read them, with an object for each score."""
 
+import functools
 from collections.abc import Callable
 
 import msgspec
@@ -18,6 +19,13 @@ class Logprob(msgspec.Struct, gc=False):
 
 
 Position = dict[int, Logprob]  # The token that stands there comes first, then its alternatives.
+
+
+class SamplingMask(outputs.SamplingMask, kw_only=True):
+    @functools.cached_property
+    def token_ids(self) -> list[list[int]]:  # type: ignore[override]
+        """For each token, the ids that it was drawn from."""
+        return self.tolist()
 
 
 class CompletionOutput(outputs.CompletionOutput, kw_only=True):
@@ -77,6 +85,8 @@ def _choice(
     if choice.logprobs is not None:
         fields["logprobs"] = _positions(choice.logprobs, decode)
         fields["cumulative_logprob"] = sum(choice.logprobs.logprobs.tolist(), 0.0)
+    if choice.sampling_mask is not None:
+        fields["sampling_mask"] = SamplingMask(**msgspec.structs.asdict(choice.sampling_mask))
     return CompletionOutput(**fields)
 
 

@@ -68,7 +68,7 @@ def _completion(choice: CompletionOutput) -> Completion:
         pairs = zip(scores, choice.token_ids, strict=True)
         scores = np.array([position[token].logprob for position, token in pairs], np.float32)
     mask = choice.sampling_mask
-    sizes, ids = (None, None) if mask is None else (mask.sizes, mask.token_ids)
+    sizes, ids = (None, None) if mask is None else (mask.sizes, mask.flat_ids)
     return Completion(
         choice.token_ids,
         scores,
