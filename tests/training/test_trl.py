@@ -110,8 +110,6 @@ def test_what_is_missing_is_named_at_the_start(checkpoint, engine, server, tmp_p
         make_trainer(checkpoint, closed.base_url, tmp_path)
     with pytest.raises(ConfigError, match="pass api_key, or set TOKENSHARD_API_KEY"):
         make_trainer(checkpoint, server.base_url, tmp_path, api_key="another")
-    with pytest.raises(ConfigError, match='set vllm_mode="server"'):
-        make_trainer(checkpoint, server.base_url, tmp_path, vllm_mode="colocate")
     with contextlib.closing(socket.socket()) as bound:  # ours, and not listening
         bound.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{bound.getsockname()[1]}"

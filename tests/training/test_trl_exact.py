@@ -10,7 +10,7 @@ from examples import exact_training
 from tests.checkpoints import oracle
 from tests.mixtures import tiny_mixture
 from tests.server.harness import start_engine
-from tests.training.trl_runs import DIFFERENCE, ascii_share, make_trainer, serving_a_trainer
+from tests.training.trl_runs import DIFFERENCE, ascii_share, logged, make_trainer, serving_a_trainer
 from tokenshard import ConfigError
 
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -26,10 +26,6 @@ def checkpoint(tmp_path_factory):
 def server_of(checkpoint, **settings):
     with start_engine(checkpoint, **settings) as engine, serving_a_trainer(engine) as server:
         yield server
-
-
-def logged(trainer, metric):
-    return [row[metric] for row in trainer.state.log_history if "grad_norm" in row]
 
 
 def versions(server):

@@ -1,11 +1,12 @@
 """TRL's client of a vLLM server, speaking to a Tokenshard server."""
 
+import collections
 import contextlib
-import functools
+import hashlib
 import ipaddress
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 from urllib.parse import urlsplit
 
 import torch
@@ -23,42 +24,98 @@ from tokenshard.training.sender import TensorMetadata, WeightSender
 ADAPTER = "policy"  # the name under which a server holds a PEFT model's adapter
 
 
-class Client(VLLMClient):
-    def __init__(
-        self,
-        server: RemoteServer,
-        device: torch.device,
-        sender_host: str | None,
-        version: Callable[[], str],
-    ) -> None:
-        """TRL's constructor insists on vLLM, so this sets what the inherited methods read."""
-        self._server, self._version = server, version
+class Weights(Protocol):
+    """The way from this process's tensors to an engine. It takes `update_servers`' options."""
+
+    def send(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], version: str, **options: Any
+    ) -> None: ...
+
+
+class ServerWeights:
+    def __init__(self, server: RemoteServer, device: torch.device, host: str | None) -> None:
+        self._server = server
         self._receivers = self._world_size()  # This call fails if the admin routes are off.
-        info = server.get("/info")
-        self.session, self.base_url, self.model = server.session, server.url, info["model"]
-        self.communicator = None
-        workers = info["workers"]
+        workers = server.get("/info")["workers"]
         uses_nccl = device.type == "cuda" and all(w["device"] != "cpu" for w in workers)
-        host = sender_host or _own_address(server.url, [w["node"] for w in workers])
+        host = host or _own_address(server.url, [w["node"] for w in workers])
         self._host_and_device = host, device if uses_nccl else "cpu"
         self._sender = WeightSender(self._receivers, *self._host_and_device)
+
+    def send(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], version: str, **options: Any
+    ) -> None:
+        if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
+            self._receivers = receivers
+            self._sender = WeightSender(receivers, *self._host_and_device)
+        server = self._server
+        self._sender.update_servers(server.url, tensors, version, server.api_key, **options)
 
     def _world_size(self) -> int:
         return int(self._server.get("/get_world_size")["world_size"])
 
+
+class Seeds:
+    """Seeds that follow from the run's seed, the process, the step and the prompt.
+
+    So they depend neither on the order in which requests arrive, nor on where a run was resumed.
+    """
+
+    def __init__(self, seed: int, process: int, step: Callable[[], int]) -> None:
+        self._root, self.step = (seed, process), step
+        self._counted_step, self._taken = -1, collections.Counter[int]()
+
+    def take(self, prompt: object, n: int) -> int:
+        """The first of `n` consecutive seeds that this prompt has not had in this step."""
+        if (step := self.step()) != self._counted_step:
+            self._counted_step = step
+            self._taken.clear()
+        digest = hashlib.blake2b(repr((self._root, step, prompt)).encode(), digest_size=6)
+        first = int.from_bytes(digest.digest())
+        self._taken[first] += n
+        return first + self._taken[first] - n
+
+
+class Client(VLLMClient):
+    """Of the processes that share an engine, one has `weights`. A teacher's client only scores."""
+
+    def __init__(self, server: RemoteServer, weights: Weights | None, seeds: Seeds | None) -> None:
+        """TRL's constructor insists on vLLM, so this sets what the inherited methods read."""
+        self.server, self.weights, self._seeds = server, weights, seeds
+        self.session, self.base_url = server.session, server.url
+        self.model = server.get("/v1/models")["data"][0]["id"]
+        self.communicator = None
+
     def wait_for_rebuilds(self) -> None:
         """Starts an update, which the server delays until failed replicas are rebuilt or gone."""
         with contextlib.suppress(TokenshardError):  # The update itself will give the cause.
-            self._server.post("/start_weight_update")
+            self.server.post("/start_weight_update")
 
     def image_features(self, *args: Any, **options: Any) -> NoReturn:
         raise ConfigError("Tokenshard takes text only, and these prompts have images")
 
     def chat(
-        self, *args: Any, generation_kwargs: dict[str, Any] | None = None, **options: Any
-    ) -> Any:
-        asked = {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS} | (generation_kwargs or {})
-        return super().chat(*args, generation_kwargs=asked, **options)
+        self,
+        messages: list[Any],
+        n: int = 1,
+        *args: Any,
+        generation_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Asks for each conversation by itself, since TRL would give them all one seed."""
+        chat = super().chat
+
+        def send(conversation: Any, seed: dict[str, int]) -> Any:
+            asked = {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS} | seed
+            asked |= generation_kwargs or {}
+            return chat([conversation], n, *args, generation_kwargs=asked, **options)
+
+        with ThreadPoolExecutor(MAX_CONNECTIONS) as pool:
+            outputs = list(pool.map(send, messages, [self._seed(each, n) for each in messages]))
+        return {
+            key: first and [row for output in outputs for row in output[key]]
+            for key, first in outputs[0].items()
+        }
 
     def get_server_info(self) -> dict[str, Any]:
         """TRL checks the server's defaults, but each request here sets these two itself."""
@@ -71,12 +128,14 @@ class Client(VLLMClient):
         prompts: Sequence[str | list[int]],
         features: Any = None,
         *,
+        n: int | Sequence[int] = 1,
         max_tokens: int = 16,
         logprobs: int | None = 0,
         structured_outputs_regex: str | None = None,
         generation_kwargs: dict[str, Any] | None = None,
         **params: Any,
     ) -> dict[str, Any]:
+        """`n` may also give a number for each prompt."""
         if any(features or ()):
             self.image_features()
         params |= {"max_tokens": max_tokens, "logprobs": logprobs}
@@ -84,21 +143,29 @@ class Client(VLLMClient):
         if structured_outputs_regex is not None:
             params["structured_outputs"] = {"regex": structured_outputs_regex}
         params |= generation_kwargs or {}
-        body = {"model": self.model, "sampling_params": params}
+        counts = [n] * len(prompts) if isinstance(n, int) else n
+        bodies = [
+            {
+                "model": self.model,
+                "sampling_params": {"n": count} | self._seed(prompt, count) | params,
+            }
+            for prompt, count in zip(prompts, counts, strict=True)
+        ]
         with ThreadPoolExecutor(MAX_CONNECTIONS) as pool:
-            replies = list(pool.map(functools.partial(generate_one, self._server, body), prompts))
+            replies = list(pool.map(generate_one, [self.server] * len(bodies), bodies, prompts))
 
         choices = [choice for reply in replies for choice in reply.choices or ()]
         if any(choice.finish_reason == FinishReason.ABORT for choice in choices):
             raise EngineError(f"{self.base_url} aborted a rollout, as it does when it is paused")
         scored = [_best_first(choice.logprobs) for choice in choices if choice.logprobs is not None]
         masks = [c.sampling_mask.tolist() for c in choices if c.sampling_mask is not None]
+        has_scores = params["logprobs"] is not None  # A process with no prompts needs empty lists.
         return {
             "prompt_ids": [reply.prompt_token_ids for reply in replies],
             "completion_ids": [choice.token_ids for choice in choices],
-            "logprobs": [values for values, _ in scored] or None,
-            "logprob_token_ids": [ids for _, ids in scored] or None,
-            "sampling_mask": masks or None,
+            "logprobs": [values for values, _ in scored] if has_scores else None,
+            "logprob_token_ids": [ids for _, ids in scored] if has_scores else None,
+            "sampling_mask": masks if masks or params.get("return_sampling_mask") else None,
         }
 
     def update_named_params(
@@ -107,16 +174,15 @@ class Client(VLLMClient):
         self._send(named_params, metadata=metadata)
 
     def update_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]], config: Any) -> None:
-        """From now on, this client's requests use the adapter."""
         self._send(tensors, lora=ADAPTER, config=config)
-        self.model = ADAPTER
 
     def _send(self, tensors: Iterable[tuple[str, torch.Tensor]], **options: Any) -> None:
-        if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
-            self._receivers = receivers
-            self._sender = WeightSender(receivers, *self._host_and_device)
-        key = self._server.api_key
-        self._sender.update_servers(self.base_url, tensors, self._version(), key, **options)
+        if self.weights is None or self._seeds is None:
+            raise ConfigError("this process does not send weights to this engine")
+        self.weights.send(tensors, f"step {self._seeds.step()}", **options)
+
+    def _seed(self, prompt: object, n: int) -> dict[str, int]:
+        return {"seed": self._seeds.take(prompt, n)} if self._seeds else {}
 
 
 def generate_one(

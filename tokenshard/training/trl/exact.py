@@ -24,8 +24,8 @@ from tokenshard.workers.devices import platform_name
 
 
 class ExactPolicy:
-    def __init__(self, args: Any, connect: Callable[[], RemoteServer]) -> None:
-        self._args, self._connect = args, connect
+    def __init__(self, args: Any, server: RemoteServer) -> None:
+        self._args, self._server = args, server
 
     @functools.cached_property
     def settings(self) -> SamplingSettings:
@@ -38,7 +38,7 @@ class ExactPolicy:
         params |= args.generation_kwargs or {}
         params |= {"n": 1, "max_tokens": params.get("min_tokens") or 1, "logprobs": 0}
         params |= {"logprobs_mode": LogprobsMode.PROCESSED_LOGPROBS, "return_sampling_mask": False}
-        settings = generate_one(self._connect(), {"sampling_params": params}, [0]).sampling_settings
+        settings = generate_one(self._server, {"sampling_params": params}, [0]).sampling_settings
         assert settings is not None
         if settings.extensions:
             names_ = ", ".join(settings.extensions)
@@ -47,7 +47,7 @@ class ExactPolicy:
 
     def apply(self, model: Any, accelerator: Any, outputs: Collection[str]) -> None:
         """Takes the place of TRL's `add_fused_lm_head`, for the policy and its reference."""
-        info = self._connect().get("/info")
+        info = self._server.get("/info")
         dtype = _server_dtype(info, accelerator.device)
         plugin = accelerator.state.fsdp_plugin if accelerator.distributed_type == "FSDP" else None
         if accelerator.state.deepspeed_plugin or (plugin and plugin.fsdp_version != 2):

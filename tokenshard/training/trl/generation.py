@@ -1,75 +1,166 @@
-"""TRL's generation backend. TRL's own code still gathers the prompts and any sharded weights."""
+"""TRL's generation backend, which is the same in both modes: each process is a server's client.
 
+TRL's own code still gathers any sharded weights.
+"""
+
+import collections
+import contextlib
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 from trl.generation import vllm_generation
 
-from tokenshard.api.errors import ConfigError, WeightUpdateError
-from tokenshard.training.exact.policy import as_read, engine_weights, exact_forward
-from tokenshard.training.remote import RemoteServer
-from tokenshard.training.trl.client import Client
-from tokenshard.weights.peft import check_config
+from tokenshard.api.errors import WeightUpdateError
+from tokenshard.training.exact.policy import (
+    as_read,
+    engine_weights,
+    exact_forward,
+    transformers_model,
+)
+from tokenshard.training.sender import TensorMetadata
+from tokenshard.training.trl.adapters import sends_adapter
+from tokenshard.training.trl.client import ADAPTER, Client
 
 logger = logging.getLogger(__name__)
 
 
 class Generation(vllm_generation.VLLMGeneration):
-    def __init__(
-        self,
-        connect: Callable[[], RemoteServer],
-        sender_host: str | None,
-        version: Callable[[], str],
-        **settings: Any,
-    ) -> None:
-        self._connect = connect
-        self._client = functools.partial(Client, sender_host=sender_host, version=version)
+    """Every process calls each method together, except for `generate` while the engine is awake."""
+
+    def __init__(self, client: Client, **settings: Any) -> None:
+        self.vllm_client = client
+        self._is_awake = True
+        self._is_held = False  # whether a block of `awake` is open
         super().__init__(**settings)
 
     def _init_vllm(self) -> None:
-        # Every process reads the server's settings, since all take part in what is sent.
-        server, is_peft = self._connect(), hasattr(self.model, "peft_config")
-        info = server.get("/info")
-        if self.accelerator.is_main_process:
-            self.vllm_client = self._client(server, self.accelerator.device)
-        self._sends_adapter = is_peft and _sends_adapter(self.model, info)
+        info = self.vllm_client.server.get("/info")
+        # In colocate mode, TRL's tool loop reads the context's length from vLLM's own objects.
+        limits = SimpleNamespace(max_model_len=info["max_model_len"])
+        self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
+        self._sends_adapter = hasattr(self.model, "peft_config") and sends_adapter(self.model, info)
         self._sends_base = not self._sends_adapter or not self._is_base_loaded(info)
+        self._sleep()
         self.accelerator.wait_for_everyone()
 
+    def generate(
+        self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
+    ) -> tuple[Any, ...]:
+        """Gives one completion for each prompt. TRL repeats a prompt that needs several."""
+        if any(images or ()):
+            self.vllm_client.image_features()
+        names = "temperature", "top_p", "top_k", "repetition_penalty", "structured_outputs_regex"
+        params = {name: getattr(self, name) for name in (*names, "logprobs")}
+        params |= {"min_p": self.min_p or 0.0, "max_tokens": self.max_completion_length}
+        # A seed among these is already the root of the client's seeds.
+        more = {name: value for name, value in self.generation_kwargs.items() if name != "seed"}
+        runs = [(prompt, len(list(run))) for prompt, run in itertools.groupby(prompts)]
+        with self.awake(), profiler or contextlib.nullcontext():
+            output = self.vllm_client.generate(
+                [prompt for prompt, _ in runs],
+                n=[count for _, count in runs],
+                return_sampling_mask=self.return_sampling_mask,
+                generation_kwargs=more,
+                **params,
+            )
+        fields = "completion_ids", "logprobs", "logprob_token_ids", "sampling_mask"
+        return list(prompts), *(output[field] for field in fields)
+
     def sync_weights(self) -> None:
+        if not self.enable_sleep_mode:  # An engine that sleeps gets the weights as it wakes.
+            self.publish()
+
+    def publish(self) -> None:
+        """Sends the policy's weights, and leaves the engine awake."""
+        self.accelerator.wait_for_everyone()
+        if not self._is_awake:
+            vllm_generation.empty_cache()
+            self._control("/wake_up", tags=["weights"])
         try:
             self._send()
         except WeightUpdateError as error:
-            if self.accelerator.num_processes > 1:  # The other processes would not gather again.
+            # Other processes would not gather again, and a colocated engine is never rebuilt.
+            if self.accelerator.num_processes > 1 or self.mode == "colocate":
                 raise
             logger.warning("sending the weights again, in case a replica failed: %s", error)
             self.vllm_client.wait_for_rebuilds()
             self._send()
+        if not self._is_awake:
+            vllm_generation.empty_cache()
+            self._control("/wake_up")
+        self._is_awake = True
+        self.accelerator.wait_for_everyone()
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Wakes an engine that sleeps, with the current weights, and then puts it back to sleep."""
+        if self._is_held or not self.enable_sleep_mode:
+            yield
+            return
+        self.publish()
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+        self._sleep()
+
+    def _sleep(self) -> None:
+        if self.enable_sleep_mode:
+            self.accelerator.wait_for_everyone()
+            # Level 2 drops the weights, but an adapter's base is not sent again.
+            self._control("/sleep", level=1 if self._sends_adapter else 2)
+            self._is_awake = False
+            self.accelerator.wait_for_everyone()  # No process may train until its memory is free.
+
+    def _control(self, path: str, **arguments: Any) -> None:
+        if self.vllm_client.weights:
+            self.vllm_client.server.post(path, **arguments)
 
     def _send(self) -> None:
-        if not self._sends_adapter:
-            super().sync_weights()
-            return
+        client = self.vllm_client
         if self._sends_base:
-            with mock.patch.object(vllm_generation, "_merge_lora", lambda layer, weight: weight):
-                super().sync_weights()
-            self._sends_base = False
-        factors = [tensor for name, tensor in self.model.named_parameters() if ".lora_" in name]
-        with self._dist.gather_params(factors), self._dist.summon_full_params(self.model):
-            tensors = list(engine_weights(self.model))
-            if self.accelerator.is_main_process:
-                self.vllm_client.update_adapter(tensors, self.model.active_peft_config)
+            with self._unmerged():
+                metadata, parameters = self._metadata, self._iter_named_params()
+                if client.weights:
+                    client.update_named_params(metadata, parameters)
+                collections.deque(parameters, maxlen=0)  # The others take part in each gather.
+            self._sends_base = not self._sends_adapter
+        if self._sends_adapter:
+            factors = [tensor for name, tensor in self.model.named_parameters() if ".lora_" in name]
+            with self._dist.gather_params(factors), self._dist.summon_full_params(self.model):
+                tensors = list(engine_weights(self.model))
+                if client.weights:
+                    client.update_adapter(tensors, self.model.active_peft_config)
+            client.model = ADAPTER
+
+    def _unmerged(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._sends_adapter:
+            return contextlib.nullcontext()
+        return mock.patch.object(vllm_generation, "_merge_lora", lambda layer, weight: weight)
+
+    @functools.cached_property
+    def _metadata(self) -> list[TensorMetadata]:
+        return [(name, tensor.dtype, tensor.shape) for name, tensor in self._iter_named_params()]
 
     def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
-        return as_read(self.model, super()._iter_named_params())
+        yield from as_read(self.model, super()._iter_named_params())
+        if self.enable_sleep_mode:  # Sleep also drops what is not trained, such as a router's bias.
+            for prefix, module in transformers_model(self.model).named_modules():
+                for name, buffer in module.named_buffers(prefix, recurse=False):
+                    if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                        yield self._fix_param_name_to_vllm(name, ["_fsdp_wrapped_module."]), buffer
 
     def _is_base_loaded(self, info: dict[str, Any]) -> bool:
-        """Whether the server holds the weights beneath the adapter, as the policy reads them."""
+        """Whether a server holds the weights beneath the adapter, as the policy reads them."""
+        if self.mode == "colocate":  # Sending costs little, and the base may have been edited.
+            return False
         settings = info["settings"]
         is_same_checkpoint = settings["model"] == self.model.name_or_path
         is_as_loaded = (
@@ -78,20 +169,3 @@ class Generation(vllm_generation.VLLMGeneration):
         is_rounded = exact_forward(self.model) and self._dist.is_fsdp
         is_quantised = getattr(self.model, "is_quantized", False)
         return is_same_checkpoint and is_as_loaded and not is_rounded and not is_quantised
-
-
-def _sends_adapter(model: Any, info: dict[str, Any]) -> bool:
-    """Where the server cannot apply an adapter, TRL merges it, which only float32 can bear."""
-    try:
-        check_config(model.active_peft_config)
-        if info["settings"].get("enable_lora"):
-            return True
-        rank = model.active_peft_config.r
-        reason = f"start the server with --enable-lora --max-lora-rank {rank}"
-    except ValueError as error:
-        reason = str(error)
-    dtypes = {tensor.dtype for tensor in model.parameters()}
-    is_float32 = dtypes == {torch.float32} and info["arithmetic"]["dtype"] == "float32"
-    if exact_forward(model) or not is_float32:
-        raise ConfigError(f"merging would round away much of the adapter: {reason}")
-    return False

@@ -1,0 +1,89 @@
+"""Starts engines on the trainer's own devices, as private servers on loopback."""
+
+import logging
+import secrets
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from tokenshard.api.errors import ConfigError
+from tokenshard.driver.driver import Driver
+from tokenshard.server.config import ServerConfig
+from tokenshard.server.server import Server
+from tokenshard.training.remote import RemoteServer
+from tokenshard.training.trl.adapters import obstacle
+
+logger = logging.getLogger(__name__)
+
+_MIN_SEQUENCES = 256  # Tool loops and evaluation can ask for more than one training batch.
+
+
+class Colocated:
+    """An engine that this process owns, and so can hand its tensors to directly."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.driver = Driver(settings)
+        key = secrets.token_urlsafe()  # Other users of this machine can reach loopback too.
+        server = Server(ServerConfig(port=0, api_key=key, enable_admin_routes=True))
+        weakref.finalize(self, server.close)
+        server.serve(self.driver.engine)
+        self.address = server.url, key
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]], version: str, **options: Any) -> None:
+        if "lora" in options:
+            self.driver.load_lora(options["lora"], tensors, version, options["config"])
+        else:
+            self.driver.update_weights(tensors, version)
+
+
+def start_engine(
+    trainer: Any, engine_kwargs: Mapping[str, Any]
+) -> tuple[RemoteServer, Colocated | None]:
+    """Returns this process's server, and its engine if this process is the one that owns it.
+
+    Without tensor parallelism each process has an engine. With it, the first process of each
+    machine has one, whose replicas together cover the devices of that machine's processes.
+    """
+    accelerator, size = trainer.accelerator, trainer.args.vllm_tensor_parallel_size
+    owner = accelerator.process_index - (accelerator.local_process_index if size > 1 else 0)
+    owners = gather_object([owner])
+    if uneven := {owners.count(each) for each in owners if owners.count(each) % size}:
+        raise ConfigError(
+            f"vllm_tensor_parallel_size is {size}, and must divide the number of processes on "
+            f"each machine, which is {min(uneven)}"
+        )
+    engine = None
+    if owner == accelerator.process_index:
+        engine = Colocated(_settings(trainer, size, owners.count(owner) // size) | engine_kwargs)
+    server = RemoteServer(*gather_object([engine and engine.address])[owner])
+    server.session.trust_env = False  # A proxy could not reach this loopback.
+    return server, engine
+
+
+def _settings(trainer: Any, size: int, replicas: int) -> Any:
+    args, model = trainer.args, trainer.model
+    if args.vllm_model_impl not in ("auto", "vllm"):
+        logger.warning("vllm_model_impl has no effect: Tokenshard runs its own models")
+    batches = getattr(args, "steps_per_generation", None) or args.gradient_accumulation_steps
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    settings = {
+        "model": model.name_or_path,
+        "revision": getattr(model.config, "_commit_hash", None),
+        "device": trainer.accelerator.device.type,
+        "executor": "inline" if size == 1 else "ray",
+        "tensor_parallel_size": size,
+        "data_parallel_size": replicas,
+        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+        "max_model_len": getattr(args, "vllm_max_model_length", None),
+        "max_num_seqs": max(args.per_device_train_batch_size * batches * size, _MIN_SEQUENCES),
+        "max_restarts": 0,  # A rebuild would need a backup of every update in host memory.
+    }
+    if tokenizer.name_or_path not in ("", model.name_or_path):
+        settings["tokenizer"] = tokenizer.name_or_path
+    if hasattr(model, "peft_config") and not obstacle(config := model.active_peft_config):
+        rank = max([config.r, *config.rank_pattern.values()])
+        settings |= {"enable_lora": True, "max_lora_rank": rank}
+    return settings
