@@ -1,13 +1,13 @@
 """Real TRL in its default mode, and what holds alike in both modes."""
 
 import gc
+import socket
 
 import pytest
-import requests
 from peft import LoraConfig
 
 from tests.checkpoints import tiny_checkpoint
-from tests.mixtures import tiny_mixture
+from tests.latents import tiny_latent
 from tests.server.harness import start_engine
 from tests.training.trl_runs import (
     DIFFERENCE,
@@ -19,6 +19,7 @@ from tests.training.trl_runs import (
     tool_checkpoint,
 )
 from tokenshard import ConfigError, EngineError
+from tokenshard.training.remote import RemoteServer
 
 SLEEP = {"vllm_enable_sleep_mode": True}
 LORA = {"peft_config": LoraConfig(r=32, target_modules="all-linear")}
@@ -50,7 +51,7 @@ def test_the_seed_alone_decides_the_rollouts_in_either_mode(checkpoint, tmp_path
     assert len({*first, *other}) > 40  # of 48
 
 
-@pytest.mark.parametrize("settings", [SLEEP, LORA, SLEEP | LORA], ids=["sleep", "lora", "both"])
+@pytest.mark.parametrize("settings", [{}, SLEEP | LORA], ids=["plain", "lora and sleep"])
 def test_the_difference_is_zero_in_bfloat16(checkpoint, tmp_path, settings):
     trainer = make_trainer(
         checkpoint, None, tmp_path, exact=True, bf16=True, engine={"dtype": "bfloat16"}, **settings
@@ -66,8 +67,9 @@ def test_the_difference_is_zero_in_bfloat16(checkpoint, tmp_path, settings):
     assert list(server.get("/info")["loras"]) == ["policy"] * ("peft_config" in settings)
 
 
+@pytest.mark.slow
 def test_a_routers_bias_comes_back_after_sleep(tmp_path):
-    checkpoint = tiny_mixture(tmp_path / "model", "glm4_moe", moe_intermediate_size=24)
+    checkpoint = tiny_latent(tmp_path / "model", moe_intermediate_size=24)
     assert rollouts_of(make_trainer(checkpoint, None, tmp_path, **SLEEP))
 
 
@@ -76,18 +78,39 @@ def test_a_server_sleeps_too_and_is_left_awake(checkpoint, tmp_path):
         trainer = make_trainer(checkpoint, server.base_url, tmp_path, **SLEEP)
         assert engine.controls.is_sleeping
         assert_trains_on_policy(trainer, server)
+        trainer.evaluate(trainer.train_dataset)
+        assert not engine.controls.is_sleeping
+
+
+def test_a_server_that_another_trainer_left_asleep_is_woken(checkpoint, tmp_path):
+    with start_engine(checkpoint) as engine, serving_a_trainer(engine) as server:
+        make_trainer(checkpoint, server.base_url, tmp_path, **SLEEP)
+        assert rollouts_of(make_trainer(checkpoint, server.base_url, tmp_path, max_steps=1))
+
+
+@pytest.mark.slow
+def test_a_drafter_outlasts_sleep(tmp_path):
+    checkpoint = tiny_latent(tmp_path / "model", moe_intermediate_size=24)
+    engine = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    assert rollouts_of(
+        make_trainer(checkpoint, None, tmp_path, engine=engine, max_steps=1, **SLEEP)
+    )
 
 
 def test_tools_work_with_masks_and_sleep(tmp_path):
     assert_trains_with_tools(tool_checkpoint(tmp_path / "model"), None, tmp_path, **SLEEP)
 
 
-def test_the_engine_is_private_and_ends_with_its_trainer(checkpoint, tmp_path):
-    trainer = make_trainer(checkpoint, None, tmp_path)
-    server = trainer.vllm_generation.vllm_client.server
-    with requests.Session() as stranger:
-        stranger.trust_env = False
-        assert stranger.get(f"{server.url}/info").status_code == 401
+def test_the_engine_is_private_and_ends_with_its_trainer(checkpoint, tmp_path, monkeypatch):
+    with socket.socket() as proxy:  # ours, and not listening
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        trainer = make_trainer(checkpoint, None, tmp_path)
+        trainer.vllm_generation.sync_weights()
+    server = RemoteServer(trainer.vllm_generation.vllm_client.base_url, None)
+    with pytest.raises(ConfigError, match="has an API key"):
+        server.get("/info")
     del trainer
     gc.collect()
     with pytest.raises(EngineError, match="cannot reach"):
@@ -95,7 +118,7 @@ def test_the_engine_is_private_and_ends_with_its_trainer(checkpoint, tmp_path):
 
 
 def test_settings_that_cannot_hold_are_named(checkpoint, tmp_path):
-    with pytest.raises(ConfigError, match="is 2, and must divide .* which is 1"):
+    with pytest.raises(ConfigError, match=r"is 2, and must divide .* which is 1"):
         make_trainer(checkpoint, None, tmp_path, vllm_tensor_parallel_size=2)
     with pytest.raises(ConfigError, match="dtpye"):
         make_trainer(checkpoint, None, tmp_path, engine={"dtpye": "float32"})

@@ -1,6 +1,5 @@
 """Real TRL in two processes, over gloo."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -16,19 +15,19 @@ ON_LOOPBACK = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("run", "mode"),
-    [(run, mode) for run in ("ddp", "fsdp") for mode in ("colocate", "server")]
-    + [("tensor parallel", "colocate")],
-)
-def test_two_processes_train_on_policy(tmp_path, run, mode):
+@pytest.mark.parametrize("run", ["ddp", "fsdp"])
+def test_two_processes_train_on_policy_in_both_modes(tmp_path, run):
     checkpoint = tool_checkpoint(tmp_path / "model")
-    command = ["-m", "tests.training.trl_processes", checkpoint, str(tmp_path), run]
-    with contextlib.ExitStack() as stack:
-        if mode == "server":
-            settings = {"dtype": "bfloat16", "enable_lora": True} if run == "fsdp" else {}
-            engine = stack.enter_context(start_engine(checkpoint, **settings))
-            command.append(str(stack.enter_context(serving_a_trainer(engine)).base_url))
+    settings = {"dtype": "bfloat16", "enable_lora": True} if run == "fsdp" else {}
+    with start_engine(checkpoint, **settings) as engine, serving_a_trainer(engine) as server:
+        command = (
+            "-m",
+            "tests.training.trl_processes",
+            checkpoint,
+            tmp_path,
+            run,
+            str(server.base_url),
+        )
         subprocess.run(
             [sys.executable, "-m", *TORCHRUN, *ON_LOOPBACK, *command],
             cwd=Path(__file__).parents[2],

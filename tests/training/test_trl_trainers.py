@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig
 
 from tests.checkpoints import TOKENIZER_SIZE, oracle, tiny_checkpoint, tiny_tokenizer
-from tests.server.harness import serving, start_engine
+from tests.server.harness import start_engine
 from tests.training.trl_runs import (
     PROMPTS,
     assert_every_rollout_is_on_policy,
@@ -29,6 +29,7 @@ ANSWERED = [[*chat, {"role": "assistant", "content": "so it is"}] for chat in CH
 SHORT = {"max_completion_length": 6}
 GROUPS = SHORT | {"num_generations": 4}
 REWARD = {"reward_funcs": id_sum}
+LORA = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
 SELF_TAUGHT = {"use_teacher_server": True, "teacher_model_kind": "live"}
 SELF_TAUGHT |= {"distillation_mode": "sampled_token", "distillation_alpha": 1.0}
 PACKAGES = {
@@ -41,10 +42,7 @@ PACKAGES = {
     "SDFT": "trl.experimental.sdft",
     "SDPO": "trl.experimental.sdpo",
     "ServerDistillation": "trl.experimental.server_distillation",
-    "AsyncGRPO": "trl",
-    "AsyncDistillation": "trl.experimental.async_distillation",
 }
-SYNCHRONOUS = [name for name in PACKAGES if not name.startswith("Async")]
 QUICK = {("RLOO", "colocate"), ("ServerDistillation", "server"), ("OnlineDPO", "colocate")}
 
 
@@ -88,11 +86,13 @@ def make(name, checkpoint, teacher, url, folder, options=(), **changes):
         "ServerDistillation": (SHORT | remote, {}),
     }[name]
     columns = {"prompt": CHATS, "privileged_context": ["so it is"] * len(CHATS)}
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
     return getattr(plugged, f"{name}Trainer")(
         model=oracle(checkpoint) if name == "OnlineDPO" else checkpoint,
         args=config_of(config_class(name), folder, url, **settings | changes),
         train_dataset=Dataset.from_dict({"messages": ANSWERED} if "lmbda" in settings else columns),
-        processing_class=tiny_tokenizer(),
+        processing_class=tokenizer,
         **arguments | plug_options(url) | dict(options),
     )
 
@@ -101,7 +101,7 @@ def make(name, checkpoint, teacher, url, folder, options=(), **changes):
     ("name", "mode"),
     [
         pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
-        for name in SYNCHRONOUS
+        for name in PACKAGES
         for mode in ("colocate", "server")
     ],
 )
@@ -111,17 +111,25 @@ def test_three_steps_are_on_policy(checkpoint, teacher, tmp_path, name, mode):
         assert_every_rollout_is_on_policy(trainer)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(PACKAGES.keys() - {"SDFT", "SDPO"}))
+def test_an_adapter_trains_as_an_adapter(checkpoint, teacher, tmp_path, name):
+    trainer = make(name, checkpoint, teacher, None, tmp_path, LORA)
+    assert_every_rollout_is_on_policy(trainer)
+    assert trainer.vllm_generation.vllm_client.model == "policy"
+
+
 @pytest.mark.parametrize("name", ["SDFT", pytest.param("SDPO", marks=pytest.mark.slow)])
 def test_a_policy_that_teaches_itself_is_scored_with_its_adapter(
     checkpoint, teacher, tmp_path, name
 ):
-    lora, ids = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}, [5, 17, 3, 40]
+    ids = [5, 17, 3, 40]
     with url_for("server", checkpoint, enable_lora=True) as url:
         with pytest.raises(ConfigError, match="cannot sleep"):
             make(
                 name, checkpoint, teacher, url, tmp_path, vllm_enable_sleep_mode=True, **SELF_TAUGHT
             )
-        trainer = make(name, checkpoint, teacher, url, tmp_path, lora, **SELF_TAUGHT)
+        trainer = make(name, checkpoint, teacher, url, tmp_path, LORA, **SELF_TAUGHT)
         assert_every_rollout_is_on_policy(trainer)
         theirs = trainer.teacher_client.get_sequence_logprobs([ids], [1], 1)["actual_logprobs"]
     assert (torch.tensor(theirs).flatten() - scores_of(trainer.model, ids)).abs().max() < 1e-4

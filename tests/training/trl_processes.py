@@ -1,10 +1,11 @@
-"""One of a trainer's two processes, as torchrun starts it: CHECKPOINT FOLDER RUN [URL]."""
+"""One of a trainer's two processes, as torchrun starts it: CHECKPOINT FOLDER RUN URL."""
 
+import itertools
 import sys
 
 import torch
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from peft import LoraConfig
 from torch.distributed.tensor import DTensor
 
@@ -21,6 +22,7 @@ def allow_fsdp_on_the_cpu():
         construct(self, *args, **options)
         if fsdp_plugin:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             if self.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
@@ -39,19 +41,22 @@ def train_exactly(checkpoint, url, folder, **settings):
     return trainer
 
 
-def main(checkpoint, folder, run, url=None):
-    lora = LoraConfig(r=4, target_modules="all-linear")
+def main(checkpoint, folder, run, server):
     if run == "ddp":
-        assert_trains_with_tools(checkpoint, url, folder, per_device_train_batch_size=2, **SLEEP)
-    elif run == "fsdp":
+        for url in None, server:
+            assert_trains_with_tools(
+                checkpoint, url, folder, per_device_train_batch_size=2, **SLEEP
+            )
+        trainer = train_exactly(checkpoint, None, folder, vllm_tensor_parallel_size=2)
+        assert len(trainer.vllm_generation.vllm_client.server.get("/info")["workers"]) == 2
+    else:
         allow_fsdp_on_the_cpu()
-        sharded = {"fsdp": True, "fsdp_config": {"version": 2}}
-        for settings in {"peft_config": lora}, {"beta": 0.1}:
+        lora = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
+        for url, settings in itertools.product((None, server), (lora, {"beta": 0.1})):
+            sharded = {"fsdp": True, "fsdp_config": {"version": 2}}
             trainer = train_exactly(checkpoint, url, folder, **sharded | settings)
             assert all(isinstance(tensor, DTensor) for tensor in trainer.model.parameters())
-    else:
-        trainer = train_exactly(checkpoint, url, folder, vllm_tensor_parallel_size=2)
-        assert len(trainer.vllm_generation.vllm_client.server.get("/info")["workers"]) == 2
+            trainer.evaluate(trainer.train_dataset.repeat(2))  # Its passes leave the head whole.
     torch.distributed.destroy_process_group()
 
 

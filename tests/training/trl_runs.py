@@ -106,7 +106,7 @@ def assert_trains_with_tools(checkpoint, url, folder, **settings):
     """A grammar makes each turn a call or a word, so rollouts differ in their number of turns."""
     call = r'<tool_call>\n\{"name": "ping", "arguments": \{\}\}\n</tool_call>'
     settings = {
-        "vllm_structured_outputs_regex": f"{call}|[ab][a-z]",
+        "vllm_structured_outputs_regex": f"{call}|z[a-z]",
         "max_tool_calling_iterations": 2,
         "max_completion_length": 300,
         "per_device_train_batch_size": 4,

@@ -25,6 +25,8 @@ class RemoteServer:
             raise ConfigError(f"a server's URL begins with http:// or https://, unlike {url!r}")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.session = requests.Session()
+        if self.url.startswith("http://127.0.0.1:"):
+            self.session.trust_env = False  # A proxy could not reach it, but would learn the key.
         self.api_key = api_key or next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None)
         if self.api_key:
             self.session.headers["Authorization"] = f"Bearer {self.api_key}"

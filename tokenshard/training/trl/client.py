@@ -6,7 +6,7 @@ import hashlib
 import ipaddress
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import torch
@@ -24,15 +24,9 @@ from tokenshard.training.sender import TensorMetadata, WeightSender
 ADAPTER = "policy"  # the name under which a server holds a PEFT model's adapter
 
 
-class Weights(Protocol):
-    """The way from this process's tensors to an engine. It takes `update_servers`' options."""
-
-    def send(
-        self, tensors: Iterable[tuple[str, torch.Tensor]], version: str, **options: Any
-    ) -> None: ...
-
-
 class ServerWeights:
+    """Sends tensors to all the ranks that a server has at the time."""
+
     def __init__(self, server: RemoteServer, device: torch.device, host: str | None) -> None:
         self._server = server
         self._receivers = self._world_size()  # This call fails if the admin routes are off.
@@ -79,7 +73,9 @@ class Seeds:
 class Client(VLLMClient):
     """Of the processes that share an engine, one has `weights`. A teacher's client only scores."""
 
-    def __init__(self, server: RemoteServer, weights: Weights | None, seeds: Seeds | None) -> None:
+    def __init__(
+        self, server: RemoteServer, weights: ServerWeights | None, seeds: Seeds | None
+    ) -> None:
         """TRL's constructor insists on vLLM, so this sets what the inherited methods read."""
         self.server, self.weights, self._seeds = server, weights, seeds
         self.session, self.base_url = server.session, server.url

@@ -3,11 +3,10 @@
 import logging
 import secrets
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate.utils import gather_object
-from torch import Tensor
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.driver.driver import Driver
@@ -21,28 +20,8 @@ logger = logging.getLogger(__name__)
 _MIN_SEQUENCES = 256  # Tool loops and evaluation can ask for more than one training batch.
 
 
-class Colocated:
-    """An engine that this process owns, and so can hand its tensors to directly."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.driver = Driver(settings)
-        key = secrets.token_urlsafe()  # Other users of this machine can reach loopback too.
-        server = Server(ServerConfig(port=0, api_key=key, enable_admin_routes=True))
-        weakref.finalize(self, server.close)
-        server.serve(self.driver.engine)
-        self.address = server.url, key
-
-    def send(self, tensors: Iterable[tuple[str, Tensor]], version: str, **options: Any) -> None:
-        if "lora" in options:
-            self.driver.load_lora(options["lora"], tensors, version, options["config"])
-        else:
-            self.driver.update_weights(tensors, version)
-
-
-def start_engine(
-    trainer: Any, engine_kwargs: Mapping[str, Any]
-) -> tuple[RemoteServer, Colocated | None]:
-    """Returns this process's server, and its engine if this process is the one that owns it.
+def start_engine(trainer: Any, engine_kwargs: Mapping[str, Any]) -> tuple[RemoteServer, bool]:
+    """Returns this process's server, and whether this process is the one that owns it.
 
     Without tensor parallelism each process has an engine. With it, the first process of each
     machine has one, whose replicas together cover the devices of that machine's processes.
@@ -55,15 +34,25 @@ def start_engine(
             f"vllm_tensor_parallel_size is {size}, and must divide the number of processes on "
             f"each machine, which is {min(uneven)}"
         )
-    engine = None
+    address = None
     if owner == accelerator.process_index:
-        engine = Colocated(_settings(trainer, size, owners.count(owner) // size) | engine_kwargs)
-    server = RemoteServer(*gather_object([engine and engine.address])[owner])
-    server.session.trust_env = False  # A proxy could not reach this loopback.
-    return server, engine
+        driver = Driver(_settings(trainer, size, owners.count(owner) // size) | dict(engine_kwargs))
+        key = secrets.token_urlsafe()  # Other users of this machine can reach loopback too.
+        server = Server(ServerConfig(port=0, api_key=key, enable_admin_routes=True))
+        server.serve(driver.engine)
+        address = server.url, key
+    remote = RemoteServer(*gather_object([address])[owner])
+    if address:
+        weakref.finalize(remote, _close, server, driver)
+    return remote, bool(address)
 
 
-def _settings(trainer: Any, size: int, replicas: int) -> Any:
+def _close(server: Server, driver: Driver) -> None:
+    server.close()
+    driver.close()
+
+
+def _settings(trainer: Any, size: int, replicas: int) -> dict[str, Any]:
     args, model = trainer.args, trainer.model
     if args.vllm_model_impl not in ("auto", "vllm"):
         logger.warning("vllm_model_impl has no effect: Tokenshard runs its own models")

@@ -8,12 +8,13 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from trl.generation import vllm_generation
 
 from tokenshard.api.errors import WeightUpdateError
@@ -35,17 +36,21 @@ class Generation(vllm_generation.VLLMGeneration):
 
     def __init__(self, client: Client, **settings: Any) -> None:
         self.vllm_client = client
-        self._is_awake = True
         self._is_held = False  # whether a block of `awake` is open
         super().__init__(**settings)
 
     def _init_vllm(self) -> None:
         info = self.vllm_client.server.get("/info")
+        # A trainer that died may have left a server asleep, and without weights.
+        self._is_awake = not self.vllm_client.server.get("/is_sleeping")["is_sleeping"]
         # In colocate mode, TRL's tool loop reads the context's length from vLLM's own objects.
         limits = SimpleNamespace(max_model_len=info["max_model_len"])
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
         self._sends_adapter = hasattr(self.model, "peft_config") and sends_adapter(self.model, info)
         self._sends_base = not self._sends_adapter or not self._is_base_loaded(info)
+        # Level 2 drops all weights, but neither an adapter's base nor a drafter is sent again.
+        keeps_weights = self._sends_adapter or info["settings"].get("speculative_config")
+        self._sleep_level = 1 if keeps_weights else 2
         self._sleep()
         self.accelerator.wait_for_everyone()
 
@@ -112,10 +117,9 @@ class Generation(vllm_generation.VLLMGeneration):
         self._sleep()
 
     def _sleep(self) -> None:
-        if self.enable_sleep_mode:
+        if self.enable_sleep_mode and self._is_awake:
             self.accelerator.wait_for_everyone()
-            # Level 2 drops the weights, but an adapter's base is not sent again.
-            self._control("/sleep", level=1 if self._sends_adapter else 2)
+            self._control("/sleep", level=self._sleep_level)
             self._is_awake = False
             self.accelerator.wait_for_everyone()  # No process may train until its memory is free.
 
@@ -125,11 +129,19 @@ class Generation(vllm_generation.VLLMGeneration):
 
     def _send(self) -> None:
         client = self.vllm_client
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # A pass with no backward leaves some whole, and maybe rounded.
         if self._sends_base:
             with self._unmerged():
-                metadata, parameters = self._metadata, self._iter_named_params()
+                # Sleep also drops what is not trained, such as a router's bias.
+                buffers = [] if self._is_awake else list(self._saved_buffers())
+                metadata, parameters = (
+                    self._metadata + _described(buffers),
+                    self._iter_named_params(),
+                )
                 if client.weights:
-                    client.update_named_params(metadata, parameters)
+                    client.update_named_params(metadata, itertools.chain(parameters, buffers))
                 collections.deque(parameters, maxlen=0)  # The others take part in each gather.
             self._sends_base = not self._sends_adapter
         if self._sends_adapter:
@@ -147,15 +159,17 @@ class Generation(vllm_generation.VLLMGeneration):
 
     @functools.cached_property
     def _metadata(self) -> list[TensorMetadata]:
-        return [(name, tensor.dtype, tensor.shape) for name, tensor in self._iter_named_params()]
+        return _described(self._iter_named_params())
 
     def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
-        yield from as_read(self.model, super()._iter_named_params())
-        if self.enable_sleep_mode:  # Sleep also drops what is not trained, such as a router's bias.
-            for prefix, module in transformers_model(self.model).named_modules():
-                for name, buffer in module.named_buffers(prefix, recurse=False):
-                    if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                        yield self._fix_param_name_to_vllm(name, ["_fsdp_wrapped_module."]), buffer
+        return as_read(self.model, super()._iter_named_params())
+
+    def _saved_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Reads no `state_dict`, which FSDP1 would gather."""
+        for prefix, module in transformers_model(self.model).named_modules():
+            for name, buffer in module.named_buffers(prefix, recurse=False):
+                if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                    yield self._fix_param_name_to_vllm(name, ["_fsdp_wrapped_module."]), buffer
 
     def _is_base_loaded(self, info: dict[str, Any]) -> bool:
         """Whether a server holds the weights beneath the adapter, as the policy reads them."""
@@ -168,4 +182,9 @@ class Generation(vllm_generation.VLLMGeneration):
         )
         is_rounded = exact_forward(self.model) and self._dist.is_fsdp
         is_quantised = getattr(self.model, "is_quantized", False)
-        return is_same_checkpoint and is_as_loaded and not is_rounded and not is_quantised
+        is_there = is_same_checkpoint and is_as_loaded and self._is_awake
+        return is_there and not is_rounded and not is_quantised
+
+
+def _described(tensors: Iterable[tuple[str, Tensor]]) -> list[TensorMetadata]:
+    return [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]

@@ -54,6 +54,14 @@ class Plug(Trainer):
             self.vllm_generation.publish()
         return result
 
+    def evaluate(self, *args: Any, **options: Any) -> Any:
+        """Outside training, this too leaves a server awake."""
+        result = super().evaluate(*args, **options)
+        sleeps = self.args.use_vllm and self.vllm_generation.enable_sleep_mode
+        if sleeps and self.args.vllm_mode == "server" and not self.is_in_train:
+            self.vllm_generation.publish()
+        return result
+
     def _replacements(self) -> dict[str, Any]:
         return {
             "VLLMGeneration": lambda **settings: Generation(self._client, **settings),
@@ -68,8 +76,14 @@ class Plug(Trainer):
         seed = (getattr(args, "generation_kwargs", None) or {}).get("seed", args.seed)
         seeds = Seeds(seed, accelerator.process_index, lambda: self.state.global_step)
         if args.vllm_mode == "colocate":
-            engine = start_engine(self, self._engine_kwargs)
-            return Client(*engine, seeds)
+            server, sends = start_engine(self, self._engine_kwargs)
+        else:
+            server, sends = self._connect(), accelerator.is_main_process
+        weights = ServerWeights(server, accelerator.device, self._sender_host) if sends else None
+        return Client(server, weights, seeds)
+
+    def _connect(self) -> RemoteServer:
+        args = self.args
         if args.vllm_mode != "server":
             raise ConfigError(f'vllm_mode is {args.vllm_mode!r}, not "colocate" or "server"')
         if self._engine_kwargs:
@@ -79,9 +93,7 @@ class Plug(Trainer):
         url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
         server = RemoteServer(url, self._api_key)
         server.wait_until_healthy(args.vllm_server_timeout)
-        if not accelerator.is_main_process:
-            return Client(server, None, seeds)
-        return Client(server, ServerWeights(server, accelerator.device, self._sender_host), seeds)
+        return server
 
     def _teacher(self, base_url: str, connection_timeout: float) -> Client:
         server = RemoteServer(base_url, self._api_key)
