@@ -5,6 +5,7 @@ takes the `tiny_model` fixture. Slow rows have only layers that other rows have 
 """
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.checkpoints import oracle, tiny_checkpoint
+from tests.checkpoints import VOCAB, edit_weights, oracle, tiny_checkpoint
 from tests.diffusion.gemma import GEMMA4_TOWER, tiny_gemma
 from tests.hybrids import TOWER, tiny_hybrid
 from tests.latents import tiny_glm4_moe, tiny_kimi, tiny_latent
@@ -98,6 +99,31 @@ PIXTRAL = {
     "tie_word_embeddings": False,
 }
 
+
+def tiny_e2b(folder, family, *, seed=0):
+    """Two layers share earlier keys. As published, they still have projections for them."""
+    own = {
+        "num_hidden_layers": 5,
+        "layer_types": [
+            f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
+        ],
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCAB,
+    }
+    tiny_checkpoint(
+        folder, family, seed=seed, wrapper={"vision_config": GEMMA4_TOWER}, **GEMMA4 | own
+    )
+
+    def publish(tensors):
+        for name in [name for name in tensors if re.search(r"\.1\.self_attn\.[kv]_", name)]:
+            tensors[name.replace(".1.", ".3.")] = tensors[name].clone()
+
+    return edit_weights(folder, publish)
+
+
 CAUSAL = {
     "cohere": row("cohere", slow=True, attention_bias=True, logit_scale=0.5),
     "cohere2": row("cohere2", logit_scale=0.5, **ALTERNATING),
@@ -131,6 +157,7 @@ CAUSAL = {
         moe_intermediate_size=19,
         **GEMMA4 | K_IS_V,
     ),
+    "gemma4-e2b": row("gemma4", tiny_e2b),
     "gemma4_text": row("gemma4_text", tie_word_embeddings=False, **GEMMA4),
     "gemma4_unified": row(
         "gemma4_unified",

@@ -107,7 +107,7 @@ def test_rows_that_pad_a_prompt_leave_recurrent_states_and_drafts_alone(tiny_mod
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them compiled")
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "glm4", "smollm3"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-e2b", "glm4", "smollm3"])
 def test_the_triton_kernels_give_the_logits_of_transformers(tiny_models, name, monkeypatch):
     monkeypatch.setattr(worker, "kernels_for", lambda *_: cuda)
     monkeypatch.setattr(worker, "warmup_plans", lambda setup: [])

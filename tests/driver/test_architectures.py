@@ -75,7 +75,8 @@ def test_an_unknown_architecture_is_refused_with_the_nearest(model_type, nearest
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gemma4", "text_config": {}}, "E2B and E4B"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}, "per_layer_input=9"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 30}, "without keys"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "prompts are causal"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"model_type": "glm4_moe", "topk_method": "greedy"}, "topk_method='greedy'"),

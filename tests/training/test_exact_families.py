@@ -82,3 +82,12 @@ def test_an_adapter_on_every_linear_layer_is_exact_too(tiny_models, row, dtype, 
 def test_so_is_an_adapter_on_a_tied_embedding_and_head_and_on_some_of_a_joined_product(tiny_models):
     targets = ["embed_tokens", "lm_head", "k_proj", "up_proj"]
     assert_adapter_is_exact(tiny_models("llama-biased"), "float32", 2, target_modules=targets)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_reach_shared_keys_across_checkpointed_layers(tiny_models, reentrant):
+    model, ids = tiny_models("gemma4-e2b"), torch.arange(2, 30)[None]
+    policy, plain = make_exact(model.oracle()).train(), model.oracle()
+    policy.activation_checkpointing_enable({"use_reentrant": reentrant})
+    found, expected = (gradients(each, each(ids).logits) for each in (policy, plain))
+    assert_same_gradients(found, expected)

@@ -346,7 +346,8 @@ class Kernels(LatentKernels, LoRAKernels, SamplingKernels, Protocol):
         with `i + n / 2`. Without `rotary`, nothing rotates.
 
         A norm that spans heads takes `squares`, the `head_squares` of all the model's heads.
-        `query_scales` (float32 [positions]) multiplies the rotated queries.
+        `query_scales` (float32 [positions]) multiplies the rotated queries. With no KV heads in
+        `heads` and in `cache`, it only gives the queries.
         """
 
     def attention(

@@ -1,7 +1,7 @@
 """Grouped-query attention over the paged KV cache, split by query heads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -48,7 +48,10 @@ class Attention:
         hidden: int,
         spec: AttentionSpec,
         norm: HeadNorm | None = None,
+        kv_source: "Attention | None" = None,
     ) -> None:
+        """With `kv_source`, the layer has only queries, and attends to that layer's cache."""
+        self._kv_source = kv_source
         self._kernels, self._canvases = context.kernels, context.canvases
         self._scale, self._norm, dim = spec.scale, norm, spec.head_dim
         self._rotary = context.rotary_table(spec.rope) if spec.rope else None
@@ -66,7 +69,8 @@ class Attention:
             Columns(f"{name}.{part}", spec.kv_heads * dim, head_columns(kv, dim))
             for part in ("k_proj", spec.value_projection)
         ]
-        self._qkv = projection(context, hidden, queries + keys_and_values, bias=spec.qkv_bias)
+        columns = queries if kv_source else queries + keys_and_values
+        self.project = projection(context, hidden, columns, bias=spec.qkv_bias)
         self._gate = projection(context, hidden, gates, bias=spec.qkv_bias) if gates else None
         self._out = RowParallelLinear(
             context, f"{name}.o_proj", spec.query_heads * dim, hidden, spec.output_bias, unit=dim
@@ -75,18 +79,41 @@ class Attention:
         self._pool = pool = context.pools[spec.state]
         assert isinstance(pool.spec, Paged)
         self._window = pool.spec.window
+        self._format: CacheFormat
+        self._index: int
+        if kv_source:
+            self._format, self._index = kv_source._format, kv_source._index
+            self._query_heads, dtype = replace(self._heads, kv=0), self._format.dtype
+            self._no_keys, self._no_values = (
+                torch.empty(0, *shape, dtype=dtype, device=context.device)
+                for shape in context.kernels.block_shapes(self._query_heads, pool.block_size, dtype)
+            )
+            return
         self._format = stored = CacheFormat(context, context.kv_cache, name, spec.kv_heads, kv)
         shapes = context.kernels.block_shapes(self._heads, pool.block_size, stored.dtype)
         self._index = pool.add_layer(*stored.fields(shapes, pool.block_size))
 
     def cache(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
         """Store the rows' keys and values. Returns their queries, and `x` if a gate needs it."""
-        qkv, heads, cache = self._qkv(x), self._heads, self._kv_cache()
+        queries = self.store(self.project(x), batch)
+        return (queries, x) if self._gate else (queries,)
+
+    def store(self, qkv: Tensor, batch: Batch, source_qkv: Tensor | None = None) -> Tensor:
+        """Cache the keys and values in what `project` gave, and return the queries.
+
+        A layer with a `kv_source` takes that layer's projection too, and stores it again. This
+        leaves the cache as it was, but shows exact training where the gradients belong.
+        """
+        heads, cache = self._heads, self._kv_cache()
+        if self._kv_source:
+            assert source_qkv is not None
+            self._kv_source.store(source_qkv, batch)
+            heads = self._query_heads
+            cache = replace(cache, keys=self._no_keys, values=self._no_values)
         squares = self._squares(qkv, heads) if self._squares else None
-        queries = self._kernels.rope_and_cache(
+        return self._kernels.rope_and_cache(
             qkv, self._rotary, self._norm, heads, batch, cache, squares, self._query_scales
         )
-        return (queries, x) if self._gate else (queries,)
 
     def finish(self, cached: Sequence[Tensor], batch: Batch) -> Tensor:
         """May return the ranks' blocks, as `Context.all_gather_blocks` does."""

@@ -27,6 +27,10 @@ class ResidualStream(NamedTuple):
     residual: Tensor | None = None  # [rows, hidden]
     scale: float = 1.0
     selected: Tensor | None = None  # int64 [rows, k]: the positions that the last indexer chose
+    per_layer: Tensor | None = None  # [rows, layers * width]: an embedding for each layer
+    # The projections whose keys and values later layers share, with a window and without.
+    sliding_qkv: Tensor | None = None
+    full_qkv: Tensor | None = None
 
 
 class Block(Protocol):

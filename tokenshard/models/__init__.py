@@ -104,7 +104,7 @@ FAMILIES: dict[str, Family] = {  # by the `model_type` that transformers resolve
 def model_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> WeightsMapper:
     """How the tensors of a checkpoint, an update or a trainer map to those of this model."""
     family = FAMILIES[spec.family]
-    skipped = family.unused + spec.mtp_prefixes + (("lm_head.",) if spec.score_head else ())
+    skipped = family.unused(spec) + spec.mtp_prefixes + (("lm_head.",) if spec.score_head else ())
     return _mapper(spec, lambda given: model_name(given, family.renames, skipped, cache_tensors))
 
 
@@ -113,7 +113,7 @@ def draft_layer_names(spec: ModelSpec, cache_tensors: tuple[str, ...] = ()) -> W
     family = FAMILIES[spec.family]
 
     def rename(given: str) -> str | None:
-        name = model_name(given, family.renames, family.unused, cache_tensors)
+        name = model_name(given, family.renames, family.unused(spec), cache_tensors)
         # Some checkpoints repeat the model's embedding and head there, which the layer shares.
         if name is None or re.search(r"\.(embed_tokens|shared_head\.head)\.", name):
             return None

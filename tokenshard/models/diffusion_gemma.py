@@ -55,5 +55,5 @@ FAMILY = Family(
         (r"^model\.encoder\.language_model\.(.*)\.(?=layer_scalar$)", r"model.\1.encoder_"),
         (r"^model\.(decoder|encoder\.language_model)\.", "model."),
     ],
-    unused=("model.encoder.vision_tower.", "model.encoder.embed_vision."),
+    unused=lambda spec: ("model.encoder.vision_tower.", "model.encoder.embed_vision."),
 )

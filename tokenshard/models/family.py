@@ -51,7 +51,7 @@ class Family:
     views: Callable[[ModelSpec], Sequence[View]] = lambda spec: ()
     """The layers that `build` asks for, but that are fused, reordered or transposed outside."""
 
-    unused: tuple[str, ...] = ()
+    unused: Callable[[ModelSpec], tuple[str, ...]] = lambda spec: ()
     """The prefixes, after renaming, of tensors that cannot change the result."""
 
     parse_long: Callable[[Any], ModelSpec] | None = None

@@ -28,7 +28,9 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
     def block(name: str, index: int) -> Block:
         return gemma3.block(parts, name, parts.attention(name, index, scale=scale, soft_cap=cap))
 
-    return parts.transformer(block, embedding_scale=gemma3.embedding_scale(context, spec))
+    return parts.transformer(
+        block, embedding_scale=gemma3.embedding_scale(context, spec.hidden_size)
+    )
 
 
 def _parse(config: Any) -> ModelSpec:

@@ -27,9 +27,9 @@ class Gemma3Details(msgspec.Struct, frozen=True, kw_only=True):
     local_rope: Rope  # of the layers that have a window
 
 
-def embedding_scale(context: Context, spec: ModelSpec) -> float:
+def embedding_scale(context: Context, width: int) -> float:
     """The root of the width, in the weights' dtype as in training: 53.07 is 53 in bfloat16."""
-    return torch.tensor(spec.hidden_size**0.5).to(context.model_dtype).item()
+    return torch.tensor(width**0.5).to(context.model_dtype).item()
 
 
 def block(parts: llama.Parts, name: str, attention: Mixer) -> SandwichBlock:
@@ -52,7 +52,7 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
         scale = gemma.query_pre_attn_scalar**-0.5
         return block(parts, name, parts.attention(name, index, rope=rope, scale=scale))
 
-    return parts.transformer(layer, embedding_scale=embedding_scale(context, spec))
+    return parts.transformer(layer, embedding_scale=embedding_scale(context, spec.hidden_size))
 
 
 def _parse(config: Any) -> ModelSpec:

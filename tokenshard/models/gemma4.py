@@ -1,5 +1,7 @@
 """Gemma 4, text only: Gemma 3 with wider heads in the full layers, a norm on the values, a scalar
 on each layer's output, and in some models experts beside the MLP.
+
+E2B and E4B also have an embedding for each layer, and their last layers share earlier ones' keys.
 """
 
 import dataclasses
@@ -12,10 +14,12 @@ from torch import Tensor
 
 from tokenshard.api.config import Positive
 from tokenshard.kernels.activation import Activation
-from tokenshard.kernels.interface import Batch
+from tokenshard.kernels.interface import Batch, HeadNorm
 from tokenshard.layers.attention import Attention, AttentionSpec, head_norm
 from tokenshard.layers.context import Context
+from tokenshard.layers.embedding import Embedding
 from tokenshard.layers.experts import MixtureOfExperts, Router
+from tokenshard.layers.linear import Columns, GatheredLinear, projection
 from tokenshard.layers.mix import ScaledSum
 from tokenshard.layers.mlp import MLP
 from tokenshard.layers.norm import RMSNorm, Scale
@@ -49,6 +53,14 @@ class GemmaDetails(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     final_logit_softcapping: Annotated[float, msgspec.Meta(gt=0)] | None
     keys_are_values: bool = True  # A layer without a window has one projection for both.
     tied_embeddings: bool = True
+    # These have the names that they have in config.json.
+    hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] = 0
+    num_kv_shared_layers: Annotated[int, msgspec.Meta(ge=0)] = 0
+    use_double_wide_mlp: bool = False  # in the layers that share keys
+
+    @property
+    def first_sharing_layer(self) -> int:
+        return len(self.layer_types) - self.num_kv_shared_layers
 
 
 CONFIG_KEYS = configs.COMMON_KEYS | {
@@ -56,6 +68,7 @@ CONFIG_KEYS = configs.COMMON_KEYS | {
     "keys_are_values": "attention_k_eq_v",
 }
 UNLISTED_KEYS = "global_head_dim", "num_global_key_value_heads"
+_CARRIED = "per_layer", "sliding_qkv", "full_qkv"  # the fields of the stream that a block hands on
 
 
 class _Experts:
@@ -88,10 +101,39 @@ class _Experts:
         return self._after(self._experts(self._before(residual), router_input))
 
 
+class _PerLayerBranch:
+    """A third branch, in which the stream gates the layer's own embedding of the token."""
+
+    def __init__(
+        self, context: Context, spec: ModelSpec, norm: Callable[..., RMSNorm], index: int
+    ) -> None:
+        name, hidden = f"model.layers.{index}.per_layer", spec.hidden_size
+        self._width = width = spec.details["hidden_size_per_layer_input"]
+        self._kernels, self._own = context.kernels, slice(index * width, (index + 1) * width)
+        self._gate = projection(context, hidden, [Columns(f"{name}_input_gate", width)])
+        self._out = projection(context, width, [Columns(f"{name}_projection", hidden)])
+        self._after = norm("post_per_layer_input_norm")
+
+    def __call__(self, x: Tensor, per_layer: Tensor) -> Tensor:
+        own = self._kernels.run_torch(self._pick, per_layer, self._width)
+        return self._after(self._out(self._kernels.activate(self._gate(x), Activation.GELU, own)))
+
+    def _pick(self, per_layer: Tensor) -> Tensor:
+        return per_layer[:, self._own].clone(memory_format=torch.contiguous_format)
+
+
 class _Block:
     """Each branch is normed before and after. `causal_scalar` scales rows outside a canvas."""
 
-    def __init__(self, context: Context, spec: ModelSpec, index: int, causal_scalar: str) -> None:
+    def __init__(
+        self,
+        context: Context,
+        spec: ModelSpec,
+        index: int,
+        causal_scalar: str,
+        kv_sources: dict[str, Attention],
+    ) -> None:
+        """`kv_sources` has the latest layer of each type with keys of its own, and is kept so."""
         gemma = msgspec.convert(spec.details, GemmaDetails)
         name, hidden = f"model.layers.{index}", spec.hidden_size
 
@@ -100,12 +142,22 @@ class _Block:
 
         kind = gemma.layer_types[index]
         self._before_attention = norm("input_layernorm")
-        self._attention = _attention(context, f"{name}.self_attn", hidden, gemma, kind)
+        self._kernels, first = context.kernels, gemma.first_sharing_layer
+        source = kv_sources[kind] if index >= first else None
+        self._attention = _attention(context, f"{name}.self_attn", hidden, gemma, kind, source)
+        kv_sources[kind] = source or self._attention
+        later = gemma.layer_types[index + 1 : first]
+        self._lends_keys = not source and kind in gemma.layer_types[first:] and kind not in later
+        self._qkv_field = f"{kind.removesuffix('_attention')}_qkv"  # of `ResidualStream`
         self._after_attention = norm("post_attention_layernorm")
         self._before_mlp = norm("pre_feedforward_layernorm")
-        self._mlp = MLP(context, f"{name}.mlp", hidden, gemma.intermediate_size, Activation.GELU)
+        width = gemma.intermediate_size * (2 if source and gemma.use_double_wide_mlp else 1)
+        self._mlp = MLP(context, f"{name}.mlp", hidden, width, Activation.GELU)
         self._experts = _Experts(context, spec, norm, index) if spec.routing else None
         self._after_mlp = norm("post_feedforward_layernorm")
+        self._per_layer = None
+        if gemma.hidden_size_per_layer_input:
+            self._per_layer = _PerLayerBranch(context, spec, norm, index)
         self._sum = ScaledSum(context, f"{name}.{causal_scalar}", f"{name}.layer_scalar")
 
     def cache(self, stream: ResidualStream, batch: Batch) -> Sequence[Tensor]:
@@ -113,22 +165,61 @@ class _Block:
             x, residual = self._before_attention(stream.x), stream.x
         else:  # The embeddings are yet to be scaled.
             x, residual = self._before_attention.of_sum(stream.x, None, stream.scale)
-        return residual, *self._attention.cache(x, batch)
+        qkv = self._attention.project(x)
+        queries = self._attention.store(qkv, batch, getattr(stream, self._qkv_field))
+        given = stream._asdict() | ({self._qkv_field: qkv} if self._lends_keys else {})
+        self._carried = [field for field in _CARRIED if given[field] is not None]
+        return residual, queries, *(given[field] for field in self._carried)
 
     def finish(self, cached: Sequence[Tensor], batch: Batch) -> ResidualStream:
-        residual, *queries = cached
-        attended = self._after_attention(self._attention.finish(queries, batch))
+        residual, queries, *rest = cached
+        carried: dict[str, Any] = dict(zip(self._carried, rest, strict=True))
+        attended = self._after_attention(self._attention.finish([queries], batch))
         x, residual = self._before_mlp.of_sum(attended, residual)
         if self._experts:
             dense = self._experts.after_mlp(self._mlp(x))
             x, _ = self._after_mlp.of_sum(self._experts(residual), dense)
         else:
             x = self._after_mlp(self._mlp(x))
-        return ResidualStream(self._sum(residual, x, batch))
+        if self._per_layer:
+            residual = self._kernels.add(residual, x)
+            x = self._per_layer(residual, carried["per_layer"])
+        return ResidualStream(self._sum(residual, x, batch), **carried)
+
+
+class _WithPerLayerEmbeddings(Transformer):
+    """A layer's embedding is the sum of a table's entry and a projection of the usual embedding."""
+
+    def __init__(self, context: Context, spec: ModelSpec, norm: RMSNorm) -> None:
+        super().__init__(context, spec, blocks(context, spec), norm)
+        gemma, hidden = msgspec.convert(spec.details, GemmaDetails), spec.hidden_size
+        layers, width = len(gemma.layer_types), gemma.hidden_size_per_layer_input
+        table, name = "model.embed_tokens_per_layer.weight", "model.per_layer"
+        self._table = Embedding(context, table, spec.vocab_size, layers * width)
+        self._project = GatheredLinear(
+            context, f"{name}_model_projection", hidden, layers * width, bias=False
+        )
+        for_each_layer = [slice(None)] * layers
+        weight = context.own_vector(f"{name}_projection_norm.weight", (width,), *for_each_layer)
+        self._norm_each = lambda x: self._kernels.rms_norm(x, weight, gemma.norm_eps, None, layers)
+        self._scale_input = Scale(context, gemma3.embedding_scale(context, hidden))
+        self._scale_entry = Scale(context, gemma3.embedding_scale(context, width))
+        self._scale_projection, self._scale_sum = (Scale(context, n**-0.5) for n in (hidden, 2))
+
+    def embed(self, tokens: Tensor, batch: Batch) -> ResidualStream:
+        x = self._scale_input(self.embedding.joined(tokens))
+        projected = self._norm_each(self._scale_projection(self._project(x)))
+        total = self._kernels.add(projected, self._scale_entry(self._table.joined(tokens)))
+        return ResidualStream(x, per_layer=self._scale_sum(total))
 
 
 def _attention(
-    context: Context, name: str, hidden: int, gemma: GemmaDetails, layer_type: str
+    context: Context,
+    name: str,
+    hidden: int,
+    gemma: GemmaDetails,
+    layer_type: str,
+    kv_source: Attention | None,
 ) -> Attention:
     shape = gemma.attention[layer_type]
     kind = AttentionSpec(
@@ -142,19 +233,25 @@ def _attention(
         output_bias=gemma.attention_bias,
         value_projection="k_proj" if gemma.keys_are_values and not shape.window else "v_proj",
     )
+    if kv_source:
+        weight = context.vector(f"{name}.q_norm.weight", shape.head_dim)
+        norm = HeadNorm(weight, weight, gemma.norm_eps)
+        return Attention(context, name, hidden, kind, norm, kv_source)
     norm = head_norm(context, name, shape.head_dim, gemma.norm_eps)
     norm = dataclasses.replace(norm, value_weight=torch.ones_like(norm.key_weight))
     return Attention(context, name, hidden, kind, norm)
 
 
 def blocks(context: Context, spec: ModelSpec, causal_scalar: str = "layer_scalar") -> list[Block]:
-    layers = range(len(spec.details["layer_types"]))
-    return [_Block(context, spec, index, causal_scalar) for index in layers]
+    layers, kv_sources = range(len(spec.details["layer_types"])), dict[str, Attention]()
+    return [_Block(context, spec, index, causal_scalar, kv_sources) for index in layers]
 
 
 def _build(context: Context, spec: ModelSpec) -> Transformer:
     norm = RMSNorm(context, "model.norm", spec.hidden_size, spec.details["norm_eps"])
-    scale = gemma3.embedding_scale(context, spec)
+    if spec.details.get("hidden_size_per_layer_input"):
+        return _WithPerLayerEmbeddings(context, spec, norm)
+    scale = gemma3.embedding_scale(context, spec.hidden_size)
     return Transformer(context, spec, blocks(context, spec), norm, embedding_scale=scale)
 
 
@@ -184,7 +281,8 @@ def _attention_shape(text: Any, kind: str, window: int | None) -> AttentionShape
     )
 
 
-def parse_variant(text: Any, has_experts: bool, keys_are_values: bool) -> ModelSpec:
+def parse_variant(text: Any, has_experts: bool, keys_are_values: bool, **more: Any) -> ModelSpec:
+    """`more` are further fields of `GemmaDetails`."""
     if text.use_bidirectional_attention == "all":
         raise ValueError("use_bidirectional_attention='all' is not supported: prompts are causal")
     configs.require_gelu(text)
@@ -201,6 +299,7 @@ def parse_variant(text: Any, has_experts: bool, keys_are_values: bool) -> ModelS
         final_logit_softcapping=text.final_logit_softcapping,
         keys_are_values=keys_are_values,
         tied_embeddings=text.tie_word_embeddings,
+        **more,
     )
     return ModelSpec(
         family=text.model_type,
@@ -218,12 +317,26 @@ def parse_variant(text: Any, has_experts: bool, keys_are_values: bool) -> ModelS
 
 
 def _parse(text: Any) -> ModelSpec:
-    if text.num_kv_shared_layers or getattr(text, "hidden_size_per_layer_input", 0):
-        raise ValueError(
-            "num_kv_shared_layers and hidden_size_per_layer_input, which Gemma 4 E2B and E4B have, "
-            "are not supported"
-        )
-    return parse_variant(text, getattr(text, "enable_moe_block", False), text.attention_k_eq_v)
+    width, sharing = getattr(text, "hidden_size_per_layer_input", 0) or 0, text.num_kv_shared_layers
+    if width:
+        configs.require_values(text, {"vocab_size_per_layer_input": text.vocab_size})
+    if sharing and set(text.layer_types[:-sharing]) != set(text.layer_types):
+        raise ValueError(f"num_kv_shared_layers={sharing} leaves a type of layer without keys")
+    return parse_variant(
+        text,
+        getattr(text, "enable_moe_block", False),
+        text.attention_k_eq_v,
+        hidden_size_per_layer_input=width,
+        num_kv_shared_layers=sharing,
+        use_double_wide_mlp=bool(sharing and text.use_double_wide_mlp),
+    )
+
+
+def _unused(spec: ModelSpec) -> tuple[str, ...]:
+    """The published files give keys and values to the layers that share them, too."""
+    gemma = msgspec.convert(spec.details, GemmaDetails)
+    sharing = range(gemma.first_sharing_layer, len(gemma.layer_types))
+    return tuple(f"model.layers.{index}.self_attn.{x}_" for index in sharing for x in "kv")
 
 
 _DECODER = Family(
@@ -233,6 +346,7 @@ _DECODER = Family(
     config_keys=CONFIG_KEYS,
     unlisted_keys=UNLISTED_KEYS,
     oldest_transformers=(5, 15),
+    unused=_unused,
 )
 FAMILY = with_wrapper(_DECODER, "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 UNIFIED = with_wrapper(

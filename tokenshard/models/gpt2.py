@@ -97,5 +97,5 @@ FAMILY = Family(
         View("mlp.up_proj", "mlp.c_fc", transposed=True),
         View("mlp.down_proj", "mlp.c_proj", transposed=True),
     ],
-    unused=("causal_mask",),
+    unused=lambda spec: ("causal_mask",),
 )

@@ -86,5 +86,5 @@ FAMILY = Family(
         (r"\.dense_4h_to_h\.", ".down_proj."),
     ],
     views=_views,
-    unused=("causal_mask",),
+    unused=lambda spec: ("causal_mask",),
 )

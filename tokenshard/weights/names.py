@@ -37,7 +37,7 @@ _ADDITIONS = [
 # A model that also takes images holds its decoder as `language_model`, a level that some releases
 # of transformers save several times. A decoder that is saved without its head has neither level.
 _OUTER = r"^((model|language_model)\.)*"
-_DECODER = _OUTER + r"(?=(embed_tokens|layers|norm)\.)"
+_DECODER = _OUTER + r"(?=(embed_tokens\w*|layers|norm|per_layer_\w+)\.)"
 # Images and audio are refused, so the modules that would encode them never run.
 _TOWERS = "visual|(vision|audio)_(tower|embedder)|(multi_modal|mm)_projector|embed_(vision|audio)"
 _RENAMES = [

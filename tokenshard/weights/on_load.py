@@ -23,7 +23,7 @@ ENCODINGS = {"fp8": Encoding.E4M3, "int8": Encoding.INT8}
 # Exports leave these as floats: embeddings, the head, routers, and gates with one logit for
 # each head or expert.
 _IGNORED = re.compile(
-    r"(^|\.)(lm_head|embed_(tokens|positions)|gate|router(\.proj)?|shared_expert_gate"
+    r"(^|\.)(lm_head|embed_(tokens\w*|positions)|gate|router(\.proj)?|shared_expert_gate"
     r"|in_proj_(a|b|ba)|weights_proj)\.weight$"
 )
 

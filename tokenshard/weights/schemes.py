@@ -66,7 +66,7 @@ class _Targets:
         """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
         if not self._all:
             return []
-        kind = "Embedding" if any(name.endswith("embed_tokens") for name in names) else "Linear"
+        kind = "Embedding" if any("embed_tokens" in name for name in names) else "Linear"
         patterns = [t for t in self._patterns if any(re.match(t[3:], name) for name in names)]
         return [t for t in (*sorted(names), *patterns, kind) if t in self._all]
 

@@ -136,7 +136,10 @@ class Differentiable(Products):
         inputs = qkv, rotary, replace_all(norm, Tensor, self._live), heads, batch
         detached = replace_all((*inputs, cache, *more), Tensor, _without_gradient)
         queries = self._plain.rope_and_cache(*detached)
-        self._cached[cache.keys.data_ptr()] = queries, (*inputs, *more)
+        # Queries without KV heads join the keys and values that were stored last.
+        place = cache.block_tables.data_ptr()
+        earlier = () if heads.kv else self._cached[place][1]
+        self._cached[place] = queries, (*earlier, (*inputs, *more))
         return queries
 
     def attention(
@@ -152,7 +155,7 @@ class Differentiable(Products):
         soft_cap: float | None = None,
     ) -> Tensor:
         """Differentiates `rope_and_cache` too, so that only that operation's input is saved."""
-        rotated, inputs = self._cached.pop(cache.keys.data_ptr())
+        rotated, inputs = self._cached.pop(cache.block_tables.data_ptr())
         assert queries is rotated, "a layer has changed its queries without a derivative"
         dtype = queries.dtype
 
@@ -166,7 +169,8 @@ class Differentiable(Products):
                 seen = formulas.within(len(q), window, q.device) if is_cut else None
                 return formulas.attention(q, k, v, scale, seen, sinks, soft_cap)
 
-            qkv = (x.to(dtype) for x in formulas.attention_inputs(*inputs))
+            stored = [formulas.attention_inputs(*each) for each in inputs]
+            qkv = (x.to(dtype) for x in (stored[-1][0], *stored[0][1:]))
             return formulas.each_sequence(attend, batch, *qkv).flatten(1)
 
         return with_formula(kernel, formula, inputs, replace_all(sinks, Tensor, self._live))
