@@ -7,6 +7,7 @@ OLDEST_RAY := $(VENV)/ray-2.55
 OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
 CLIENTS := $(VENV)/clients
 RL_CLIENTS := $(VENV)/rl-clients
+VERL := $(VENV)/verl-0.9.1
 # The Tritons of the oldest and the newest supported torch. constraints.txt has the one between.
 OTHER_TRITONS := 3.6.0 3.8.0
 RAY_TESTS := $(patsubst %,tests/integration/test_%.py,executor private_ray replicas shared_cluster)
@@ -36,9 +37,10 @@ test: $(READY)
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m 'not slow' \
 		$(or $(ARGS),--every-kernel)
 
-test-slow: $(CLIENTS)/.installed $(RL_CLIENTS)/.installed
+test-slow: $(CLIENTS)/.installed $(RL_CLIENTS)/.installed $(VERL)/.installed
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow \
-		--clients=$(abspath $(CLIENTS)) --rl-clients=$(abspath $(RL_CLIENTS)) $(ARGS)
+		--clients=$(abspath $(CLIENTS)) --rl-clients=$(abspath $(RL_CLIENTS)) \
+		--verl=$(abspath $(VERL)) $(ARGS)
 	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers \
 		test-other-tritons)
 
@@ -101,6 +103,11 @@ $(RL_CLIENTS)/.installed: $(READY) tests/clients/rl-requirements.txt
 		--constraint constraints.txt --requirement tests/clients/rl-requirements.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps --ignore-requires-python --upgrade \
 		--target $(RL_CLIENTS) skyrl==0.5.0 skyrl-gym==0.4.0
+	touch $@
+
+$(VERL)/.installed: $(READY) tests/verl_runs/requirements.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VERL) \
+		--requirement tests/verl_runs/requirements.txt
 	touch $@
 
 $(OLDEST_RAY)/.installed: $(READY)

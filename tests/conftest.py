@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--transformers", help="a folder with another release of it, to compare with")
     parser.addoption("--clients", help="an environment with tests/clients/requirements.txt")
     parser.addoption("--rl-clients", help="a folder with verifiers and SkyRL")
+    parser.addoption("--verl", help="a folder with tests/verl_runs/requirements.txt")
     parser.addoption("--first-seed", type=int, default=0, help="for the composition test")
     parser.addoption("--every-kernel", action="store_true", help="fail if a CUDA kernel never ran")
 

@@ -1,5 +1,9 @@
 """What only a real device can show: its arithmetic, its compiler, its syncs and its memory."""
 
+import subprocess
+import sys
+
+import msgspec
 import pytest
 import torch
 import triton
@@ -10,7 +14,18 @@ from tests.gpu import workload
 from tests.gpu.engines import alone, assert_same_as_alone, inline_driver
 from tokenshard import Driver, EngineConfig, SamplingParams
 from tokenshard.kernels.transfer import to_host
+from tokenshard.protocol.weight_transfer import WeightBroadcast
 from tokenshard.training import WeightSender
+
+TRAINER = """
+import sys, msgspec
+from safetensors.torch import load_file
+from tokenshard.training import WeightSender
+
+sender = WeightSender(1, device="cuda:0", timeout=60)
+print(msgspec.json.encode(sender.send(load_file(sys.argv[1], "cuda:0"))).decode(), flush=True)
+sender.wait()
+"""
 
 
 def only_on_gpu(device):
@@ -50,7 +65,7 @@ def test_a_large_tensor_reaches_pageable_memory_whole(device):
     assert torch.equal(host := to_host(flat), flat.cpu()) and not host.is_pinned()
 
 
-@pytest.mark.parametrize("way", ["dict", "nccl"])
+@pytest.mark.parametrize("way", ["dict", "nccl", "shared"])
 def test_weights_on_a_gpu_update_an_engine_and_its_backup(model, device, way):
     only_on_gpu(device)
     if way == "nccl" and torch.cuda.device_count() < 2:
@@ -59,12 +74,23 @@ def test_weights_on_a_gpu_update_an_engine_and_its_backup(model, device, way):
     tensors = load_file(f"{model.retrained}/model.safetensors", device=own)
     sender = WeightSender(1, device=own)
     with inline_driver(model.folder, device) as driver:
-        driver.update_weights(sender.send(tensors) if way == "nccl" else tensors, "default")
+        driver.update_weights(tensors if way == "dict" else sender.send(tensors), "default")
         sender.wait()
         assert_same_as_alone(driver, model.retrained, device, model.longest)
         Killer(driver).kill()
         assert_same_as_alone(driver, model.retrained, device, model.longest)
         assert driver.stats().restarts == 1
+
+
+def test_a_trainer_on_the_same_gpu_updates_an_engine_by_cuda_ipc(model, device):
+    only_on_gpu(device)
+    command = [sys.executable, "-c", TRAINER, f"{model.retrained}/model.safetensors"]
+    with inline_driver(model.folder, device) as driver:
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+            offer = msgspec.json.decode(trainer.stdout.readline(), type=WeightBroadcast)
+            driver.update_weights(offer, "default")
+        assert trainer.returncode == 0
+        assert_same_as_alone(driver, model.retrained, device, model.longest)
 
 
 def test_the_heaviest_requests_fit_beside_a_cache_that_takes_all_it_may(model, device):

@@ -43,7 +43,7 @@ node.kill_all_processes(check_alive=False, wait=True)
 class SharedCluster:
     """A head node of two CPUs with a job server. Tests reach it through a connection of theirs."""
 
-    def __init__(self, stack, takes_jobs=True):
+    def __init__(self, stack, takes_jobs=True, cpus=2, gpus=None, **variables):
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, for the sockets
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
         # Unless this file is in its home folder, a head asks cloud metadata addresses about itself.
@@ -61,10 +61,13 @@ class SharedCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # for the report that reports are off
             "RAY_enable_metrics_collection": "0",
+            **variables,
         }
         ports = ["port", "dashboard-port", "dashboard-agent-listen-port"]
         ports += ["min-worker-port", "max-worker-port"]
-        options = ["--num-cpus=2", *(f"--{port}=0" for port in ports)]
+        options = [f"--num-cpus={cpus}", *(f"--{port}=0" for port in ports)]
+        if gpus:
+            options.append(f"--num-gpus={gpus}")
         if not takes_jobs:  # The job server is nine more processes, which Ray 2.55 gives 30 s.
             options.append("--include-dashboard=false")
         log = self.folder / "head.log"

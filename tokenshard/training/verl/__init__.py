@@ -1,0 +1,1 @@
+"""Tokenshard as verl's rollout engine: `rollout.name=tokenshard` (docs/trainers.md)."""
