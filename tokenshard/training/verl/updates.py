@@ -21,7 +21,8 @@ class StreamSender:
 
     async def send(self, weights: Stream, global_steps: int | None, lora_config: Any) -> None:
         await self._server.begin_update.remote(lora_config)
-        bucket, size = [], 0
+        bucket: list[tuple[str, Tensor]] = []
+        size = 0
         async for name, tensor in each(weights):
             if bucket and size + tensor.nbytes > self._bucket_bytes:
                 await self._stage(bucket)
