@@ -11,14 +11,17 @@ import torch
 
 from tokenshard import ConfigError, Driver, EngineConfig, decode, encode
 from tokenshard.api.errors import WorkerError
+from tokenshard.collectives.local import LocalGroup
 from tokenshard.driver.replicas.core_client import RemoteCore
 from tokenshard.driver.replicas.host import LoneHost, ReplicaHost
 from tokenshard.executors.base import Executor
+from tokenshard.kernels import kernels_for
 from tokenshard.kernels.cache_formats import CODES, NAN_CODE
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.scheduler.core import EngineCore
 from tokenshard.scheduler.process import CoreLoop
+from tokenshard.workers import worker as worker_module
 from tokenshard.workers.worker import Worker
 
 PLAINEST = {"async_scheduling": False, "enable_prefix_caching": False, "max_num_seqs": 1}
@@ -26,7 +29,7 @@ ANYWHERE = {"node": "", "pid": 0, "device": "cpu", "platform": "", "max_kv_block
 
 
 class ThreadGroup:
-    """Collectives through shared memory, as strict about shapes as a real backend."""
+    """Collectives that only Python can call, as strict about shapes as gloo and NCCL."""
 
     def __init__(self, rank, board, barrier):
         self.rank, self.size = rank, len(board)
@@ -61,9 +64,12 @@ class ThreadGroup:
 class Ranks:
     """Runs a function on every rank of a group at once."""
 
-    def __init__(self, size):
-        board, barrier = [None] * size, threading.Barrier(size, timeout=120)
-        self.groups = [ThreadGroup(rank, board, barrier) for rank in range(size)]
+    def __init__(self, size, local=False):
+        board, self._barrier = [None] * size, threading.Barrier(size, timeout=120)
+        self.groups = [ThreadGroup(rank, board, self._barrier) for rank in range(size)]
+        if local:
+            memory = torch.zeros(LocalGroup.nbytes(size, 2), dtype=torch.uint8)
+            self.groups = [LocalGroup(memory, rank, size, 2, timeout=120) for rank in range(size)]
         self._pool = ThreadPoolExecutor(size, initializer=torch.set_num_threads, initargs=(1,))
 
     def run(self, function):
@@ -74,7 +80,9 @@ class Ranks:
                 return function(group)
             except Exception as error:
                 errors.append(error)
-                group.barrier.abort()
+                self._barrier.abort()
+                if isinstance(group, LocalGroup):
+                    group._channels.is_broken[0] = 1
 
         results = list(self._pool.map(guarded, self.groups))
         if errors:
@@ -90,7 +98,10 @@ class ThreadExecutor(Executor):
 
     def restart(self, setup=None):
         self._setup = setup or self._setup
-        self._ranks = Ranks(self._setup.config.tensor_parallel_size)
+        # Even sizes stand for one machine's CPU ranks, and odd ones for gloo and NCCL. So a test
+        # that compares sizes compares the transports too.
+        size = self._setup.config.tensor_parallel_size
+        self._ranks = Ranks(size, local=size % 2 == 0 and worker_module.kernels_for is kernels_for)
         self._workers = self._ranks.run(lambda g: Worker(self._setup, g, torch.device("cpu")))
         self.workers = [
             WorkerInfo(rank=rank, replica=self._setup.replica, **ANYWHERE)

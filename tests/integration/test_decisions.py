@@ -4,7 +4,7 @@ import pytest
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.executors.ray.blame import RankReport, blame
-from tokenshard.executors.ray.executor import check_devices, thread_counts
+from tokenshard.executors.ray.executor import check_devices, core_shares
 from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus
 
 
@@ -67,9 +67,15 @@ def place(node, device="cpu", cores=8):
 
 def test_each_nodes_cores_are_divided_among_its_own_ranks():
     places = [place("a"), place("a"), place("a"), place("b"), *[place("c", cores=1)] * 2]
+
+    def thread_counts(places, cpus_per_worker):
+        return [share.threads for share in core_shares(places, cpus_per_worker)]
+
     assert thread_counts(places, None) == [2, 2, 2, 8, 1, 1]
     assert thread_counts(places, 4) == [4, 4, 4, 4, 1, 1]
     assert thread_counts(places, 0.25) == [1] * 6
+    turns = [(share.index, share.ranks) for share in core_shares(places, None, {"a": 1})]
+    assert turns == [(0, 3), (1, 3), (2, 3), (0, 1), (0, 2), (1, 2)]
 
 
 def test_devices_that_nccl_cannot_join_are_refused():

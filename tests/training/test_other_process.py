@@ -46,7 +46,7 @@ send({name: 2 * tensor for name, tensor in tensors.items()})
 
 def mapped_buffers():
     with open("/proc/self/maps") as maps:
-        return [line for line in maps if "tokenshard-weights" in line]
+        return [line for line in maps if "memfd:tokenshard" in line]
 
 
 def test_whole_tensors_arrive_and_a_killed_trainer_leaves_no_memory(checkpoint, tmp_path):

@@ -1,7 +1,7 @@
 """The collectives that everything else is built from."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -26,6 +26,14 @@ class Group(Protocol):
 
     def all_reduce(self, block: Tensor) -> Tensor:
         """The sum of every rank's `block`, which it may overwrite. The order of adding varies."""
+
+
+@runtime_checkable
+class ColumnGroup(Protocol):
+    """A group whose gather of columns is a kernel, and so needs no torch call in a recording."""
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int], runs: int) -> Tensor:
+        """As `layers.Context.all_gather`."""
 
 
 class SoloGroup:

@@ -41,7 +41,7 @@ def create(nbytes: int, device: torch.device) -> Iterator[tuple[Tensor, bytes]]:
     if device.type == "cuda":
         yield _create_on_gpu(nbytes, device)
         return
-    with open(os.memfd_create("tokenshard-weights"), "r+b") as file:
+    with open(os.memfd_create("tokenshard"), "r+b") as file:
         os.posix_fallocate(file.fileno(), 0, nbytes)  # A lack of memory is an error, not SIGBUS.
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         yield _mapped(file.fileno(), nbytes), path.encode().ljust(HANDLE_BYTES)

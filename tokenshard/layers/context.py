@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenshard.api.config import Numerics
 from tokenshard.collectives.columns import gather_columns, span, split
-from tokenshard.collectives.group import Group
+from tokenshard.collectives.group import ColumnGroup, Group
 from tokenshard.kernels.interface import Canvases, Kernels
 from tokenshard.layers.adapters import Adapters
 from tokenshard.layers.rotary import QueryScaling, Rope, query_scales, rotary_table
@@ -70,20 +70,32 @@ class Context:
     def own_columns(self, total: int, unit: int = 1) -> slice:
         return span(self.widths(total, unit), self.group.rank)
 
-    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """From this rank's columns [rows, widths[rank]] to all columns [rows, sum(widths)]."""
-        if self.group.size == 1:
-            return x
-        group = self.group
-        return self.kernels.run_torch(lambda x: gather_columns(group, x, widths), x, sum(widths))
+    def all_gather(self, x: Tensor, widths: Sequence[int], runs: int = 1) -> Tensor:
+        """From this rank's columns [rows, widths[rank]] to all columns [rows, sum(widths)].
 
-    def all_gather_blocks(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        A row may hold several such `runs` side by side, as one for each of its experts.
+        """
+        group, width = self.group, runs * sum(widths)
+        if group.size == 1:
+            return x
+        if isinstance(group, ColumnGroup):
+            return group.gather_columns(x, widths, runs)
+
+        def gather(x: Tensor) -> Tensor:
+            by_run = x.reshape(len(x) * runs, widths[group.rank])
+            return gather_columns(group, by_run, widths).view(len(x), width)
+
+        return self.kernels.run_torch(gather, x, width)
+
+    def all_gather_blocks(self, x: Tensor, widths: Sequence[int], runs: int = 1) -> Tensor:
         """Like `all_gather`, but may return the ranks' blocks [ranks, rows, width], not joined.
 
         That saves a copy. Only norms and projections accept that shape, and they must read it
         before the second all-gather after this one.
         """
-        return self.group.all_gather(x) if self.keeps_blocks(widths) else self.all_gather(x, widths)
+        if self.keeps_blocks(widths):
+            return self.group.all_gather(x)
+        return self.all_gather(x, widths, runs)
 
     def kept(self, x: Tensor) -> Tensor:
         """`x`, or if it is in the ranks' blocks, a copy that later all-gathers leave alone."""

@@ -11,7 +11,6 @@ import msgspec
 from torch import Tensor
 
 from tokenshard.api.config import Numerics, Positive
-from tokenshard.collectives.columns import gather_columns
 from tokenshard.kernels.activation import Activation
 from tokenshard.kernels.interface import GroupedLinear, Routes, SigmoidRouter
 from tokenshard.kernels.lora import Product
@@ -206,17 +205,7 @@ class _DownSplit:
 
     def inputs(self, x: Tensor, k: int = 1) -> Tensor:
         """What the projection reads, from this rank's columns of each of a row's `k` experts."""
-        group, widths = self._context.group, self._widths
-        if self._by_inputs or group.size == 1:
-            return x
-        if self._context.keeps_blocks(widths):
-            return group.all_gather(x)
-
-        def gather(x: Tensor) -> Tensor:
-            by_choice = x.view(len(x) * k, widths[group.rank])
-            return gather_columns(group, by_choice, widths).view(len(x), k * sum(widths))
-
-        return self._context.kernels.run_torch(gather, x, k * sum(widths))
+        return x if self._by_inputs else self._context.all_gather_blocks(x, self._widths, k)
 
     def join(self, mine: Tensor) -> Tensor:
         """May return the ranks' blocks, as `Context.all_gather_blocks` does."""

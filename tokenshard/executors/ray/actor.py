@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import msgspec
 import psutil
@@ -25,12 +25,23 @@ from tokenshard.collectives.symmetric import with_symmetric_memory
 from tokenshard.collectives.torch_group import CollectiveError, Rendezvous, TorchGroup
 from tokenshard.executors.base import Backups
 from tokenshard.executors.ray.beside import GPU_VARIABLE
-from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus, Ready
+from tokenshard.executors.ray.cores import take_own_cores
+from tokenshard.executors.ray.messages import (
+    CoreShare,
+    Fault,
+    FaultKind,
+    Location,
+    RankStatus,
+    Ready,
+)
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerInfo, WorkerSetup
 from tokenshard.workers.devices import resolve_device
 from tokenshard.workers.maintenance import Maintenance
 from tokenshard.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from tokenshard.collectives.local import LocalGroup
 
 COLLECT_THREAD, STATUS_THREAD = "collect", "status"
 # The driver's deadlines must pass first: it can name the culprit, and a collective cannot.
@@ -78,7 +89,8 @@ class RankActor:
         sys.stdout = sys.stderr
         self._setup = decode(setup, WorkerSetup)
         self._rank = rank
-        self._group: Group = SoloGroup()
+        self._joined: TorchGroup | None = None
+        self._local: LocalGroup | None = None
         self._fault: Fault | None = None
         self._busy_threads: list[int] = []
         self._launches = threading.Semaphore(0)  # that have ended and are not yet collected
@@ -105,22 +117,26 @@ class RankActor:
         return self._rendezvous.url
 
     @guarded
-    def start(self, rendezvous_url: str | None, threads: int) -> Ready:
+    def start(self, rendezvous_url: str | None, share: CoreShare) -> Ready:
         config, host = self._setup.config, ray.util.get_node_ip_address()
-        torch.set_num_threads(threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        group = self._group
+        else:
+            take_own_cores(share.index, share.ranks)
+        torch.set_num_threads(share.threads)
+        group: Group = SoloGroup()
         if rendezvous_url is not None:
-            self._group = TorchGroup(
+            timeout = max(config.startup_timeout, config.step_timeout) + COLLECTIVE_GRACE
+            joined = TorchGroup(
                 rendezvous_url,
                 rank=self._rank,
                 size=config.tensor_parallel_size,
                 host=host,
                 device=self._device,
-                timeout=max(config.startup_timeout, config.step_timeout) + COLLECTIVE_GRACE,
+                timeout=timeout,
             )
-            group = with_symmetric_memory(self._group, host, self._device)
+            self._joined = joined
+            group = self._fastest_group(joined, host, timeout)
         self._worker = self.build_worker(self._setup, group, self._device)
         info = WorkerInfo(
             rank=self._rank,
@@ -133,6 +149,16 @@ class RankActor:
             max_kv_blocks=self._worker.max_kv_blocks(),
         )
         return Ready(info=info, runs_ahead=self._worker.runs_ahead)
+
+    def _fastest_group(self, joined: TorchGroup, host: str, timeout: float) -> Group:
+        if self._device.type == "cuda":
+            return with_symmetric_memory(joined, host, self._device)
+        # This loads Numba, which a rank on a GPU does not need.
+        from tokenshard.collectives.local import LocalGroup, with_shared_memory
+
+        group = with_shared_memory(joined, ray.get_runtime_context().get_node_id(), timeout)
+        self._local = group if isinstance(group, LocalGroup) else None
+        return group
 
     def build_worker(self, setup: WorkerSetup, group: Group, device: torch.device) -> Worker:
         return Worker(setup, group, device)
@@ -183,8 +209,8 @@ class RankActor:
     @guarded
     def leave_group(self) -> None:
         self._worker.close()
-        if isinstance(self._group, TorchGroup):
-            self._group.close()
+        if self._joined:
+            self._joined.close()
 
     @ray.method(concurrency_group=STATUS_THREAD)
     def status(self) -> bytes:
@@ -192,7 +218,7 @@ class RankActor:
         frame = sys._current_frames().get(threads[0]) if threads else None
         stack = [] if frame is None else traceback.extract_stack(frame)
         status = RankStatus(
-            collectives=self._group.collectives if isinstance(self._group, TorchGroup) else 0,
+            collectives=sum(group.collectives for group in (self._joined, self._local) if group),
             stack=[f"{entry.name} ({entry.filename}:{entry.lineno})" for entry in stack],
             fault=self._fault,
         )

@@ -15,7 +15,7 @@ from tokenshard.executors.base import Backups
 from tokenshard.executors.placement import Placement
 from tokenshard.executors.ray.actor import stage_from_object_store
 from tokenshard.executors.ray.connection import connect
-from tokenshard.executors.ray.messages import Location, Ready
+from tokenshard.executors.ray.messages import CoreShare, Location, Ready
 from tokenshard.executors.ray.ranks import Deadline, Ranks, Replies
 from tokenshard.executors.ray.reservation import reserve
 from tokenshard.protocol.plan import StepPlan, StepResult
@@ -114,8 +114,8 @@ class RayExecutor:
         url = None
         if len(places) > 1:
             [url] = ranks.wait([ranks.call_one(0, "open_rendezvous")], str, deadline)
-        threads = thread_counts(places, self._placement.cpus_per_worker, self._neighbours)
-        replies = [ranks.call_one(rank, "start", url, count) for rank, count in enumerate(threads)]
+        shares = core_shares(places, self._placement.cpus_per_worker, self._neighbours)
+        replies = [ranks.call_one(rank, "start", url, share) for rank, share in enumerate(shares)]
         ready = ranks.wait(replies, Ready, deadline)
         self.workers = [rank.info for rank in ready]
         self._runs_ahead = ready[0].runs_ahead
@@ -132,16 +132,19 @@ def _nothing(maintenance: Maintenance) -> None:
     pass
 
 
-def thread_counts(
+def core_shares(
     places: Sequence[Location],
     cpus_per_worker: float | None,
     neighbours: Mapping[str, int] | None = None,
-) -> list[int]:
+) -> list[CoreShare]:
     """Ranks move in lockstep, so a node's ranks get equal shares and a spare core stays idle."""
-    ranks_on = collections.Counter(place.node_id for place in places)
-    ranks_on.update(neighbours or {})
-    shares = [cpus_per_worker or place.cores / ranks_on[place.node_id] for place in places]
-    return [max(1, min(int(share), p.cores)) for share, p in zip(shares, places, strict=True)]
+    nodes, shares = [place.node_id for place in places], []
+    for rank, place in enumerate(places):
+        index, ranks = nodes[:rank].count(place.node_id), nodes.count(place.node_id)
+        cpus = cpus_per_worker or place.cores / (ranks + (neighbours or {}).get(place.node_id, 0))
+        threads = max(1, min(int(cpus), place.cores))
+        shares.append(CoreShare(threads=threads, index=index, ranks=ranks))
+    return shares
 
 
 def check_devices(places: Sequence[Location]) -> None:

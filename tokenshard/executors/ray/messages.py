@@ -1,4 +1,4 @@
-"""What a rank's actor tells the driver, apart from step results."""
+"""What a rank's actor and the driver tell each other, apart from steps."""
 
 import enum
 
@@ -13,6 +13,12 @@ class Location(msgspec.Struct, frozen=True, kw_only=True):
     pid: int
     device: str  # "cpu" or "cuda:N"
     cores: int  # that the node has for all of its ranks
+
+
+class CoreShare(msgspec.Struct, frozen=True, kw_only=True):
+    threads: int
+    index: int  # among the ranks that its replica has on the node
+    ranks: int
 
 
 class Ready(msgspec.Struct, frozen=True, kw_only=True):

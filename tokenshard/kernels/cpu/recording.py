@@ -1,4 +1,4 @@
-"""Recordings as tables of operations, cut wherever torch has to run, as for a collective.
+"""Recordings as tables of operations, cut wherever torch has to run, as for gloo.
 
 The model's operations get their outputs from `activations` and start through `launch`. Like
 kernels under a CUDA graph's capture, they run at once unless their thread is recording. Each reads
@@ -49,6 +49,14 @@ def launch(function: Any, rows: int, *operands: table.Operand) -> None:
         table.run(np.array([table.encode(function, operands)]), threads(), rows)
 
 
+def check_afterwards(check: Callable[[], None]) -> None:
+    """Call `check` now, or at the end of each replay. An operation cannot raise an error itself."""
+    if recorder := _recorder.get():
+        recorder.checks.add(check)
+    else:
+        check()
+
+
 def run_torch(function: Layer, x: Tensor, width: int) -> Tensor:
     recorder = _recorder.get()
     return recorder.add_torch_call(function, x, width) if recorder else function(x)
@@ -91,16 +99,20 @@ class _Recording:
     steps: list[_Step]
     output: Tensor
     arrays: list[np.ndarray]  # The tables hold the addresses of these arrays.
+    checks: set[Callable[[], None]]
 
     def __call__(self, rows: int) -> Tensor:
         for step in self.steps:
             rows = step(rows)
+        for check in self.checks:
+            check()
         return self.output[:rows]
 
 
 class _Recorder:
     def __init__(self) -> None:
         self.buffers = _BufferPlan()
+        self.checks: set[Callable[[], None]] = set()
         self._steps: list[_Step] = []
         self._arrays: list[np.ndarray] = []
         self._table: list[list[int]] = []  # the operations since the last torch call
@@ -135,7 +147,7 @@ class _Recorder:
 
     def finish(self, output: Tensor) -> _Recording:
         self._end_table()
-        return _Recording(self._steps, output, self._arrays)
+        return _Recording(self._steps, output, self._arrays, self.checks)
 
     def _room_for(self, x: Tensor) -> Tensor:
         if x.ndim == 1:

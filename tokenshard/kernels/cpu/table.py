@@ -7,9 +7,8 @@ threads, and one that the system has descheduled holds up only the task that it 
 """
 
 import functools
-import platform
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -19,13 +18,16 @@ from numba import prange, types
 from numba.extending import intrinsic
 
 from tokenshard.kernels.cpu.jit import callback, helper, kernel, threads
-from tokenshard.kernels.cpu.simd import I64, address, call
+from tokenshard.kernels.cpu.simd import I64, address
+from tokenshard.kernels.cpu.waiting import LINE_WORDS, back_off, increment, read
 
 Operand = np.ndarray | int | float
 
 _WIDTH = 64  # words in a row of the table
-_CLAIMED, _DONE = 0, 16  # places of the two task counters, which lie on separate cache lines
-_SPINS = 2000  # turns that a waiting thread spins before it offers its core to others
+_CLAIMED, _DONE = (
+    0,
+    LINE_WORDS,
+)  # places of the two task counters
 
 # The signature of every operation's compiled code: its operand words, `part`, `parts` and `rows`.
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
@@ -122,17 +124,15 @@ def _run(table: np.ndarray, counters: np.ndarray, parts: int, rows: int, team: i
 def _work(table: np.ndarray, counters: np.ndarray, parts: int, rows: int, member: int) -> None:
     """`member` is only there so that Numba cannot hoist this call out of the parallel loop."""
     while True:
-        index, part = divmod(_increment(counters, _CLAIMED), parts)
+        index, part = divmod(increment(counters, _CLAIMED), parts)
         if index >= len(table):
             return
-        spins = 0
-        while _read(counters, _DONE) < index * parts:
-            _pause()
-            spins += 1
-            if spins > _SPINS:
-                _yield_core()
+        turn = 0
+        while read(counters, _DONE) < index * parts:
+            back_off(turn)
+            turn += 1
         _call_row(table[index], part, parts, rows)
-        _increment(counters, _DONE)
+        increment(counters, _DONE)
 
 
 @intrinsic
@@ -142,29 +142,3 @@ def _call_row(_: Any, row: Any, part: Any, parts: Any, rows: Any) -> Any:
         builder.call(builder.inttoptr(builder.load(code), _ENTRY_POINTER), [words, *args[1:]])
 
     return types.void(row, types.int64, types.int64, types.int64), generate
-
-
-def _counter_operation(emit: Callable[[Any, Any], Any]) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit(builder, address(context, builder, signature.args[0], *args))
-
-    return intrinsic(lambda _, counters, place: (types.int64(counters, types.int64), generate))
-
-
-# Release and acquire order make a task's results visible to the tasks that wait for it.
-_increment = _counter_operation(
-    lambda builder, at: builder.atomic_rmw("add", at, I64(1), "acq_rel")
-)
-_read = _counter_operation(lambda builder, at: builder.load_atomic(at, "acquire", align=8))
-_yield_core = types.ExternalFunction("sched_yield", types.int32())
-
-
-@intrinsic
-def _pause(_: Any) -> Any:
-    """Tell the core that this is a spin, so that it favours its other hardware thread."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if platform.machine() == "x86_64":
-            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-    return types.void(), generate
