@@ -83,7 +83,8 @@ def test_gathers_do_not_cut_a_recording(checkpoint):
             [recording] = executor_of(driver)._workers[0]._forward._replays.values()
         return len(recording.steps)
 
-    assert steps(2) == steps(1) < steps(3)
+    # The embedding's gather lies between two torch calls, so it has a table of its own.
+    assert steps(2) == steps(1) + 1 < steps(3)
 
 
 def lonely_group(timeout):

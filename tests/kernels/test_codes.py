@@ -193,7 +193,7 @@ def test_other_schemes_keep_the_widening_product(kernels, form, depth, rounding)
         ("haswell", "+avx2", r"vpmaddwd.*ymm"),
         ("alderlake", "+avx2,+avxvnni", r"vpdpwssd.*ymm"),
         ("skylake-avx512", "+avx512f,+avx512bw", r"vpmaddwd.*zmm"),
-        ("znver4", "+avx512f,+avx512bw,+avx512vnni", r"vpdpwssd.*zmm"),
+        ("znver4", "+avx512f,+avx512bw,+avx512vnni", r"vpdpbusd.*zmm"),
     ],
 )
 def test_the_cpus_tile_compiles_to_each_processors_dot_product(
@@ -203,10 +203,12 @@ def test_the_cpus_tile_compiles_to_each_processors_dot_product(
 import numba, torch
 numba.config.CPU_NAME, numba.config.CPU_FEATURES = {processor!r}, {features!r}
 numba.config.CACHE_DIR = {str(tmp_path)!r}
-from tokenshard.kernels.cpu.integer_tiles import Format, compiled_tile
+from tokenshard.kernels.cpu.integer_tiles import integer_tile
+from tokenshard.kernels.cpu.quantised_tiles import Format, compiled_tile
 from tokenshard.kernels.quantised import Encoding
 
-print(compiled_tile(Format(Encoding.INT8, torch.float32, *[False] * 5))._library.get_asm_str())
+form = Format(Encoding.INT8, torch.float32, *[False] * 5)
+print(compiled_tile(integer_tile, form)._library.get_asm_str())
 """
     code = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert re.search(instruction, code) and "vpmulld" not in code

@@ -131,7 +131,7 @@ from tokenshard.kernels.cpu import bfloat16, tiles
 @numba.njit("void(f4[:, ::1], f4[::1], u4[:, ::1], u4[:, ::1])")
 def product(out, x, pairs, panel):
     bfloat16.to_words(pairs[0], x)
-    tiles.panel_tile(out, pairs, panel, len(pairs), (0, 1))
+    tiles.panel_tile(out, pairs, panel, len(pairs), (0, 1, panel))
 
 print(product.inspect_asm(product.signatures[0]))
 """

@@ -55,7 +55,7 @@ def both_ways(setup, params, logits):
     sampler = BatchSampler(cpu, settings, setup, CPU)
     [fused] = sampler(logits.clone(), rows)
     assert isinstance(fused, Packed)
-    sampler._fused = None
+    sampler.fused = None
     [separate] = sampler(logits.clone(), rows)
     [words] = record_words(separate.columns, separate.format.gathered)
     return fused.gathered.view(ROWS, -1).numpy(), words.view(ROWS, -1).numpy()

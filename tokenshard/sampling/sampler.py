@@ -49,7 +49,7 @@ class BatchSampler:
         self._kernels, self._settings = kernels, settings
         self._extensions = Extensions(setup.config)
         self._undrawable = upload(setup.undrawable_ids, np.int64, device)
-        self._fused = kernels.fused_sampler(settings.tables, self._undrawable)
+        self.fused = kernels.fused_sampler(settings.tables, self._undrawable)
 
     def __call__(
         self, logits: Tensor, rows: Rows, masks: GrammarMasks | None = None
@@ -59,8 +59,8 @@ class BatchSampler:
             own = logits if part is rows else logits[where]
             if is_prompt:
                 yield from self._score_prompts(own, part)
-            elif self._fused and _can_fuse(self._fused, part):
-                yield from _sample_fused(self._fused, own, part)
+            elif self.fused and _can_fuse(self.fused, part):
+                yield from _sample_fused(self.fused, own, part)
             else:
                 yield from self._sample(own, part, masks and masks.part(where), where.start)
 

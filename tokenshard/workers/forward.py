@@ -23,6 +23,7 @@ from tokenshard.kernels.interface import Batch, Replay, Work
 from tokenshard.layers.context import Context
 from tokenshard.protocol.plan import Readout
 from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.utils import LastResult
 from tokenshard.workers.adapters import AdapterSlots
 
 # A larger step computes for so long that Python's share of it is negligible.
@@ -74,7 +75,8 @@ class Forward:
             self._buckets = _graph_buckets(setup, self.max_decode_rows, most)
         self._replays: dict[tuple[_Bucket, bool], Replay] = {}  # with adapters, and without
         self._adapters = adapters
-        self._padding_slot = config.max_num_seqs
+        self._padding_slot, self._decode_rows = config.max_num_seqs, setup.decode_rows
+        self._first_rows = LastResult(self._first_rows_of_buffers)
         self.padded: PaddedRows | None = None  # of the last call, if it replayed a decode step
 
         # Every recording reads these buffers, from their first row on.
@@ -103,7 +105,7 @@ class Forward:
         `adapted` pass applies the rows' LoRA adapters, so that others pay nothing for them.
         """
         self._read_rows.clear()
-        only_decodes = batch.max_rows <= self._setup.decode_rows
+        only_decodes = batch.max_rows <= self._decode_rows
         if readouts is None or self._all_rows_are_read or only_decodes:
             return self._run(tokens, batch, hidden, adapted)
         read = {row for r in readouts for row in range(r.first_row, r.first_row + r.rows)}
@@ -130,7 +132,7 @@ class Forward:
         for buffer, states in zip(self._hidden, hidden, strict=True):
             buffer[:rows] = states
         output = self._replays[bucket, adapted](size)
-        if bucket.sequence_rows == self._setup.decode_rows:
+        if bucket.sequence_rows == self._decode_rows:
             self.padded = PaddedRows(output, padded.slots, padded.positions, adapted)
         return output[:rows]
 
@@ -152,9 +154,12 @@ class Forward:
 
     def _pad(self, tokens: Tensor, batch: Batch, rows: int) -> Batch:
         """Fill so many rows of the buffers, with this batch and then with padding."""
-        padded = self._batch(_Bucket(rows, rows, rows))
-        self._kernels.pad_batch(tokens, batch, self._tokens[:rows], padded, self._padding_slot)
+        padded_tokens, padded = self._first_rows(rows)
+        self._kernels.pad_batch(tokens, batch, padded_tokens, padded, self._padding_slot)
         return padded
+
+    def _first_rows_of_buffers(self, rows: int) -> tuple[Tensor, Batch]:
+        return self._tokens[:rows], self._batch(_Bucket(rows, rows, rows))
 
     def _batch(self, bucket: _Bucket) -> Batch:
         return Batch(

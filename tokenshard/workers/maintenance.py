@@ -21,6 +21,7 @@ from tokenshard.workers.drafting import Drafting
 from tokenshard.workers.forward import Forward
 from tokenshard.workers.grammars import CompiledGrammars
 from tokenshard.workers.sampling_graphs import SamplingGraphs
+from tokenshard.workers.sampling_table import SamplingTable
 from tokenshard.workers.states import States
 
 DRAFTER = "draft:"  # This precedes the names of a drafter's tensors in backups.
@@ -54,7 +55,7 @@ class Maintenance:
         forward: Forward,
         drafting: Drafting,
         grammars: CompiledGrammars,
-        sampling_graphs: SamplingGraphs,
+        sampling: SamplingGraphs | SamplingTable,
         rank: int,
         device: torch.device,
         timeout: float,
@@ -63,7 +64,7 @@ class Maintenance:
         self._weights, self._states, self._draft_weights = weights, states, drafting.weights
         self._adapters, self._adapter_slots, self._grammars = adapters, adapter_slots, grammars
         forwards = [forward, drafting.forward] if drafting.forward else [forward]
-        self._recorded: list[Forward | SamplingGraphs] = [*forwards, sampling_graphs]
+        self._recorded: list[Forward | SamplingGraphs | SamplingTable] = [*forwards, sampling]
         self.rank, self._device, self._timeout = rank, device, timeout
         self._unclaimed_bytes = unclaimed_bytes
 

@@ -33,6 +33,7 @@ from tokenshard.utils import cdiv
 from tokenshard.workers.decoders import RowSampler
 from tokenshard.workers.forward import Forward, PaddedRows
 from tokenshard.workers.graph_outputs import GraphOutputs
+from tokenshard.workers.readouts import Readouts
 from tokenshard.workers.warmup import widest_recorded_settings
 
 MAX_GRAPHS = 256  # Further kinds of step run eagerly.
@@ -75,10 +76,19 @@ class SamplingGraphs:
         self._replays: dict[_Kind, Replay] = {}
         self._records = torch.empty(0)  # Every graph writes here, and so holds no memory itself.
         self._picked: tuple[Tensor, Tensor] | None = None  # for `_pick`
+        # Most decode steps have the last step's readouts, and so its outputs.
+        self._readouts: Readouts | None = None
+        self._outputs: GraphOutputs | None = None
 
-    def __call__(self, plan: StepPlan, hidden: Tensor, batch: Batch) -> Tensor | None:
+    def __call__(
+        self, plan: StepPlan, readouts: Readouts, hidden: Tensor, batch: Batch
+    ) -> Tensor | None:
         """The step's gathered records, or None if it is not one that a graph serves."""
-        if not self._capture or not (outputs := self._outputs_of(plan)):
+        if not self._capture:
+            return None
+        if readouts is not self._readouts:
+            self._readouts, self._outputs = readouts, self._outputs_of(plan)
+        if not (outputs := self._outputs):
             return None
         rows = [readout.rows for readout in plan.readouts]
         sampled = [(readout.slot, readout.rows) for readout in plan.readouts]

@@ -17,6 +17,7 @@ from tokenshard.models import FAMILIES, model_names
 from tokenshard.protocol.plan import StepPlan, StepResult
 from tokenshard.protocol.setup import WorkerSetup
 from tokenshard.protocol.timing import Stopwatch, Timing
+from tokenshard.sampling.sampler import BatchSampler
 from tokenshard.sampling.settings import SlotSettings
 from tokenshard.weights.adapters import AdapterWeights
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -31,6 +32,7 @@ from tokenshard.workers.maintenance import Maintenance
 from tokenshard.workers.readouts import Probe, Readouts, Records, Tile, pack
 from tokenshard.workers.routed_experts import download_routes, route_buffer
 from tokenshard.workers.sampling_graphs import SamplingGraphs
+from tokenshard.workers.sampling_table import SamplingTable
 from tokenshard.workers.states import States
 from tokenshard.workers.warmup import heaviest_plans, warmup_plans, with_adapter
 
@@ -99,15 +101,7 @@ class Worker:
             setup, context, self._model, self._settings, drafting.drafter
         )
         self._grammars = Grammars(setup.spec.vocab_size, device)
-        self._sampling_graphs = SamplingGraphs(
-            setup,
-            context,
-            self._forward,
-            self._model.head,
-            self._decoder,
-            self._settings,
-            self._sampler,
-        )
+        self._recorded_sampling = self._build_recorded_sampling(context)
         self._probe: Probe | None = None
         if setup.probe:
             self._probe = pkgutil.resolve_name(setup.probe.path)(context, **setup.probe.arguments)
@@ -119,7 +113,7 @@ class Worker:
             self._forward,
             drafting,
             self._grammars.compiled,
-            self._sampling_graphs,
+            self._recorded_sampling,
             group.rank,
             device,
             config.step_timeout,
@@ -150,13 +144,16 @@ class Worker:
             sharded = self._setup.config.enable_batch_sharded_sampling
             readouts = self._readouts = Readouts(plan, self._settings, self._group, sharded)
         sampled: list[Records] = []
-        if adapts_head or (records := self._sampling_graphs(plan, hidden, batch)) is None:
+        records = None if adapts_head else self._recorded_sampling(plan, readouts, hidden, batch)
+        if records is None:
             adapters = self._adapter_slots if adapts_head else None
             tiles = readouts.exchange(
                 plan, hidden, self._model.head, batch, self._decoder, adapters
             )
             sampled = [self._sample(tile, grammars, watch) for tile in tiles]
             records = readouts.gather(sampled, self._device)
+        else:
+            watch.record("sample")
         feedback = readouts.gather_feedback(sampled, self._decoder.feedback_words, self._device)
         watch.record("gather")
 
@@ -200,6 +197,14 @@ class Worker:
     def close(self) -> None:
         """Call this before closing the group, which waits for the graphs that use it."""
         self.maintenance.drop_recordings()
+
+    def _build_recorded_sampling(self, context: Context) -> SamplingGraphs | SamplingTable:
+        setup, sampler = self._setup, self._sampler
+        parts = self._model.head, self._decoder, self._settings
+        fused = sampler.fused if isinstance(sampler, BatchSampler) else None
+        if fused and context.group.size == 1 and not setup.config.enforce_eager:
+            return SamplingTable(context, *parts, fused)
+        return SamplingGraphs(setup, context, self._forward, *parts, sampler)
 
     def _sample(self, tile: Tile, grammars: StepGrammars | None, watch: Stopwatch) -> Records:
         watch.record("logits")

@@ -5,6 +5,7 @@ on both.
 """
 
 import functools
+import logging
 import os
 import sys
 import threading
@@ -82,13 +83,17 @@ class RankActor:
     thread counts belong to a thread, so the constructor leaves torch alone.
     """
 
-    def __init__(self, setup: bytes, rank: int) -> None:
+    def __init__(self, setup: bytes, rank: int, log_level: int) -> None:
         # Ray repeats a worker's standard output on the driver's, which is for results.
         sys.stdout.flush()
         os.dup2(2, 1)
         sys.stdout = sys.stderr
         self._setup = decode(setup, WorkerSetup)
         self._rank = rank
+        if rank == self._setup.replica == 0:  # The other ranks would only repeat its progress.
+            package = logging.getLogger("tokenshard")
+            package.addHandler(logging.StreamHandler())
+            package.setLevel(log_level)
         self._joined: TorchGroup | None = None
         self._local: LocalGroup | None = None
         self._fault: Fault | None = None

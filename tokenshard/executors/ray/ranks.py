@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -57,11 +58,11 @@ class Ranks:
         """Apart from the constructor, so that `end` can clear up after a failure halfway."""
         threads: dict[str, Any] = {"concurrency_groups": {COLLECT_THREAD: 1, STATUS_THREAD: 1}}
         actor_class: Any = ray.remote(**threads)(RankActor)
-        encoded = encode(setup)
+        encoded, level = encode(setup), logging.getLogger("tokenshard").getEffectiveLevel()
         for rank in range(setup.config.tensor_parallel_size):
             options = self._reservation.actor_options(rank)
-            actor = actor_class.options(enable_task_events=False, **options).remote(encoded, rank)
-            self._actors.append(actor)
+            configured = actor_class.options(enable_task_events=False, **options)
+            self._actors.append(configured.remote(encoded, rank, level))
             self._names.append(f"rank {rank}")
         places = self.wait(self.call("locate"), Location, deadline)
         self._names = [f"rank {r} (pid {p.pid} on {p.host})" for r, p in enumerate(places)]

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from tokenshard.kernels.cpu import nucleus, scans, simd
-from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.jit import helper, share, threads
+from tokenshard.kernels.cpu.recording import launch
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load
 from tokenshard.kernels.sampling import BITMAP_WORD, Draw, Filters
@@ -24,8 +24,10 @@ def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
         peak=torch.empty(count, dtype=torch.float32),
         log_mass=torch.zeros(count, dtype=torch.float32),
     )
-    _draw(
-        scans.flat_rows(scores),
+    launch(
+        _draw,
+        count,
+        *scans.flat_rows(scores),
         filters.temperature.numpy(),
         filters.min_p.numpy(),
         filters.top_k.numpy(),
@@ -44,13 +46,18 @@ def draw(scores: Tensor, filters: Filters, noise: Tensor) -> Draw:
 
 def bitmap_ids(bitmap: Tensor, width: int) -> Tensor:
     ids = torch.empty(len(bitmap), width, dtype=torch.int32)
-    _bitmap_ids(ids.numpy(), bitmap.numpy(), threads())
+    launch(_bitmap_ids, len(ids), ids.numpy(), bitmap.contiguous().numpy())
     return ids
 
 
-@kernel
+@helper
 def _draw(
-    scores: tuple[np.ndarray, int, int],
+    part: int,
+    parts: int,
+    rows: int,
+    flat: np.ndarray,
+    stride: int,
+    vocab: int,
     temperature: np.ndarray,
     min_p: np.ndarray,
     top_k: np.ndarray,
@@ -67,14 +74,12 @@ def _draw(
     masses: np.ndarray,
     work: np.ndarray,
 ) -> None:
-    (flat, stride, vocab), parts = scores, len(maxima)
-    for part in prange(parts):
-        scratch = ids[part], values[part], masses[part], work[part]
-        for r in range(np.int64(part), len(tokens), parts):
-            row = flat[r * stride :][:vocab]
-            filters = temperature[r], min_p[r], top_k[r], top_p[r]
-            drawn = draw_row(row, kept[r], maxima[part], filters, noise[r], scratch)
-            tokens[r], counts[r], peaks[r], log_masses[r] = drawn
+    scratch = ids[part], values[part], masses[part], work[part]
+    for r in range(part, rows, parts):
+        row = flat[r * stride :][:vocab]
+        filters = temperature[r], min_p[r], top_k[r], top_p[r]
+        drawn = draw_row(row, kept[r], maxima[part], filters, noise[r], scratch)
+        tokens[r], counts[r], peaks[r], log_masses[r] = drawn
 
 
 @helper
@@ -189,11 +194,10 @@ def _invert(
     return group * GROUP + place
 
 
-@kernel
-def _bitmap_ids(ids: np.ndarray, bitmap: np.ndarray, parts: int) -> None:
-    for part in prange(parts):
-        for r in share(len(ids), np.int64(part), parts):
-            list_bits(ids[r], bitmap[r])
+@helper
+def _bitmap_ids(part: int, parts: int, rows: int, ids: np.ndarray, bitmap: np.ndarray) -> None:
+    for r in share(rows, part, parts):
+        list_bits(ids[r], bitmap[r])
 
 
 @helper

@@ -93,7 +93,7 @@ def _multiply(
     tile: np.ndarray, block: np.ndarray, panel: np.ndarray, rows: int, turn: tuple[int, int]
 ) -> None:
     """The tile's code is large, so both products call one copy of it."""
-    panel_tile(tile, block, panel, rows, turn)
+    panel_tile(tile, block, panel, rows, (turn[0], turn[1], panel))
 
 
 @helper

@@ -12,7 +12,7 @@ import llvmlite.binding
 import numba
 import platformdirs
 import torch
-from numba.core import caching
+from numba.core import caching, codegen, compiler
 
 from tokenshard import utils
 
@@ -26,9 +26,14 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _pool = threading.local()
 
 _FEATURES = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
-HAS_AVX512, HAS_BFLOAT16 = (
-    f"+{name}" in _FEATURES.split(",") for name in ("avx512f", "avx512bf16")
+HAS_AVX512, HAS_BFLOAT16, HAS_VNNI = (
+    f"+{name}" in _FEATURES.split(",") for name in ("avx512f", "avx512bf16", "avx512vnni")
 )
+
+
+def cache_folder() -> Path:
+    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
+    return Path(root, "tokenshard", "kernels", numba.__version__)
 
 
 class _CacheLocator(caching.UserWideCacheLocator):
@@ -38,8 +43,7 @@ class _CacheLocator(caching.UserWideCacheLocator):
     """
 
     def get_cache_path(self) -> str:
-        root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
-        return str(Path(root, "tokenshard", "kernels", numba.__version__))
+        return str(cache_folder())
 
     def get_source_stamp(self) -> str:
         return ""  # A function's name ends in the hash of its sources.
@@ -59,12 +63,45 @@ def _imported(module: str) -> frozenset[str]:
     return frozenset([module]).union(*(_imported(name) for name in names if name in _SOURCES))
 
 
-def _name_by_source(function: Callable[..., Any], *callees: Any) -> None:
+def source_hash(*functions: Any) -> str:
     """Numba checks a cached function against its own file only, but kernels inline from others."""
-    own = {each.__module__.rpartition(".")[2] for each in (function, *callees)}
+    own = {each.__module__.rpartition(".")[2] for each in functions}
     modules = set().union(*(_imported(module) for module in own if module in _SOURCES))
     source = "".join(_SOURCES[module] for module in sorted(modules))
-    function.__qualname__ += "_" + hashlib.sha256(source.encode()).hexdigest()[:16]
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def _name_by_source(function: Callable[..., Any], *callees: Any) -> None:
+    function.__qualname__ += "_" + source_hash(function, *callees)
+
+
+class _ForLinkingOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A helper's code, which is optimised and turned into machine code only within its callers.
+
+    Numba would do both for each helper, and again at each level of the calls above it.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for module, linkage in (
+            (self._shared_module, "linkonce_odr"),  # Several callees may bring the same helper.
+            (self._final_module, "available_externally"),  # LLVM emits no code for these.
+        ):
+            for function in module.functions:
+                if not function.is_declaration:
+                    function.linkage = linkage
+
+
+class _HelperCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _ForLinkingOnly(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
+
+
+_HELPER = {"no_cpython_wrapper": True, "_nrt": False, "pipeline_class": _HelperCompiler, **_OPTIONS}
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -87,12 +124,12 @@ def callback(function: Callable[..., None], signature: Any, callee: Any) -> Any:
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that kernels call. It cannot allocate, so it counts no references."""
-    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+    return numba.njit(function, **_HELPER)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A helper that is always merged into its caller, so that vectors stay in registers."""
-    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)
+    return numba.njit(function, forceinline=True, **_HELPER)
 
 
 def threads() -> int:

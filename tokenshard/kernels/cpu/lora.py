@@ -202,7 +202,7 @@ def _shrink(
                 is_gathered = True
                 for panel in range(cdiv(rank, PANEL_WIDTH)):
                     weights = a[own, part * (a.shape[1] // parts) + panel]
-                    panel_tile(sums, block, weights, len(choices), (0, 1))
+                    panel_tile(sums, block, weights, len(choices), (0, 1, weights))
                     for i in range(len(choices)):
                         for offset in range(0, PANEL_WIDTH, LANES):
                             value = load(sums[i], offset, ALL, 0.0)
@@ -248,7 +248,8 @@ def _expand(
                 for i in range(len(choices)):
                     to_operands(block[i], low[choices[i], part, :rank], rounds)
                 for panel in panels:
-                    panel_tile(sums, block, b[own, panel, :depth], len(choices), (0, 1))
+                    weights = b[own, panel, :depth]
+                    panel_tile(sums, block, weights, len(choices), (0, 1, weights))
                     start = (panel - first_panels[part]) * PANEL_WIDTH
                     for i in range(len(choices)):
                         row, place = divmod(choices[i], k) if k > 1 else (np.int64(choices[i]), 0)

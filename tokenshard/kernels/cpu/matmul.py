@@ -15,7 +15,13 @@ from tokenshard.kernels.cpu.integer_tiles import row_words
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch, optional
 from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
-from tokenshard.kernels.cpu.tiles import PANEL_ROWS, PANEL_WIDTH, panel_tile, two_panel_row
+from tokenshard.kernels.cpu.tiles import (
+    PANEL_ROWS,
+    PANEL_WIDTH,
+    panel_tile,
+    two_panel_row,
+    widen_panel,
+)
 from tokenshard.kernels.interface import Linear
 from tokenshard.kernels.quantised import QuantisedWeight, Weight
 from tokenshard.kernels.rounding import Rounding
@@ -25,6 +31,8 @@ _BLOCK_BYTES = 384 * 1024
 # A block has at least this many tiles: reading long rows from L3 costs less than reading the
 # weights from memory again.
 _MIN_TILES = 4
+# From this many tiles on, a quantised panel is widened once for all of them, and not by each.
+_MIN_TILES_TO_WIDEN = 3
 _STORED = {torch.float32: np.float32, torch.float16: np.int16, torch.bfloat16: np.int32}
 
 
@@ -133,9 +141,19 @@ class PackedLinear(PackedMatrices):
     def _multiply(self, x: Tensor, halves: int) -> Tensor:
         out = activations(len(x), self._width // halves)
         operands = out.numpy(), x.numpy(), self._panels, self._bias, halves
-        product = _quantised_matmul if isinstance(self._like, QuantisedWeight) else _matmul
-        launch(product, len(x), *operands, *self._scratch())
+        if isinstance(self._like, QuantisedWeight):
+            launch(_quantised_matmul, len(x), *operands, *self._scratch(), self._room_to_widen())
+        else:
+            launch(_matmul, len(x), *operands, *self._scratch())
         return out
+
+    def _room_to_widen(self) -> np.ndarray:
+        """Each thread's room for a gate's and an up projection's panel. Codes are never widened."""
+        pairs = self._precision.pairs
+        steps = 0 if self._precision.on_codes else utils.cdiv(self._depth, 1 + pairs)
+        room = activations(threads() * 2 * steps, PANEL_WIDTH).numpy()
+        shape = threads(), 2, steps, PANEL_WIDTH
+        return room.view(np.uint32 if pairs else np.float32).reshape(shape)
 
 
 def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -> np.ndarray:
@@ -188,6 +206,24 @@ def _matmul(
     blocks: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
+    _by_blocks(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch, None)
+
+
+@inlined
+def _by_blocks(
+    part: int,
+    parts: int,
+    rows: int,
+    out: np.ndarray,
+    x: np.ndarray,
+    panels: np.ndarray,
+    bias: np.ndarray,
+    halves: int,
+    rounds: int,
+    blocks: np.ndarray,
+    scratch: np.ndarray,
+    widened: np.ndarray | None,
+) -> None:
     """With two `halves`, the panels are a gate's and then an up projection's."""
     count, block, sums = len(panels) // halves, blocks[part], scratch[part]
     own_rows, own_panels = range(rows), share(count, part, parts)
@@ -207,7 +243,14 @@ def _matmul(
                 tile = share(len(span), index, tiles)
                 for half in range(halves):
                     weights = panels[half * count + panel]
-                    panel_tile(sums[half], block[tile.start :], weights, len(tile), (index, tiles))
+                    inputs, turn = block[tile.start :], (index, tiles, weights)
+                    if widened is not None:  # noqa: SIM102, since Numba prunes only a lone test.
+                        if tiles >= _MIN_TILES_TO_WIDEN and widened.size:
+                            if not index:
+                                widen_panel(widened[half], weights)
+                            panel_tile(sums[half], inputs, widened[half], len(tile), turn)
+                            continue
+                    panel_tile(sums[half], inputs, weights, len(tile), turn)
                 own = out[origin + tile.start : origin + tile.stop]
                 _write(own, sums[:halves], bias, panel * PANEL_WIDTH)
 
@@ -225,10 +268,12 @@ def _quantised_matmul(
     rounds: int,
     blocks: np.ndarray,
     scratch: np.ndarray,
+    widened: np.ndarray,
 ) -> None:
     """Quantised panels arrive faster than one row can sum them, so a lone row takes two at once."""
     if rows > 1:
-        _matmul(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch)
+        room = widened[part]
+        _by_blocks(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch, room)
         return
     count = len(panels) // halves
     own, block, sums = share(count, part, parts), blocks[part], scratch[part]

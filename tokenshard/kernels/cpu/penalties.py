@@ -1,17 +1,19 @@
 """Repetition, frequency and presence penalties, at a cost set by the history's length."""
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
-from tokenshard.kernels.cpu.jit import helper, kernel, share, threads
+from tokenshard.kernels.cpu.jit import helper, share, threads
+from tokenshard.kernels.cpu.recording import launch
 from tokenshard.kernels.cpu.scans import flat_rows
 from tokenshard.kernels.sampling import History, Penalties
 
 
 def penalise(scores: Tensor, history: History, penalties: Penalties) -> None:
-    _penalise(
-        flat_rows(scores),
+    launch(
+        _penalise,
+        len(scores),
+        *flat_rows(scores),
         history.tokens.numpy(),
         history.slots.numpy(),
         history.lengths.numpy(),
@@ -19,13 +21,18 @@ def penalise(scores: Tensor, history: History, penalties: Penalties) -> None:
         penalties.repetition.numpy(),
         penalties.frequency.numpy(),
         penalties.presence.numpy(),
-        threads(),
+        np.empty((threads(), scores.shape[1]), np.int32),
     )
 
 
-@kernel
+@helper
 def _penalise(
-    scores: tuple[np.ndarray, int, int],
+    part: int,
+    parts: int,
+    rows: int,
+    flat: np.ndarray,
+    stride: int,
+    vocab: int,
     tokens: np.ndarray,
     slots: np.ndarray,
     lengths: np.ndarray,
@@ -33,16 +40,13 @@ def _penalise(
     repetition: np.ndarray,
     frequency: np.ndarray,
     presence: np.ndarray,
-    parts: int,
+    scratch: np.ndarray,
 ) -> None:
-    flat, stride, vocab = scores
-    scratch = np.empty((parts, vocab), np.int32)
-    for part in prange(parts):
-        for r in share(len(slots), np.int64(part), parts):
-            if repetition[r] != 1 or frequency[r] != 0 or presence[r] != 0:
-                row, history = flat[r * stride :][:vocab], tokens[slots[r], : lengths[r]]
-                penalties = repetition[r], frequency[r], presence[r]
-                penalise_row(row, history, prompt_lengths[r], penalties, scratch[part])
+    for r in share(rows, part, parts):
+        if repetition[r] != 1 or frequency[r] != 0 or presence[r] != 0:
+            row, history = flat[r * stride :][:vocab], tokens[slots[r], : lengths[r]]
+            penalties = repetition[r], frequency[r], presence[r]
+            penalise_row(row, history, prompt_lengths[r], penalties, scratch[part])
 
 
 @helper

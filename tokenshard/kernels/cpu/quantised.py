@@ -7,8 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenshard.kernels.cpu import integer_tiles, memory
-from tokenshard.kernels.cpu.quantised_tiles import FIRST_GROUP, HEADER, Format, compiled_tile
+from tokenshard.kernels.cpu import memory
+from tokenshard.kernels.cpu.integer_tiles import STEP, integer_tile
+from tokenshard.kernels.cpu.quantised_tiles import (
+    FIRST_GROUP,
+    HEADER,
+    Format,
+    compiled_tile,
+    widening_tile,
+)
 from tokenshard.kernels.cpu.tiles import PANEL_WIDTH
 from tokenshard.kernels.quantised import (
     QuantisedWeight,
@@ -27,7 +34,7 @@ def pack(
     packed = memory.floats(count * size // 4).view(np.uint8) if into is None else into
     header, global_scales, scales, zero_points, codes = _sections(packed, weight, count)
 
-    tile = integer_tiles.compiled_tile(form) if on_codes else compiled_tile(form)
+    tile = compiled_tile(integer_tile if on_codes else widening_tile, form)
     header[:, :3] = torch.tensor([tile.address, weight.columns, depth])
     if weight.global_scales is not None:
         global_scales.copy_(weight.global_scales.view(count, PANEL_WIDTH))
@@ -36,6 +43,9 @@ def pack(
             section.copy_(tensor.view(count, PANEL_WIDTH, groups).mT)
 
     by_row = unpack_nibbles(weight.codes) if weight.encoding.bits == 4 else weight.codes
+    if on_codes:
+        sums = by_row.sum(1, dtype=torch.int32)
+        global_scales.view(torch.int32).copy_(sums.view(count, PANEL_WIDTH))
     if spare := groups * depth - by_row.shape[1]:
         by_row = torch.nn.functional.pad(by_row, (0, spare))
     stream = codes
@@ -72,7 +82,7 @@ def _by_row(stream: Tensor, form: Format, depth: int, on_codes: bool) -> Tensor:
     start = int(form.is_staggered)
     steps = stream[:, :, start : start + depth * PANEL_WIDTH]
     if on_codes:
-        return steps.unflatten(2, (depth // 2, PANEL_WIDTH, 2)).permute(0, 3, 1, 2, 4)
+        return steps.unflatten(2, (depth // STEP, PANEL_WIDTH, STEP)).permute(0, 3, 1, 2, 4)
     if form.is_staggered:
         return steps.unflatten(2, (depth, 4, 2, 4)).permute(0, 4, 5, 3, 1, 2)
     per_byte = 8 // form.encoding.bits
@@ -80,8 +90,9 @@ def _by_row(stream: Tensor, form: Format, depth: int, on_codes: bool) -> Tensor:
 
 
 def _group_depth(weight: QuantisedWeight) -> int:
-    """The depth that shares one scale. It is even, so that a group holds whole pairs."""
-    return 2 * cdiv(weight.group, 2)
+    """The depth that shares one scale. It holds whole pairs, and a lone group whole `STEP`s."""
+    unit = STEP if weight.scales.shape[1] == 1 else 2
+    return unit * cdiv(weight.group, unit)
 
 
 def _group_bytes(weight: QuantisedWeight) -> list[int]:

@@ -66,43 +66,70 @@ class Format(NamedTuple):
         return self.step_bytes * self.is_staggered
 
 
-_formats: dict[str, Format] = {}
+class Call(NamedTuple):
+    """The arguments of a `tiles.QUANTISED_TILE`. `out` and `x` are a pointer and a row stride."""
+
+    out: tuple[Any, Any]
+    x: tuple[Any, Any]
+    panels: list[Any]
+    rows: Any
+
+
+Emit = Callable[[Any, Format, Call], None]
+_tiles: dict[str, tuple[Emit, Format]] = {}
 
 
 @functools.cache
-def compiled_tile(form: Format) -> Any:
+def compiled_tile(emit: Emit, form: Format) -> Any:
+    """The `tiles.QUANTISED_TILE` whose code `emit` writes."""
     flags = "".join(str(int(flag)) for flag in form[2:])
-    name = f"tile_{form.encoding.name}_{str(form.scale_dtype).removeprefix('torch.')}_{flags}"
-    _formats[name] = form
+    scales = str(form.scale_dtype).removeprefix("torch.")
+    name = f"{emit.__name__}_{form.encoding.name}_{scales}_{flags}"
+    _tiles[name] = emit, form
 
     # Numba's cache tells closures apart by their values, and only a name is the same in each run.
     def tile(
         out: Any, out_width: int, x: Any, x_width: int, panel: Any, rows: int, other: Any
     ) -> None:
-        _multiply(name, (out, out_width), (x, x_width), (panel, other), rows)
+        _emit_by_name(name, (out, out_width), (x, x_width), (panel, other), rows)
 
     tile.__qualname__ = name
-    return callback(tile, tiles.QUANTISED_TILE, compiled_tile)
+    return callback(tile, tiles.QUANTISED_TILE, emit)
 
 
 @intrinsic(prefer_literal=True)
-def _multiply(_: Any, name: Any, out: Any, x: Any, panels: Any, rows: Any) -> Any:
-    """`tiles.QUANTISED_TILE` for one format. `out` and `x` are each a pointer and a row stride."""
-    form = _formats[name.literal_value]
+def _emit_by_name(_: Any, name: Any, out: Any, x: Any, panels: Any, rows: Any) -> Any:
+    emit, form = _tiles[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        (out, out_width), (x, x_width) = (cgutils.unpack_tuple(builder, arg) for arg in args[1:3])
-        a = builder.bitcast(x, (I32 if form.pairs else F32).as_pointer()), x_width
-        c = builder.bitcast(out, F32.as_pointer()), out_width
-        both = cgutils.unpack_tuple(builder, args[3])
+        out, x, both = (cgutils.unpack_tuple(builder, arg) for arg in args[1:4])
+        out, x = ((builder.bitcast(start, F32.as_pointer()), stride) for start, stride in (out, x))
         with builder.if_else(cgutils.is_null(builder, both[1])) as branches:
-            for branch, count, most_rows in zip(branches, (1, 2), (PANEL_ROWS, 1), strict=True):
+            for count, branch in enumerate(branches, start=1):
                 with branch:
-                    walk = functools.partial(_walk, builder, both[:count], form)
-                    rows, vectors = (args[4], most_rows), count * PANEL_VECTORS
-                    tiles.emit_tile(builder, rows, a, walk, c, vectors, cgutils.false_bit)
+                    emit(builder, form, Call(out, x, both[:count], args[4]))
 
     return types.void(name, out, x, panels, rows), generate
+
+
+def emit_product(builder: Any, call: Call, x: Any, walk: tiles.Walk, *multiply_add: Any) -> None:
+    """The tile of `call`, on the rows that begin at `x`. Two panels take only one row."""
+    rows = call.rows, PANEL_ROWS if len(call.panels) == 1 else 1
+    shape = rows, (x, call.x[1]), walk, call.out, len(call.panels) * PANEL_VECTORS
+    tiles.emit_tile(builder, *shape, cgutils.false_bit, *multiply_add)
+
+
+def widening_tile(builder: Any, form: Format, call: Call) -> None:
+    """With no rows, this multiplies nothing, and writes the widened panel to `out`."""
+    walk = functools.partial(_walk, builder, call.panels, form)
+    if len(call.panels) == 1:
+        with builder.if_then(builder.icmp_signed("==", call.rows, I64(0))), walk() as (step, row):
+            start = builder.gep(call.out[0], [builder.mul(step, I64(PANEL_WIDTH))])
+            for index, vector in enumerate(row):
+                place = builder.gep(start, [I64(index * LANES)])
+                builder.store(vector, builder.bitcast(place, vector.type.as_pointer()), align=4)
+    x = builder.bitcast(call.x[0], (I32 if form.pairs else F32).as_pointer())
+    emit_product(builder, call, x, walk)
 
 
 @contextlib.contextmanager

@@ -4,39 +4,48 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from tokenshard.kernels.cpu import scans, simd
-from tokenshard.kernels.cpu.jit import cdiv, helper, kernel, threads
-from tokenshard.kernels.cpu.scans import BUCKETS, GROUP, LOWEST
+from tokenshard.kernels.cpu import nucleus, scans, simd
+from tokenshard.kernels.cpu.jit import helper, threads
+from tokenshard.kernels.cpu.recording import launch
+from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.simd import LANES
 from tokenshard.kernels.sampling import Ranking
+from tokenshard.utils import cdiv
 
 
 def rank(scores: Tensor, kept: Tensor | None, temperature: Tensor, ids: Tensor, k: int) -> Ranking:
-    count = len(scores)
+    (count, vocab), parts = scores.shape, threads()
     peak, log_mass = torch.zeros(2, count, dtype=torch.float32)
     id_scores = torch.zeros(ids.shape, dtype=torch.float32)
     ranks = torch.zeros(ids.shape, dtype=torch.int32)
     top_ids = torch.full((count, k), -1, dtype=torch.int32)
     top_scores = torch.full((count, k), -math.inf, dtype=torch.float32)
-    _rank(
-        scans.flat_rows(scores),
+    launch(
+        _rank,
+        count,
+        *scans.flat_rows(scores),
         np.empty((count, 0), np.uint16) if kept is None else kept.numpy().view(np.uint16),
-        temperature.numpy(),
-        ids.numpy(),
+        temperature.contiguous().numpy(),
+        ids.contiguous().numpy(),
         *(out.numpy() for out in (peak, log_mass, id_scores, ranks, top_ids, top_scores)),
-        threads(),
+        np.empty((parts, cdiv(vocab, GROUP)), np.float32),
+        *nucleus.scratch(parts, vocab),
     )
     # The kernel lists the best in id order, so a stable sort leaves equal scores in that order.
     top_scores, order = top_scores.sort(dim=1, descending=True, stable=True)
     return Ranking(peak, log_mass, id_scores, ranks, top_ids.gather(1, order), top_scores)
 
 
-@kernel
+@helper
 def _rank(
-    scores: tuple[np.ndarray, int, int],
+    part: int,
+    parts: int,
+    rows: int,
+    flat: np.ndarray,
+    stride: int,
+    vocab: int,
     kept: np.ndarray,
     temperature: np.ndarray,
     ids: np.ndarray,
@@ -46,30 +55,28 @@ def _rank(
     ranks: np.ndarray,
     top_ids: np.ndarray,
     top_scores: np.ndarray,
-    parts: int,
+    all_maxima: np.ndarray,
+    all_ids: np.ndarray,
+    all_values: np.ndarray,
+    unused_masses: np.ndarray,
+    work: np.ndarray,
 ) -> None:
-    flat, stride, vocab = scores
     k = top_ids.shape[1]
-    all_maxima = np.empty((parts, cdiv(vocab, GROUP)), np.float32)
-    all_ids = np.empty((parts, vocab), np.int32)
-    all_values = np.empty((parts, max(vocab, GROUP)), np.float32)
-    work = np.empty((parts, vocab + BUCKETS), np.int64)
-    for part in prange(parts):
-        maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
-        for r in range(np.int64(part), len(peaks), parts):
-            row, floor = flat[r * stride :][:vocab], np.float32(LOWEST)
-            peaks[r] = peak = scans.find_maxima(maxima, row, kept[r], values)
-            if not math.isfinite(peak):
-                continue
-            ahead = parts * stride if r + parts < len(peaks) else 0
-            mass = scans.total_mass(row, kept[r], maxima, peak, 1 / temperature[r], values, ahead)
-            log_masses[r] = scans.log_mass(mass)
-            for j in range(ids.shape[1]):
-                id_scores[r, j], ranks[r, j] = place(row, kept[r], maxima, ids[r, j])
-            if k:
-                count = scans.collect_best(best, values, row, kept[r], maxima, floor, k, work[part])
-                for j in range(count):
-                    top_ids[r, j], top_scores[r, j] = best[j], values[j]
+    maxima, best, values = all_maxima[part], all_ids[part], all_values[part]
+    for r in range(part, rows, parts):
+        row, floor = flat[r * stride :][:vocab], np.float32(LOWEST)
+        peaks[r] = peak = scans.find_maxima(maxima, row, kept[r], values)
+        if not math.isfinite(peak):
+            continue
+        ahead = parts * stride if r + parts < rows else 0
+        mass = scans.total_mass(row, kept[r], maxima, peak, 1 / temperature[r], values, ahead)
+        log_masses[r] = scans.log_mass(mass)
+        for j in range(ids.shape[1]):
+            id_scores[r, j], ranks[r, j] = place(row, kept[r], maxima, ids[r, j])
+        if k:
+            count = scans.collect_best(best, values, row, kept[r], maxima, floor, k, work[part])
+            for j in range(count):
+                top_ids[r, j], top_scores[r, j] = best[j], values[j]
 
 
 @helper

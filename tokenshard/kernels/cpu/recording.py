@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tokenshard.kernels.cpu import memory, table
+from tokenshard.kernels.cpu import compiling, memory, table
 from tokenshard.kernels.cpu.jit import threads
 from tokenshard.kernels.interface import Batch, Layer, Replay, Work
 
@@ -25,6 +25,7 @@ REPLAYS_FEWER_ROWS = True
 
 # A step runs part of a recording on some rows, and returns how many rows remain.
 _Step = Callable[[int], int]
+_Rows = list[tuple[table.Operation, list[int]]]  # of a table whose operations may not be compiled
 _recorder: contextvars.ContextVar["_Recorder | None"] = contextvars.ContextVar(
     "recorder", default=None
 )
@@ -46,7 +47,7 @@ def launch(function: Any, rows: int, *operands: table.Operand) -> None:
     if recorder := _recorder.get():
         recorder.add_operation(function, operands)
     elif rows:
-        table.run(np.array([table.encode(function, operands)]), threads(), rows)
+        table.run(table.assemble([table.encode(function, operands)]), threads(), rows)
 
 
 def check_afterwards(check: Callable[[], None]) -> None:
@@ -94,6 +95,16 @@ def record(works: Sequence[Work], device: torch.device) -> list[Replay]:
     return replays
 
 
+def expect(work: Callable[[], object]) -> None:
+    """Have the operations that `work` launches compiled with the next recording's. None runs."""
+    token = _recorder.set(recorder := _Recorder())
+    try:
+        work()
+    finally:
+        _recorder.reset(token)
+    compiling.expected.update(dict.fromkeys(recorder.operations()))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Recording:
     steps: list[_Step]
@@ -113,9 +124,9 @@ class _Recorder:
     def __init__(self) -> None:
         self.buffers = _BufferPlan()
         self.checks: set[Callable[[], None]] = set()
-        self._steps: list[_Step] = []
+        self._steps: list[_Step | _Rows] = []
         self._arrays: list[np.ndarray] = []
-        self._table: list[list[int]] = []  # the operations since the last torch call
+        self._table: _Rows = []  # the operations since the last torch call
 
     def add_operation(self, function: Any, operands: Sequence[table.Operand]) -> None:
         self._table.append(table.encode(function, operands))
@@ -145,9 +156,15 @@ class _Recorder:
         self._steps.append(select)
         return outs
 
-    def finish(self, output: Tensor) -> _Recording:
+    def operations(self) -> list[table.Operation]:
         self._end_table()
-        return _Recording(self._steps, output, self._arrays, self.checks)
+        tables = [step for step in self._steps if isinstance(step, list)]
+        return [operation for rows in tables for operation, _ in rows]
+
+    def finish(self, output: Tensor) -> _Recording:
+        compiling.compile_together(self.operations())
+        steps = [_as_step(step) if isinstance(step, list) else step for step in self._steps]
+        return _Recording(steps, output, self._arrays, self.checks)
 
     def _room_for(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
@@ -156,8 +173,12 @@ class _Recorder:
 
     def _end_table(self) -> None:
         if self._table:
-            operations, parts, self._table = np.array(self._table), threads(), []
-            self._steps.append(functools.partial(_run_table, operations, parts))
+            self._steps.append(self._table)
+            self._table = []
+
+
+def _as_step(rows: _Rows) -> _Step:
+    return functools.partial(_run_table, table.assemble(rows), threads())
 
 
 def _run_table(operations: np.ndarray, parts: int, rows: int) -> int:
@@ -194,7 +215,7 @@ class _BufferPlan:
 class _NoTorchArithmetic(TorchFunctionMode):
     """A torch call would run once, on empty buffers, and be missing from every replay."""
 
-    _HARMLESS = "__get__", "__len__", "numpy", "view"
+    _HARMLESS = "__get__", "__len__", "is_contiguous", "numpy", "view"
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -3,11 +3,19 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from torch import Tensor
 
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.integer_tiles import FIRST_VALUE, SCALE, TOTAL, row_words
+from tokenshard.kernels.cpu.integer_tiles import (
+    FIRST_CODE,
+    SCALE,
+    STEP,
+    TOTAL,
+    ZERO_POINT,
+    row_words,
+)
 from tokenshard.kernels.cpu.jit import helper, inlined, share
 from tokenshard.kernels.cpu.recording import activations, launch
 from tokenshard.kernels.cpu.simd import LANES, VECTOR, above, first, load, store, where
@@ -68,12 +76,12 @@ def _power_of_two_below(builder: Any, x: Any) -> Any:
 
 
 @simd.operation(types.void, types.Array, types.int64, VECTOR)
-def _store_int16(builder: Any, words: Any, index: Any, values: Any) -> None:
-    """Write 16 whole numbers into 8 words."""
+def _store_codes(builder: Any, words: Any, index: Any, values: Any) -> None:
+    """Write 16 whole numbers, `STEP` to a word."""
     shifted = builder.fadd(values, simd.spread(builder, simd.F32(simd.ROUNDER)))
-    shorts = builder.trunc(builder.bitcast(shifted, simd.INTS), simd.SHORTS)
-    pointer = builder.bitcast(builder.gep(words, [index]), simd.SHORTS.as_pointer())
-    builder.store(shorts, pointer, align=4)
+    narrow = ir.VectorType(ir.IntType(32 // STEP), LANES)
+    codes = builder.trunc(builder.bitcast(shifted, simd.INTS), narrow)
+    builder.store(codes, builder.bitcast(builder.gep(words, [index]), narrow.as_pointer()), align=4)
 
 
 @inlined
@@ -128,13 +136,14 @@ def _write_codes(
     """A row as `integer_tiles` reads it. No code stands for NaN, so the row's scale carries it."""
     totals = simd.splat(0.0)
     for i in range(0, len(source), LANES):
-        values = _nearest(load(source, i, first(len(source) - i), 0.0) / scale + zero, grid) - zero
-        _store_int16(target, FIRST_VALUE + i // 2, values)
-        totals = totals + values
+        codes = _nearest(load(source, i, first(len(source) - i), 0.0) / scale + zero, grid)
+        _store_codes(target, FIRST_CODE + i // STEP, codes)
+        totals = totals + (codes - zero)
     total = simd.lane_sum(totals)
     target[SCALE], target[TOTAL] = simd.lane_max(scale), total
+    target[ZERO_POINT] = simd.lane_max(zero)
     if np.isnan(total):
-        target[SCALE], target[TOTAL] = total, 0
+        target[SCALE], target[ZERO_POINT], target[TOTAL] = total, 0, 0
 
 
 @helper

@@ -10,17 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
+from numba.np.unsafe.ndarray import to_fixed_tuple
 from torch import Tensor
 
 from tokenshard.kernels.cpu import nucleus, scans
-from tokenshard.kernels.cpu.draw import draw_row, list_bits
-from tokenshard.kernels.cpu.jit import helper, inlined, kernel, threads
-from tokenshard.kernels.cpu.penalties import penalise_row
-from tokenshard.kernels.cpu.rank import place
+from tokenshard.kernels.cpu.draw import bitmap_ids, draw, draw_row, list_bits
+from tokenshard.kernels.cpu.jit import helper, inlined, threads
+from tokenshard.kernels.cpu.penalties import penalise, penalise_row
+from tokenshard.kernels.cpu.rank import place, rank
+from tokenshard.kernels.cpu.recording import activations, expect, launch
 from tokenshard.kernels.cpu.scans import GROUP, LOWEST
 from tokenshard.kernels.cpu.tokens import HASH, hash_position
-from tokenshard.kernels.sampling import BITMAP_WORD, History, SamplerTables
+from tokenshard.kernels.sampling import BITMAP_WORD, Filters, History, Penalties, SamplerTables
 from tokenshard.protocol.records import WORD_BYTES, RowFormat, Source, Status
 from tokenshard.utils import cdiv
 
@@ -54,6 +55,7 @@ class _Layout(NamedTuple):
     empty: int = Status.EMPTY.value
 
 
+_FIELDS = len(_Layout._fields)
 _OUTPUTS = _Layout._fields[: _Layout._fields.index("listed")]
 
 
@@ -86,26 +88,42 @@ class Sampler:
 
     def __call__(self, logits: Tensor, history: History, row_format: RowFormat) -> Tensor:
         tokens, slots = history.tokens.numpy(), history.slots.numpy()
-        records = np.zeros((len(slots), row_format.words), np.int32)
+        out = activations(len(slots), row_format.words)
         most_edits = tokens.shape[1] + len(self._tables[-1])
-        _sample(
-            records,
-            records.view(np.float32),
-            logits.contiguous().numpy(),
+        launch(
+            _sample,
+            len(slots),
+            out.numpy().view(np.int32),
+            out.numpy(),
+            (logits if logits.is_contiguous() else logits.contiguous()).numpy(),
             tokens,
             slots,
             history.lengths.numpy(),
             history.prompt_lengths.numpy(),
             *self._tables,
             HASH,
-            _layout(row_format),
+            np.array(_layout(row_format)),
             *self._scratch(threads(), row_format.vocab, most_edits),
         )
-        return torch.from_numpy(records.reshape(-1))
+        return out.view(torch.int32).view(-1)
 
 
 def fused_sampler(tables: SamplerTables, undrawable_ids: Tensor) -> Sampler:
-    return Sampler(tables, undrawable_ids)
+    sampler = Sampler(tables, undrawable_ids)
+    expect(functools.partial(_sample_in_every_way, sampler))
+    return sampler
+
+
+def _sample_in_every_way(sampler: Sampler) -> None:
+    """Launch each operation of sampling. Together they take as long to compile as a whole model."""
+    logits, ids = torch.zeros(1, 1, dtype=torch.float32), torch.zeros(1, 1, dtype=torch.int32)
+    real, whole = torch.zeros(1, dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
+    history = History(ids, whole, whole, whole)
+    bitmap_ids(ids, 1)
+    penalise(logits, history, Penalties(logits[0], logits[0], logits[0]))
+    rank(logits, None, real, ids, 0)
+    draw(logits, Filters(real, real, whole, real), whole)
+    sampler(logits, history, RowFormat(vocab=1))
 
 
 def _scratch(parts: int, vocab: int, most_edits: int) -> tuple[np.ndarray, ...]:
@@ -116,8 +134,11 @@ def _scratch(parts: int, vocab: int, most_edits: int) -> tuple[np.ndarray, ...]:
     return bitmaps, bitmaps.view(np.uint16), saved, maxima, *nucleus.scratch(parts, vocab)
 
 
-@kernel
+@helper
 def _sample(
+    part: int,
+    parts: int,
+    rows: int,
     records: np.ndarray,
     floats: np.ndarray,  # the same memory as `records`
     logits: np.ndarray,
@@ -130,7 +151,7 @@ def _sample(
     seeds: np.ndarray,
     undrawable: np.ndarray,
     constants: np.ndarray,
-    layout: _Layout,
+    fields: np.ndarray,  # of a `_Layout`
     bitmaps: np.ndarray,
     all_kept: np.ndarray,  # the same memory as `bitmaps`
     all_saved: np.ndarray,
@@ -140,50 +161,46 @@ def _sample(
     masses: np.ndarray,
     work: np.ndarray,
 ) -> None:
-    parts = len(bitmaps)
-    for part in prange(parts):
-        kept, saved, maxima, buffer = (
-            all_kept[part],
-            all_saved[part],
-            all_maxima[part],
-            values[part],
-        )
-        scratch = ids[part], values[part], masses[part], work[part]
-        for r in range(np.int64(part), len(slots), parts):
-            row, record, slot = logits[r], records[r], slots[r]
-            penalty = penalties[0, slot], penalties[1, slot], penalties[2, slot]
-            is_penalised = penalty[0] != 1 or penalty[1] != 0 or penalty[2] != 0
-            history = tokens[slot, : lengths[r] if is_penalised else 0]
-            _edit(row, saved, undrawable, history)
-            penalise_row(row, history, prompt_lengths[r], penalty, ids[part])
+    layout = _Layout(*to_fixed_tuple(fields, _FIELDS))
+    kept, saved, maxima, buffer = all_kept[part], all_saved[part], all_maxima[part], values[part]
+    scratch = ids[part], values[part], masses[part], work[part]
+    for r in range(part, rows, parts):
+        row, record, slot = logits[r], records[r], slots[r]
+        for word in range(len(record)):
+            record[word] = 0
+        penalty = penalties[0, slot], penalties[1, slot], penalties[2, slot]
+        is_penalised = penalty[0] != 1 or penalty[1] != 0 or penalty[2] != 0
+        history = tokens[slot, : lengths[r] if is_penalised else 0]
+        _edit(row, saved, undrawable, history)
+        penalise_row(row, history, prompt_lengths[r], penalty, ids[part])
 
-            own = filters[0, slot], filters[1, slot], np.int64(filters[2, slot]), filters[3, slot]
-            noise = hash_position(seeds[slot], lengths[r], constants)
-            token, count, peak, log_mass = draw_row(row, kept, maxima, own, noise, scratch)
-            record[layout.status], record[layout.token] = _status(peak, layout), token
+        own = filters[0, slot], filters[1, slot], np.int64(filters[2, slot]), filters[3, slot]
+        noise = hash_position(seeds[slot], lengths[r], constants)
+        token, count, peak, log_mass = draw_row(row, kept, maxima, own, noise, scratch)
+        record[layout.status], record[layout.token] = _status(peak, layout), token
+        if record[layout.status]:
+            continue
+        temperature = own[0] if own[0] else 1.0
+        if layout.mask_width:
+            logprob = _logprob(row[token], peak, log_mass, temperature)
+            floats[r, layout.sampling_logprob] = logprob
+            _write_mask(record, layout, bitmaps[part], count)
+        if layout.score < 0:
+            continue
+
+        within = kept[: len(kept) if layout.is_filtered else 0]
+        if layout.is_raw:
+            peak = _restore(row, maxima, saved, undrawable, history, within, buffer)
+            record[layout.status], temperature = _status(peak, layout), 1.0
             if record[layout.status]:
                 continue
-            temperature = own[0] if own[0] else 1.0
-            if layout.mask_width:
-                logprob = _logprob(row[token], peak, log_mass, temperature)
-                floats[r, layout.sampling_logprob] = logprob
-                _write_mask(record, layout, bitmaps[part], count)
-            if layout.score < 0:
-                continue
-
-            within = kept[: len(kept) if layout.is_filtered else 0]
-            if layout.is_raw:
-                peak = _restore(row, maxima, saved, undrawable, history, within, buffer)
-                record[layout.status], temperature = _status(peak, layout), 1.0
-                if record[layout.status]:
-                    continue
-            # For filtered scores, the draw has already weighed the same tokens.
-            if not layout.is_filtered:
-                ahead = parts * len(row) if r + parts < len(slots) else 0
-                mass = scans.total_mass(row, within, maxima, peak, 1.0, buffer, ahead)
-                log_mass = np.float32(scans.log_mass(mass))
-            normaliser = peak, log_mass, temperature
-            _write_scores(record, floats[r], layout, row, within, maxima, normaliser, scratch)
+        # For filtered scores, the draw has already weighed the same tokens.
+        if not layout.is_filtered:
+            ahead = parts * len(row) if r + parts < rows else 0
+            mass = scans.total_mass(row, within, maxima, peak, 1.0, buffer, ahead)
+            log_mass = np.float32(scans.log_mass(mass))
+        normaliser = peak, log_mass, temperature
+        _write_scores(record, floats[r], layout, row, within, maxima, normaliser, scratch)
 
 
 @helper

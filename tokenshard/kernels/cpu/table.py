@@ -6,10 +6,9 @@ earlier operations are done. No task belongs to a thread, so the loop is right w
 threads, and one that the system has descheduled holds up only the task that it has begun.
 """
 
-import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -17,7 +16,7 @@ from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
 
-from tokenshard.kernels.cpu.jit import callback, helper, kernel, threads
+from tokenshard.kernels.cpu.jit import callback, helper, kernel, source_hash, threads
 from tokenshard.kernels.cpu.simd import I64, address
 from tokenshard.kernels.cpu.waiting import LINE_WORDS, back_off, increment, read
 
@@ -33,13 +32,26 @@ _CLAIMED, _DONE = (
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
 _ENTRY_POINTER = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64, I64]).as_pointer()
 
-_operations: dict[str, tuple[Any, tuple[Any, ...]]] = {}  # a function and its operand types
+
+class Operation(NamedTuple):
+    """What is compiled: a helper `function(part, parts, rows, *operands)`, for some operands."""
+
+    function: Any
+    kinds: tuple[tuple[str, int | None], ...]  # each operand's dtype, and its axes if it has any
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__ + "".join(f"_{c}{axes or ''}" for c, axes in self.kinds)
 
 
-def encode(function: Any, operands: Sequence[Operand]) -> list[int]:
-    """The table row that calls the helper `function(part, parts, rows, *operands)`.
+_named: dict[str, Operation] = {}
+_loaded: dict[Operation, Any] = {}
 
-    An array stands in it as its address and its shape, so the caller must keep it alive.
+
+def encode(function: Any, operands: Sequence[Operand]) -> tuple[Operation, list[int]]:
+    """An operation, and the words that follow its address in a row of the table.
+
+    An array stands there as its address and its shape, so the caller must keep it alive.
     """
     words: list[int] = []
     kinds: list[tuple[str, int | None]] = []
@@ -57,39 +69,54 @@ def encode(function: Any, operands: Sequence[Operand]) -> list[int]:
             kinds.append(("q", None))
     if len(words) >= _WIDTH:
         raise ValueError(f"the operands of {function.__name__} do not fit in a row of the table")
-    return [_entry(function, tuple(kinds)).address, *words, *[0] * (_WIDTH - 1 - len(words))]
+    return Operation(function, tuple(kinds)), words + [0] * (_WIDTH - 1 - len(words))
+
+
+def assemble(rows: Sequence[tuple[Operation, list[int]]]) -> np.ndarray:
+    """The table, int64 [operations, words], of what `encode` gave."""
+    return np.array([[load(operation), *words] for operation, words in rows])
 
 
 def run(table: np.ndarray, parts: int, rows: int) -> None:
-    """Run the operations of `table` (int64 [operations, words]) on their first `rows` rows."""
+    """Run the operations of `table` on their first `rows` rows."""
     _run(table, np.zeros(2 * _DONE, np.int64), parts, rows, threads())
 
 
-@functools.cache
-def _entry(function: Any, kinds: tuple[tuple[str, int | None], ...]) -> Any:
-    """`function` for these kinds of operand, compiled behind the common signature."""
-    name = function.__name__ + "".join(f"_{char}{axes or ''}" for char, axes in kinds)
-    scalars = [numba.from_dtype(np.dtype(char)) for char, _ in kinds]
-    _operations[name] = (
-        function,
-        tuple(
-            scalar if axes is None else types.Array(scalar, axes, "C")
-            for scalar, (_, axes) in zip(scalars, kinds, strict=True)
-        ),
-    )
+def load(operation: Operation) -> int:
+    """The address of the operation's code, which is compiled unless Numba's cache has it."""
+    if not is_loaded(operation):
+        _loaded.setdefault(operation, _entry(operation))
+    address: int = _loaded[operation].address
+    return address
+
+
+def is_loaded(operation: Operation) -> bool:
+    return operation in _loaded
+
+
+def cache_name(operation: Operation) -> str:
+    """What the names of the operation's files in Numba's cache contain."""
+    return f"{operation.name}_{source_hash(_entry, operation.function)}"
+
+
+def _entry(operation: Operation) -> Any:
+    """The operation, compiled behind the common signature."""
+    _named[name := operation.name] = operation
 
     # Numba's cache tells closures apart by their values, and only a name is the same in each run.
     def entry(words: Any, part: int, parts: int, rows: int) -> None:
         _decode_and_call(name, words, part, parts, rows)
 
     entry.__qualname__ = name
-    return callback(entry, _ENTRY, function)
+    return callback(entry, _ENTRY, operation.function)
 
 
 @intrinsic(prefer_literal=True)
 def _decode_and_call(typing: Any, name: Any, words: Any, part: Any, parts: Any, rows: Any) -> Any:
     """The inverse of `encode`: rebuild the operands from their words, and call the function."""
-    function, operand_types = _operations[name.literal_value]
+    function, kinds = _named[name.literal_value]
+    scalars = [(numba.from_dtype(np.dtype(char)), axes) for char, axes in kinds]
+    operand_types = [one if axes is None else types.Array(one, axes, "C") for one, axes in scalars]
     callee = types.Dispatcher(function)
     called = callee.get_call_type(typing, (part, parts, rows, *operand_types), {})
 

@@ -28,7 +28,7 @@ _PREFETCH_BYTES = 2048
 _GROUP = 6  # rows that are addressed from one register
 
 # What a quantised panel's own tile takes: `out` and its width, `x` and its width, the panel, the
-# rows, and for `two_panel_row` a second panel.
+# rows, and for `two_panel_row` a second panel. For `widen_panel` there are no rows.
 QUANTISED_TILE = types.void(*[types.voidptr, types.int64] * 3, types.voidptr)
 _QUANTISED_TILE = ir.FunctionType(ir.VoidType(), [*[cgutils.voidptr_t, I64] * 3, cgutils.voidptr_t])
 
@@ -118,21 +118,20 @@ def prefetch(builder: Any, pointer: Any) -> None:
     emit_prefetch(builder, builder.bitcast(pointer, cgutils.voidptr_t), I64(_PREFETCH_BYTES))
 
 
-def _next_panel(builder: Any, panel: Any, turn: Any) -> tuple[Any, Any]:
+def _next_panel(builder: Any, panel: Any, turn: Any, depth: Any) -> tuple[Any, Any]:
     """Where a tile starts to fetch the panel after its own, and how far a step takes it on.
 
     Of the tiles that share a panel, only the first would wait for memory, and memory would idle
     during the others. So each of them fetches a share of the next panel. A tile that is alone
     fetches the cache line that `prefetch` leaves out.
     """
-    index, count = cgutils.unpack_tuple(builder, turn)
-    steps, step_bytes = (builder.extract_value(axes, 0) for axes in (panel.shape, panel.strides))
-    size = builder.mul(steps, step_bytes)
+    index, count = turn
+    size = builder.mul(panel.nitems, panel.itemsize)
     share = builder.add(size, builder.udiv(builder.mul(size, index), count))
     is_alone = builder.icmp_signed("==", count, I64(1))
     start = builder.select(is_alone, I64(_PREFETCH_BYTES + 64), share)
     first = builder.gep(builder.bitcast(panel.data, cgutils.voidptr_t), [start])
-    return first, emit_cdiv(builder, step_bytes, count)
+    return first, emit_cdiv(builder, size, builder.or_(builder.mul(count, depth), I64(1)))
 
 
 def _load_panel_row(builder: Any, pointer: Any, dtype: Any) -> list[Any]:
@@ -190,10 +189,23 @@ def two_panel_row(_: Any, out: Any, x: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
+def widen_panel(_: Any, out: Any, panel: Any) -> Any:
+    """Write a quantised panel to `out` [depth, PANEL_WIDTH], as its tile would multiply it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        typed = zip(signature.args, args, strict=True)
+        out, panel = (context.make_array(kind)(context, builder, array) for kind, array in typed)
+        _call_quantised_tile(builder, [out, out, panel], I64(0))
+
+    return types.void(out, panel), generate
+
+
+@intrinsic
 def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any, turn: Any) -> Any:
     """`out[:rows, :PANEL_WIDTH] = x[:rows, : len(panel)] @ panel`, for up to PANEL_ROWS rows.
 
-    `turn` is this tile's index among those that use the panel one after another, and their count.
+    `turn` is this tile's index among those that use the panel one after another, their count, and
+    the panel as it lies among the weights, where the next one follows it.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -206,7 +218,9 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any, turn: Any) -> An
             _call_quantised_tile(builder, arrays, args[3])
             return
         depth = builder.extract_value(arrays[2].shape, 0)
-        ahead, pace = _next_panel(builder, arrays[2], args[4])
+        *place, stored = cgutils.unpack_tuple(builder, args[4])
+        stored = context.make_array(turn[2])(context, builder, stored)
+        ahead, pace = _next_panel(builder, stored, place, depth)
 
         @contextlib.contextmanager
         def walk() -> Iterator[tuple[Any, list[Any]]]:
@@ -220,7 +234,8 @@ def panel_tile(_: Any, out: Any, x: Any, panel: Any, rows: Any, turn: Any) -> An
         count = args[3], PANEL_ROWS
         emit_tile(builder, count, a, walk, c, PANEL_VECTORS, cgutils.false_bit)
 
-    return types.void(out, x, panel, types.int64, types.UniTuple(types.int64, 2)), generate
+    turn = types.Tuple([types.int64, types.int64, turn[2]])
+    return types.void(out, x, panel, types.int64, turn), generate
 
 
 @intrinsic
