@@ -1,5 +1,6 @@
-"""Compiles a product for an H100 with and without its guard, and describes the two binaries."""
+"""Compiles a product with and without its guards, and describes the binaries: two for each GPU."""
 
+import itertools
 import json
 
 import torch
@@ -21,8 +22,8 @@ def _widen_and_multiply(codes, x, out, steps, DOT: tl.constexpr):
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(AbsentGPU(90))
-    for dot in runtime.dot, runtime.dot_from_registers:
+    for arch, dot in itertools.product((90, 89), (runtime.dot, runtime.dot_from_registers)):
+        triton.runtime.driver.set_active(AbsentGPU(arch))
         binary = _widen_and_multiply.warmup(
             torch.uint8, torch.float16, torch.float32, 8, DOT=dot, grid=(1,), num_stages=4
         )

@@ -7,7 +7,6 @@ Spills are held only for the Triton of constraints.txt. The interpreter of 3.6 n
 than 2.4.
 """
 
-import math
 import os
 
 import pytest
@@ -37,13 +36,9 @@ def binaries(target):
     return compile_for(target)
 
 
-def test_no_kernel_but_attention_spills_registers(binaries, target):
-    """Attention's second running sum is idle for a whole span, so part of it may wait in memory.
-
-    On sm_80, so do a few bytes of the head's largest tile, outside its loop.
-    """
-    allowed = {"_attend": math.inf, "_multiply": 32 if target[0] == 80 else 0}
-    assert [b for b in binaries if b["spilled"] > allowed.get(b["kernel"], 0)] == []
+def test_no_kernel_but_attention_spills_registers(binaries):
+    """Attention's second running sum is idle for a whole span, so part of it may wait in memory."""
+    assert [b for b in binaries if b["spilled"] and b["kernel"] != "_attend"] == []
 
 
 @pytest.mark.parametrize("kernel", ["_multiply", "_attend"])

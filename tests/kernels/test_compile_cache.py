@@ -17,6 +17,7 @@ TARGETS = [
 def test_they_fit_the_gpu_and_every_tiling_sums_alike(target):
     binaries = compile_for(target)
     assert [b for b in binaries if b["late"]] == []
+    assert len({tuple(binary["column_runs"]) for binary in of_kernel(binaries, "_attend")}) == 1
     for binary in of_kernel(binaries, "_attend"):
         assert binary["tensor_ops"] == [TENSOR_OP[target[0]]]
         assert (binary["reductions"], binary["fused_multiply_adds"]) == (["addi", "maxnumf"], 0)

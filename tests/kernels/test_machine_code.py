@@ -31,11 +31,21 @@ def test_a_write_is_found_if_a_product_in_flight_reads_its_register(first, pendi
     assert machine_code.overwritten_operands(code) == found
 
 
+@pytest.fixture(scope="module")
+def planted():
+    return run_report("planted_faults")
+
+
 @pytest.mark.skipif(RELEASE >= (3, 9), reason="this Triton always waits")
-def test_a_product_that_does_not_wait_is_found_in_a_binary():
-    unguarded, guarded = run_report("planted_faults")
+def test_a_product_that_does_not_wait_is_found_in_a_binary(planted):
+    unguarded, guarded = planted[:2]
     assert (faults(unguarded, 90), faults(guarded, 90)) == (["overwritten_operands"], [])
     assert faults(guarded | {"shared": SHARED_MEMORY[89] + 1}, 89) == ["shared"]
+
+
+def test_a_product_that_shuffles_its_columns_is_found_in_a_binary(planted):
+    unguarded, guarded = planted[2:]
+    assert (unguarded["column_runs"], guarded["column_runs"]) == ([4], [2])
 
 
 def test_the_loops_of_quantised_products_and_of_deltanet_keep_their_counts():
@@ -63,6 +73,16 @@ def test_a_compiler_is_refused_exactly_if_it_fuses_attentions_sums(arch):
     binaries = run_report("compile_report", *target, "--kernels", "_attend", "_merge_spans")
     found = {fault for binary in binaries for fault in faults(binary, arch)}
     assert found == ({"fused_by_the_assembler"} if runtime.fuses_unasked(arch) else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 120])
+def test_quantised_weights_meet_in_the_instructions_that_widened_ones_do(arch):
+    """Otherwise a row's bits would change when its batch reaches `WIDEN_ROWS`."""
+    workloads = ",".join(kernel_counts.PRODUCTS.values())
+    binaries = compile_for((arch, workloads, "bfloat16"), "_multiply")
+    assert {binary["constants"]["BITS"] for binary in binaries} == {4, 8, None}
+    assert {tuple(binary["column_runs"]) for binary in binaries} == {(2,)}
 
 
 @pytest.mark.slow

@@ -81,6 +81,12 @@ def compiles_for(first: int, end: int = 1000) -> bool:
     return not INTERPRETED and first <= tl.target_info.current_target().arch < end
 
 
+@triton.constexpr_function
+def compiles_wide() -> bool:
+    """In a kernel: `has_wide_tensor_cores`, but false in the interpreter."""
+    return compiles_for(WIDE_ARCHITECTURES.start, WIDE_ARCHITECTURES.stop)
+
+
 def launch(
     function: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any
 ) -> None:
@@ -121,7 +127,13 @@ def dot_from_registers(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tenso
     On sm_90 a product runs in the background, and Triton before 3.9 lets the loop's next turn
     overwrite its registers meanwhile (triton-lang/triton#9433). An empty instruction that reads
     the sum makes each turn wait for its product, while loads still run ahead.
+
+    Without the wide instruction, Triton shuffles the columns of an operand that it can trace to a
+    load of bytes. Other terms would then meet in an instruction than with a weight that was widened
+    beforehand. An empty instruction that claims a side effect hides the load.
     """
+    if not INTERPRETED and not compiles_wide() and a.dtype != tl.float32:
+        a = tl.inline_asm_elementwise("", "=r,0", [a], a.dtype, is_pure=False, pack=2)
     total = dot(a, b, total)
     if compiles_for(90, 100):
         total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)

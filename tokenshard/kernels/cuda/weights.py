@@ -173,8 +173,11 @@ def load_weights(
 ) -> tl.tensor:
     """[tile, STEP] of `DTYPE`, from column `start`. Past the last column it is finite."""
     if scales is None:
+        if row.shape[0] > 64 and not runtime.compiles_wide():
+            # No registers are left for the rows' masks, so missing rows repeat the first.
+            row, is_row = tl.where(is_row, row, 0), True
         k = start + tl.arange(0, STEP)[None, :]
-        tile = tl.load(weight + row * INPUTS + k, is_row & (k < INPUTS), 0.0)
+        tile = tl.load(weight + row * INPUTS + k, (k < INPUTS) & is_row, 0.0)
     else:
         ROW_BYTES: tl.constexpr = (INPUTS * BITS + 7) // 8
         STEP_BYTES: tl.constexpr = STEP * BITS // 8
