@@ -56,9 +56,9 @@ def describe(binary):
         "byte_operands": sorted(set(re.findall(r"mma\S*[.:](s8|i8|e4m3|f8f6f4)\b", ptx))),
         # The operation with which each reduction across threads joins two elements.
         "reductions": sorted(set(re.findall(r'"tt\.reduce".*\n.*\n.* = arith\.(\w+)', ir))),
-        # For each product by `mma.sync`, the adjacent columns that a thread holds. They decide
-        # which terms meet in one instruction.
-        "column_runs": [int(run) for run in re.findall(r"= tt\.dot .*?kWidth = (\d+)", ir)],
+        # How many adjacent columns a thread holds for `mma.sync`. That decides which terms meet in
+        # one instruction.
+        "column_runs": sorted(set(map(int, re.findall(r"= tt\.dot .*?kWidth = (\d+)", ir)))),
         "vector_loads": len(re.findall(r"\bld\.global\.v4\.b32", ptx)),
         "short_loads": len(re.findall(r"\bld\.global\.b16", ptx)),
         "fused_multiply_adds": len(re.findall(r"\bfma\.rn\.f32", ptx)),

@@ -76,4 +76,4 @@ class QuantisedRank(ExpertsRank):
 
 WORKLOADS = QuantisedRank, QUANTISED
 SWEPT = {f"GLM-5-{form}-mlp": 8 for form in ("fp8-block", "int4", "nvfp4-compressed-tensors")}
-SWEPT |= {"GLM-5-fp8-block-codes": 8}
+SWEPT |= {"GLM-5-fp8-block-codes": 8, "GLM-5-int8-asymmetric-codes": 8}
