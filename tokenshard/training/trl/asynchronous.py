@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import Trainer
 
 from tokenshard.training.remote import RemoteServer
+from tokenshard.training.server_weights import ServerWeights
 from tokenshard.training.trl.adapters import check_merge, obstacle
-from tokenshard.training.trl.client import ServerWeights
 from tokenshard.training.trl.plug import replacing
 
 
@@ -38,7 +38,7 @@ class WeightTransfer:
             reason = obstacle(trainer.model.active_peft_config)
             advice = "start a server of one replica with --enable-lora"
             check_merge(trainer.model, server.get("/info"), reason or advice)
-        self._weights = ServerWeights(server, trainer.accelerator.device, self._sender_host)
+        self._weights = ServerWeights([server], trainer.accelerator.device, self._sender_host)
 
     def send_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         version = f"step {self._trainer.state.global_step}"

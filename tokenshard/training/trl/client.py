@@ -1,13 +1,9 @@
 """TRL's client of a vLLM server, speaking to a Tokenshard server."""
 
-import collections
 import contextlib
-import hashlib
-import ipaddress
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 import torch
 from trl.generation.vllm_client import VLLMClient
@@ -16,58 +12,13 @@ from tokenshard.api.codec import decode
 from tokenshard.api.errors import ConfigError, EngineError, TokenshardError
 from tokenshard.api.outputs import FinishReason, Scores
 from tokenshard.api.params import LogprobsMode
-from tokenshard.collectives.broadcast import address_towards
 from tokenshard.formats.replies import GenerateReply
 from tokenshard.training.remote import GENERATE, MAX_CONNECTIONS, RemoteServer
-from tokenshard.training.sender import TensorMetadata, WeightSender
+from tokenshard.training.seeds import Seeds
+from tokenshard.training.sender import TensorMetadata
+from tokenshard.training.server_weights import ServerWeights
 
 ADAPTER = "policy"  # the name under which a server holds a PEFT model's adapter
-
-
-class ServerWeights:
-    """Sends tensors to all the ranks that a server has at the time."""
-
-    def __init__(self, server: RemoteServer, device: torch.device, host: str | None) -> None:
-        self._server = server
-        self._receivers = self._world_size()  # This call fails if the admin routes are off.
-        workers = server.get("/info")["workers"]
-        uses_nccl = device.type == "cuda" and all(w["device"] != "cpu" for w in workers)
-        host = host or _own_address(server.url, [w["node"] for w in workers])
-        self._host_and_device = host, device if uses_nccl else "cpu"
-        self._sender = WeightSender(self._receivers, *self._host_and_device)
-
-    def send(
-        self, tensors: Iterable[tuple[str, torch.Tensor]], version: str, **options: Any
-    ) -> None:
-        if (receivers := self._world_size()) != self._receivers:  # A replica has been given up.
-            self._receivers = receivers
-            self._sender = WeightSender(receivers, *self._host_and_device)
-        server = self._server
-        self._sender.update_servers(server.url, tensors, version, server.api_key, **options)
-
-    def _world_size(self) -> int:
-        return int(self._server.get("/get_world_size")["world_size"])
-
-
-class Seeds:
-    """Seeds that follow from the run's seed, the process, the step and the prompt.
-
-    So they depend neither on the order in which requests arrive, nor on where a run was resumed.
-    """
-
-    def __init__(self, seed: int, process: int, step: Callable[[], int]) -> None:
-        self._root, self.step = (seed, process), step
-        self._counted_step, self._taken = -1, collections.Counter[int]()
-
-    def take(self, prompt: object, n: int) -> int:
-        """The first of `n` consecutive seeds that this prompt has not had in this step."""
-        if (step := self.step()) != self._counted_step:
-            self._counted_step = step
-            self._taken.clear()
-        digest = hashlib.blake2b(repr((self._root, step, prompt)).encode(), digest_size=6)
-        first = int.from_bytes(digest.digest())
-        self._taken[first] += n
-        return first + self._taken[first] - n
 
 
 class Client(VLLMClient):
@@ -199,20 +150,3 @@ def _best_first(scores: Scores) -> tuple[list[list[float]], list[list[int]]]:
         by_id = {token: logprob} | {i: value for i, value in zip(*top, strict=True) if i >= 0}
         rows.append(dict(sorted(by_id.items(), key=lambda item: -item[1])))
     return [list(row.values()) for row in rows], [list(row) for row in rows]
-
-
-def _own_address(url: str, nodes: list[str]) -> str:
-    """Avoids loopback if the server, or any of its workers, is on another machine."""
-    for peer in (urlsplit(url).hostname or "", *filter(_is_address, nodes)):
-        if not ipaddress.ip_address(address := address_towards(peer)).is_loopback:
-            break
-    return address
-
-
-def _is_address(node: str) -> bool:
-    """Ray's workers report their node's address. An inline worker reports a host name."""
-    try:
-        ipaddress.ip_address(node)
-    except ValueError:
-        return False
-    return True

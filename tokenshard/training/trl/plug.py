@@ -13,7 +13,9 @@ from trl.generation import vllm_client, vllm_generation
 
 from tokenshard.api.errors import ConfigError
 from tokenshard.training.remote import RemoteServer
-from tokenshard.training.trl.client import Client, Seeds, ServerWeights
+from tokenshard.training.seeds import Seeds
+from tokenshard.training.server_weights import ServerWeights
+from tokenshard.training.trl.client import Client
 from tokenshard.training.trl.colocate import start_engine
 from tokenshard.training.trl.generation import Generation
 
@@ -79,7 +81,7 @@ class Plug(Trainer):
             server, sends = start_engine(self, self._engine_kwargs)
         else:
             server, sends = self._connect(), accelerator.is_main_process
-        weights = ServerWeights(server, accelerator.device, self._sender_host) if sends else None
+        weights = ServerWeights([server], accelerator.device, self._sender_host) if sends else None
         return Client(server, weights, seeds)
 
     def _connect(self) -> RemoteServer:
