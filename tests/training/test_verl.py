@@ -168,14 +168,16 @@ def test_a_teacher_keeps_its_checkpoint_and_scores_each_next_token(folder):
         assert not any(scores["prompt_logprobs"][-1])
 
 
-def test_experts_are_reported_and_a_deterministic_id_decides_the_draw(tiny_models):
-    async def generate():
+def test_experts_are_reported_and_deterministic_samples_differ_though_their_ids_repeat(tiny_models):
+    async def generate(names):
         changes = {"enable_rollout_routing_replay": True, "full_determinism": True}
         async with serving(tiny_models("qwen3_moe").folder, "standalone", **changes) as server:
-            return [await server.complete(name, PROMPT, PARAMS) for name in "aab"]
+            return [await server.complete(name, PROMPT, PARAMS) for name in names]
 
-    first, again, other = asyncio.run(generate())
-    assert first["token_ids"] == again["token_ids"] != other["token_ids"]
+    first, second, other = asyncio.run(generate("aab"))
+    drawn = [reply["token_ids"] for reply in (other, first, second)]
+    assert len(set(map(tuple, drawn))) == 3
+    assert [reply["token_ids"] for reply in asyncio.run(generate("baa"))] == drawn
     experts = first["routed_experts"]
     assert (experts.dtype, experts.ndim, len(experts)) == (np.int16, 3, len(PROMPT) + 6 - 1)
 

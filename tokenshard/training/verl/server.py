@@ -1,7 +1,6 @@
 """What verl calls on one replica's actor. Nothing here imports verl."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from tokenshard.driver.control.updates import LoRATarget
 from tokenshard.driver.driver import Driver
 from tokenshard.executors.placement import Placement
 from tokenshard.protocol.weight_transfer import WeightBroadcast
+from tokenshard.training.seeds import Seeds
 from tokenshard.training.verl.settings import engine_settings, lora_rank
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class RolloutServer:
         # Level 2 drops the weights, so it is only for an engine that gets all of them again.
         self._sleep_level = 1 if mode == "colocated" or lora_rank(model) else 2
         self._global_steps: int | None = None
+        self._seeds = Seeds(rollout.seed, replica, lambda: self._global_steps or 0)
         self._is_asleep = self._is_paused = self._rejects = False
         self._changed = asyncio.Condition()
 
@@ -63,7 +64,7 @@ class RolloutServer:
         prompt: dict[str, Any] = {"token_ids": [int(token) for token in prompt_ids]}
         if ADAPTER in self.driver.loras:
             prompt["lora"] = ADAPTER
-        params = self._params(request_id, len(prompt_ids), sampling_params)
+        params = self._params(request_id, prompt["token_ids"], sampling_params)
         handle = self.driver.submit(prompt, params)
         try:
             return _token_output(await handle, params, extra)
@@ -132,8 +133,8 @@ class RolloutServer:
         async with self._changed:
             self._changed.notify_all()
 
-    def _params(self, request_id: str, length: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        rollout = self._rollout
+    def _params(self, request_id: str, ids: list[int], given: Mapping[str, Any]) -> dict[str, Any]:
+        rollout, length = self._rollout, len(ids)
         params = {
             "repetition_penalty": rollout.repetition_penalty,
             "ignore_eos": rollout.ignore_eos,
@@ -148,9 +149,9 @@ class RolloutServer:
         params["max_tokens"] = max(
             1, min(limit, self.driver.engine.model.setup.max_model_len - length)
         )
-        if rollout.full_determinism:  # Request ids then repeat from run to run, and at each step.
-            key = f"{rollout.seed} {self._global_steps} {request_id}".encode()
-            params.setdefault("seed", int.from_bytes(hashlib.sha256(key).digest()[:7]))
+        if rollout.full_determinism:
+            # Request ids then repeat in each run. verl's default trainer gives all samples one id.
+            params.setdefault("seed", self._seeds.take((request_id, ids), 1))
         return params
 
 
