@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_RAY := $(VENV)/ray-2.55
 OLDEST_TRANSFORMERS := $(VENV)/transformers-5.3
+OLDEST_TRL := $(VENV)/trl-1.20
 CLIENTS := $(VENV)/clients
 RL_CLIENTS := $(VENV)/rl-clients
 VERL := $(VENV)/verl-0.9.1
@@ -26,7 +27,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-oldest-ray test-oldest-transformers test-other-tritons lint kernels
-.PHONY: fuzz bench peers check-cuda test-gpu bench-gpu
+.PHONY: test-oldest-trl fuzz bench peers check-cuda test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/tokenshard generate $(MODEL) --tensor-parallel-size 2 --device $(DEVICE) \
@@ -42,7 +43,7 @@ test-slow: $(CLIENTS)/.installed $(RL_CLIENTS)/.installed $(VERL)/.installed
 		--clients=$(abspath $(CLIENTS)) --rl-clients=$(abspath $(RL_CLIENTS)) \
 		--verl=$(abspath $(VERL)) $(ARGS)
 	$(if $(ARGS),,$(MAKE) --no-print-directory test-oldest-ray test-oldest-transformers \
-		test-other-tritons)
+		test-oldest-trl test-other-tritons)
 
 # Only Ray itself is swapped, which is far quicker than a second environment.
 test-oldest-ray: $(OLDEST_RAY)/.installed
@@ -50,6 +51,11 @@ test-oldest-ray: $(OLDEST_RAY)/.installed
 
 test-oldest-transformers: $(OLDEST_TRANSFORMERS)/.installed
 	$(PYTEST) tests/test_oldest_transformers.py --transformers=$(abspath $(OLDEST_TRANSFORMERS)) $(ARGS)
+
+# Only this release has OnlineDPO, and it leaves sleep and buffers to the plug.
+test-oldest-trl: $(OLDEST_TRL)/.installed
+	PYTHONPATH=$(abspath $(OLDEST_TRL)) $(PYTEST) tests/training/test_trl_colocate.py \
+		tests/training/test_trl_trainers.py -k 'OnlineDPO or sleep' $(ARGS)
 
 test-other-tritons: $(OTHER_TRITONS:%=$(VENV)/triton-%/.installed)
 	$(foreach release,$(OTHER_TRITONS),PYTHONPATH=$(abspath $(VENV)/triton-$(release)) \
@@ -112,6 +118,10 @@ $(VERL)/.installed: $(READY) tests/verl_runs/requirements.txt
 
 $(OLDEST_RAY)/.installed: $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_RAY) ray==2.55.0
+	touch $@
+
+$(OLDEST_TRL)/.installed: $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_TRL) trl==1.20.0
 	touch $@
 
 # That release refuses the newest tokenizers and hub client, and the older client needs httpx.

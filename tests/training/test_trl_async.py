@@ -10,12 +10,20 @@ import torch.nn.functional as F
 from datasets import Dataset
 from peft import LoraConfig
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from trl import AsyncGRPOConfig
 from trl.trainer import async_grpo_trainer
 
 from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from tests.server.harness import serving, start_engine
-from tests.training.trl_runs import DIFFERENCE, PROMPTS, id_sum, logged, scores_of
+from tests.training.trl_runs import (
+    DIFFERENCE,
+    PROMPTS,
+    id_sum,
+    logged,
+    scores_of,
+    with_a_trained_norm,
+)
 from tokenshard import ConfigError
 from tokenshard.training import trl as plugged
 from tokenshard.training.remote import RemoteServer
@@ -84,7 +92,7 @@ def served_scores(url):
 def test_grpo_catches_up_with_an_update(checkpoint, tmp_path, monkeypatch, peft_config):
     """Only the first step learns. TRL has fetched the next batches by then, so they are stale."""
     kernel = SimpleNamespace(flash_attn_varlen_func=plain_attention)
-    monkeypatch.setattr(async_grpo_trainer, "_flash_attn", lambda: kernel)
+    monkeypatch.setattr(async_grpo_trainer, "_flash_attn", lambda *_: kernel)
     slots = {"enable_lora": True, "max_loras": 2} if peft_config else {}
     with url_of(checkpoint, return_sampling_mask=True, **slots) as url:
         sampling = {
@@ -106,9 +114,16 @@ def test_grpo_catches_up_with_an_update(checkpoint, tmp_path, monkeypatch, peft_
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
-def test_distillation_leaves_its_weights_on_the_server(checkpoint, tmp_path):
+def test_distillation_leaves_its_weights_on_the_server(checkpoint, tmp_path, monkeypatch):
     from trl.experimental.async_distillation import AsyncDistillationConfig
 
+    def use_sdpa(model, _):
+        model.config._attn_implementation = name
+
+    name = "flash_stand_in"  # TRL looks for "flash" in the name.
+    for interface in AttentionInterface, AttentionMaskInterface:
+        monkeypatch.setitem(interface._global_mapping, name, interface._global_mapping["sdpa"])
+    monkeypatch.setattr(PreTrainedModel, "set_attn_implementation", use_sdpa)
     other = tiny_checkpoint(tmp_path / "teacher", vocab_size=TOKENIZER_SIZE, seed=1)
     with url_of(checkpoint) as url, url_of(other) as teacher:
         before = served_scores(url)
@@ -140,3 +155,10 @@ def test_weights_arrive_but_an_adapter_is_never_merged_into_16_bits(checkpoint, 
         assert torch.equal(served_scores(url), expected)
     with url_of(checkpoint, dtype="bfloat16") as url, pytest.raises(ConfigError, match="merging"):
         transfer_of(url, peft_config=LORA)
+
+
+def test_an_adapter_is_not_sent_alone_if_its_base_is_trained(checkpoint, tmp_path):
+    with url_of(checkpoint, enable_lora=True, max_loras=2) as url:
+        args = AsyncGRPOConfig(str(tmp_path), vllm_server_base_url=url, **SETTINGS)
+        with pytest.raises(ConfigError, match=r"norm\.weight is trained beside the adapter"):
+            plugged.AsyncGRPOTrainer(with_a_trained_norm(checkpoint), id_sum, args, DATASET)

@@ -2,11 +2,12 @@
 
 import gc
 import socket
+from pathlib import Path
 
 import pytest
 from peft import LoraConfig
 
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import oracle, tiny_checkpoint
 from tests.latents import tiny_latent
 from tests.server.harness import start_engine
 from tests.training.trl_runs import (
@@ -17,8 +18,10 @@ from tests.training.trl_runs import (
     make_trainer,
     serving_a_trainer,
     tool_checkpoint,
+    with_a_trained_norm,
 )
 from tokenshard import ConfigError, EngineError
+from tokenshard.driver.startup import model_files
 from tokenshard.training.remote import RemoteServer
 
 SLEEP = {"vllm_enable_sleep_mode": True}
@@ -68,9 +71,12 @@ def test_the_difference_is_zero_in_bfloat16(checkpoint, tmp_path, settings):
 
 
 @pytest.mark.slow
-def test_a_routers_bias_comes_back_after_sleep(tmp_path):
+@pytest.mark.parametrize(
+    "settings", [{}, {"exact": True, "engine": {"dtype": "bfloat16"}}], ids=["plain", "exact"]
+)
+def test_a_routers_bias_comes_back_unrounded_after_sleep(tmp_path, settings):
     checkpoint = tiny_latent(tmp_path / "model", moe_intermediate_size=24)
-    assert rollouts_of(make_trainer(checkpoint, None, tmp_path, **SLEEP))
+    assert rollouts_of(make_trainer(checkpoint, None, tmp_path, **SLEEP | settings))
 
 
 def test_a_server_sleeps_too_and_is_left_awake(checkpoint, tmp_path):
@@ -97,6 +103,26 @@ def test_a_drafter_outlasts_sleep(tmp_path):
     )
 
 
+def test_an_adapter_whose_base_is_trained_is_merged_or_refused_at_the_start(checkpoint, tmp_path):
+    assert rollouts_of(make_trainer(with_a_trained_norm(checkpoint), None, tmp_path, max_steps=2))
+    with pytest.raises(ConfigError, match=r"norm\.weight is trained beside the adapter"):
+        make_trainer(with_a_trained_norm(checkpoint), None, tmp_path, engine={"dtype": "bfloat16"})
+
+
+def test_a_server_of_the_same_hub_name_gets_the_base(checkpoint, tmp_path, monkeypatch):
+    """The server has another revision of that name."""
+    other = tiny_checkpoint(tmp_path / "other", seed=1)
+    monkeypatch.setattr(model_files, "locate", lambda *_: (Path(other), False))
+    model = oracle(checkpoint)
+    model.name_or_path = "owner/model"
+    with (
+        start_engine("owner/model", enable_lora=True) as engine,
+        serving_a_trainer(engine) as server,
+    ):
+        adapter = {"peft_config": LoraConfig(r=4, target_modules=["q_proj"])}
+        assert rollouts_of(make_trainer(model, server.base_url, tmp_path, max_steps=1, **adapter))
+
+
 def test_tools_work_with_masks_and_sleep(tmp_path):
     assert_trains_with_tools(tool_checkpoint(tmp_path / "model"), None, tmp_path, **SLEEP)
 
@@ -120,6 +146,8 @@ def test_the_engine_is_private_and_ends_with_its_trainer(checkpoint, tmp_path, m
 def test_settings_that_cannot_hold_are_named(checkpoint, tmp_path):
     with pytest.raises(ConfigError, match=r"is 2, and must divide .* which is 1"):
         make_trainer(checkpoint, None, tmp_path, vllm_tensor_parallel_size=2)
+    with pytest.raises(ConfigError, match="revision='v2' chooses among"):
+        make_trainer(checkpoint, None, tmp_path, model_init_kwargs={"revision": "v2"})
     with pytest.raises(ConfigError, match="dtpye"):
         make_trainer(checkpoint, None, tmp_path, engine={"dtpye": "float32"})
     with pytest.raises(ConfigError, match="engine_kwargs are for colocate mode"):

@@ -5,6 +5,7 @@ import importlib
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig
 
@@ -47,6 +48,8 @@ QUICK = {("RLOO", "colocate"), ("ServerDistillation", "server"), ("OnlineDPO", "
 
 
 def config_class(name):
+    if name == "OnlineDPO" and not trl.__version__.startswith("1.20."):
+        pytest.skip("TRL 1.21 removed OnlineDPO, so `make test-oldest-trl` runs this")
     return getattr(importlib.import_module(PACKAGES[name]), f"{name}Config")
 
 
@@ -88,9 +91,10 @@ def make(name, checkpoint, teacher, url, folder, options=(), **changes):
     columns = {"prompt": CHATS, "privileged_context": ["so it is"] * len(CHATS)}
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
+    args = config_of(config_class(name), folder, url, **settings | changes)
     return getattr(plugged, f"{name}Trainer")(
         model=oracle(checkpoint) if name == "OnlineDPO" else checkpoint,
-        args=config_of(config_class(name), folder, url, **settings | changes),
+        args=args,
         train_dataset=Dataset.from_dict({"messages": ANSWERED} if "lmbda" in settings else columns),
         processing_class=tokenizer,
         **arguments | plug_options(url) | dict(options),

@@ -4,9 +4,10 @@ import contextlib
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from trl.chat_template_utils import qwen2_5_chat_template
 
-from tests.checkpoints import TOKENIZER_SIZE, tiny_checkpoint, tiny_tokenizer
+from tests.checkpoints import TOKENIZER_SIZE, oracle, tiny_checkpoint, tiny_tokenizer
 from tests.server.harness import GENERATE, serving
 from tokenshard.training.trl import GRPOConfig, GRPOTrainer
 
@@ -21,6 +22,12 @@ def serving_a_trainer(engine):
     with serving(engine, enable_admin_routes=True, api_key=KEY) as client:
         client.headers["authorization"] = f"Bearer {KEY}"
         yield client
+
+
+def with_a_trained_norm(checkpoint):
+    model = get_peft_model(oracle(checkpoint), LoraConfig(r=4, target_modules=["q_proj"]))
+    model.get_decoder().norm.requires_grad_()
+    return model
 
 
 def ascii_share(completions, **_):

@@ -5,26 +5,29 @@ from typing import Any
 import torch
 
 from tokenshard.api.errors import ConfigError
+from tokenshard.training.exact.adapters import trained_beside_adapter
 from tokenshard.training.exact.policy import exact_forward
-from tokenshard.weights.peft import check_config
+from tokenshard.weights.peft import check_config, largest_rank
 
 
-def obstacle(config: Any) -> str | None:
-    """Why no engine can apply an adapter of this config, if none can."""
+def obstacle(model: Any) -> str | None:
+    """Why no engine can serve this PEFT model as an adapter on a fixed base, if none can."""
     try:
-        check_config(config)
+        check_config(model.active_peft_config)
     except ValueError as error:
         return str(error)
-    return None
+    name = trained_beside_adapter(model)
+    return name and f"{name} is trained beside the adapter; freeze it"
 
 
 def sends_adapter(model: Any, info: dict[str, Any]) -> bool:
     """Where the server of this `/info` cannot apply the adapter, TRL merges it."""
-    config = model.active_peft_config
-    if not (reason := obstacle(config)) and info["settings"].get("enable_lora"):
+    if not (reason := obstacle(model)) and info["settings"].get("enable_lora"):
         return True
-    advice = f"start the server with --enable-lora --max-lora-rank {config.r}"
-    check_merge(model, info, reason or advice)
+    if not reason:
+        rank = largest_rank(model.active_peft_config)
+        reason = f"start the server with --enable-lora --max-lora-rank {rank}"
+    check_merge(model, info, reason)
     return False
 
 

@@ -8,6 +8,7 @@ import trl
 from torch import Tensor
 from transformers import Trainer
 
+from tokenshard.api.errors import ConfigError
 from tokenshard.training.remote import RemoteServer
 from tokenshard.training.server_weights import ServerWeights
 from tokenshard.training.trl.adapters import check_merge, obstacle
@@ -35,7 +36,7 @@ class WeightTransfer:
         trainer, server = self._trainer, self._server
         server.wait_until_healthy(trainer.args.vllm_server_timeout)
         if hasattr(trainer.model, "peft_config"):  # TRL has chosen to merge the adapter.
-            reason = obstacle(trainer.model.active_peft_config)
+            reason = obstacle(trainer.model)
             advice = "start a server of one replica with --enable-lora"
             check_merge(trainer.model, server.get("/info"), reason or advice)
         self._weights = ServerWeights([server], trainer.accelerator.device, self._sender_host)
@@ -55,6 +56,9 @@ class AsyncPlug(Trainer):
         transfer = functools.partial(WeightTransfer, self, sender_host)
         with replacing(type(self), {"WeightTransferClient": transfer}):
             super().__init__(*args, **options)
+        # TRL chooses to send only the adapter without looking at what else is trained.
+        if getattr(self, "_lora_sync", False) and (reason := obstacle(self.model)):
+            raise ConfigError(f"TRL would send only the adapter, but {reason}")
 
 
 class AsyncGRPOTrainer(AsyncPlug, trl.AsyncGRPOTrainer):

@@ -14,6 +14,7 @@ from tokenshard.server.config import ServerConfig
 from tokenshard.server.server import Server
 from tokenshard.training.remote import RemoteServer
 from tokenshard.training.trl.adapters import obstacle
+from tokenshard.weights.peft import largest_rank
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +59,11 @@ def _settings(trainer: Any, size: int, replicas: int) -> dict[str, Any]:
         logger.warning("vllm_model_impl has no effect: Tokenshard runs its own models")
     batches = getattr(args, "steps_per_generation", None) or args.gradient_accumulation_steps
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    # Newer releases of transformers do not note which commit a model came from.
+    revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")
     settings = {
         "model": model.name_or_path,
-        "revision": getattr(model.config, "_commit_hash", None),
+        "revision": getattr(model.config, "_commit_hash", None) or revision,
         "device": trainer.accelerator.device.type,
         "executor": "inline" if size == 1 else "ray",
         "tensor_parallel_size": size,
@@ -72,7 +75,6 @@ def _settings(trainer: Any, size: int, replicas: int) -> dict[str, Any]:
     }
     if tokenizer.name_or_path not in ("", model.name_or_path):
         settings["tokenizer"] = tokenizer.name_or_path
-    if hasattr(model, "peft_config") and not obstacle(config := model.active_peft_config):
-        rank = max([config.r, *config.rank_pattern.values()])
-        settings |= {"enable_lora": True, "max_lora_rank": rank}
+    if hasattr(model, "peft_config") and not obstacle(model):
+        settings |= {"enable_lora": True, "max_lora_rank": largest_rank(model.active_peft_config)}
     return settings

@@ -8,7 +8,8 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -51,7 +52,7 @@ class Generation(vllm_generation.VLLMGeneration):
         # Level 2 drops all weights, but neither an adapter's base nor a drafter is sent again.
         keeps_weights = self._sends_adapter or info["settings"].get("speculative_config")
         self._sleep_level = 1 if keeps_weights else 2
-        self._sleep()
+        self.sleep()
         self.accelerator.wait_for_everyone()
 
     def generate(
@@ -114,9 +115,10 @@ class Generation(vllm_generation.VLLMGeneration):
             yield
         finally:
             self._is_held = False
-        self._sleep()
+        self.sleep()
 
-    def _sleep(self) -> None:
+    def sleep(self) -> None:
+        """From release 1.21 on, TRL calls this too, once a round of generation is over."""
         if self.enable_sleep_mode and self._is_awake:
             self.accelerator.wait_for_everyone()
             self._control("/sleep", level=self._sleep_level)
@@ -134,15 +136,10 @@ class Generation(vllm_generation.VLLMGeneration):
                 module.reshard()  # A pass with no backward leaves some whole, and maybe rounded.
         if self._sends_base:
             with self._unmerged():
-                # Sleep also drops what is not trained, such as a router's bias.
-                buffers = [] if self._is_awake else list(self._saved_buffers())
-                metadata, parameters = (
-                    self._metadata + _described(buffers),
-                    self._iter_named_params(),
-                )
+                metadata, weights = self._metadata, self._weights()
                 if client.weights:
-                    client.update_named_params(metadata, itertools.chain(parameters, buffers))
-                collections.deque(parameters, maxlen=0)  # The others take part in each gather.
+                    client.update_named_params(metadata, weights)
+                collections.deque(weights, maxlen=0)  # The others take part in each gather.
             self._sends_base = not self._sends_adapter
         if self._sends_adapter:
             factors = [tensor for name, tensor in self.model.named_parameters() if ".lora_" in name]
@@ -159,10 +156,15 @@ class Generation(vllm_generation.VLLMGeneration):
 
     @functools.cached_property
     def _metadata(self) -> list[TensorMetadata]:
-        return _described(self._iter_named_params())
+        return [(name, tensor.dtype, tensor.shape) for name, tensor in self._weights()]
 
-    def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
-        return as_read(self.model, super()._iter_named_params())
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The parameters as the policy reads them, and then buffers, which are never rounded."""
+        # TRL 1.21 lists buffers too, and its `_iter_named_params` splits stacked experts.
+        listed = getattr(self, "_iter_model_params", self._iter_named_params)()
+        buffers = set(self.model.buffers())
+        yield from as_read(self.model, (pair for pair in listed if pair[1] not in buffers))
+        yield from self._saved_buffers()
 
     def _saved_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """Reads no `state_dict`, which FSDP1 would gather."""
@@ -175,16 +177,13 @@ class Generation(vllm_generation.VLLMGeneration):
         """Whether a server holds the weights beneath the adapter, as the policy reads them."""
         if self.mode == "colocate":  # Sending costs little, and the base may have been edited.
             return False
-        settings = info["settings"]
-        is_same_checkpoint = settings["model"] == self.model.name_or_path
+        settings, name = info["settings"], self.model.name_or_path
+        # A hub name has many revisions, and transformers does not note which it has loaded.
+        is_same_folder = settings["model"] == name and os.path.isdir(name)
         is_as_loaded = (
             info["weight_version"] == "default" and settings.get("load_format") != "dummy"
         )
         is_rounded = exact_forward(self.model) and self._dist.is_fsdp
         is_quantised = getattr(self.model, "is_quantized", False)
-        is_there = is_same_checkpoint and is_as_loaded and self._is_awake
+        is_there = is_same_folder and is_as_loaded and self._is_awake
         return is_there and not is_rounded and not is_quantised
-
-
-def _described(tensors: Iterable[tuple[str, Tensor]]) -> list[TensorMetadata]:
-    return [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]

@@ -1,4 +1,4 @@
-"""TRL's OnlineDPOTrainer, which has vLLM code of its own in place of TRL's generation backend."""
+"""OnlineDPOTrainer, which TRL 1.21 removed. It has vLLM code of its own, and no backend."""
 
 from types import SimpleNamespace
 from typing import Any
