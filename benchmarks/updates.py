@@ -28,14 +28,15 @@ def from_another_process(options: Options) -> Iterator[Figure]:
     with Driver(EngineConfig(options.model, **settings)) as driver:
         update = {OURS: lambda _: seconds(lambda: driver.update_weights(ask(OURS)))}
         times = alternate({**update, COPY: lambda _: ask(COPY)}, options.repeats)
+    trainer.send(None)  # This ends its process.
     yield Figure("Updating all weights in float32 from another process", "s", times, at_most=3)
 
 
 def train(model: str, orders: Connection) -> None:
     tensors = {name: p.detach() for name, p in load_transformers(model).named_parameters()}
     sender = WeightSender(receivers=1)
-    while True:
-        if orders.recv() == COPY:
+    while order := orders.recv():
+        if order == COPY:
             orders.send(seconds(lambda: [tensor.clone() for tensor in tensors.values()]))
         else:
             orders.send(sender.send(tensors))
