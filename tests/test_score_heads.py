@@ -1,6 +1,7 @@
 """Reward models and classifiers: decoders that end in a score head."""
 
 import base64
+import json
 import random
 import shutil
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from tests.adapters import saved
+from tests.capture.commands import tokenshard
 from tests.checkpoints import EAGER, EOS, TOKENIZER_SIZE, edit_config, edit_weights, tiny_tokenizer
 from tests.cuda.fake_gpu import fake_worker
 from tests.ranks import PLAINEST, ranks_on_threads
@@ -191,6 +193,15 @@ def test_the_routes_give_what_llm_does(client, llm, oracle):
     assert (
         np.frombuffer(base64.b64decode(entry["data"]), "<f4").tolist() == reply["data"][2]["probs"]
     )
+
+
+def test_a_batch_file_gives_what_the_routes_do(client, folder, tmp_path):
+    urls, body = ["/classify", "/pooling"], {"input": PROMPTS}
+    lines = (json.dumps({"custom_id": url, "url": url, "body": body}) for url in urls)
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    run = tokenshard("run-batch", folder, "-i", source, "-o", "-", "--num-kv-blocks=64", "--seed=1")
+    found = [json.loads(line)["response"]["body"]["data"] for line in run.out.splitlines()]
+    assert found == [client.ok(url, body)["data"] for url in urls]
 
 
 def test_text_and_chats_are_scored_as_they_stand(client, llm):

@@ -42,6 +42,21 @@ def test_each_line_gets_its_routes_answer_in_order(checkpoint, driver, tmp_path)
     assert run.status == 2 and "would overwrite" in run.err
 
 
+def test_a_line_may_be_a_response_or_a_message(checkpoint, tmp_path):
+    lines = [
+        line("a", CHAT, messages=MESSAGES, max_tokens=4, seed=3, return_token_ids=True),
+        line(
+            "b", "/v1/responses", input=MESSAGES, max_output_tokens=4, seed=3, return_token_ids=True
+        ),
+        line("c", "/v1/messages", messages=MESSAGES, max_tokens=4, seed=3, return_token_ids=True),
+    ]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    run = tokenshard("run-batch", checkpoint, "-i", source, "-o", "-", "--num-kv-blocks=64")
+    chat, response, message = (json.loads(t)["response"]["body"] for t in run.out.splitlines())
+    assert (response["object"], message["type"]) == ("response", "message")
+    assert response["token_ids"] == message["token_ids"] == chat["choices"][0]["token_ids"]
+
+
 def test_a_resume_keeps_released_answers_and_checks_what_only_the_routes_read(checkpoint, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     chat = line("b", CHAT, messages=MESSAGES, max_tokens=2)

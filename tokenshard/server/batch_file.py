@@ -27,12 +27,20 @@ from tokenshard.server.calls import Call, ServerState
 from tokenshard.server.config import ServerConfig
 from tokenshard.server.errors import HttpError, as_http_error
 from tokenshard.server.pending import Quota
-from tokenshard.server.routes import chat, completions
+from tokenshard.server.routes import chat, completions, messages, pooling, responses
 
 logger = logging.getLogger(__name__)
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_ROUTES = {_CHAT: chat.read_call, _COMPLETIONS: completions.read_call}
+_SCORING = {"/classify": pooling.read_classify, "/pooling": pooling.read_pooling}
+_ROUTES = {
+    _CHAT: chat.read_call,
+    _COMPLETIONS: completions.read_call,
+    "/v1/responses": responses.read_call,
+    "/v1/messages": messages.read_call,
+    **_SCORING,
+}
+_LENGTHS = "max_tokens", "max_completion_tokens", "max_output_tokens"
 
 
 class _Fields(msgspec.Struct, frozen=True):
@@ -80,12 +88,13 @@ class BatchRoutes(contextlib.AbstractContextManager["BatchRoutes"]):
             url, body = _checked_post(checked(_Fields, row, "field"))
         except InvalidRequestError as error:
             return Line(number, custom_id, error)
-        if self._engine.config.seed is not None and body.get("seed") in (None, -1):
+        draws = url not in _SCORING
+        if draws and self._engine.config.seed is not None and body.get("seed") in (None, -1):
             body["seed"] = self._engine.admission.draw_seed()
-        bounded = url == _COMPLETIONS or body.get("max_tokens") or body.get("max_completion_tokens")
+        bounded = url == _COMPLETIONS or not draws or any(map(body.get, _LENGTHS))
         # Unlike msgspec, which writes null, this keeps a NaN for the route to refuse.
         encoded = json.dumps(body, ensure_ascii=False).encode()
-        return Line(number, custom_id, (url, encoded), bool(bounded))
+        return Line(number, custom_id, (url, encoded), bounded)
 
     def admit(self, line: Line) -> tuple[list[Request], Respond]:
         """The line's requests, and a function that makes its response from their outputs."""
@@ -135,7 +144,7 @@ def _checked_post(fields: _Fields) -> tuple[str, dict[str, Any]]:
     if fields.custom_id is None or fields.body is None:
         raise InvalidRequestError("a line needs custom_id, url and body")
     if fields.method.upper() != "POST" or fields.url is None or fields.url not in _ROUTES:
-        raise InvalidRequestError(f"a line must POST to {' or '.join(_ROUTES)}", "url")
+        raise InvalidRequestError(f"a line must POST to one of {', '.join(_ROUTES)}", "url")
     if fields.body.get("stream"):
         raise InvalidRequestError("stream does not apply to a file", "stream")
     return fields.url, fields.body

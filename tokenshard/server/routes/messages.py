@@ -13,6 +13,7 @@ from tokenshard.formats.replies import Failure, Usage
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.errors import ANTHROPIC_PATH, for_anthropic
+from tokenshard.server.generation import Generation, respond
 from tokenshard.server.routes import chat, tokens, translation
 from tokenshard.server.routes.translation import Ending, Event, Part, unsupported
 from tokenshard.text.messages import Message
@@ -58,8 +59,12 @@ class MessagesBody(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def messages(call: Call) -> Reply | Stream:
+    return await respond(call, *await read_call(call))
+
+
+async def read_call(call: Call) -> Generation:
     body, _, params = await call.parse(_parse)
-    return await _Writer(call, body).answer(params)
+    return await _Writer(call, body).generation(params)
 
 
 async def count_tokens(call: Call) -> Reply:

@@ -21,7 +21,14 @@ from tokenshard.protocol.model import ScoreHead
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
 from tokenshard.server.errors import HttpError
-from tokenshard.server.generation import ChoicePart, ReplyEncoding, ReplyFormat, client_id, respond
+from tokenshard.server.generation import (
+    ChoicePart,
+    Generation,
+    ReplyEncoding,
+    ReplyFormat,
+    client_id,
+    respond,
+)
 from tokenshard.utils import without_nulls
 
 
@@ -54,14 +61,22 @@ B = TypeVar("B", bound=ClassifyBody)
 
 
 async def classify(call: Call) -> Reply | Stream:
+    return await respond(call, *await read_classify(call))
+
+
+async def pooling(call: Call) -> Reply | Stream:
+    return await respond(call, *await read_pooling(call))
+
+
+async def read_classify(call: Call) -> Generation:
     def entry(scores: torch.Tensor, head: ScoreHead) -> dict[str, Any]:
         label = head.labels[int(scores.argmax())]
         return {"label": label, "probs": scores.tolist(), "num_classes": len(scores)}
 
-    return await _answer(call, await _body(call, ClassifyBody), "classify-", entry)
+    return await _generation(call, await _body(call, ClassifyBody), "classify-", entry)
 
 
-async def pooling(call: Call) -> Reply | Stream:
+async def read_pooling(call: Call) -> Generation:
     body = await _body(call, PoolingBody)
 
     def entry(scores: torch.Tensor, _: ScoreHead) -> dict[str, Any]:
@@ -70,7 +85,7 @@ async def pooling(call: Call) -> Reply | Stream:
         data = base64.b64encode(scores.numpy().astype("<f4").tobytes())
         return {"object": "pooling", "data": data.decode()}
 
-    return await _answer(call, body, "pool-", entry)
+    return await _generation(call, body, "pool-", entry)
 
 
 async def _body(call: Call, struct: type[B]) -> B:
@@ -80,12 +95,12 @@ async def _body(call: Call, struct: type[B]) -> B:
     )
 
 
-async def _answer(
+async def _generation(
     call: Call,
     body: ClassifyBody,
     prefix: str,
     entry: Callable[[torch.Tensor, ScoreHead], dict[str, Any]],
-) -> Reply | Stream:
+) -> Generation:
     call.check_model(body.model)
     head, given_id = call.engine.admission.score_head(), client_id(call, body.request_id)
     fields = without_nulls(msgspec.structs.asdict(body))
@@ -114,7 +129,7 @@ async def _answer(
         }
 
     reply_format = ReplyFormat([given_id, prefix + given_id], document, None, ReplyEncoding())
-    return await respond(call, await call.read_body(_prompts, body), admit, reply_format)
+    return Generation(await call.read_body(_prompts, body), admit, reply_format)
 
 
 def _prompts(body: ClassifyBody) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from tokenshard.formats.piecewise import array
 from tokenshard.formats.replies import Failure, Usage
 from tokenshard.server.calls import Call, Reply, Stream
 from tokenshard.server.endpoint import route
-from tokenshard.server.generation import ChoicePart
+from tokenshard.server.generation import ChoicePart, Generation, respond
 from tokenshard.server.routes import chat, translation
 from tokenshard.server.routes.translation import Ending, Event, Part, unsupported
 from tokenshard.text.messages import Message
@@ -61,8 +61,12 @@ class ResponsesBody(msgspec.Struct, frozen=True, kw_only=True):
 
 async def responses(call: Call) -> Reply | Stream:
     with translation.blaming(_OWN_NAMES):
-        own, (body, _, params) = await call.parse(_parse)
-        return await _Writer(call, body, own, params).answer(params)
+        return await respond(call, *await read_call(call))
+
+
+async def read_call(call: Call) -> Generation:
+    own, (body, _, params) = await call.parse(_parse)
+    return await _Writer(call, body, own, params).generation(params)
 
 
 def _parse(fields: dict[str, Any]) -> tuple[ResponsesBody, chat.Parsed]:

@@ -18,13 +18,13 @@ from tokenshard.api.validation import checked, field_types
 from tokenshard.formats.piecewise import Piece, json_pieces
 from tokenshard.formats.replies import Failure, Usage
 from tokenshard.server.agents import is_cut_off
-from tokenshard.server.calls import Call, Reply, Stream
+from tokenshard.server.calls import Call
 from tokenshard.server.generation import (
     ChoicePart,
+    Generation,
     ReplyEncoding,
     ReplyFormat,
     StreamOptions,
-    respond,
 )
 from tokenshard.server.routes import chat, openai
 from tokenshard.utils import shown, without_nulls
@@ -129,7 +129,7 @@ class Writer(ReplyEncoding, abc.ABC):
     def score(self, part: ChoicePart) -> None:
         """Takes the logprobs of the next tokens, before their text comes."""
 
-    async def answer(self, given: dict[str, Any]) -> Reply | Stream:
+    async def generation(self, given: dict[str, Any]) -> Generation:
         params, turn = await chat.prepare(self.call, self.body, given)
 
         def document(parts: list[ChoicePart], usage: Usage | None) -> Any:
@@ -144,7 +144,7 @@ class Writer(ReplyEncoding, abc.ABC):
         reply_format = ReplyFormat(
             self._names, document, stream, self, count_reasoning=turn.count_reasoning
         )
-        return await respond(self.call, [params], turn.admit, reply_format)
+        return Generation([params], turn.admit, reply_format)
 
     def message(self, document: Any) -> Iterable[Piece]:
         for event in document:
