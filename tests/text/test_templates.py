@@ -207,3 +207,19 @@ def test_harmony_takes_back_a_turn_with_reasoning_a_preamble_and_two_calls(rende
     text = render(published("gptoss"), [QUESTION, turn, late, TURN[1]]).text
     assert re.search(r"(?s)Hm\.\n\nWait\..*to=functions.f.*sunny.*to=functions.g.*noon", text)
     assert "<|channel|>final" not in text
+
+
+@pytest.mark.parametrize("file", ["gemma4_v10", "gptoss", "qwen3_coder_v2"])
+def test_a_template_that_lists_parameters_itself_takes_any_schema_and_default(render, file):
+    unit = {"$ref": "#/$defs/Unit"}
+    schema = record(
+        unit={"anyOf": [unit, {"type": "null"}], "default": None},
+        level=INTEGER | {"enum": [1, 2], "default": 1},
+        size={"oneOf": [STRING, INTEGER], "default": 1},
+        anything=True,
+        definitions={"$ref": "#/$defs/Scale"},
+    )
+    schema["$defs"] = {"Unit": STRING | {"enum": ["kelvin"]}, "Scale": STRING | {"enum": ["mohs"]}}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    text = render(published(file), [QUESTION], tools=tools).text
+    assert all(word in text for word in ("kelvin", "level", "size", "anything", "mohs"))

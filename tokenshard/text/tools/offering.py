@@ -7,9 +7,10 @@ hold. Only the prompt gets the schemas from here. Grammars and parsers read the 
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenshard.text.schemas.reading import resolver_of
+from tokenshard.text.tools.calls import dumps
 from tokenshard.text.tools.formats import trial_rendering
 
 _COMBINERS = "allOf", "anyOf", "oneOf"
@@ -17,14 +18,20 @@ _MOST_VALUES, _MOST_DEPTH = 2**16, 48  # Past these limits, a reference stays as
 _DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
+class _Habits(NamedTuple):
+    needs_all_fields: bool  # The template fails on a tool that has only a name.
+    needs_text_defaults: bool  # It fails on an enum whose default is no string.
+    shows_definitions: bool
+
+
 def for_template(tools: Sequence[dict[str, Any]], template: str) -> list[dict[str, Any]]:
     """`tools` are as `read_tools` has returned them."""
-    needs_defaults, shows_definitions = _habits(template)
+    habits = _habits(template)
     functions = [tool["function"] for tool in tools]
-    if needs_defaults:
+    if habits.needs_all_fields:
         functions = [f | {k: v for k, v in _DEFAULTS.items() if k not in f} for f in functions]
-    if not shows_definitions:
-        speller = _Speller()
+    if not habits.shows_definitions:
+        speller = _Speller(habits.needs_text_defaults)
         functions = [
             f | {"parameters": speller.spell_out(f["parameters"])} if "parameters" in f else f
             for f in functions
@@ -33,9 +40,7 @@ def for_template(tools: Sequence[dict[str, Any]], template: str) -> list[dict[st
 
 
 @functools.lru_cache(maxsize=8)
-def _habits(template: str) -> tuple[bool, bool]:
-    """Whether the template fails on a tool that has only a name, and whether it shows `$defs`."""
-
+def _habits(template: str) -> _Habits:
     def listing(**fields: Any) -> str | None:
         tool = {"type": "function", "function": {"name": "f"} | fields}
         return trial_rendering(template, [{"role": "user", "content": "?"}], [tool])
@@ -43,12 +48,18 @@ def _habits(template: str) -> tuple[bool, bool]:
     properties = {"A_KEY": {"type": "string", "description": ""}}
     schema = {"type": "object", "properties": properties, "$defs": {"A_DEFINITION": {}}}
     full = listing(description="", parameters=schema) or ""
-    return bool(full) and listing() is None, "A_DEFINITION" in full or "A_KEY" not in full
+    choice = {"A_KEY": properties["A_KEY"] | {"enum": ["a"], "default": None}}
+    with_default = listing(description="", parameters=schema | {"properties": choice})
+    return _Habits(
+        needs_all_fields=bool(full) and listing() is None,
+        needs_text_defaults=bool(full) and with_default is None,
+        shows_definitions="A_DEFINITION" in full or "A_KEY" not in full,
+    )
 
 
 class _Speller:
-    def __init__(self) -> None:
-        self._values = 0
+    def __init__(self, needs_text_defaults: bool) -> None:
+        self._needs_text_defaults, self._values = needs_text_defaults, 0
 
     def spell_out(self, schema: dict[str, Any]) -> dict[str, Any]:
         """The schema without references, and with the properties of all its variants at the top."""
@@ -57,6 +68,8 @@ class _Speller:
             listed = whole.get(name)
             if isinstance(listed, list) and all(isinstance(part, dict) for part in listed):
                 whole = _joined(whole, listed, is_union=name != "allOf")
+        if self._needs_text_defaults and isinstance(named := whole.get("properties"), dict):
+            whole = whole | {"properties": {k: _with_text_default(v) for k, v in named.items()}}
         return whole
 
     def _spell(self, value: Any, resolver: Any, within: tuple[int, ...]) -> Any:
@@ -66,10 +79,16 @@ class _Speller:
             return [self._spell(item, resolver, within) for item in value]
         if not isinstance(value, dict):
             return value
-        spelt = {
-            name: item if name in ("$defs", "definitions") else self._spell(item, resolver, within)
-            for name, item in value.items()
-        }
+        spelt = dict(value)
+        for name, item in value.items():
+            if name == "properties" and isinstance(item, dict):
+                # A key may have a keyword's name, and templates take each schema as an object.
+                schemas = ({} if each is True else each for each in item.values())
+                spelt[name] = dict(
+                    zip(item, self._spell([*schemas], resolver, within), strict=True)
+                )
+            elif name not in ("$defs", "definitions"):
+                spelt[name] = self._spell(item, resolver, within)
         if isinstance(reference := spelt.get("$ref"), str):
             try:
                 found = resolver.lookup(reference)
@@ -88,6 +107,14 @@ class _Speller:
             case {"const": str(word), **rest}:
                 return {"type": "string"} | rest | {"enum": [word]}
         return spelt
+
+
+def _with_text_default(schema: Any) -> Any:
+    """gpt-oss's template joins the default of an enum or a `oneOf` to a string."""
+    match schema:
+        case {"default": default} if schema.get("enum") or schema.get("oneOf"):
+            return schema if isinstance(default, str) else schema | {"default": dumps(default)}
+    return schema
 
 
 def _joined(schema: dict[str, Any], parts: list[dict[str, Any]], is_union: bool) -> dict[str, Any]:
