@@ -59,6 +59,11 @@ def test_a_misspelt_tag_never_becomes_part_of_a_value(name):
         ("qwen3_xml", "\n", "\r\n"),
         ("minimax_m2", "read", "functions.read"),
         ("glm45", "read", "read()"),
+        ("glm45", "<arg_value>", ""),
+        ("glm45", "</arg_key>", ""),
+        ("glm-lines", "<arg_value>", ""),
+        ("glm45", "<tool_call>read", "read\n"),
+        ("hermes", '<tool_call>\n{"name": ', '{"name":'),
         ("lfm2", "'a.txt'", "'''a.txt'''"),
         ("lfm2", "'a.txt'", "(r'a.txt')"),
     ],
@@ -67,6 +72,28 @@ def test_a_call_is_read_in_spite_of_a_slip(name, right, written):
     chat = Chat(name, TOOLS)
     assert right in (text := chat.write(READ))
     assert chat.read(text.replace(right, written)) == ("", "", [READ])
+
+
+@pytest.mark.parametrize(
+    ("name", "nothing"),
+    [("hermes", '""'), ("kimi_k2", ""), ("deepseek_v31", ""), ("openai", "")],
+)
+def test_a_call_without_arguments_needs_no_braces(name, nothing):
+    chat = Chat(name, TOOLS)
+    assert chat.read(chat.write(TIME).replace("{}", nothing)) == ("", "", [TIME])
+
+
+@pytest.mark.parametrize("name", TAG_FORMATS)
+def test_a_doubled_closing_tag_never_becomes_part_of_a_value(name):
+    chat = Chat(name, TOOLS)
+    text = chat.write(READ).replace(chat.calls.value_closer, chat.calls.value_closer * 2, 1)
+    assert chat.read(text) == ("", text, [])
+
+
+def test_a_repeated_opener_is_no_part_of_the_reasoning():
+    chat = Chat("hermes", TOOLS, reasoning=THINK, starts_in_reasoning=True)
+    assert chat.read("\n<think>\nHm.</think>Hi") == ("Hm.", "Hi", [])
+    assert chat.read("<thin", is_cut_off=True) == ("<thin", "", [])
 
 
 @pytest.mark.parametrize("is_special", [False, True])
@@ -226,6 +253,8 @@ def test_the_schema_decides_what_a_bare_value_is(schema, text, value):
             None,
             [],
         ),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "C:\\app"}}</tool_call>', None, []),
+        ("qwen3_xml", "<tool_call><function=time/></tool_call>", "", [TIME]),
         ("hermes", '<tool_call>{"name": "\\ud800"}</tool_call> <tool_call></tool_call>', None, []),
         ("hermes", '<tool_call>{"name": "f</tool_call>', None, []),
         ("hermes", "<tool_call>" + "[" * 20000, None, []),
@@ -283,6 +312,16 @@ def test_harmony_sorts_messages_by_their_headers(text, content, calls, is_specia
         assert chat.read(thought + text) == (reasoning, content, calls)
         assert chat.language(must_call=False).admits(thought + text)
         assert chat.language().admits(thought + text) == (not content)
+
+
+@pytest.mark.parametrize("missing", ["<|end|>", "<|start|>assistant", "<|end|><|start|>assistant"])
+def test_a_header_ends_the_reasoning_of_gpt_oss(missing):
+    chat, thought = Chat("openai", TOOLS), ANALYSIS.replace(missing, "")
+    assert chat.read(f"{thought}<|channel|>final<|message|>Hi") == ("Hm.", "Hi", [])
+    assert chat.read(thought + chat.write(READ)) == ("Hm.", "", [READ])
+    assert not chat.language(must_call=False).admits(
+        ANALYSIS.replace("Hm.", chat.write(READ)) + chat.write(TIME)
+    )
 
 
 def test_a_message_to_a_built_in_tool_of_gpt_oss_is_content():

@@ -26,6 +26,7 @@ from tests.text.harness import (
     record,
 )
 from tokenshard.text.schemas import terminals
+from tokenshard.text.tools.calls import dumps
 
 # One format for each way to spell a value.
 SPELLINGS = ["hermes", "qwen3_xml", "glm45", "gemma4", "lfm2"]
@@ -73,6 +74,7 @@ CASES = {
     "zod's email": (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["a@b.ch"], ["a..b@c.ch"]),
     "zod's duration": (STRING | {"pattern": ZOD_DURATION}, ["P1W", "P1DT2M"], ["P", "P1DT"]),
     "zod's time": (STRING | {"format": "time", "pattern": r"^\d\d:\d\d$"}, ["10:30"], ["10"]),
+    "zod's escapes": (STRING | {"pattern": r"^\<\é\>[^\0][^]"}, ["<é>ab"], ["é>ab", "<é>a"]),
     "python's anchors": (STRING | {"pattern": r"\A[a-z]{,2}\Z"}, ["ab"], ["abc"]),
     "plain brackets": (STRING | {"pattern": r"^a{[^[\]]{2}}\p{L}$"}, ["a{bc}d"], ["a{b[}d"]),
     "a bound alone": ({"allOf": [INTEGER, {"exclusiveMaximum": 0}]}, [-1], [0]),
@@ -132,8 +134,8 @@ def test_a_schema_holds_in_every_spelling_and_as_a_response_format(case):
         chat = Chat(name, {"f": record(x=schema)})
         assert_holds(chat, *([{"x": value} for value in values] for values in (fitting, others)))
     document = Language(document_grammar(schema))
-    assert all(document.admits(json.dumps(value)) for value in fitting)
-    assert not any(document.admits(json.dumps(value)) for value in others)
+    assert all(document.admits(dumps(value)) for value in fitting)
+    assert not any(document.admits(dumps(value)) for value in others)
 
 
 class Unit(enum.Enum):
@@ -264,6 +266,7 @@ def test_a_grammar_grows_as_its_schema_does(name):
     [
         *("^a(?!b)", "(?=.*c)ab", "^(a|b$)", "(^a$)|(^bb$)", "^(?!^a*$)[ab]*$"),
         *("^(a(?=b))?.c$", "^(?:a(?!b(?=c))|c)b", "a(?=b$|c)"),
+        *("(^|c)a(c|$)", "(?:(^a|b)|c)b"),
     ],
 )
 def test_a_pattern_with_lookaheads_has_exactly_its_matches(pattern):

@@ -83,7 +83,7 @@ def text(shape: Text) -> str:
 @functools.lru_cache(maxsize=16)  # Unions multiply the uses of a pattern.
 def portable(pattern: str) -> str:
     """A pattern of JavaScript or Python, as Rust's `regex` needs it spelt."""
-    parts = _PATTERN_PARTS.findall(pattern)
+    parts = _PATTERN_PARTS.findall(re.sub(r"\\0(?![0-9])|\\.", _portable_escape, pattern))
     nests_classes = "]" in parts  # Only Rust has classes within a class.
     spelt = []
     for is_class, run in itertools.groupby(parts, lambda p: p[0] == "[" and len(p) > 1):
@@ -93,8 +93,17 @@ def portable(pattern: str) -> str:
         elif nests_classes:
             spelt += run
         else:
-            spelt += (re.sub(r"(\\.|^\[)|\[", lambda m: m[1] or r"\[", part) for part in run)
+            classes = (r"[\s\S]" if part == "[^]" else part for part in run)
+            spelt += (re.sub(r"(\\.|^\[)|\[", lambda m: m[1] or r"\[", part) for part in classes)
     return "".join(spelt)
+
+
+def _portable_escape(escape: re.Match[str]) -> str:
+    """zod escapes all but ASCII letters and digits, and to Rust `\\<` is the start of a word."""
+    character = escape[0][1]
+    if escape[0] == r"\0":
+        return r"\x00"
+    return character if character in "<>" or not character.isascii() else escape[0]
 
 
 def has_lookahead(pattern: str) -> bool:
@@ -106,9 +115,21 @@ def _searching(pattern: str) -> str:
     most = _MOST_GROWTH * (len(pattern) + 1)
     branches = (
         f"{'' if '^' in parts else ANY} {_beginning(parts, ANY, most)}"
-        for parts in _split(_PATTERN_PARTS.findall(pattern))
+        for parts in _openings(_PATTERN_PARTS.findall(pattern))
     )
     return _union(branches, most)
+
+
+def _openings(pattern: list[str]) -> Iterator[list[str]]:
+    """A pattern's branches, where `(^|/)a` counts as two, since only one of them is anchored."""
+    for parts in _split(pattern):
+        end = next((index for index, depth in enumerate(_depths(parts)) if not depth), 0)
+        start = 3 if parts[1:3] == ["?", ":"] else 1
+        inside, rest = parts[start:end], parts[end + 1 :]
+        if "^" in inside and inside[0] != "?" and rest[:1] not in (["*"], ["+"], ["?"], ["{"]):
+            yield from (opening + rest for opening in _openings(inside))
+        else:
+            yield parts
 
 
 def _beginning(pattern: list[str], rest: str, most: int) -> str:

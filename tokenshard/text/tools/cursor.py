@@ -129,7 +129,9 @@ class Cursor:
                 text = _DECODER.decode(quoted[0])
             except ValueError:
                 # Beside a stray backslash, the `\n` of "C:\new\dir" may be no escape either.
-                if "\\" in _PYTHON_ESCAPE.sub("", quoted[1]) and _PYTHON_ESCAPE.search(quoted[1]):
+                # Nor may those of "C:\app\venv", which Python knows but never writes.
+                escapes = set(_PYTHON_ESCAPE.findall(quoted[1]))
+                if escapes & {"a", "v"} or (escapes and "\\" in _PYTHON_ESCAPE.sub("", quoted[1])):
                     raise
                 text = _unescaped(quoted[1])
         else:

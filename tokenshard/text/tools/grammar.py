@@ -94,7 +94,8 @@ def _messages(
     form: ReplyForm, rules: Rules, calls: str | None, content: str | None, is_free: bool
 ) -> str:
     """A reply in Harmony: any reasoning, and then the answer or a call with any preamble."""
-    markers = terminals.holding(*map(literal, (harmony.START, harmony.END, harmony.RETURN)))
+    ends = *harmony.NEXT_MESSAGE, harmony.END, harmony.RETURN
+    markers = terminals.holding(*map(literal, ends))
     text = rules.terminal(f"{_TEXT} & ~{markers}")
     body = f"{rules.ended(text, harmony.END, lazy=True)} {rules.spell(harmony.START)}"
     answer = f"{content} ({rules.spell(harmony.RETURN)})?" if content else None

@@ -22,6 +22,8 @@ ANALYSIS, COMMENTARY, FINAL = (
 )
 MARKERS = START, CHANNEL, MESSAGE, END, RETURN, CALL, CONSTRAIN
 HEADER_STARTS = START, CHANNEL, "to="
+# Each of these begins the next message, also if the model has left the reasoning's end out.
+NEXT_MESSAGE = START, FINAL, f"{CHANNEL}commentary to="
 
 _TO_FUNCTION = " to=functions."
 _HEADER_PART = rf"(?:{re.escape(CHANNEL)}|{re.escape(CONSTRAIN)}|[\w ])*?"
@@ -39,7 +41,7 @@ class Harmony(CallFormat):
         header = cursor.match(pattern + re.escape(MESSAGE))
         if not header[1] and header[2] not in tools:
             raise ValueError("the recipient is one of the model's built-in tools")
-        arguments = arguments_of(cursor.value())
+        arguments = {} if cursor.sees(CALL) else arguments_of(cursor.value())
         while cursor.take(CALL) or cursor.take(END):
             pass
         return [ToolCall(header[2], arguments)]

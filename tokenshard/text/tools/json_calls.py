@@ -38,7 +38,7 @@ class Hermes(_ObjectCalls):
     between, end = "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"
 
     def call_starts(self, tools: Iterable[str]) -> list[str]:
-        return [f'{{"name": {dumps(name)}' for name in tools]
+        return [f'{{"name":{gap}{dumps(name)}' for name in tools for gap in (" ", "")]
 
 
 class Llama3(_ObjectCalls):
@@ -165,7 +165,7 @@ class DeepSeekV31(_MarkedCalls):
         name = name_group(tools, r"[^\s<{`]+")
         fenced = cursor.find(rf"function{self.divider}{name}\s*(?:```(?:json)?|(?=\s\{{))")
         head = fenced or cursor.match(rf"{name}{SPACE}{self.divider}")
-        arguments = arguments_of(cursor.value())
+        arguments = {} if cursor.sees(self.call_closer) else arguments_of(cursor.value())
         cursor.take("```")
         cursor.take(self.call_closer)
         return [ToolCall(head[1], arguments)]
@@ -203,7 +203,7 @@ class Kimi(_MarkedCalls):
         if not head[1] and head[2] not in tools:
             raise ValueError("a call's id names no tool")
         cursor.expect(self.divider)
-        arguments = arguments_of(cursor.value())
+        arguments = {} if cursor.sees(self.call_closer) else arguments_of(cursor.value())
         cursor.take(self.call_closer)
         return [ToolCall(head[2], arguments)]
 
@@ -222,7 +222,7 @@ class Kimi(_MarkedCalls):
 
 def arguments_of(value: Any) -> dict[str, Any]:
     """Some models write the arguments as OpenAI records them, as JSON text."""
-    arguments = Cursor(value).whole_value() if isinstance(value, str) else value
+    arguments = Cursor(value or "{}").whole_value() if isinstance(value, str) else value
     if not isinstance(arguments, dict | None):
         raise ValueError("a call's arguments are not an object")
     return arguments or {}

@@ -59,7 +59,8 @@ class _Scanners:
         beginnings = call_beginnings(form.calls, form.tools) if form.calls else []
         self.blocks = BlockReader(form.calls, form.tools) if form.calls else None
         self.thought_end = Markers([form.reasoning.closer] if form.reasoning else [])
-        self.thought = Markers([*(form.reasoning or ())[1:], *beginnings])
+        others = harmony.NEXT_MESSAGE if form.has_channels else beginnings
+        self.thought = Markers([*(form.reasoning or ())[1:], *others])
         self.content = Markers(beginnings)
         self.answer_ends = [*(form.answer or ())[1:], *[harmony.RETURN] * form.has_channels]
         self.answer = Markers([*self.answer_ends, *beginnings])
@@ -98,9 +99,7 @@ class ReplyParser:
         self._held: list[str] = []  # The text from where a call may have begun.
         self._before_held = ""  # The character before that.
         self._thought: list[str] = []  # The reasoning that has been returned.
-        if form.starts_in_reasoning:
-            self._enter(_Part.REASONING)
-        elif form.has_channels and not form.starts_in_answer:
+        if form.has_channels and not (form.starts_in_reasoning or form.starts_in_answer):
             self._part = _Part.HEADER
 
     def feed(self, text: str) -> Parsed:
@@ -119,6 +118,8 @@ class ReplyParser:
         parsed = self.feed(text)
         rest, self._unread = self._unread, ""
         parts: list[Part] = [rest]
+        if self._part is _Part.START and self._form.starts_in_reasoning:
+            self._enter(_Part.REASONING)
         if self._part is _Part.HEADER:
             parts = [] if is_cut_off else [rest.removeprefix(harmony.START)]
         elif self._part is _Part.CALLS:
@@ -190,7 +191,7 @@ class ReplyParser:
         assert self._form.reasoning
         if (opens := self._take_first(self._form.reasoning.opener)) is None:
             return False
-        if opens:
+        if opens or self._form.starts_in_reasoning:  # A model may repeat the prompt's opener.
             self._enter(_Part.REASONING)
         else:
             self._part = _Part.ANSWER_START
@@ -225,27 +226,28 @@ class ReplyParser:
             self._held.append(text)
         else:
             self._reason(parsed, text)
-        if marker != self._form.reasoning.closer:
+        if marker and self._form.has_channels:
+            self._unread = marker.removeprefix(self._form.reasoning.closer) + self._unread
+            self._enter(_Part.HEADER)
+        elif marker != self._form.reasoning.closer:
             self._held += [marker] if marker else []
-        elif self._form.has_channels:
-            self._close_thought(parsed, _Part.HEADER)
         elif self._held:
             self._part = _Part.ANSWER_START
         else:
-            self._close_thought(parsed, _Part.ANSWER_START)
+            self._close_thought(parsed)
         return bool(marker)
 
-    def _close_thought(self, parsed: Parsed, part: _Part) -> None:
+    def _close_thought(self, parsed: Parsed) -> None:
         self._reason(parsed, "".join(self._held))
         self._held = []
-        self._enter(part)
+        self._enter(_Part.ANSWER_START)
 
     def _read_answer_start(self, parsed: Parsed) -> bool:
         calls, answer, begun = self._form.calls, self._form.answer, self._unread.lstrip()
         if not begun and (self._held or answer or (calls and calls.bare_start)):
             return False
         if self._held:
-            self._close_thought(parsed, _Part.ANSWER_START)
+            self._close_thought(parsed)
         if answer and not self._is_in_answer:
             if (opens := self._take_first(answer.opener)) is None:
                 return False

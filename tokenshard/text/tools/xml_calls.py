@@ -26,6 +26,7 @@ from tokenshard.text.tools.cursor import SPACE, Cursor, name_group
 from tokenshard.text.tools.literal_calls import PythonWriter
 
 _OTHER_KEY = r'/[^\s<>"]([^\n<>"]*[^\s<>"])?/'
+_QUOTING = " \"'`"  # After one of these characters, a closing tag may be part of a value.
 _NO_VALUE = object()
 
 
@@ -161,6 +162,8 @@ class _TagCalls(CallFormat):
                 and (text[tag.start() - 1] == "\n" or not has_lines)
             ):
                 raise ValueError("a value seems to end twice")
+            elif tag.end() == stop and not (has_lines or text[tag.start() - 1] in _QUOTING):
+                raise ValueError("a value's closing tag may be doubled")
             else:
                 has_stray = True
         return depth > 0
@@ -229,10 +232,13 @@ class Glm(_TagCalls):
         return cursor.match(rf"{name}(?={SPACE}(?:<arg_key>|</?tool_call>|\Z))")[1]
 
     def head_pattern(self, keys: Iterable[str]) -> str:
-        return f"<arg_key>{name_group(keys, '[^<]*')}</arg_key>{SPACE}<arg_value>"
+        # One of the two tags between a key and its value may be left out.
+        gap = "\n" * ("\n" in self.key_tags[1])
+        between = rf"(?:</arg_key>{SPACE})?<arg_value>|</arg_key>{gap}(?=[^\s<])"
+        return f"<arg_key>{name_group(keys, '[^<]*')}(?:{between})"
 
     def call_starts(self, tools: Iterable[str]) -> list[str]:
-        return [name + self.key_tags[0] for name in tools]
+        return [f"{name}{gap}<arg_key>" for name in tools for gap in ("", "\n")]
 
 
 class _Invocations(_TagCalls):
@@ -285,7 +291,7 @@ class _ArgumentWriter(PythonWriter):
         # The lexer never goes back, so the byte after `end` must show that the value is over.
         endings = f"{end} /[\\n<]/", f"{closer} /{SPACE}/ ({followers})"
         # `end` counts as text only after a space or a quote, so that a model can end a value.
-        unquoted = f"""({terminals.ANY} /[^ "'`]/)? {end} {terminals.ANY}"""
+        unquoted = f"({terminals.ANY} /[^{_QUOTING}]/)? {end} {terminals.ANY}"
         misread = [terminals.holding(*endings, *heads), f"{terminals.ANY} {end}", unquoted]
         self._misread = rules.terminal(" | ".join(misread))
 
@@ -344,7 +350,7 @@ def _unquoted(excluded: str) -> str:
 
 def _meant(name: str, known: Collection[str]) -> str:
     """A tool's name or a key, without what a model has put around a known one."""
-    inner = name.strip().strip("\"'").removeprefix("functions.").removesuffix("()")
+    inner = name.strip().strip("\"'").removeprefix("functions.").removesuffix("()").rstrip("/")
     return next((each for each in (name, name.strip(), inner) if each in known), name.strip())
 
 
