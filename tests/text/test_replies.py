@@ -86,8 +86,9 @@ def test_a_call_without_arguments_needs_no_braces(name, nothing):
 @pytest.mark.parametrize("name", TAG_FORMATS)
 def test_a_doubled_closing_tag_never_becomes_part_of_a_value(name):
     chat = Chat(name, TOOLS)
-    text = chat.write(READ).replace(chat.calls.value_closer, chat.calls.value_closer * 2, 1)
-    assert chat.read(text) == ("", text, [])
+    for closer in chat.calls.value_closer, chat.calls.value_closer.strip():
+        text = chat.write(READ).replace(closer, closer * 2, 1)
+        assert chat.read(text) == ("", text, [])
 
 
 def test_a_repeated_opener_is_no_part_of_the_reasoning():

@@ -162,7 +162,7 @@ class _TagCalls(CallFormat):
                 and (text[tag.start() - 1] == "\n" or not has_lines)
             ):
                 raise ValueError("a value seems to end twice")
-            elif tag.end() == stop and not (has_lines or text[tag.start() - 1] in _QUOTING):
+            elif tag.end() == stop and text[tag.start() - 1] not in _QUOTING:
                 raise ValueError("a value's closing tag may be doubled")
             else:
                 has_stray = True
