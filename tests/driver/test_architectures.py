@@ -14,6 +14,7 @@ QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "num_hidde
 DEEPSEEK = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
 GLM = {"model_type": "glm_moe_dsa", "num_hidden_layers": 12}
 FULL = ["full_attention"] * 36
+COMMAND_R_LENGTHS = {"max_position_embeddings": 8192, "model_max_length": 2**17}
 PUBLISHED_CODE = {
     "AutoConfig": "configuration_deepseek.DeepseekV3Config",
     "AutoModelForCausalLM": "deepseek-ai/DeepSeek-V3--modeling_deepseek.DeepseekV3ForCausalLM",
@@ -31,6 +32,9 @@ def spec(config):
         (QWEN, {"model_type": "house_model"}),
         (QWEN, {"auto_map": {"AutoModelForSequenceClassification": "reward.Scorer"}}),
         (DEEPSEEK, {"model_type": "kimi_k2", "auto_map": PUBLISHED_CODE}),
+        ({"model_type": "qwen3_5_text"}, {"output_gate_type": "swish"}),
+        ({"model_type": "minimax_m2"}, {"attn_type_list": [1] * 62}),
+        ({"model_type": "cohere", "max_position_embeddings": 2**17}, COMMAND_R_LENGTHS),
         (GLM, {"layer_types": ["deepseek_sparse_attention"] * 12}),
         (GLM | {"rope_scaling": {"type": "yarn", "factor": 2.0}}, {"head_dim": 192}),
     ],
@@ -83,6 +87,13 @@ def test_an_unknown_architecture_is_refused_with_the_nearest(model_type, nearest
         ({"model_type": "glm4", "partial_rotary_factor": 1.5}, "partial_rotary_factor"),
         ({"model_type": "deepseek_v32", "indexer_rope_interleave": True}, "indexer_rope_inter"),
         ({"model_type": "qwen3_next", "norm_topk_prob": False}, "norm_topk_prob=False"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type="),
+        ({"model_type": "minimax_m2", "attn_type_list": [0, 1]}, "attn_type_list"),
+        ({"model_type": "cohere2", "use_parallel_block": False}, "use_parallel_block=False"),
+        ({"model_type": "granitemoehybrid", "position_embedding_type": "alibi"}, "'alibi'"),
+        ({"model_type": "granitemoehybrid", "normalization_function": "layernorm"}, "layernorm"),
+        ({"model_type": "lfm2", "use_pos_enc": False}, "use_pos_enc=False"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "nearest"),
         ({"model_type": "smollm3", "no_rope_layers": [1], "layer_types": FULL}, "has 1 entries"),
     ],
 )

@@ -18,6 +18,15 @@ from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 from tokenshard.weights.mapper import View, reordered
 
+# Published configs state these keys, and transformers ignores all but the first.
+_FIXED = {
+    "use_qk_norm": False,
+    "use_parallel_block": True,
+    "use_gated_activation": True,
+    "position_embedding_type": "rope_gptj",
+    "order_of_interleaved_layers": "local_attn_first",
+}
+
 
 class CohereDetails(msgspec.Struct, frozen=True, kw_only=True):
     logit_scale: float
@@ -44,7 +53,7 @@ def _build(context: Context, spec: ModelSpec) -> Transformer:
 
 
 def _parse(config: Any) -> ModelSpec:
-    configs.require_values(config, {"use_qk_norm": False})
+    configs.require_values(config, _FIXED)
     is_first = config.model_type == "cohere"
     spec = llama.parse_variant(
         config,
@@ -55,7 +64,9 @@ def _parse(config: Any) -> ModelSpec:
         eps_key="layer_norm_eps",
     )
     details = CohereDetails(logit_scale=config.logit_scale, rotates_full_layers=is_first)
-    return configs.extended(spec, details)
+    # The first Command R has the length of its long context in this key alone.
+    length = max(spec.max_positions, getattr(config, "model_max_length", None) or 0)
+    return configs.extended(spec, details, max_positions=length)
 
 
 def _views(spec: ModelSpec) -> list[View]:

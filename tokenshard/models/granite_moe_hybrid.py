@@ -72,12 +72,15 @@ def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(config: Any) -> ModelSpec:
+    configs.require_values(config, {"normalization_function": "rmsnorm"})
+    if (positions := config.position_embedding_type) not in ("rope", "nope", None):
+        raise ValueError(f"position_embedding_type={positions!r} is neither 'rope' nor 'nope'")
     kinds = configs.hybrid_layer_types(config.layer_types, _MAMBA)
     count = config.num_local_experts
     spec = granite.parse_variant(config, configs.routing(config, count) if count else None)
     details = HybridDetails(
         shared_intermediate_size=config.shared_intermediate_size,
-        has_rope=config.position_embedding_type == "rope",
+        has_rope=positions == "rope",
         layer_types=kinds,
         mamba=_mamba(config) if _MAMBA in kinds else None,
     )

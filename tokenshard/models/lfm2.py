@@ -42,6 +42,7 @@ def _mlp_width(config: Any) -> int:
 
 
 def _parse(config: Any) -> ModelSpec:
+    configs.require_values(config, {"block_use_swiglu": True, "use_pos_enc": True})
     kinds, adjusted = configs.hybrid_layer_types(config.layer_types, "conv"), copy.copy(config)
     adjusted.intermediate_size = _mlp_width(config)
     spec = llama.parse_variant(
@@ -49,9 +50,7 @@ def _parse(config: Any) -> ModelSpec:
         [None] * len(kinds),
         head_norm=True,
         eps_key="norm_eps",
-        require_activation=lambda config: configs.require_values(
-            config, {"block_use_swiglu": True}
-        ),
+        require_activation=lambda config: None,  # The config has no `hidden_act`.
     )
     details = Lfm2Details(layer_types=kinds, taps=config.conv_L_cache, conv_bias=config.conv_bias)
     inputs, kv_width = (details.taps - 1) * spec.hidden_size * 2, llama.kv_width(spec)

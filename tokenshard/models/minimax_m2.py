@@ -28,6 +28,8 @@ def _standardise(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _parse(config: Any) -> ModelSpec:
     configs.require_values(config, _FIXED)
+    if set(getattr(config, "attn_type_list", None) or ()) - {1}:
+        raise ValueError("attn_type_list may hold only 1, which stands for full attention")
     windows, own_keys = configs.same_window(config, None), ["partial_rotary_factor", "scoring_func"]
     spec = llama.parse_variant(config, windows, own_keys=own_keys)
     details = olmoe.OlmoeDetails(renormalise=True, scoring=SigmoidScoring(1, 1, 1.0))

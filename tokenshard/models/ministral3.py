@@ -35,7 +35,10 @@ def _parse(config: Any) -> ModelSpec:
     if config.model_type in ("mistral", "ministral"):
         return mistral.FAMILY.parse(config)
     if config.model_type != "ministral3":
-        raise ValueError(f"a text_config of model_type {config.model_type!r} is not supported")
+        raise ValueError(
+            f"a text_config of model_type {config.model_type!r} is not supported; the nearest "
+            "that are supported are 'ministral3', 'ministral' and 'mistral'"
+        )
     rope, windows = config.rope_parameters, configs.same_window(config, config.sliding_window)
     beta, period = rope.get(_BETA), rope.get("original_max_position_embeddings")
     details = Ministral3Details(query_scaling=QueryScaling(beta, period) if beta else None)

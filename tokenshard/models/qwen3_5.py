@@ -135,10 +135,11 @@ def parse(config: Any, has_experts: bool = False) -> ModelSpec:
     configs.require_silu(config)
     if not getattr(config, "attn_output_gate", True):
         raise ValueError("attn_output_gate=False is not supported")
+    # transformers ignores this key. In vLLM it names the activation of Gated DeltaNet's gate.
+    if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):
+        raise ValueError(f"output_gate_type={gate!r} is not supported; 'silu' is")
     if getattr(config, "mlp_only_layers", None):
         raise ValueError(f"mlp_only_layers is not supported for {config.model_type} models")
-    if unknown := set(config.layer_types) - {_FULL, _LINEAR}:
-        raise ValueError(f"layer_types holds {min(unknown)!r}, which is not supported")
     delta = DeltaShape(
         key_heads=config.linear_num_key_heads,
         value_heads=config.linear_num_value_heads,
@@ -154,7 +155,7 @@ def parse(config: Any, has_experts: bool = False) -> ModelSpec:
         raise ValueError(f"rope_parameters={rope} are not supported for heads of {config.head_dim}")
     routing = configs.routing(config, config.num_experts) if has_experts else None
     details = Qwen35Details(
-        layer_types=tuple(config.layer_types),
+        layer_types=configs.hybrid_layer_types(config.layer_types, _LINEAR),
         query_heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=config.head_dim,
