@@ -29,7 +29,7 @@ class Act(enum.IntEnum):
 def plan(number, act=Act.NOTHING, rank=0, padding=0):
     """Step `number`, in which `rank` does `act` while the others wait in a collective."""
     script = [act, rank, *[0] * padding]
-    empty = {name: [] for name in StepPlan.__struct_fields__}
+    empty = {field.name: [] for field in msgspec.structs.fields(StepPlan) if field.required}
     return StepPlan(**empty | {"left": script, "max_length": number})
 
 

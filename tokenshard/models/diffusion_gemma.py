@@ -16,6 +16,8 @@ from tokenshard.models import gemma4
 from tokenshard.models.family import Family
 from tokenshard.protocol.model import ModelSpec
 
+_NO_LORA = "PEFT adapts a diffusion model's encoder and decoder apart, and they are one stack here"
+
 
 def _build(context: Context, spec: ModelSpec) -> DiffusionTransformer:
     gemma = msgspec.convert(spec.details, gemma4.GemmaDetails)
@@ -41,6 +43,7 @@ def _parse(config: Any) -> ModelSpec:
         family=config.model_type,
         dtype=configs.checkpoint_dtype(config),
         canvas_length=config.canvas_length,
+        lora_refusal=_NO_LORA,
     )
 
 

@@ -58,3 +58,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     mtp_prefixes: tuple[str, ...] = ("mtp.",)  # of the tensors of each MTP layer; the first drafts
     has_latent_cache: bool = False  # which context parallelism can split
     index_topk: int | None = None  # an indexer has no effect on the first so many positions
+    lora_refusal: str | None = None  # why it cannot take LoRA adapters
+
+    def with_score_head(self, head: ScoreHead, weight: str) -> "ModelSpec":
+        if self.canvas_length:
+            raise ValueError("a diffusion model cannot have a score head")
+        return msgspec.structs.replace(self, head_weight=weight, score_head=head)

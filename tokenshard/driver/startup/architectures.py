@@ -97,14 +97,11 @@ def _has_score_head(raw: dict[str, Any]) -> bool:
 
 
 def _with_score_head(spec: ModelSpec, config: Any) -> ModelSpec:
-    if spec.canvas_length:
-        raise ValueError("a diffusion model cannot have a score head")
     if config.num_labels < 1:
         raise ValueError("a score head needs one label or more")
     labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
     pad = getattr(config.get_text_config(), "pad_token_id", None)
-    head = ScoreHead(labels, config.problem_type, pad)
-    return msgspec.structs.replace(spec, head_weight=SCORE, score_head=head)
+    return spec.with_score_head(ScoreHead(labels, config.problem_type, pad), SCORE)
 
 
 def _unsupported(raw: dict[str, Any], is_known_class: bool, path: Path) -> ConfigError:

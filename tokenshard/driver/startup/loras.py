@@ -82,11 +82,8 @@ def settled(config: EngineConfig, spec: ModelSpec) -> EngineConfig:
             if getattr(config, name) != getattr(EngineConfig(config.model), name):
                 logger.warning("%s has no effect without enable_lora", name)
         return msgspec.structs.replace(config, lora_target_modules=())
-    if spec.canvas_length:
-        raise ConfigError(
-            "enable_lora: PEFT adapts a diffusion model's encoder and decoder apart, and they are "
-            f"one stack here; {peft.MERGE}"
-        )
+    if spec.lora_refusal:
+        raise ConfigError(f"enable_lora: {spec.lora_refusal}; {peft.MERGE}")
     for module in modules:
         try:
             ranks.append(peft.largest_rank(read_json(_find(module.path, config) / CONFIG)))

@@ -143,6 +143,10 @@ def _attention(
         low = max(0, kv_head * group - offset)
         heads = min(query_heads, (kv_head + 1) * group - offset) - low
         row, end = index * run, min(rows, (index + 1) * run)
+        # These arrive while this task computes: its outputs, and the queries of the part's next.
+        for own_row in range(row, end):
+            simd.prefetch_all(out[own_row, low : low + heads])
+            simd.prefetch_all(queries[min(own_row + parts * run, rows - 1), low : low + heads])
         while row < end:
             count, common = adjacent_rows(slots[row:end], positions[row:end]), _ALL_POSITIONS
             if count == 1 and not canvas_length:

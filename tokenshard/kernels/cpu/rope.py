@@ -6,15 +6,22 @@ both bfloat16, every two steps of that depth are interleaved, which makes them t
 `bfloat16.py`.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from tokenshard.kernels.cpu.cache_formats import as_elements, as_scales, write
 from tokenshard.kernels.cpu.jit import helper, share, threads
 from tokenshard.kernels.cpu.norm import divide_by_rms, normalise, sum_of, sum_of_squares
 from tokenshard.kernels.cpu.recording import activations, launch, optional
-from tokenshard.kernels.cpu.simd import LANES, first, load, store
+from tokenshard.kernels.cpu.simd import I64, LANES, address, first, load, prefetch_all, store
+from tokenshard.kernels.cpu.tiles import rolled_loop
 from tokenshard.kernels.interface import Batch, HeadNorm, Heads, KVCache
 
 _NO_ROWS = np.empty((0, 0), np.float32)
@@ -114,12 +121,14 @@ def _rope_and_cache(
     stored_scratch: np.ndarray,  # of the cache's dtype
 ) -> None:
     _, query_heads, dim = queries.shape
-    rotated, stored = scratch[part], stored_scratch[part]
+    rotated, stored = scratch[part], stored_scratch[part][:dim]
     size = 2 if keys.itemsize == 2 and pairs else 1  # For other caches, this is a constant.
     kv_heads, block_size = keys.shape[1], keys.shape[3] // size
     all_queries = squares.shape[1] // (group + 1) * group
     norm_step = dim if all_queries else 0  # A norm that spans heads has weights for each.
     for row in share(rows, part, parts):
+        prefetch_all(qkv[min(row + 2, rows - 1)])
+        prefetch_all(queries[min(row + 2, rows - 1)])
         angles = rotary[positions[row]]
         query_squares, key_squares = squares[row][:all_queries], squares[row][all_queries:]
         for head in range(query_heads):
@@ -133,16 +142,36 @@ def _rope_and_cache(
             weight = key_norm[head * norm_step :]
             _rotate(rotated, qkv[row, query_heads + head], angles, weight, key_squares, eps)
             write(stored, rotated, scales, (block, 0, head, place))
-            for step in range(dim // size):
-                for half in range(size):
-                    keys[block, head, step, place * size + half] = stored[step * size + half]
+            _scatter(keys[block, head], place * size, (stored, size, keys.shape[3]))
             value = qkv[row, query_heads + kv_heads + head]
             if len(value_norm):
                 normalise(rotated, value, value_norm, eps)
                 value = rotated
             write(stored, value, scales, (block, 1, head, place))
-            for d in range(dim):
-                values[block, head, place // size, d * size + place % size] = stored[d]
+            _scatter(values[block, head, place // size], place % size, (stored, 1, size))
+
+
+@intrinsic
+def _scatter(_: Any, target: Any, start: Any, runs: Any) -> Any:
+    """Copy `source` in runs of `size`, to every `stride` elements of `target` from `start` on.
+
+    `runs` is (source, size, stride), and the size is 1 or 2. LLVM would use its slow scatters.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source, size, stride = cgutils.unpack_tuple(builder, args[2])
+        source = context.make_array(runs[0])(context, builder, source)
+        origin = address(context, builder, target, args[0], args[1])
+        with builder.if_else(builder.icmp_signed("==", size, I64(1))) as branches:
+            for count, branch in enumerate(branches, start=1):
+                run = ir.IntType(count * target.dtype.bitwidth).as_pointer()
+                with branch, rolled_loop(builder, builder.udiv(source.nitems, I64(count))) as i:
+                    own = builder.load(builder.gep(builder.bitcast(source.data, run), [i]), align=1)
+                    place = builder.bitcast(builder.gep(origin, [builder.mul(i, stride)]), run)
+                    builder.store(own, place, align=1)
+
+    kinds = types.Tuple([runs[0], types.int64, types.int64])
+    return types.void(target, types.int64, kinds), generate
 
 
 @helper

@@ -325,6 +325,16 @@ def first(count: int) -> int:
     return (1 << max(0, min(count, LANES))) - 1
 
 
+@inlined
+def prefetch_all(array: np.ndarray) -> None:
+    """Ask for all of a contiguous array, which may be a row past the end of its matrix.
+
+    A large step's activations do not fit in L2, and the processor fetches too little ahead itself.
+    """
+    for i in range(0, array.size, 64 // array.itemsize):
+        prefetch(array, i)
+
+
 ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
