@@ -79,8 +79,12 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         """A copy of `part` of a tensor, which must have `shape`."""
         return unpair(self.read_slice(TensorSlice.of(name, shape, *part), False))[0]
 
-    def read_slice(self, part: TensorSlice, with_rounding: bool) -> Value:
-        """Like `read_stored`, perhaps with how the weight's layer rounds its inputs."""
+    def read_slice(self, part: TensorSlice, with_rounding: bool, copy: bool = True) -> Value:
+        """Like `read_stored`, perhaps with how the weight's layer rounds its inputs.
+
+        Without `copy`, floats may be a view of the file. Such a view must not be kept: it keeps the
+        file mapped, and changes when someone overwrites the file.
+        """
         if part not in (parts := self._parts_read.setdefault(part.name, [])):
             parts.append(part)
         # A tied pair may be saved under the head's name alone. `check_all_read` confirms the tie.
@@ -99,6 +103,8 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             weight = _read(format_of(layer, tensors, location.shape, self._schemes), location)
         except ValueError as error:
             raise ConfigError(f"in {self._folder}, {location.name} {error}") from error
+        if isinstance(weight, Tensor) and (copy or not weight.is_contiguous()):
+            weight = weight.clone(memory_format=torch.contiguous_format)
         return pair(weight, self._input_rounding(part, tensors, layer) if with_rounding else None)
 
     def input_rounding(self, name: str, shape: tuple[int, ...]) -> Rounding | None:
@@ -239,7 +245,7 @@ class DummyCheckpoint(Checkpoint):
             return torch.ones(shape)[part]
         return dummy_slice(name, shape, part)
 
-    def read_slice(self, part: TensorSlice, with_rounding: bool) -> Value:
+    def read_slice(self, part: TensorSlice, with_rounding: bool, copy: bool = True) -> Value:
         """Random weights are floats, whose layers do not round."""
         return self.read_stored(part.name, part.shape, part.slices)
 

@@ -29,7 +29,7 @@ SUFFIXES = (
 
 class Format(Protocol):
     def read(self, part: tuple[slice, ...]) -> Weight:
-        """A contiguous copy of `part`, for which little else is read from disk."""
+        """`part`, for which little else is read from disk. Floats may be a view of the file."""
 
 
 def format_of(
@@ -140,5 +140,4 @@ class Floats:
         self._tensor = tensor
 
     def read(self, part: tuple[slice, ...]) -> Tensor:
-        # A view would keep the file mapped, and change when someone overwrites it.
-        return self._tensor[part].clone(memory_format=torch.contiguous_format)
+        return self._tensor[part]

@@ -81,14 +81,15 @@ class Weights:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the first weights straight to the device, with no staging."""
-        self._fill(self._parameters, lambda part: self._read(checkpoint, part))
+        # A parameter copies any value that is on the host.
+        self._fill(self._parameters, lambda part: self._read(checkpoint, part, copy=False))
         self._parked = None
         checkpoint.check_all_read(self._aliases)
 
     def stage_checkpoint(self, checkpoint: Checkpoint) -> None:
         parts = (part for parts in self._parts.values() for part in parts)
         self._staging.add(
-            (Arrival(p.name, p, self._read(checkpoint, p)) for p in parts), copy=False
+            (Arrival(p.name, p, self._read(checkpoint, p, copy=True)) for p in parts), copy=False
         )
         checkpoint.check_all_read(self._aliases)
 
@@ -260,11 +261,11 @@ class Weights:
             else:
                 yield Arrival(name, part, location.of(tensor))
 
-    def _read(self, checkpoint: Checkpoint, part: TensorSlice) -> Value:
+    def _read(self, checkpoint: Checkpoint, part: TensorSlice, copy: bool) -> Value:
         if self._quantises(part) and not checkpoint.is_quantised:
             rows = checkpoint.read(part.name, part.shape, (part.slices[0], slice(None)))
             return self._quantise(part, rows)
-        return checkpoint.read_slice(part, self._rounds_inputs)
+        return checkpoint.read_slice(part, self._rounds_inputs, copy)
 
     def _quantises(self, part: TensorSlice) -> bool:
         return self._encoding is not None and on_load.is_rounded(part.name, part.shape)
