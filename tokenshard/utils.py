@@ -1,6 +1,7 @@
 """Small helpers that the standard library lacks."""
 
 import contextlib
+import gc
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -46,6 +47,18 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports, which leave little garbage but set off a thousand searches for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

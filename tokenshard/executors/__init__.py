@@ -2,10 +2,14 @@
 
 from tokenshard.api.config import ExecutorKind
 from tokenshard.api.errors import ConfigError
-from tokenshard.executors.base import Executor
-from tokenshard.executors.inline import InlineExecutor
 from tokenshard.executors.placement import Placement, cluster_is_present
 from tokenshard.protocol.setup import WorkerSetup
+from tokenshard.utils import collector_paused
+
+# A Ray actor's process imports torch and the worker here, before any of its methods can run.
+with collector_paused():
+    from tokenshard.executors.base import Executor
+    from tokenshard.executors.inline import InlineExecutor
 
 
 def start_executor(setup: WorkerSetup, placement: Placement | None) -> Executor:

@@ -6,6 +6,7 @@ on both.
 
 import functools
 import logging
+import gc
 import os
 import sys
 import threading
@@ -84,6 +85,7 @@ class RankActor:
     """
 
     def __init__(self, setup: bytes, rank: int, log_level: int) -> None:
+        gc.freeze()  # The imports' objects are no garbage, and searching them is slow.
         # Ray repeats a worker's standard output on the driver's, which is for results.
         sys.stdout.flush()
         os.dup2(2, 1)
