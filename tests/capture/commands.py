@@ -1,6 +1,7 @@
 """Runs the commands as a user does, but without starting a process."""
 
 import contextlib
+import gc
 import io
 import json
 import logging
@@ -33,6 +34,7 @@ def tokenshard(*args, on_launch=lambda plan: None, encoding="utf-8"):
     with (
         mock.patch.object(sys, "argv", ["tokenshard", *map(str, args)]),
         mock.patch.object(signal, "signal"),
+        mock.patch.object(gc, "freeze"),
         mock.patch.multiple(logger, handlers=[], propagate=True),
         mock.patch.multiple(logging.getLogger("uvicorn"), handlers=[], propagate=True),
         ranks_on_threads(on_launch),

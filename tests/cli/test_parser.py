@@ -8,7 +8,7 @@ import pytest
 from tests.capture.commands import tokenshard
 from tests.cli.commands import parsed
 from tokenshard import EngineConfig, SamplingParams, __version__
-from tokenshard.cli.commands import COMMANDS
+from tokenshard.cli import SUMMARIES
 from tokenshard.server.config import ServerConfig
 
 LINES = {
@@ -43,7 +43,7 @@ def listed(command):
 def test_the_first_help_gives_each_commands_whole_summary():
     asked, bare = tokenshard("--help"), tokenshard()
     assert (asked.status, bare.status, bare.err) == (0, 2, asked.out)
-    assert all(command.SUMMARY in asked.out for command in COMMANDS.values())
+    assert all(summary in asked.out for summary in SUMMARIES.values())
     assert tokenshard("--version")[:2] == (0, f"tokenshard, version {__version__}\n")
     status, _, err = tokenshard("genrate")
     assert status == 2 and "'genrate'" in err and "generate" in err
@@ -57,7 +57,7 @@ def test_help_lists_every_field_that_has_an_effect_and_no_flag_of_vllms():
     assert "\nScheduling and memory:\n  --max-num-seqs N" in tokenshard("serve", "--help=all").out
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", SUMMARIES)
 def test_help_fits_the_terminal_and_breaks_no_flag(command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     lines = tokenshard(command, "--help").out.splitlines()

@@ -17,7 +17,8 @@ import msgspec
 
 import tokenshard
 import tokenshard.training
-from tokenshard.cli.commands import COMMANDS
+from tokenshard.cli import SUMMARIES
+from tokenshard.cli.commands import choose
 
 ROOT = Path(__file__).parents[2]
 _PROTOCOLS = {
@@ -46,7 +47,8 @@ def python_names():
 
 def flags():
     """The flags that a command's help lists."""
-    for name, command in COMMANDS.items():
+    for name in SUMMARIES:
+        command = choose([name])
         parser = command.parser()
         listed = {flag: action for flag, action in parser.flags.items() if action.help != SUPPRESS}
         yield from (f"tokenshard {name} {flag}" for flag in listed)

@@ -12,7 +12,9 @@ from tokenshard.api.fields import Heading
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
 from tokenshard.capture.manifest import WINDOWING, Recipe
+from tokenshard.cli import SUMMARIES
 from tokenshard.cli.flags import Flag, flags_of
+from tokenshard.cli.loading import loading
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import flag_of
 from tokenshard.cli.request_files import add_column_flag
@@ -22,7 +24,6 @@ from tokenshard.cli.values import at_least, input_file, output_folder
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "Store a model's predictions for a text, for kld or distillation."
 
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "ignore_eos"
 _SCORING_SETTINGS = (
@@ -37,7 +38,9 @@ _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 
 
 def parser() -> SettingsParser:
-    parser = SettingsParser("capture", "MODEL --text FILE --output FOLDER [OPTIONS]", SUMMARY)
+    parser = SettingsParser(
+        "capture", "MODEL --text FILE --output FOLDER [OPTIONS]", SUMMARIES["capture"]
+    )
     parser.add(
         "--text",
         required=True,
@@ -124,11 +127,12 @@ def run(options: Namespace) -> int:
     if options.ignored_columns and not jsonl:
         raise ConfigError("--ignore-column needs JSON Lines: add --jsonl")
 
-    from tokenshard.capture import corpus, record, scoring, writer  # These import torch.
-
-    begun, ignored = writer.check_folder(output), options.ignored_columns
     with meter("Capturing") as progress:
-        model = scoring.prepare(settings, generates=bool(recipe.generate))
+        with loading():
+            from tokenshard.capture import corpus, record, scoring, writer  # These import torch.
+
+            begun, ignored = writer.check_folder(output), options.ignored_columns
+            model = scoring.prepare(settings, generates=bool(recipe.generate))
         with corpus.open_corpus(text, jsonl, model, recipe, ignored, begun) as windows:
             try:
                 made = record.record(model, windows, output, shard_tokens, progress)

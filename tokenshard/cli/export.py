@@ -5,12 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from tokenshard.api.errors import ConfigError
+from tokenshard.cli import SUMMARIES
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import Parser
 from tokenshard.cli.result_files import OVERWRITE, ResultFile
 from tokenshard.cli.values import output_file
-
-SUMMARY = "Write out the plain logits or the token ids of a capture."
 
 _REMEDY = "no part of it is written, so export that file again"
 
@@ -19,7 +18,7 @@ def parser() -> Parser:
     parser = Parser(
         "export",
         "CAPTURE [--logits FILE] [--token-ids FILE]",
-        f"{SUMMARY} CAPTURE is a folder that tokenshard capture wrote.",
+        f"{SUMMARIES['export']} CAPTURE is a folder that tokenshard capture wrote.",
     )
     parser.add(
         "--logits",

@@ -14,6 +14,7 @@ from tokenshard.api.errors import ConfigError, InvalidRequestError
 from tokenshard.api.fields import Heading
 from tokenshard.cli.batch import MAX_PENDING_BYTES
 from tokenshard.cli.flags import default_note
+from tokenshard.cli.loading import loading
 from tokenshard.cli.meter import meter
 from tokenshard.cli.parser import Parser
 from tokenshard.cli.reply_files import Kept, ReplyFile
@@ -87,15 +88,16 @@ def start_engine(
     stack: contextlib.ExitStack, settings: dict[str, Any], stores_replies: bool
 ) -> tuple["Engine", str]:
     """Returns the engine, and the fingerprint of its weights if stored replies need one."""
-    # These import torch, which bad usage should not have to wait for.
-    from tokenshard.capture import identity
-    from tokenshard.driver.engine import Engine
-    from tokenshard.driver.startup.settings import prepare
-
     # The weights are hashed while the workers load them. A ThreadPoolExecutor would wait for the
     # hash after Ctrl-C, and a ThreadPool does not.
     with stderr.status("Starting the workers"), ThreadPool(1) as pool:
-        model = prepare(settings)
+        with loading():
+            # These import torch, which bad usage should not have to wait for.
+            from tokenshard.capture import identity
+            from tokenshard.driver.engine import Engine
+            from tokenshard.driver.startup.settings import prepare
+
+            model = prepare(settings)
         hashing = pool.apply_async(identity.of_model, [model]) if stores_replies else None
         engine = stack.enter_context(contextlib.closing(Engine(model)))
         return engine, hashing.get().fingerprint if hashing else ""

@@ -13,7 +13,7 @@ from tokenshard.api.config import EngineConfig
 from tokenshard.api.errors import ConfigError
 from tokenshard.api.params import SamplingParams
 from tokenshard.api.validation import checked
-from tokenshard.cli import file_runs
+from tokenshard.cli import SUMMARIES, file_runs
 from tokenshard.cli.batch import Result, run_batch
 from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.flags import flags_of
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "Run prompts, or a file of requests, and report each token's numbers."
 
 _GENERATION_SETTINGS = "generation_config", "override_generation_config"
 _ARRAYS_ONLY = (
@@ -44,7 +43,9 @@ _ARRAYS_ONLY = (
 
 
 def parser() -> SettingsParser:
-    parser = SettingsParser("generate", "MODEL (--prompt TEXT | --input FILE) [OPTIONS]", SUMMARY)
+    parser = SettingsParser(
+        "generate", "MODEL (--prompt TEXT | --input FILE) [OPTIONS]", SUMMARIES["generate"]
+    )
     parser.add(
         "--prompt",
         dest="prompts",

@@ -15,25 +15,24 @@ from tokenshard.api.errors import ConfigError
 from tokenshard.api.fields import Heading
 from tokenshard.capture.reader import Capture
 from tokenshard.capture.report import FailedCandidate, Report
-from tokenshard.cli import kld_view
+from tokenshard.cli import SUMMARIES, kld_view
 from tokenshard.cli.capture import scoring_flags
 from tokenshard.cli.flags import flags_of
 from tokenshard.cli.kld_comparison import Comparison
 from tokenshard.cli.kld_outputs import Outputs
+from tokenshard.cli.loading import loading
 from tokenshard.cli.parser import flag_of
 from tokenshard.cli.settings import SettingsParser
 from tokenshard.cli.terminal import printable
 from tokenshard.cli.values import at_least, input_path, or_standard, output_file
-
-SUMMARY = "Measure the KL divergence from a capture to one or more models."
 
 
 def parser() -> SettingsParser:
     parser = SettingsParser(
         "kld",
         "(MODEL... | --logits PATH) --reference FOLDER [OPTIONS]",
-        f"{SUMMARY} It is taken over the whole vocabulary. Weights, activations and the KV cache "
-        "are rounded as each checkpoint says.",
+        f"{SUMMARIES['kld']} It is taken over the whole vocabulary. Weights, activations and the "
+        "KV cache are rounded as each checkpoint says.",
     )
     parser.add(
         "--reference",
@@ -119,12 +118,14 @@ def run(options: Namespace) -> int:
 def _one(
     comparison: Comparison, logits: Path | None, settings: dict[str, Any], outputs: Outputs
 ) -> None:
-    from tokenshard.capture import scoring  # This imports torch.
-
     if logits:
         report, tally = comparison.of_logits(logits, settings.get("tokenizer"))
     else:
-        report, tally = comparison.of_model(scoring.prepare(settings))
+        with loading():
+            from tokenshard.capture import scoring  # This imports torch.
+
+            model = scoring.prepare(settings)
+        report, tally = comparison.of_model(model)
     if not outputs.prints_json:
         kld_view.show_one(report)  # This comes first, so that a full disk does not lose the result.
     outputs.write_json(report)

@@ -25,6 +25,7 @@ from tokenshard.capture.report import (
     spell_ids,
 )
 from tokenshard.capture.statement import mean_with_error
+from tokenshard.cli.loading import loading
 from tokenshard.cli.meter import meter
 from tokenshard.cli.terminal import stderr
 
@@ -47,15 +48,16 @@ class Comparison:
         self, names: Sequence[str], settings: Mapping[str, Any]
     ) -> Iterator[Report | FailedCandidate]:
         """Yields a result for each name, in order, with one model loaded at a time."""
-        from tokenshard.capture import scoring
-
         # All models are checked before any runs, so that a mistyped name shows at once.
         models: list[ServedModel | FailedCandidate] = []
-        for name in names:
-            try:
-                models.append(scoring.prepare({**settings, "model": name}))
-            except (TokenshardError, OSError) as error:
-                models.append(FailedCandidate(_encodable(name), _encodable(str(error))))
+        with loading():
+            from tokenshard.capture import scoring
+
+            for name in names:
+                try:
+                    models.append(scoring.prepare({**settings, "model": name}))
+                except (TokenshardError, OSError) as error:
+                    models.append(FailedCandidate(_encodable(name), _encodable(str(error))))
         failures = [model for model in models if isinstance(model, FailedCandidate)]
         if len(failures) == len(models):
             raise ConfigError.listing(list(dict.fromkeys(failure.error for failure in failures)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tokenshard.api.config import EngineConfig
-from tokenshard.cli import file_runs
+from tokenshard.cli import SUMMARIES, file_runs
 from tokenshard.cli.batch import run_in_window
 from tokenshard.cli.fingerprints import Fingerprints
 from tokenshard.cli.flags import flags_of
@@ -21,13 +21,12 @@ if TYPE_CHECKING:
     from tokenshard.driver.engine import Engine
     from tokenshard.server.batch_file import BatchRoutes, Line
 
-SUMMARY = "Run a file of requests in OpenAI's batch format."
 
 _SERVER_SETTINGS = "return_tokens_as_token_ids", "enable_prompt_tokens_details"
 
 
 def parser() -> SettingsParser:
-    parser = SettingsParser("run-batch", "MODEL -i FILE -o FILE [OPTIONS]", SUMMARY)
+    parser = SettingsParser("run-batch", "MODEL -i FILE -o FILE [OPTIONS]", SUMMARIES["run-batch"])
     parser.add(
         "-i",
         "--input-file",

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenshard.api.config import API_KEY_VARIABLES, EngineConfig
 from tokenshard.api.errors import EngineError
+from tokenshard.cli import SUMMARIES
 from tokenshard.cli.flags import flags_of
+from tokenshard.cli.loading import loading
 from tokenshard.cli.settings import SettingsParser, one_model
 from tokenshard.cli.terminal import printable, stderr
 from tokenshard.server.config import SWITCH_INTERVAL, ServerConfig
@@ -22,11 +24,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "Serve a model over HTTP, on token-level and OpenAI routes."
-
 
 def parser() -> SettingsParser:
-    parser = SettingsParser("serve", "MODEL [OPTIONS]", SUMMARY)
+    parser = SettingsParser("serve", "MODEL [OPTIONS]", SUMMARIES["serve"])
     parser.add_settings(*flags_of(EngineConfig), *flags_of(ServerConfig))
     return parser
 
@@ -39,10 +39,13 @@ def run(options: Namespace) -> int:
 
     with contextlib.closing(Server(config)) as server:
         logger.info("listening on port %d; requests wait until the model is loaded", server.port)
-        from tokenshard.driver.engine import Engine  # A taken port is reported before torch loads.
-
         with stderr.status("Starting the workers"):
-            engine = Engine(settings)
+            with loading():  # A taken port is reported before torch loads.
+                from tokenshard.driver.engine import Engine
+                from tokenshard.driver.startup.settings import prepare
+
+                model = prepare(settings)
+            engine = Engine(model)
         with contextlib.closing(engine):
             _serve(server, engine, config)
     return 0
