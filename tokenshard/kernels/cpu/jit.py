@@ -12,7 +12,9 @@ import llvmlite.binding
 import numba
 import platformdirs
 import torch
-from numba.core import caching, codegen, compiler
+from numba.core import caching, codegen, compiler, sigutils
+from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 
 from tokenshard import utils
 
@@ -56,6 +58,21 @@ class _CacheLocator(caching.UserWideCacheLocator):
 caching.CacheImpl._locator_classes.insert(0, _CacheLocator)
 
 
+class _Cache(caching.FunctionCache):
+    """Numba's own first imports all that the compiler knows, even SciPy. Loading needs none."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+        return None
+
+
+def _cached(compiled: Any) -> Any:
+    compiled._cache = _Cache(compiled.__wrapped__)
+    return compiled
+
+
 @functools.cache
 def _imported(module: str) -> frozenset[str]:
     """This module of the folder, and those that it imports, directly or not."""
@@ -75,7 +92,7 @@ def _name_by_source(function: Callable[..., Any], *callees: Any) -> None:
     function.__qualname__ += "_" + source_hash(function, *callees)
 
 
-class _ForLinkingOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
+class _ForLinkingOnly(codegen.JITCodeLibrary):
     """A helper's code, which is optimised and turned into machine code only within its callers.
 
     Numba would do both for each helper, and again at each level of the calls above it.
@@ -95,7 +112,7 @@ class _ForLinkingOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
                     function.linkage = linkage
 
 
-class _HelperCompiler(compiler.Compiler):  # type: ignore[misc]
+class _HelperCompiler(compiler.Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         self.state.library = _ForLinkingOnly(self.state.targetctx.codegen(), function.__name__)
         return super().compile_extra(function)
@@ -107,19 +124,22 @@ _HELPER = {"no_cpython_wrapper": True, "_nrt": False, "pipeline_class": _HelperC
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function that Python calls, whose `prange` loop runs over `threads()` parts."""
     _name_by_source(function)
-    return numba.njit(function, parallel=True, cache=True, **_OPTIONS)
+    return _cached(numba.njit(function, parallel=True, **_OPTIONS))
 
 
 def serial(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function that Python calls, and that is too short to be worth waking threads."""
     _name_by_source(function)
-    return numba.njit(function, cache=True, **_OPTIONS)
+    return _cached(numba.njit(function, **_OPTIONS))
 
 
 def callback(function: Callable[..., None], signature: Any, callee: Any) -> Any:
     """Compile a wrapper of `callee` that compiled code calls by its address. It must not raise."""
     _name_by_source(function, callee)
-    return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
+    options = {"error_model": "numpy", "_nrt": False}
+    compiled = _cached(CFunc(function, sigutils.normalize_signature(signature), {}, options))
+    compiled.compile()
+    return compiled
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
