@@ -99,14 +99,14 @@ def test_both_forms_load_and_each_rank_reads_only_its_slice(
     expected = run(model, [PROMPT], PARAMS)
     tensors = form({name: t.clone() for name, t in oracle(model).state_dict().items()})
     save_file(tensors, Path(tiny_mixture(tmp_path, family, seed=1), "model.safetensors"))
-    read, sizes = Checkpoint.read_stored, []
+    read, sizes = Checkpoint.read_slice, []
 
-    def counted(self, name, shape, part):
-        tensor = read(self, name, shape, part)
-        sizes.append(tensor.numel() * (".experts." in name))
+    def counted(self, part, *options):
+        tensor = read(self, part, *options)
+        sizes.append(tensor.numel() * (".experts." in part.name))
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "read_stored", counted)
+    monkeypatch.setattr(Checkpoint, "read_slice", counted)
     assert_same(run(str(tmp_path), [PROMPT], PARAMS, tensor_parallel_size=3), expected)
     assert sum(sizes) == sum(t.numel() for name, t in tensors.items() if ".experts." in name) > 0
 

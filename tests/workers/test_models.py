@@ -59,14 +59,14 @@ def test_reads_the_older_spelling_of_rope_settings(tmp_path):
 
 
 def test_each_rank_reads_only_its_slice(checkpoint, monkeypatch):
-    read, sizes = Checkpoint.read_stored, []
+    read, sizes = Checkpoint.read_slice, []
 
-    def counted(self, name, shape, part):
-        tensor = read(self, name, shape, part)
+    def counted(self, part, *options):
+        tensor = read(self, part, *options)
         sizes.append(tensor.numel() if tensor.dim() == 2 else 0)
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "read_stored", counted)
+    monkeypatch.setattr(Checkpoint, "read_slice", counted)
     threaded_driver(checkpoint).close()
     whole = sum(sizes)
     threaded_driver(checkpoint, tensor_parallel_size=3).close()
