@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints import edit_config, tiny_checkpoint, with_only_tekken
+from tests.compare import assert_same
 from tests.latents import tiny_latent
 from tests.ranks import threaded_driver
 from tests.updates import tensors_of
+from tests.weights.folders import answer
 from tokenshard import ConfigError, WeightUpdateError
 from tokenshard.driver.startup.model_files import ModelFiles
 from tokenshard.weights.checkpoint import open_checkpoint
@@ -35,6 +37,16 @@ def test_new_shards_beside_an_old_single_file_are_refused_with_both_named(folder
     (folder / INDEX).unlink()  # as after a save that was cut short
     with pytest.raises(ConfigError, match=both):
         norm_of(folder)
+
+
+def test_loaded_weights_are_no_views_of_their_file(folder):
+    path = folder / "model.safetensors"
+    with threaded_driver(str(folder)) as driver:
+        expected, norm = answer(driver), norm_of(folder)
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+        assert_same(answer(driver), expected)
+        assert norm.any()
 
 
 def test_two_sets_with_the_same_weights_load(folder, tensors):
