@@ -4,7 +4,6 @@ This module and the package's own import next to nothing, so that `main` is in c
 from the first milliseconds.
 """
 
-import gc
 import os
 import signal
 import sys
@@ -36,8 +35,6 @@ def main() -> None:
     except KeyboardInterrupt:
         print(_ABORTED, file=sys.stderr)
         sys.exit(1)
-    finally:
-        gc.freeze()  # At exit, Python would search all of torch's objects for garbage, many times.
 
 
 def _abort(*_: object) -> None:

@@ -41,7 +41,9 @@ class SamplingTable:
     ) -> None:
         self._context, self._head, self._decoder = context, head, decoder
         self._settings, self._sampler = settings, sampler
-        self.drop_recordings()
+        self._step: object = None  # what the last step drew from, and where that lay
+        self._format: RowFormat | None = None  # of that step's records, if a table can make them
+        self._table: _Table | None = None
 
     def __call__(
         self, plan: StepPlan, readouts: Readouts, hidden: Tensor, batch: Batch
@@ -62,9 +64,7 @@ class SamplingTable:
         """A table is recorded when a step needs it."""
 
     def drop_recordings(self) -> None:
-        self._step: object = None
-        self._format: RowFormat | None = None
-        self._table: _Table | None = None
+        self._step = self._format = self._table = None
 
     def _only_format(self, plan: StepPlan, rows: int) -> RowFormat | None:
         """The format of all the records, if the fused sampler draws from each row in turn."""

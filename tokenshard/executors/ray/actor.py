@@ -5,8 +5,8 @@ on both.
 """
 
 import functools
-import logging
 import gc
+import logging
 import os
 import sys
 import threading

@@ -175,7 +175,10 @@ def pack(weight: Tensor, precision: Precision, into: np.ndarray | None = None) -
     else:
         panels = padded.view(count, PANEL_WIDTH, depth).transpose(1, 2)
     packed = memory.floats(padded.nbytes // 4) if into is None else into.reshape(-1)
-    torch.from_numpy(packed).view(padded.dtype).view(panels.shape).copy_(panels)
+    target = torch.from_numpy(packed).view(padded.dtype).view(panels.shape)
+    # torch is slow to copy along an innermost axis of two, so each half of a pair goes alone.
+    for half in range(2) if panels.ndim == 4 else [slice(None)]:
+        target[..., half].copy_(panels[..., half])
     stored = packed.view(np.uint32 if precision.pairs else _STORED[padded.dtype])
     return stored.reshape(count, depth, PANEL_WIDTH * padded.itemsize // stored.itemsize)
 

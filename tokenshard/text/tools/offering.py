@@ -83,10 +83,8 @@ class _Speller:
         for name, item in value.items():
             if name == "properties" and isinstance(item, dict):
                 # A key may have a keyword's name, and templates take each schema as an object.
-                schemas = ({} if each is True else each for each in item.values())
-                spelt[name] = dict(
-                    zip(item, self._spell([*schemas], resolver, within), strict=True)
-                )
+                schemas: list[Any] = [{} if each is True else each for each in item.values()]
+                spelt[name] = dict(zip(item, self._spell(schemas, resolver, within), strict=True))
             elif name not in ("$defs", "definitions"):
                 spelt[name] = self._spell(item, resolver, within)
         if isinstance(reference := spelt.get("$ref"), str):

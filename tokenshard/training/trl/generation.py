@@ -161,7 +161,8 @@ class Generation(vllm_generation.VLLMGeneration):
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters as the policy reads them, and then buffers, which are never rounded."""
         # TRL 1.21 lists buffers too, and its `_iter_named_params` splits stacked experts.
-        listed = getattr(self, "_iter_model_params", self._iter_named_params)()
+        is_newer = hasattr(self, "_iter_model_params")
+        listed = self._iter_model_params() if is_newer else self._iter_named_params()
         buffers = set(self.model.buffers())
         yield from as_read(self.model, (pair for pair in listed if pair[1] not in buffers))
         yield from self._saved_buffers()
