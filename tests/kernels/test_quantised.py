@@ -50,6 +50,22 @@ def test_one_row_on_the_cpu_has_the_bits_that_it_has_in_a_batch(outputs):
     assert_same_bits(linear.silu_mul(x[1:]), cpu.activate(linear(x), Activation.SILU)[1:])
 
 
+@pytest.mark.parametrize("pairs", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["int4", "nvfp4-modelopt"])
+def test_a_large_step_on_the_cpu_widens_once_and_has_the_bits_of_small_ones(form, pairs):
+    x, weight = torch.randn(40, 151), quantised_weight(form, 128, 151)
+    precision = Precision(rounds=pairs, pairs=pairs)
+    linear = cpu.prepare_linear(weight, torch.randn(128), torch.float32, precision)
+    room = linear._room_to_widen()
+    linear._room_to_widen = lambda: room
+    for product in linear, linear.silu_mul:
+        room.fill(0)
+        in_small_steps = torch.cat([product(rows) for rows in x.split(5)])
+        assert not room.any()
+        assert_same_bits(product(x), in_small_steps)
+        assert room.any()
+
+
 @pytest.mark.parametrize("form", ["nvfp4-modelopt", "int8-zero-points"])
 def test_experts(swept_kernels, form):
     (kernels, dtype), experts, width = swept_kernels, 3, 35

@@ -8,8 +8,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.compare import assert_same
 from tests.ranks import run, threaded_driver
 from tokenshard import SamplingParams
-from tokenshard.kernels import cpu
 from tokenshard.kernels.cpu import table
+from tokenshard.workers.forward import Forward
 from tokenshard.workers.worker import Worker
 
 PARAMS = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=2)
@@ -49,8 +49,8 @@ def test_an_update_is_recorded_again_only_if_it_changes_the_dtype(
 ):
     old = tiny_checkpoint(tmp_path / "old", dtype=torch.bfloat16)
     new = tiny_checkpoint(tmp_path / "new", seed=1, dtype=dtype)
-    expected, made, record = run(new, [[5, 6, 7]], PARAMS), [], cpu.record
-    monkeypatch.setattr(cpu, "record", lambda *args: made.append(args) or record(*args))
+    expected, made, record = run(new, [[5, 6, 7]], PARAMS), [], Forward._work
+    monkeypatch.setattr(Forward, "_work", lambda *args: made.append(args) or record(*args))
     with threaded_driver(old) as driver:
         driver.update_weights(new, version="default")
         assert_same(driver.generate([[5, 6, 7]], PARAMS), expected)

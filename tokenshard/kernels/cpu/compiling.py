@@ -62,7 +62,7 @@ def _in_turn(operations: Sequence[Operation], waits: bool = True) -> Iterator[Op
 
 
 @contextlib.contextmanager
-def _helper(operations: Sequence[Operation]) -> Iterator[None]:
+def _helper(operations: Sequence[Operation]) -> Iterator[subprocess.Popen[bytes]]:
     """If the process fails, its operations are left for this one, which then reports the cause."""
     names = [(each.function.__module__, each.function.__name__, each.kinds) for each in operations]
     paths = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
@@ -74,7 +74,7 @@ def _helper(operations: Sequence[Operation]) -> Iterator[None]:
         stderr=subprocess.DEVNULL,
     ) as process:
         try:
-            yield
+            yield process
         finally:
             process.kill()
 
