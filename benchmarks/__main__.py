@@ -20,6 +20,7 @@ from benchmarks import (
     quantised,
     sampler,
     scaling,
+    serving,
     throughput,
     training,
     updates,
@@ -31,6 +32,10 @@ from benchmarks.workloads import MODELS, WORKLOADS
 
 PARTS = {
     "throughput": throughput.throughput,
+    "tensor-parallel": throughput.tensor_parallel,
+    "quantised": quantised.beside_peers,
+    "serving": serving.serving,
+    "start-up": overheads.start_up,
     "granite": experts.dense_rollouts,
     "experts": experts.rollouts,
     "hybrid": hybrid.rollouts,
@@ -44,7 +49,6 @@ PARTS = {
     "driver": overheads.driver_time,
     "server": overheads.server_cpu,
     "queue": overheads.queue,
-    "start-up": overheads.start_up,
     "loading": loading.for_each_tensor,
     "scaling": scaling.scaling,
     "speculation": features.speculation,
@@ -57,6 +61,15 @@ PARTS = {
     "kld": features.kld,
     "training": training.step,
     "training-experts": training.step,
+}
+# These parts run for each of --models. The others run for the first.
+EVERY_MODEL = "throughput", "tensor-parallel", "quantised", "serving", "start-up"
+PARTS_OF_OPTION = {
+    "engines": ("throughput", "quantised", "serving"),
+    "workloads": ("throughput", "tensor-parallel", "quantised"),
+    "shrink": ("throughput", "tensor-parallel", "quantised", "serving"),
+    "chart": ("throughput",),
+    "baseline": ("start-up",),
 }
 # These parts run once, whatever --models says.
 OWN_MODELS = {
@@ -81,7 +94,7 @@ def main() -> None:
     result = {"machine": dataclasses.asdict(machine()), "figures": []}
     for model in arguments.models:
         first = model == arguments.models[0]
-        for part in (part for part in arguments.only if first or part == "throughput"):
+        for part in (part for part in arguments.only if first or part in EVERY_MODEL):
             options = Options(
                 OWN_MODELS.get(part, model),
                 arguments.repeats,
@@ -89,6 +102,7 @@ def main() -> None:
                 arguments.engines,
                 arguments.workloads or list(WORKLOADS),
                 arguments.shrink or 1,
+                arguments.baseline,
             )
             print(f"\n== {part}: {options.model}", flush=True)
             for figure in PARTS[part](options):
@@ -105,13 +119,16 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART",
                         help=", ".join(PARTS))  # fmt: skip
-    parser.add_argument("--models", nargs="+", default=MODELS, help="all but the first: throughput")
+    parser.add_argument("--models", nargs="+", default=MODELS,
+                        help=f"all but the first: {', '.join(EVERY_MODEL)}")  # fmt: skip
     parser.add_argument("--repeats", type=_positive, default=3)
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write every repeat here")
     parser.add_argument("--peers", type=Path, default=peers.FOLDER, metavar="FOLDER",
                         help="what `make peers` set up")  # fmt: skip
+    parser.add_argument("--baseline", type=_checkout, metavar="FOLDER",
+                        help="another checkout, whose start-up is timed in turns")  # fmt: skip
 
-    group = parser.add_argument_group("the throughput part")
+    group = parser.add_argument_group("the parts that run whole requests")
     engines = [
         choice
         for name, engine in ENGINES.items()
@@ -125,9 +142,9 @@ def _arguments() -> argparse.Namespace:
     group.add_argument("--chart", type=_new_file, metavar="PNG", help="draw what --json wrote")
 
     arguments = parser.parse_args()
-    for name in "engines", "workloads", "shrink", "chart":
-        if getattr(arguments, name) and "throughput" not in arguments.only:
-            parser.error(f"--{name} needs the throughput part")
+    for name, parts in PARTS_OF_OPTION.items():
+        if getattr(arguments, name) and not set(parts) & set(arguments.only):
+            parser.error(f"--{name} needs the part {' or '.join(parts)}")
     if arguments.chart and not arguments.json:
         parser.error("--chart needs --json")
     return arguments
@@ -137,6 +154,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _checkout(text: str) -> Path:
+    if not Path(text, "tokenshard", "__main__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a checkout of Tokenshard")
+    return Path(text).resolve()
 
 
 def _new_file(text: str) -> Path:

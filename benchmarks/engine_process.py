@@ -3,12 +3,17 @@
 It runs in that engine's own environment, and answers each line of JSON on its input with one.
 """
 
+import contextlib
 import json
 import os
+import signal
 import sys
+import tempfile
 from collections.abc import Mapping
-from pydoc_data.topics import topics
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks import workloads
 from benchmarks.workloads import Workload
@@ -18,21 +23,40 @@ class Tokenshard:
     def __init__(self, model: str, threads: int, settings: Mapping[str, str]) -> None:
         from tokenshard import Driver, EngineConfig
 
-        dtype = settings["precision"]
-        self._driver = Driver(EngineConfig(model, device="cpu", executor="inline", dtype=dtype))
+        ranks = int(settings.get("ranks", 1))
+        config = EngineConfig(
+            model,
+            device="cpu",
+            executor="ray" if ranks > 1 else "inline",
+            tensor_parallel_size=ranks,
+            dtype=settings["precision"],
+        )
+        self._driver = Driver(config)
+        self._tokens: list[list[int]] = []
+        signal.signal(signal.SIGHUP, _resume_descendants_and_exit)
 
     def seconds(self, workload: Mapping[str, Any], repeat: str) -> float:
-        return workloads.tokenshard_seconds(self._driver, Workload(**workload), repeat)
+        elapsed, self._tokens = workloads.tokenshard_run(self._driver, Workload(**workload), repeat)
+        return elapsed
 
-    def save_logits(self, tokens: int, path: str) -> None:
-        """The text is the start of the Python language reference, since KL needs real text."""
-        import numpy as np
+    def last_tokens(self) -> list[list[int]]:
+        return self._tokens
 
+    def save_logits(self, token_ids: list[int], path: str) -> None:
         from tokenshard import SamplingParams
 
-        text = "\n".join(topics[name] for name in sorted(topics))[: 4 * tokens]
         params = SamplingParams(max_tokens=1, return_prompt_logits=True)
-        np.save(path, self._driver.generate(text, params)[0].prompt_logits)
+        np.save(path, self._driver.generate([token_ids], params)[0].prompt_logits)
+
+
+def _resume_descendants_and_exit(*_: object) -> None:
+    """If the benchmark dies, the kernel wakes only this process. Ray must run to remove itself."""
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+    os._exit(1)
 
 
 class Transformers:
@@ -50,15 +74,37 @@ class OpenVINO:
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 2048  # GB, and tokens a step
         # Left alone, it would quantise its cache to 8 bits.
-        hints = {
+        self._file = model
+        self._hints = {
             "INFERENCE_PRECISION_HINT": settings["precision"],
             "KV_CACHE_PRECISION": openvino_cache_type(settings),
             "INFERENCE_NUM_THREADS": threads,
         }
-        self._pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", hints)
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(
+            model, scheduler, "CPU", self._hints
+        )
 
     def seconds(self, workload: Mapping[str, Any], repeat: str) -> float:
         return workloads.openvino_seconds(self._pipeline, Workload(**workload), repeat)
+
+    def save_logits(self, token_ids: list[int], path: str) -> None:
+        """A pipeline returns no logits, so it saves the graph that it builds, and that is run."""
+        import openvino
+        import openvino_genai
+
+        with tempfile.TemporaryDirectory() as folder:
+            (link := Path(folder, "model.gguf")).symlink_to(self._file)  # It saves beside the file.
+            openvino_genai.LLMPipeline(link, "CPU", enable_save_ov_model=True)
+            (graph,) = Path(folder).rglob("openvino_model.xml")
+            model = openvino.Core().compile_model(graph, "CPU", self._hints)
+            ids = np.array([token_ids])
+            inputs = {
+                "input_ids": ids,
+                "attention_mask": np.ones_like(ids),
+                "position_ids": np.arange(ids.size)[None],
+                "beam_idx": np.zeros(1, np.int32),
+            }
+            np.save(path, model.create_infer_request().infer(inputs)["logits"][0])
 
 
 def openvino_cache_type(settings: Mapping[str, str]) -> str:

@@ -14,11 +14,15 @@ OURS = "Tokenshard"
 class Options:
     model: str
     repeats: int
-    # The rest are for the throughput part alone.
+    # The rest are for the parts that run whole requests, and for start-up.
     peers: Path = Path()
     engines: Sequence[str] = ()  # each NAME or NAME:PRECISION; none means the default ones
     workloads: Sequence[str] = ()
     shrink: int = 1
+    baseline: Path | None = None  # another checkout, whose start-up is timed too
+
+    def title(self, name: str) -> str:
+        return name + (f", shrunk {self.shrink} times" if self.shrink > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     limit: float | None = None  # what the machine would allow, in `unit`
+    or_share_of_limit: float | None = None  # Reaching this share of `limit` also meets the target.
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)  # for the JSON file
 
@@ -46,11 +51,15 @@ class Figure:
         lines = [f"{self.name} ({self.unit})"]
         lines += [_row(label, values) for label, values in self.samples.items()]
         if self.limit is not None:
-            lines.append(f"  {'machine limit, float32':<24}{short(self.limit):>9}")
+            lines.append(f"  {'machine limit, float32':<28}{short(self.limit):>9}")
         verdict = ""
         if (target := self.at_least or self.at_most) is not None:
             met = self.value >= target if self.at_least else self.value <= target
             verdict = f"   at {'least' if self.at_least else 'most'} {target:g}"
+            if self.or_share_of_limit and self.limit:
+                share = statistics.median(next(iter(self.samples.values()))) / self.limit
+                met = met or share >= self.or_share_of_limit
+                verdict += f", or {self.or_share_of_limit:.0%} of the limit (it is {share:.1%})"
             verdict += ": met" if met else ": MISSED"
         if len(self.samples) > 1:
             lines.append(_row("ratio", self._values()) + verdict)
@@ -85,4 +94,4 @@ def short(value: float) -> str:
 
 def _row(label: str, values: list[float]) -> str:
     spread = f"{short(min(values))} to {short(max(values))}"
-    return f"  {label:<24}{short(statistics.median(values)):>9}   ({spread})"
+    return f"  {label:<28}{short(statistics.median(values)):>9}   ({spread})"

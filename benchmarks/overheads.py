@@ -1,5 +1,6 @@
 """What is spent outside the model: outputs, idle workers, driver, server, queue, start-up."""
 
+import compileall
 import contextlib
 import functools
 import itertools
@@ -11,12 +12,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import torch
 
 from benchmarks import traces
-from benchmarks.engines import Process
+from benchmarks.engines import ROOT, Process, environment, failure
 from benchmarks.figures import OURS, Figure, Options, alternate, seconds
 from benchmarks.workloads import FILTERS, LOGPROBS, ROLLOUTS, tokenshard_seconds
 from tests.checkpoints import tiny_checkpoint
@@ -198,11 +200,44 @@ def queue(options: Options) -> Iterator[Figure]:
 
 
 def start_up(options: Options) -> Iterator[Figure]:
-    command = [sys.executable, "-m", "tokenshard", "generate", options.model, "--device", "cpu"]
-    command += ["--prompt", "Hello", "--max-tokens", "1"]
-    run = {OURS: lambda _: seconds(subprocess.run, command, check=True, capture_output=True)}
-    name = "From starting the command to its exit after one token, with warm caches"
-    yield Figure(name, "s", alternate(run, options.repeats), at_most=10)
+    """A first run starts from an empty kernel cache, and a later one from what the first left."""
+    checkouts = {OURS: ROOT} | ({"Baseline": options.baseline} if options.baseline else {})
+    later: dict[str, list[float]] = {label: [] for label in checkouts}
+
+    def first_and_later(label: str, _repeat: int) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            first, second = (_to_first_token(checkouts[label], options.model, cache) for _ in "12")
+        later[label].append(second)
+        return first
+
+    for checkout in checkouts.values():  # An installed package comes with its bytecode.
+        compileall.compile_dir(checkout / "tokenshard", quiet=2)
+    turns = {label: functools.partial(first_and_later, label) for label in checkouts}
+    first = alternate(turns, options.repeats, warm_up=False)
+    name = "From starting the command to its first token"
+    if options.baseline:
+        first_target, later_target, note = 0.5, 0.5, f"The baseline is {options.baseline}."
+    else:
+        first_target, later_target, note = None, 10, "--baseline times another checkout too."
+    yield Figure(f"{name}, in a first run", "s", first, at_most=first_target, notes=[note])
+    yield Figure(f"{name}, in a later run", "s", later, at_most=later_target, notes=[note])
+
+
+def _to_first_token(checkout: Path, model: str, kernel_cache: str) -> float:
+    # Without -P, Python would import the package of the working directory.
+    command = [sys.executable, "-P", "-u", "-m", "tokenshard", "generate", model]
+    command += ["--device", "cpu", "--prompt", "Hello", "--max-tokens", "1"]
+    variables = environment(checkout) | {"NUMBA_CACHE_DIR": kernel_cache}
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=variables) as child:
+            printed = child.stdout.read(1)  # Standard output has nothing before the result.
+            elapsed = time.perf_counter() - start
+            child.stdout.read()
+        if child.returncode or not printed:
+            log.seek(0)
+            raise failure(f"`tokenshard generate` of {checkout}", log.read())
+    return elapsed
 
 
 def _short_prompts(count: int, repeat: int) -> Prompts:

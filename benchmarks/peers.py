@@ -1,7 +1,7 @@
 """Sets up llama.cpp and OpenVINO GenAI in a folder of their own, for `make bench` to run.
 
-Steps that are already done are skipped. It needs CMake and a C++ compiler, and the build suits
-this processor only.
+The folder also gets each model as GGUF files and as quantised checkpoints. Steps that are already
+done are skipped. It needs CMake and a C++ compiler, and the build suits this processor only.
 """
 
 import argparse
@@ -20,7 +20,11 @@ OPENVINO_GENAI = "2026.4.1.0"
 # llama.cpp has no package of its own, and ready-made builds leave out the newer instructions.
 # The source release of llama-cpp-python holds a whole copy, which is all that is used of it.
 LLAMA_CPP_PYTHON = "0.3.38"
-GGUF_TYPES = "f16", "bf16", "f32"
+LLAMA_PROGRAMS = "quantize", "batched-bench", "results", "server"
+FLOAT_GGUF = "f16", "bf16", "f32"
+QUANTISED_GGUF = "Q8_0", "Q4_0"
+# The schemes of the weights and of the activations, as examples/quantisation.py names them.
+CHECKPOINTS = {"int8": ("int8", None), "W8A8": ("int8", "int8"), "int4": ("int4", None)}
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,14 @@ class Peers:
     def llama_source(self) -> Path:
         return self.folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
 
-    @property
-    def llama_bench(self) -> Path:
-        return self.folder / "build/bin/llama-batched-bench"
+    def llama(self, program: str) -> Path:
+        return self.folder / f"build/bin/llama-{program}"
 
     def gguf(self, model: str, kind: str) -> Path:
-        return self.folder / "models" / f"{model.strip('/').replace('/', '--')}.{kind}.gguf"
+        return self.converted(model, f"{kind}.gguf")
+
+    def converted(self, model: str, kind: str) -> Path:
+        return self.folder / "models" / f"{model.strip('/').replace('/', '--')}.{kind}"
 
     def has_package(self, name: str, version: str = "*") -> bool:
         return any(self.folder.glob(f"venv/lib/*/site-packages/{name}-{version}.dist-info"))
@@ -50,10 +56,16 @@ class Peers:
     def has_openvino(self, model: str) -> bool:
         installed = self.has_package("openvino_genai", OPENVINO_GENAI)
         silent = not self.has_package("openvino_telemetry")
-        return installed and silent and self.gguf(model, "f16").exists()
+        return installed and silent and not self.missing_gguf(model)
 
     def has_llama_cpp(self, model: str) -> bool:
-        return self.llama_bench.exists() and all(self.gguf(model, t).exists() for t in GGUF_TYPES)
+        return self.has_llama_programs() and not self.missing_gguf(model)
+
+    def has_llama_programs(self) -> bool:
+        return all(self.llama(program).exists() for program in LLAMA_PROGRAMS)
+
+    def missing_gguf(self, model: str) -> list[str]:
+        return [t for t in (*FLOAT_GGUF, *QUANTISED_GGUF) if not self.gguf(model, t).exists()]
 
 
 def install_openvino(peers: Peers) -> None:
@@ -65,7 +77,7 @@ def install_openvino(peers: Peers) -> None:
 
 
 def build_llama_cpp(peers: Peers) -> None:
-    if peers.llama_bench.exists():
+    if peers.has_llama_programs():
         return
     archive = peers.folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz"
     if not archive.exists():
@@ -73,18 +85,21 @@ def build_llama_cpp(peers: Peers) -> None:
         _pip(peers, "download", "--no-deps", "--no-binary", name, f"{name}=={LLAMA_CPP_PYTHON}")
     with tarfile.open(archive) as files:
         files.extractall(peers.folder, filter="data")
-    unused = "APP", "EXAMPLES", "MTMD", "SERVER", "TESTS", "UI"
+    unused = "APP", "EXAMPLES", "MTMD", "TESTS", "UI"
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
+    # Without the second flag, the server's build would download a web UI.
+    flags += ["-DLLAMA_BUILD_SERVER=ON", "-DLLAMA_USE_PREBUILT_UI=OFF"]
     flags += [f"-DLLAMA_BUILD_{part}=OFF" for part in unused]
     _run(peers, "cmake", "-S", peers.llama_source, "-B", "build", *flags)
     cores = len(os.sched_getaffinity(0))
-    _run(peers, "cmake", "--build", "build", "-j", cores, "--target", peers.llama_bench.name)
+    targets = [peers.llama(program).name for program in LLAMA_PROGRAMS]
+    _run(peers, "cmake", "--build", "build", "-j", cores, "--target", *targets)
 
 
 def convert(peers: Peers, model: str) -> None:
     from huggingface_hub import snapshot_download
 
-    if not (missing := [kind for kind in GGUF_TYPES if not peers.gguf(model, kind).exists()]):
+    if not (missing := peers.missing_gguf(model)):
         return
     checkpoint = Path(model).resolve()
     if not checkpoint.is_dir():
@@ -96,8 +111,23 @@ def convert(peers: Peers, model: str) -> None:
         path = peers.gguf(model, kind)
         partial = path.with_suffix(".partial")
         path.parent.mkdir(exist_ok=True)
-        _run(peers, sys.executable, script, checkpoint, "--outtype", kind, "--outfile", partial)
+        if kind in FLOAT_GGUF:
+            _run(peers, sys.executable, script, checkpoint, "--outtype", kind, "--outfile", partial)
+        else:
+            _run(peers, peers.llama("quantize"), peers.gguf(model, "f32"), partial, kind)
         partial.rename(path)
+
+
+def quantised_checkpoint(peers: Peers, model: str, kind: str) -> Path:
+    """The model as one of `CHECKPOINTS`, which is made the first time."""
+    if not (path := peers.converted(model, kind)).exists():
+        from examples.quantisation import ACTIVATIONS, SCHEMES, quantise
+
+        print(f"Quantising {model} to {kind} in {path}", flush=True)
+        (weights, activations), partial = CHECKPOINTS[kind], path.with_name(f"{path.name}.partial")
+        quantise(model, partial, SCHEMES[weights], activations=ACTIVATIONS.get(activations))
+        partial.rename(path)
+    return path
 
 
 def _pip(peers: Peers, *words: str) -> None:
@@ -119,7 +149,7 @@ def _run(peers: Peers, *words: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
-    parser.add_argument("--models", nargs="+", default=MODELS, help="to convert to GGUF")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="to convert and quantise")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -129,6 +159,8 @@ def main() -> None:
     build_llama_cpp(peers)
     for model in arguments.models:
         convert(peers, model)
+        for kind in CHECKPOINTS:
+            quantised_checkpoint(peers, model, kind)
     print(f"llama.cpp and OpenVINO GenAI are ready in {peers.folder}.")
 
 

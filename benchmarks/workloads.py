@@ -4,6 +4,7 @@ OpenVINO's own environment imports this module too, so each function imports its
 """
 
 import random
+import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -58,18 +59,23 @@ WORKLOADS = {"rollouts": ROLLOUTS, "stream": STREAM, "long": LONG}
 def tokenshard_seconds(
     driver: "Driver", workload: Workload, repeat: object, outputs: bool = True
 ) -> float:
+    return tokenshard_run(driver, workload, repeat, outputs)[0]
+
+
+def tokenshard_run(
+    driver: "Driver", workload: Workload, repeat: object, outputs: bool = True
+) -> tuple[float, list[list[int]]]:
+    """The seconds, and each choice's tokens."""
     from tokenshard import SamplingParams
 
     masks = workload.sampled and outputs
-    params = SamplingParams(**workload.params(outputs), return_sampling_mask=masks)
-    prompts = workload.fresh(repeat)
-
-    def run() -> None:
-        choices = [c for result in driver.generate(prompts, params) for c in result.outputs]
-        assert sum(len(choice.token_ids) for choice in choices) == workload.output_tokens
-        assert not masks or all(len(choice.sampling_mask.token_ids) for choice in choices)
-
-    return seconds(run)
+    params = SamplingParams(**workload.params(outputs), return_sampling_mask=masks, seed=1)
+    prompts, start = workload.fresh(repeat), time.perf_counter()
+    choices = [c for result in driver.generate(prompts, params) for c in result.outputs]
+    elapsed = time.perf_counter() - start
+    assert sum(len(choice.token_ids) for choice in choices) == workload.output_tokens
+    assert not masks or all(len(choice.sampling_mask.token_ids) for choice in choices)
+    return elapsed, [list(choice.token_ids) for choice in choices]
 
 
 def load_transformers(model: str, dtype: str = "float32") -> Any:
