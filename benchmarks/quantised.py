@@ -71,7 +71,7 @@ def _measure(
     order = list(dict.fromkeys([int8, second, *ours, *theirs]))  # The ratio is of the first two.
     notes = [f"The ratio is {int8} over {second}. {original} has the 16-bit weights."]
     notes += [
-        f"{label} has {throughput.ratio(rates, label, original):.2f} times that speed, "
+        f"{label} has {throughput.ratio(rates, label, original):.2f} times the 16-bit speed, "
         f"and a mean KL of {klds[label]['mean']:.2g}."
         for label in order
     ]

@@ -114,7 +114,7 @@ def test_our_faster_int8_is_compared_with_q8_0_and_each_model_has_its_kl(figures
     ]
     assert rollouts.value == 2 and "at least 2.2: MISSED" in str(rollouts)
     assert "at least 1.5: met" in str(stream)
-    assert "int4 bfloat16 has 4.00 times that speed, and a mean KL of 0.5." in str(stream)
+    assert "int4 bfloat16 has 4.00 times the 16-bit speed, and a mean KL of 0.5." in str(stream)
 
 
 def test_the_chart_names_the_fastest_peer_of_each_workload(figures):
