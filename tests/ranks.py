@@ -90,6 +90,14 @@ class Ranks:
         return results
 
 
+def shares_memory(size):
+    """Even sizes stand for one machine's CPU ranks, and odd ones for gloo and NCCL.
+
+    So a test that compares sizes compares the transports too.
+    """
+    return size % 2 == 0 and worker_module.kernels_for is kernels_for
+
+
 class ThreadExecutor(Executor):
     def __init__(self, setup, on_launch):
         self._setup, self._on_launch = decode(encode(setup), WorkerSetup), on_launch
@@ -98,10 +106,8 @@ class ThreadExecutor(Executor):
 
     def restart(self, setup=None):
         self._setup = setup or self._setup
-        # Even sizes stand for one machine's CPU ranks, and odd ones for gloo and NCCL. So a test
-        # that compares sizes compares the transports too.
         size = self._setup.config.tensor_parallel_size
-        self._ranks = Ranks(size, local=size % 2 == 0 and worker_module.kernels_for is kernels_for)
+        self._ranks = Ranks(size, shares_memory(size))
         self._workers = self._ranks.run(lambda g: Worker(self._setup, g, torch.device("cpu")))
         self.workers = [
             WorkerInfo(rank=rank, replica=self._setup.replica, **ANYWHERE)

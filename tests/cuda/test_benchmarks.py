@@ -47,6 +47,7 @@ def test_the_benchmark_times_gathers(tmp_path):
 def test_the_traffic_formulas_match_a_real_step(tmp_path, monkeypatch, size, exact, sharded):
     config, rows, sent = MODELS["tiny"], 8, []
     write_checkpoint(config, tmp_path, torch.device("cpu"))
+    monkeypatch.setattr("tests.ranks.shares_memory", lambda size: False)
     shares = {"all_gather": size - 1, "all_to_all": 1 - 1 / size, "all_reduce": 2 - 2 / size}
 
     def counted(name, collective):

@@ -1,5 +1,7 @@
 """How often the Triton sampler reads the logits, counted in the interpreter."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton.language as tl
@@ -13,19 +15,19 @@ VOCAB = 2**15
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads():
     """A function that gives the float32 values loaded so far, in rows of logits."""
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import interpreter_builder
 
-    counts, load = [], InterpreterBuilder.create_masked_load
+    counts, load = [], interpreter_builder.create_masked_load
 
-    def counted(self, pointers, mask, *rest):
+    def counted(pointers, mask, *rest):
         counts.append(mask.data.sum() if pointers.get_element_ty() == tl.float32 else 0)
-        return load(self, pointers, mask, *rest)
+        return load(pointers, mask, *rest)
 
     torch.manual_seed(0)
-    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
-    return lambda: sum(counts) / VOCAB
+    with mock.patch.object(interpreter_builder, "create_masked_load", counted):
+        yield lambda: sum(counts) / VOCAB
 
 
 @pytest.mark.parametrize(

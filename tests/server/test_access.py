@@ -38,7 +38,11 @@ def test_the_key_guards_every_route_but_health(engine):
 def test_admin_routes_are_off_by_default(engine):
     with serving(engine) as client:
         for route in admin.ROUTES:
-            assert client.request(min(route.methods), route.path).status_code == 404
+            response = client.request(min(route.methods), route.path)
+            if route.path.endswith("/load_lora_adapter"):
+                assert response.status_code == 400 and "--enable-admin-routes" in response.text
+            else:
+                assert response.status_code == 404
 
 
 def test_admin_routes_need_a_key_off_loopback():

@@ -91,7 +91,8 @@ def write(name, content):
 
 DAMAGE = {
     "OPTForCausalLM.*The nearest": set_config(model_type="opt", architectures=["OPTForCausalLM"]),
-    "LlamaForSequenceClassification": set_config(architectures=["LlamaForSequenceClassification"]),
+    "LlamaForTokenClassification": set_config(architectures=["LlamaForTokenClassification"]),
+    "no tensor score.weight": set_config(architectures=["LlamaForSequenceClassification"]),
     "'proportional' is not supported": set_config(rope_parameters={"rope_type": "proportional"}),
     "'gelu' is not supported": set_config(hidden_act="gelu"),
     r"quantised model \(hqq\)": set_config(quantization_config={"quant_method": "hqq"}),

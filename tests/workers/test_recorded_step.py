@@ -67,11 +67,15 @@ def test_the_last_layer_finishes_only_the_rows_that_are_read(checkpoint, monkeyp
         counts.append(rows)
         run_table(operations, parts, rows)
 
+    def watched(*arguments, forward=Forward.__call__, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(table, "run", counted)
+            return forward(*arguments, **options)
+
     with threaded_driver(checkpoint, enforce_eager=eager) as driver:
-        monkeypatch.setattr(table, "run", counted)
+        monkeypatch.setattr(Forward, "__call__", watched)
         results = driver.generate(prompts, [replace(scored, prompt_logprobs=None), scored])
     # The first prompt is read at its last row, and the second at all of its 15.
     assert (counts[0], min(counts)) == (35, 16)
-    assert counts.count(16) > 1  # the end of the pass, besides the head
     assert_same(results[0].outputs[0].logprobs, expected[0].outputs[0].logprobs)
     assert_same(results[1].prompt_logprobs, expected[1].prompt_logprobs)

@@ -248,8 +248,8 @@ def _expand(
                 for i in range(len(choices)):
                     to_operands(block[i], low[choices[i], part, :rank], rounds)
                 for panel in panels:
-                    weights = b[own, panel, :depth]
-                    panel_tile(sums, block, weights, len(choices), (0, 1, weights))
+                    factor = b[own, panel, :depth]
+                    panel_tile(sums, block, factor, len(choices), (0, 1, factor))
                     start = (panel - first_panels[part]) * PANEL_WIDTH
                     for i in range(len(choices)):
                         row, place = divmod(choices[i], k) if k > 1 else (np.int64(choices[i]), 0)
