@@ -12,9 +12,9 @@ import torch
 
 from benchmarks.figures import seconds
 from tokenshard.kernels.cpu import simd
-from tokenshard.kernels.cpu.jit import helper, threads
+from tokenshard.kernels.cpu.jit import HAS_AVX512, helper, threads
 
-CHAINS = 6  # of 16 lanes: enough to hide an FMA's latency on AVX2, and they fit its registers
+CHAINS = 12 if HAS_AVX512 else 6  # of 16 lanes: they hide an FMA's latency, and fit the registers
 STREAMS = 4
 
 
@@ -63,10 +63,14 @@ def _multiply(out: np.ndarray, rounds: int) -> None:
 def _chains(seed: float, rounds: int) -> float:
     x = simd.splat(seed * 0 + 0.5)
     a, b, c, d, e, f = x + 1.0, x + 2.0, x + 3.0, x + 4.0, x + 5.0, x + 6.0
+    g, h, i, j, k, m = a * x, b * x, c * x, d * x, e * x, f * x
     for _ in range(rounds):
         a, b, c = simd.fma(a, x, x), simd.fma(b, x, x), simd.fma(c, x, x)
         d, e, f = simd.fma(d, x, x), simd.fma(e, x, x), simd.fma(f, x, x)
-    return simd.lane_sum(a + b + c + d + e + f)
+        if CHAINS == 12:
+            g, h, i = simd.fma(g, x, x), simd.fma(h, x, x), simd.fma(i, x, x)
+            j, k, m = simd.fma(j, x, x), simd.fma(k, x, x), simd.fma(m, x, x)
+    return simd.lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
 @numba.njit(parallel=True)

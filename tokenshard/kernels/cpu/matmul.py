@@ -14,7 +14,7 @@ from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
 from tokenshard.kernels.cpu.integer_tiles import row_words
 from tokenshard.kernels.cpu.jit import HAS_BFLOAT16, cdiv, helper, inlined, share, threads
 from tokenshard.kernels.cpu.recording import activations, launch, optional
-from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, prefetch, prefetch_all, store
+from tokenshard.kernels.cpu.simd import ALL, LANES, first, load, store
 from tokenshard.kernels.cpu.tiles import (
     PANEL_ROWS,
     PANEL_WIDTH,
@@ -239,16 +239,11 @@ def _by_blocks(
         span = share(len(own_rows), number, block_count)
         origin, tiles = own_rows.start + span.start, cdiv(len(span), PANEL_ROWS)
         for row in range(len(span)):
-            prefetch_all(x[origin + min(row + 2, len(span) - 1)])
             to_operands(block[row], x[origin + row], rounds)
         for panel in own_panels:
             for index in range(tiles):
                 # Rows are dealt evenly: a last tile of a row or two would stall on its own sums.
                 tile = share(len(span), index, tiles)
-                own = out[origin + tile.start : origin + tile.stop]
-                for row in range(len(own)):
-                    for column in range(0, PANEL_WIDTH, LANES):
-                        prefetch(own[row], panel * PANEL_WIDTH + column)
                 for half in range(halves):
                     weights = panels[half * count + panel]
                     inputs, turn = block[tile.start :], (index, tiles, weights)
@@ -259,6 +254,7 @@ def _by_blocks(
                             panel_tile(sums[half], inputs, widened[half], len(tile), turn)
                             continue
                     panel_tile(sums[half], inputs, weights, len(tile), turn)
+                own = out[origin + tile.start : origin + tile.stop]
                 _write(own, sums[:halves], bias, panel * PANEL_WIDTH)
 
 

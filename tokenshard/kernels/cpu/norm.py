@@ -112,8 +112,6 @@ def _add_rms_norm(
 ) -> None:
     width = len(weight)
     for row in share(rows, part, parts):
-        for array in x, residual, out:
-            simd.prefetch_all(array[min(row + 2, rows - 1)])
         for i in range(0, width, LANES):
             at, lanes = row * width + i, first(width - i)
             total = simd.fma(load(x, at, lanes, 0.0), scale, load(residual, at, lanes, 0.0))

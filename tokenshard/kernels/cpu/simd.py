@@ -327,7 +327,7 @@ def first(count: int) -> int:
 
 @inlined
 def prefetch_all(array: np.ndarray) -> None:
-    """Ask for all of a contiguous array, which may be a row past the end of its matrix.
+    """Ask for all of a contiguous array.
 
     A large step's activations do not fit in L2, and the processor fetches too little ahead itself.
     """
