@@ -136,4 +136,4 @@ def product(out, x, pairs, panel):
 print(product.inspect_asm(product.signatures[0]))
 """
     code = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "vdpbf16ps" in code and "vcvtneps2bf16" in code and "vfmadd" not in code
+    assert "vdpbf16ps" in code and "vcvtne2ps2bf16" in code and "vfmadd" not in code

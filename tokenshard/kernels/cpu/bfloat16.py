@@ -66,9 +66,7 @@ def store_pairs(builder: Any, array: Any, index: Any, values: Any) -> None:
 @simd.operation(VECTOR, VECTOR, VECTOR)
 def _pair_up(builder: Any, low: Any, high: Any) -> Any:
     """32 values, rounded, as 16 pairs."""
-    both = ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES)))
-    halves = simd.narrow(builder, low), simd.narrow(builder, high)
-    return builder.bitcast(builder.shuffle_vector(*halves, both), FLOATS)
+    return builder.bitcast(simd.narrow_both(builder, low, high), FLOATS)
 
 
 @inlined

@@ -275,5 +275,5 @@ def _round_to_bfloat16(builder: Any, vector: Any) -> Any:
 def _pair(builder: Any, first: Any, second: Any) -> Any:
     """Two steps of the depth, rounded, as bfloat16 pairs."""
     order = ir.VectorType(I32, 2 * LANES)([i // 2 + i % 2 * LANES for i in range(2 * LANES)])
-    halves = simd.narrow(builder, first), simd.narrow(builder, second)
-    return builder.bitcast(builder.shuffle_vector(*halves, order), simd.INTS)
+    both = simd.narrow_both(builder, first, second)
+    return builder.bitcast(builder.shuffle_vector(both, both, order), simd.INTS)

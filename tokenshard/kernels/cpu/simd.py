@@ -139,6 +139,16 @@ def narrow(builder: Any, floats: Any) -> Any:
     return builder.trunc(builder.lshr(rounded, sixteen), SHORTS)
 
 
+def narrow_both(builder: Any, low: Any, high: Any) -> Any:
+    """Like `narrow`, from two vectors to one of twice the lanes."""
+    if HAS_BFLOAT16:
+        name, result = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(BF16, 2 * LANES)
+        both = call(builder, name, result, high, low)
+        return builder.bitcast(both, ir.VectorType(I16, 2 * LANES))
+    in_order = ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES)))
+    return builder.shuffle_vector(narrow(builder, low), narrow(builder, high), in_order)
+
+
 def _whole_or_part(builder: Any, lanes: Any) -> Any:
     """Branch on whether these are all lanes: with AVX2, a masked access is far the slower."""
     return builder.if_else(builder.icmp_signed("==", lanes, I64(ALL)), likely=True)
