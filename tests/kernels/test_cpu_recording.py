@@ -3,12 +3,13 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import pytest
 import torch
 
 from tokenshard.kernels import cpu
 from tokenshard.kernels.activation import Activation
-from tokenshard.kernels.cpu import memory
+from tokenshard.kernels.cpu import memory, stealing
 
 CPU, WIDTH = torch.device("cpu"), 40
 
@@ -54,6 +55,15 @@ def test_a_replay_is_right_with_more_or_fewer_threads_than_it_was_recorded_for()
             assert torch.equal(replay(30), expected)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_part_takes_its_own_items_and_then_those_of_slower_parts(monkeypatch):
+    monkeypatch.setattr(stealing, "threads", lambda: 3)
+    cursors = stealing.cursors()
+    take = numba.njit(lambda cursors, part: stealing.take(cursors, 7, part))
+    for _ in range(2):  # A replay finds the cursors as they were recorded.
+        taken = [take(cursors, part) for part in (0, 2, 1, 1, 1, 1, 1, 1, 0, 2)]
+        assert taken == [0, 4, 2, 3, 5, 6, 1, -1, -1, -1]
 
 
 def test_a_replay_uses_weights_that_were_filled_in_later():

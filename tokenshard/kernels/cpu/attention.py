@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tokenshard.kernels.cpu import simd
+from tokenshard.kernels.cpu import simd, stealing
 from tokenshard.kernels.cpu.activation import capped
 from tokenshard.kernels.cpu.attention_weights import weigh, weigh_as_pairs
 from tokenshard.kernels.cpu.bfloat16 import as_words, half_of, per_word, to_words
@@ -79,6 +79,7 @@ def attention(
         keys,
         values,
         as_scales(cache.scales),
+        stealing.cursors(),
         activations(parts, most * keys.shape[2]).numpy().view(words).reshape(parts, most, -1),
         activations(parts, scores + -scores % LANES).numpy(),
         activations(parts, most * sum_width).numpy().reshape(parts, most, sum_width),
@@ -121,6 +122,7 @@ def _attention(
     keys: np.ndarray,
     values: np.ndarray,
     scales: np.ndarray,
+    cursors: np.ndarray,
     packed: np.ndarray,  # this and the next three are scratch memory, with a share for each part
     scores: np.ndarray,
     sums: np.ndarray,
@@ -130,23 +132,25 @@ def _attention(
     kv_heads, block_size, longest = keys.shape[1], keys.shape[3], 0
     for row in range(rows):
         longest = max(longest, min(window, positions[row] + 1) + canvas_length)
-    # A task is a run of rows on one KV head. Parts take tasks in turn, because a prompt's later
-    # rows cost more.
+    # A task is a run of rows on one KV head.
     run = max(1, min(_RUN_QUERIES // group, rows * kv_heads // (6 * parts)))
     run = run // 4 * 4 or run  # Samples mostly come in fours, which should not be parted.
     width = (longest + run) // LANES * LANES + _SCORE_MARGIN
     run = min(run, scores.shape[1] // (group * width))
     weights = scores[part][: run * group * width].reshape(run * group, width)
     runs = cdiv(rows, run)
-    for task in range(part, runs * kv_heads, parts):
+    while True:
+        task = stealing.take(cursors, runs * kv_heads, part)
+        if task < 0:
+            return
         kv_head, index = divmod(task, runs)
         low = max(0, kv_head * group - offset)
         heads = min(query_heads, (kv_head + 1) * group - offset) - low
         row, end = index * run, min(rows, (index + 1) * run)
-        # These arrive while this task computes: its outputs, and the queries of the part's next.
+        # These arrive while this task computes: its outputs, and the next one's queries.
         for own_row in range(row, end):
             simd.prefetch_all(out[own_row, low : low + heads])
-            simd.prefetch_all(queries[min(own_row + parts * run, rows - 1), low : low + heads])
+            simd.prefetch_all(queries[min(own_row + run, rows - 1), low : low + heads])
         while row < end:
             count, common = adjacent_rows(slots[row:end], positions[row:end]), _ALL_POSITIONS
             if count == 1 and not canvas_length:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenshard import utils
 from tokenshard.kernels.activation import Activation
-from tokenshard.kernels.cpu import memory, quantised
+from tokenshard.kernels.cpu import memory, quantised, stealing
 from tokenshard.kernels.cpu.activation import activate, sigmoid
 from tokenshard.kernels.cpu.bfloat16 import to_operands, to_words
 from tokenshard.kernels.cpu.integer_tiles import row_words
@@ -140,7 +140,7 @@ class PackedLinear(PackedMatrices):
 
     def _multiply(self, x: Tensor, halves: int) -> Tensor:
         out = activations(len(x), self._width // halves)
-        operands = out.numpy(), x.numpy(), self._panels, self._bias, halves
+        operands = out.numpy(), x.numpy(), self._panels, self._bias, halves, stealing.cursors()
         if isinstance(self._like, QuantisedWeight):
             launch(_quantised_matmul, len(x), *operands, *self._scratch(), self._room_to_widen())
         else:
@@ -205,57 +205,59 @@ def _matmul(
     panels: np.ndarray,
     bias: np.ndarray,
     halves: int,
+    cursors: np.ndarray,
     rounds: int,
     blocks: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    _by_blocks(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch, None)
+    block, sums = blocks[part], scratch[part]
+    _by_blocks(part, out[:rows], x, panels, bias, halves, cursors, rounds, block, sums, None)
 
 
 @inlined
 def _by_blocks(
     part: int,
-    parts: int,
-    rows: int,
     out: np.ndarray,
     x: np.ndarray,
     panels: np.ndarray,
     bias: np.ndarray,
     halves: int,
+    cursors: np.ndarray,
     rounds: int,
-    blocks: np.ndarray,
-    scratch: np.ndarray,
+    block: np.ndarray,
+    sums: np.ndarray,
     widened: np.ndarray | None,
 ) -> None:
-    """With two `halves`, the panels are a gate's and then an up projection's."""
-    count, block, sums = len(panels) // halves, blocks[part], scratch[part]
-    own_rows, own_panels = range(rows), share(count, part, parts)
-    # Each block of rows reads all the weights anyway. With a block or more for each thread, no
-    # thread then needs a row that another one wrote.
-    if rows >= parts * len(block):
-        own_rows, own_panels = share(rows, part, parts), range(count)
-    block_count = cdiv(len(own_rows), len(block)) if len(own_panels) else 0
-    for number in range(block_count):
-        span = share(len(own_rows), number, block_count)
-        origin, tiles = own_rows.start + span.start, cdiv(len(span), PANEL_ROWS)
-        for row in range(len(span)):
-            to_operands(block[row], x[origin + row], rounds)
-        for panel in own_panels:
-            for index in range(tiles):
-                # Rows are dealt evenly: a last tile of a row or two would stall on its own sums.
-                tile = share(len(span), index, tiles)
-                for half in range(halves):
-                    weights = panels[half * count + panel]
-                    inputs, turn = block[tile.start :], (index, tiles, weights)
-                    if widened is not None:  # noqa: SIM102, since Numba prunes only a lone test.
-                        if tiles >= _MIN_TILES_TO_WIDEN and widened.size:
-                            if not index:
-                                widen_panel(widened[half], weights)
-                            panel_tile(sums[half], inputs, widened[half], len(tile), turn)
-                            continue
-                    panel_tile(sums[half], inputs, weights, len(tile), turn)
-                own = out[origin + tile.start : origin + tile.stop]
-                _write(own, sums[:halves], bias, panel * PANEL_WIDTH)
+    """With two `halves`, the panels are a gate's and then an up projection's.
+
+    An item of work is one panel of one block of rows. So threads divide a small step by its panels,
+    and a large one mostly by its rows.
+    """
+    count, block_count, held = len(panels) // halves, cdiv(len(out), len(block)), -1
+    while True:
+        item = stealing.take(cursors, block_count * count, part)
+        if item < 0:
+            return
+        number, panel = divmod(item, count)
+        span = share(len(out), number, block_count)
+        for row in range(len(span) if number != held else 0):
+            to_operands(block[row], x[span.start + row], rounds)
+        held, tiles = number, cdiv(len(span), PANEL_ROWS)
+        for index in range(tiles):
+            # Rows are dealt evenly: a last tile of a row or two would stall on its own sums.
+            tile = share(len(span), index, tiles)
+            for half in range(halves):
+                weights = panels[half * count + panel]
+                inputs, turn = block[tile.start :], (index, tiles, weights)
+                if widened is not None:  # noqa: SIM102, since Numba prunes only a lone test.
+                    if tiles >= _MIN_TILES_TO_WIDEN and widened.size:
+                        if not index:
+                            widen_panel(widened[half], weights)
+                        panel_tile(sums[half], inputs, widened[half], len(tile), turn)
+                        continue
+                panel_tile(sums[half], inputs, weights, len(tile), turn)
+            own = out[span.start + tile.start : span.start + tile.stop]
+            _write(own, sums[:halves], bias, panel * PANEL_WIDTH)
 
 
 @helper
@@ -268,6 +270,7 @@ def _quantised_matmul(
     panels: np.ndarray,
     bias: np.ndarray,
     halves: int,
+    cursors: np.ndarray,
     rounds: int,
     blocks: np.ndarray,
     scratch: np.ndarray,
@@ -275,8 +278,8 @@ def _quantised_matmul(
 ) -> None:
     """Quantised panels arrive faster than one row can sum them, so a lone row takes two at once."""
     if rows > 1:
-        room = widened[part]
-        _by_blocks(part, parts, rows, out, x, panels, bias, halves, rounds, blocks, scratch, room)
+        room = blocks[part], scratch[part], widened[part]
+        _by_blocks(part, out[:rows], x, panels, bias, halves, cursors, rounds, *room)
         return
     count = len(panels) // halves
     own, block, sums = share(count, part, parts), blocks[part], scratch[part]

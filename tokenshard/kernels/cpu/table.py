@@ -114,6 +114,8 @@ def _entry(operation: Operation) -> Any:
 @intrinsic(prefer_literal=True)
 def _decode_and_call(typing: Any, name: Any, words: Any, part: Any, parts: Any, rows: Any) -> Any:
     """The inverse of `encode`: rebuild the operands from their words, and call the function."""
+    if not isinstance(name, types.Literal):  # Numba tries this too, after a typing error.
+        return None
     function, kinds = _named[name.literal_value]
     scalars = [(numba.from_dtype(np.dtype(char)), axes) for char, axes in kinds]
     operand_types = [one if axes is None else types.Array(one, axes, "C") for one, axes in scalars]
