@@ -108,6 +108,12 @@ def test_a_replay_whose_gather_gave_up_returns_nothing():
         replay(3)
 
 
+def test_ranks_share_memory_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # conda's has none.
+    groups = Ranks(2).run(lambda group: with_shared_memory(group, "node", 60))
+    assert all(isinstance(group, LocalGroup) for group in groups)
+
+
 def test_ranks_on_different_nodes_keep_their_group():
     ranks = Ranks(2)
     assert ranks.run(lambda g: with_shared_memory(g, f"node {g.rank}", 60)) == ranks.groups

@@ -21,6 +21,7 @@ HANDLE_BYTES = 64
 # CUDA does not let a process open its own handles, as an engine in the trainer's process would.
 _OWN = weakref.WeakValueDictionary[bytes, Tensor]()
 _LAZY_PEER_ACCESS = 1  # the only flag that cuIpcOpenMemHandle takes
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def domain(device: torch.device) -> str:
@@ -41,7 +42,7 @@ def create(nbytes: int, device: torch.device) -> Iterator[tuple[Tensor, bytes]]:
     if device.type == "cuda":
         yield _create_on_gpu(nbytes, device)
         return
-    with open(os.memfd_create("tokenshard"), "r+b") as file:
+    with open(_memory_file(), "r+b") as file:
         os.posix_fallocate(file.fileno(), 0, nbytes)  # A lack of memory is an error, not SIGBUS.
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         yield _mapped(file.fileno(), nbytes), path.encode().ljust(HANDLE_BYTES)
@@ -49,7 +50,7 @@ def create(nbytes: int, device: torch.device) -> Iterator[tuple[Tensor, bytes]]:
 
 @contextlib.contextmanager
 def attach(handle: bytes, nbytes: int, device: torch.device) -> Iterator[Tensor]:
-    """The buffer that `create` made, which must not be read after this context."""
+    """The buffer that `create` made. On a GPU, it must not be read after this context."""
     if device.type != "cuda":
         with open(handle.rstrip(), "r+b") as file:
             yield _mapped(file.fileno(), nbytes)
@@ -68,6 +69,14 @@ def settle(data: Tensor) -> None:
     """Wait until this thread's reads and writes of the buffer have happened."""
     if data.is_cuda:
         torch.cuda.current_stream(data.device).synchronize()
+
+
+def _memory_file() -> int:
+    """The descriptor of a new file in memory. conda's builds of Python lack `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := int(libc.memfd_create(b"tokenshard", _CLOSE_ON_EXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _mapped(descriptor: int, nbytes: int) -> Tensor:
