@@ -36,3 +36,10 @@ def test_a_share_of_cores_keeps_to_one_socket_and_has_whole_cores(tmp_path, monk
     for share in (0, 2), (1, 2), (1, 4):
         take_own_cores(*share)
     assert [set(c.args[1]) for c in chosen.call_args_list] == [{0, 2, 4, 6}, {1, 3, 5, 7}, {2, 6}]
+
+
+def test_a_rank_that_may_not_choose_its_cores_starts_all_the_same(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(os, "sched_setaffinity", refuse := mock.Mock(side_effect=PermissionError))
+    take_own_cores(0, 2)
+    assert refuse.called

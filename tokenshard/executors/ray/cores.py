@@ -1,5 +1,6 @@
 """Which of a node's cores each of its CPU ranks runs on."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -19,7 +20,8 @@ def take_own_cores(index: int, ranks: int) -> None:
     """
     if hasattr(os, "sched_setaffinity") and 1 < ranks <= len(allowed := os.sched_getaffinity(0)):
         cpus = sorted(allowed, key=_place)
-        os.sched_setaffinity(0, cpus[span(split(len(cpus), ranks), index)])
+        with contextlib.suppress(OSError):  # A sandbox may forbid it, which only costs speed.
+            os.sched_setaffinity(0, cpus[span(split(len(cpus), ranks), index)])
 
 
 def _place(cpu: int) -> tuple[int, int, int]:
