@@ -1,8 +1,11 @@
 """Whom the executor blames, and how it shares out a node. These start no Ray."""
 
+import logging
+
 import pytest
 
 from tokenshard.api.errors import ConfigError
+from tokenshard.executors.ray.actor import show_log
 from tokenshard.executors.ray.blame import RankReport, blame
 from tokenshard.executors.ray.executor import check_devices, core_shares
 from tokenshard.executors.ray.messages import Fault, FaultKind, Location, RankStatus
@@ -84,3 +87,16 @@ def test_devices_that_nccl_cannot_join_are_refused():
         check_devices([place("a", "cuda:0"), place("a", "cuda:1"), place("a", "cuda:0")])
     with pytest.raises(ConfigError, match="no GPU on the node of rank 1"):
         check_devices([place("a", "cuda:0"), place("b", "cpu")])
+
+
+@pytest.mark.parametrize("job_has_a_handler", [False, True])
+def test_rank_0_prints_each_line_of_its_log_once(monkeypatch, capsys, job_has_a_handler):
+    package = logging.Logger("tokenshard")
+    package.parent = logging.Logger("root")
+    if job_has_a_handler:
+        package.parent.addHandler(logging.StreamHandler())
+    with monkeypatch.context() as patch:
+        patch.setattr(logging, "getLogger", lambda name: package)
+        show_log(logging.INFO)
+    package.info("compiling")
+    assert capsys.readouterr().err == "compiling\n"

@@ -93,9 +93,7 @@ class RankActor:
         self._setup = decode(setup, WorkerSetup)
         self._rank = rank
         if rank == self._setup.replica == 0:  # The other ranks would only repeat its progress.
-            package = logging.getLogger("tokenshard")
-            package.addHandler(logging.StreamHandler())
-            package.setLevel(log_level)
+            show_log(log_level)
         self._joined: TorchGroup | None = None
         self._local: LocalGroup | None = None
         self._fault: Fault | None = None
@@ -239,6 +237,14 @@ def stage_from_object_store(maintenance: Maintenance, backups: Backups) -> str |
         return maintenance.stage_exported(own)
     except ray.exceptions.RayError as error:  # their node has gone
         return f"Ray has lost the backup of an update ({type(error).__name__})"
+
+
+def show_log(level: int) -> None:
+    """Print the package's records from `level` on, unless the job has set up its workers' logs."""
+    package = logging.getLogger("tokenshard")
+    package.setLevel(level)
+    if not package.hasHandlers():
+        package.addHandler(logging.StreamHandler())
 
 
 def gpu_index(gpu_id: str) -> int:
