@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import filelock
 import pytest
@@ -53,3 +54,17 @@ def test_a_kernel_that_another_process_has_taken_comes_last(tmp_path, monkeypatc
     with filelock.FileLock(tmp_path / f"{table.cache_name(taken)}.lock"):
         assert next(turns) == free
     assert list(turns) == [taken] * waits
+
+
+@pytest.mark.parametrize("lack", ["no interpreter", "a missing interpreter", "no locks"])
+def test_a_process_compiles_alone_where_it_can_have_no_help(tmp_path, monkeypatch, lack):
+    monkeypatch.setattr(jit, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(jit, "threads", lambda: 2)
+    monkeypatch.setattr(compiling, "expected", {})
+    monkeypatch.setattr(table, "load", (loaded := []).append)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone") if "missing" in lack else None)
+    if lack == "no locks":
+        monkeypatch.setattr(filelock.FileLock, "acquire", mock.Mock(side_effect=PermissionError))
+    operations = [table.Operation(norm._rms_norm, (("f", axes),)) for axes in range(8)]
+    compiling.compile_together(operations)
+    assert loaded == operations

@@ -38,10 +38,13 @@ def compile_together(operations: Iterable[Operation]) -> None:
     cached = " ".join(name for name in os.listdir(folder) if name.endswith(".nbi"))
     missing = [each for each in wanted if table.cache_name(each) not in cached]
     helpers = min(jit.threads(), len(missing) // _LEAST_SHARE) - 1
+    # An embedded Python may have no executable, and a frozen one's is the whole application.
+    has_interpreter = bool(sys.executable) and not hasattr(sys, "frozen")
     with contextlib.ExitStack() as stack:
-        for _ in range(helpers):
+        for _ in range(helpers if has_interpreter else 0):
             # Neighbours in the list share code, which each process that needs it compiles again.
-            stack.enter_context(_helper(missing[::-1]))
+            with contextlib.suppress(OSError):
+                stack.enter_context(_helper(missing[::-1]))
         for done, operation in enumerate(_in_turn(missing)):
             name = operation.function.__name__.strip("_")
             logger.info("compiling CPU kernel %d of %d, once: %s", done + 1, len(missing), name)
@@ -59,6 +62,8 @@ def _in_turn(operations: Sequence[Operation], waits: bool = True) -> Iterator[Op
                 yield operation
         except filelock.Timeout:
             queue += [(operation, True)] * waits
+        except (OSError, NotImplementedError):  # Without a lock, work is at worst done twice.
+            yield operation
 
 
 @contextlib.contextmanager
