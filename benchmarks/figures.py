@@ -51,7 +51,7 @@ class Figure:
         lines = [f"{self.name} ({self.unit})"]
         lines += [_row(label, values) for label, values in self.samples.items()]
         if self.limit is not None:
-            lines.append(f"  {'machine limit, float32':<28}{short(self.limit):>9}")
+            lines.append(f"  {'machine limit':<28}{short(self.limit):>9}")
         verdict = ""
         if (target := self.at_least or self.at_most) is not None:
             met = self.value >= target if self.at_least else self.value <= target

@@ -17,6 +17,7 @@ from benchmarks.peers import Peers
 from benchmarks.workloads import LONG, ROLLOUTS, STREAM, WORKLOADS, Workload
 from examples.quantisation import sample_text
 from tokenshard.capture.divergence import compare
+from tokenshard.kernels import has_bfloat16_instructions
 
 TARGETS = {ROLLOUTS: 1.7, STREAM: 1.25, LONG: 1.3}  # over the faster of these two:
 TARGET_PEERS = LlamaCpp, OpenVINO
@@ -228,10 +229,11 @@ def _least_seconds(model: str, workload: Workload) -> float:
     body = depth * hidden * (2 * queries + 2 * kv + 3 * config.intermediate_size)
     head = hidden * config.vocab_size
     read = (body + head) * config.dtype.itemsize / best.bandwidth
+    flops = best.flops * (2 if has_bfloat16_instructions() else 1)  # They take pairs of values.
 
     def step(rows: int, logits_rows: int, context: float) -> float:
         multiplies = rows * (body + 2 * depth * queries * context) + logits_rows * head
-        return max(2 * multiplies / best.flops, read)
+        return max(2 * multiplies / flops, read)
 
     length, streams = workload.prompt_tokens, workload.prompts * workload.n
     prefill = step(workload.prompts * length, workload.prompts, length / 2)

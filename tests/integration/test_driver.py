@@ -45,8 +45,11 @@ from safetensors.torch import load_file
 from tokenshard.training import WeightSender
 
 class Fatal(torch.Tensor):
-    def to(self, *args):
-        os._exit(9)
+    @classmethod
+    def __torch_function__(cls, function, *rest):
+        if function.__name__ == "copy_":
+            os._exit(9)
+        return super().__torch_function__(function, *rest)
 
 def send(tensors):
     print(msgspec.json.encode(sender.send(tensors)).decode(), flush=True)
