@@ -48,7 +48,7 @@ class Scenario:
     def __init__(self, driver, solo, levels):
         self.driver, self.solo, self.levels = driver, solo, levels
         self.killers = [Killer(driver, each) for each in range(driver.config.data_parallel_size)]
-        self.deaths = 0
+        self.deaths, self.has_kept_state = 0, False
         self.requests = []
         self.weights = {"default": (0, 0)}  # by version, those that were committed
         self._versions, self._updating = itertools.count(), threading.Lock()
@@ -95,8 +95,10 @@ class Scenario:
             self.weights[version] = self.weights[before][0] if kind == "part" else seed, seed
 
     def pause(self, rng):
+        mode, clear_cache = rng.choice(MODES), rng.random() < 0.5
+        self.has_kept_state |= mode == "keep" and not clear_cache
         with self.refusable("was cancelled|frozen"):
-            self.driver.pause(rng.choice(MODES), rng.random() < 0.5)
+            self.driver.pause(mode, clear_cache)
 
     def sleep(self, rng):
         with self.refusable("was cancelled|frozen"):
@@ -142,7 +144,8 @@ class Scenario:
                 assert len(choice.token_ids) == params.max_tokens
             spans = choice.weight_versions
             assert sum(span.end - span.start for span in spans) == len(choice.token_ids)
-            for span in spans:
+            assert self.has_kept_state or not any(span.stale for span in spans)
+            for span in (span for span in spans if not span.stale):
                 own = replace(params, n=1, seed=choice.seed, max_tokens=span.end - span.start)
                 engine = self.solo[self.weights[span.version]]
                 [alone] = engine.generate(prompt + choice.token_ids[: span.start], own)

@@ -70,6 +70,8 @@ def test_three_steps_agree_with_the_trainer(verl, tmp_path, extra):
         "VERL_FILE_LOGGER_PATH": str(tmp_path / "steps.jsonl"),
         "CUDA_VISIBLE_DEVICES": "0,1",
         "GLOO_SOCKET_IFNAME": "lo",
+        # verl builds its model on the meta device, for which transformers 5.27 would seek kernels.
+        "USE_HUB_KERNELS": "0",
         # Ray would start a process for each of the many CPUs that verl reserves and never uses.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",

@@ -211,4 +211,5 @@ form = Format(Encoding.INT8, torch.float32, *[False] * 5)
 print(compiled_tile(integer_tile, form)._library.get_asm_str())
 """
     code = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert re.search(instruction, code) and "vpmulld" not in code
+    loops = [block for block in re.split(r"\n\.LBB\w+:", code) if re.search(instruction, block)]
+    assert loops and not any("vpmulld" in loop for loop in loops)

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 GATE_UP_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
 DOWN_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 3))
 # A shard of odd width is stored element by element, and the addresses need more registers. So do
-# the unscaled sums of a product on codes.
+# the unscaled sums of a product on codes. For the addresses, even the last of these is too tall.
 NARROW_TILINGS = (Tiling(16, 64, 4, 4), Tiling(64, 64, 8, 3), Tiling(128, 64, 8, 3))
 
 
@@ -197,7 +197,7 @@ class _TiledStack(Operands):
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
         if self._unit == 1 or codes:
-            self._tilings = NARROW_TILINGS
+            self._tilings = NARROW_TILINGS[: 2 if self._unit == 1 else None]
         self._compiled = set[bool]()
 
     def _multiply(self, x: Tensor, routes: Routes, unfused: bool = False) -> Tensor:
