@@ -57,10 +57,10 @@ def tilings_for(dim: int, dtype: torch.dtype, scales_per_token: bool) -> tuple[T
     One that fits none takes the last.
     """
     if dim == 256 and dtype.itemsize == 2 and runtime.has_wide_tensor_cores():
-        # Half as many keys leave shared memory for the tiles that load ahead. Only from sm_100
-        # on can eight warps share 64 lanes, which spares their registers.
-        decode_warps = 4 if runtime.architecture() < 100 else 8
-        return Tiling(64, decode_warps, 5, 512, keys=32), Tiling(128, 8, 5, 256, keys=32)
+        # Half as many keys leave shared memory for the tiles that load ahead.
+        if runtime.architecture() >= 100:  # Eight warps can share 64 lanes here, and 128 spill.
+            return (Tiling(64, 8, 5, 512, keys=32),)
+        return Tiling(64, 4, 5, 512, keys=32), Tiling(128, 8, 5, 256, keys=32)
     if dim * dtype.itemsize > 256:
         return (Tiling(32, 8, 1, 512, keys=64 if dim * dtype.itemsize <= 512 else 32),)
     # With fewer than 64 lanes, Triton would not use the wide instruction that prefill uses.
@@ -138,7 +138,7 @@ def _attend(
         end = tl.where(in_canvas, first_position + rows, end)
     start = tl.maximum(start, first_span_here * SPAN)
     end = tl.minimum(end, (first_span_here + quota) * SPAN)
-    table = block_tables + slot * max_blocks
+    length, table = tl.maximum(end - start, 0).to(tl.uint32), block_tables + slot * max_blocks
 
     within = tl.arange(0, LANES)[:, None]
     lane = first_lane + within
@@ -158,7 +158,7 @@ def _attend(
         first_tile = tl.maximum(span * SPAN, start // TILE_KEYS * TILE_KEYS)
         for tile in range(first_tile, tl.minimum((span + 1) * SPAN, end), TILE_KEYS):
             at = tile + tl.arange(0, TILE_KEYS)
-            wanted = (at >= start) & (at < end)
+            wanted = (at - start).to(tl.uint32) < length  # One comparison takes fewer registers.
             block = tl.load(table + at // BLOCK_SIZE, wanted, 0)
             cached = cache_index(block, kv_head, at, kv_heads, BLOCK_SIZE)[:, None] * DIM + i
             key = tl.load(keys + cached, wanted[:, None] & (i < DIM), 0.0)
