@@ -195,7 +195,7 @@ class _TiledStack(Operands):
         self._bias, self._experts, self._activation = bias, experts, activation
         self._outputs, self._inputs = len(weight) // experts // activation.inputs, weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
-        self._tilings = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
+        self._tilings: tuple[Tiling, ...] = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
         if self._unit == 1 or codes:
             self._tilings = NARROW_TILINGS[: 2 if self._unit == 1 else None]
         self._compiled = set[bool]()
