@@ -1,6 +1,5 @@
 """Adapters' terms. A and B lie in panels, and meet an adapter's rows tile by tile."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -46,44 +45,51 @@ def prepare_low_rank(
 
 
 class _PackedLowRank:
+    """A small step waits for these weights, so a slot's are laid out without gaps.
+
+    The parts' rows of A follow each other, and each panel of B is only as deep as its part's rank.
+    """
+
     def __init__(
         self, shape: LowRankShape, slots: int, rank: int, dtype: torch.dtype, precision: Precision
     ) -> None:
         self._shape, self._dtype, self._precision = shape, dtype, precision
-        self._rank, parts = _whole_panels(rank), len(shape.widths)
-        self._ranks = np.zeros((slots, parts), np.int32)
-        self._scales = np.zeros((slots, parts), np.float32)
-        self._columns = np.cumsum([0, *shape.widths])  # where each part begins, and then the end
+        self._rank, parts = rank, len(shape.widths)
+        # Each of these three says where the parts begin, and then where they end.
+        self._rows = np.zeros((slots, parts + 1), np.int64)  # of A
+        self._columns = np.cumsum([0, *shape.widths])
         self._panels = np.cumsum([0, *map(_whole_panels, shape.widths)]) // PANEL_WIDTH
-        groups = slots * shape.matrices
+        self._scales = np.zeros((slots, parts), np.float32)
+        self._low_width, groups = _whole_panels(parts * rank), slots * shape.matrices
         if shape.product is Product.EMBEDDING:
-            self._a = _room((slots, shape.inputs, self._rank), np.dtype(np.float32))
+            self._a = _room((slots, shape.inputs, rank), np.dtype(np.float32))
         else:
-            self._a = self._room_for_panels(groups, parts * self._rank // PANEL_WIDTH, shape.inputs)
-        self._b = self._room_for_panels(groups, int(self._panels[-1]), self._rank)
+            panels = self._low_width // PANEL_WIDTH
+            self._a = self._room_for_steps(groups, panels, self._steps(shape.inputs))
+        self._b = self._room_for_steps(groups, int(self._panels[-1]) * self._steps(rank))
 
     def fill(self, slot: int, parts: Sequence[Factors | None]) -> None:
-        count, a_panels = self._shape.matrices, self._rank // PANEL_WIDTH
-        own, spans = slice(slot * count, (slot + 1) * count), itertools.pairwise(self._panels)
-        for part, (factors, (start, stop)) in enumerate(zip(parts, spans, strict=True)):
-            rank = self._ranks[slot, part] = factors.a.shape[1] if factors else 0
-            if not factors:
-                continue
-            self._scales[slot, part] = factors.scale
-            a, b = (x.detach().to(self._dtype).float() for x in factors[:2])
-            a = torch.nn.functional.pad(a, (0, 0, 0, self._rank - rank))
-            b = torch.nn.functional.pad(b, (0, self._rank - rank, 0, -b.shape[1] % PANEL_WIDTH))
-            self._pack(b, self._b[own, start:stop])
+        own = slice(slot * self._shape.matrices, (slot + 1) * self._shape.matrices)
+        self._rows[slot, 1:] = np.cumsum([each.a.shape[1] if each else 0 for each in parts])
+        for part, factors in enumerate(parts):
+            if factors:
+                self._scales[slot, part] = factors.scale
+                b = self._in_whole_panels(factors.b)
+                start = self._panels[part] * self._steps(self._rank)
+                stop = start + b.shape[1] // PANEL_WIDTH * self._steps(b.shape[2])
+                self._pack(b, self._b[own, start:stop])
+        if rank := self._rows[slot, -1]:
+            a = self._in_whole_panels(torch.cat([each.a for each in parts if each], dim=1))
             if self._shape.product is Product.EMBEDDING:
-                self._a[slot] = a[0].T.numpy()
+                self._a[slot, :, :rank] = a[0, :rank].T.numpy()
             else:
-                self._pack(a, self._a[own, part * a_panels : (part + 1) * a_panels])
+                self._pack(a, self._a[own, : a.shape[1] // PANEL_WIDTH])
 
     def __call__(self, y: Tensor, x: Tensor, groups: AdapterGroups) -> Tensor:
-        shape, rows, k, parts = self._shape, len(y), groups.k, len(self._shape.widths)
-        room = activations(rows, k * parts * self._rank)
-        low = room.numpy().reshape(rows * k, parts, self._rank)
-        grouping = groups.order.numpy(), groups.ends.numpy(), self._ranks
+        shape, rows, k = self._shape, len(y), groups.k
+        room = activations(rows, k * self._low_width)
+        low = room.numpy().reshape(rows * k, self._low_width)
+        grouping = groups.order.numpy(), groups.ends.numpy(), self._rows
         if shape.product is Product.EMBEDDING:
             launch(_look_up, rows, low, x.numpy(), self._a, *grouping)
         else:
@@ -97,10 +103,16 @@ class _PackedLowRank:
         launch(_expand, rows, *operands, *grouping, *self._scratch(self._rank))
         return y
 
-    def _room_for_panels(self, groups: int, panels: int, depth: int) -> np.ndarray:
+    def _steps(self, depth: int) -> int:
+        return utils.cdiv(depth, 1 + self._precision.pairs)
+
+    def _room_for_steps(self, *shape: int) -> np.ndarray:
         like = pack(torch.zeros(PANEL_WIDTH, 2), self._precision)
-        words = utils.cdiv(depth, 1 + self._precision.pairs)
-        return _room((groups, panels, words, like.shape[2]), like.dtype)
+        return _room((*shape, like.shape[2]), like.dtype)
+
+    def _in_whole_panels(self, matrices: Tensor) -> Tensor:
+        rounded = matrices.detach().to(self._dtype).float()
+        return torch.nn.functional.pad(rounded, (0, 0, 0, -rounded.shape[1] % PANEL_WIDTH))
 
     def _pack(self, matrices: Tensor, into: np.ndarray) -> None:
         rows = matrices.flatten(0, 1).contiguous()
@@ -158,13 +170,13 @@ def _look_up(
     a: np.ndarray,  # [slots, vocab, rank]
     order: np.ndarray,
     ends: np.ndarray,
-    ranks: np.ndarray,
+    first_rows: np.ndarray,
 ) -> None:
     for slot in range(len(a)):
         own = order[ends[slot - 1] if slot else 0 : ends[slot]]
-        for index in share(len(own) if ranks[slot, 0] else 0, part, parts):
-            for i in range(a.shape[2]):
-                low[own[index], 0, i] = a[slot, tokens[own[index]], i]
+        for index in share(len(own), part, parts):
+            for i in range(first_rows[slot, 1]):
+                low[own[index], i] = a[slot, tokens[own[index]], i]
 
 
 @helper
@@ -172,41 +184,38 @@ def _shrink(
     thread: int,
     team: int,
     rows: int,
-    low: np.ndarray,  # [choices, parts, rank]
+    low: np.ndarray,  # [choices, the ranks of all parts]
     x: np.ndarray,
     choices_per_input: int,
-    a: np.ndarray,  # [groups, parts * panels in each, ...]
+    a: np.ndarray,  # [groups, panels, ...]
     order: np.ndarray,
     ends: np.ndarray,
-    ranks: np.ndarray,
+    first_rows: np.ndarray,
     rounds: int,
     inputs: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """`low = A @ x`. The threads take turns with each part of each tile of choices."""
+    """`low = A @ x`. The threads take turns with each panel of each tile of choices."""
     block, sums, turn = inputs[thread], scratch[thread], 0
-    matrices, parts = len(a) // len(ranks), ranks.shape[1]
+    matrices = len(a) // len(first_rows)
     for own in range(len(a)):
         members = order[ends[own - 1] if own else 0 : ends[own]]
         tiles = cdiv(len(members), PANEL_ROWS)
         for index in range(tiles):
             tile, is_gathered = share(len(members), index, tiles), False
             choices = members[tile.start : tile.stop]
-            for part in range(parts):
-                rank = ranks[own // matrices, part]
-                turn += rank > 0
-                if not rank or turn % team != thread:
+            for panel in range(cdiv(first_rows[own // matrices, -1], PANEL_WIDTH)):
+                turn += 1
+                if turn % team != thread:
                     continue
                 for i in range(0 if is_gathered else len(choices)):
                     to_operands(block[i], x[choices[i] // choices_per_input], rounds)
                 is_gathered = True
-                for panel in range(cdiv(rank, PANEL_WIDTH)):
-                    weights = a[own, part * (a.shape[1] // parts) + panel]
-                    panel_tile(sums, block, weights, len(choices), (0, 1, weights))
-                    for i in range(len(choices)):
-                        for offset in range(0, PANEL_WIDTH, LANES):
-                            value = load(sums[i], offset, ALL, 0.0)
-                            store(low[choices[i], part], panel * PANEL_WIDTH + offset, ALL, value)
+                panel_tile(sums, block, a[own, panel], len(choices), (0, 1, a[own, panel]))
+                for i in range(len(choices)):
+                    for offset in range(0, PANEL_WIDTH, LANES):
+                        value = load(sums[i], offset, ALL, 0.0)
+                        store(low[choices[i]], panel * PANEL_WIDTH + offset, ALL, value)
 
 
 @helper
@@ -218,37 +227,37 @@ def _expand(
     low: np.ndarray,
     k: int,
     weights: np.ndarray,  # [rows, k] if a row's choices add to the same columns, or else empty
-    b: np.ndarray,  # [groups, panels of all parts, ...]
+    b: np.ndarray,  # [groups, steps of all panels of all parts, ...]
     scales: np.ndarray,
     first_columns: np.ndarray,
     first_panels: np.ndarray,
     order: np.ndarray,
     ends: np.ndarray,
-    ranks: np.ndarray,
+    first_rows: np.ndarray,
     rounds: int,
     inputs: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
     """`y += (B @ low) * scale`. A thread keeps its columns, so a row adds by ascending expert."""
-    block, sums, mine = inputs[thread], scratch[thread], share(b.shape[1], thread, team)
-    matrices = len(b) // len(ranks)
-    for part in range(ranks.shape[1]):
+    block, sums, mine = inputs[thread], scratch[thread], share(first_panels[-1], thread, team)
+    matrices, max_depth = len(b) // len(scales), b.shape[1] // max(1, first_panels[-1])
+    for part in range(scales.shape[1]):
         panels = range(max(mine.start, first_panels[part]), min(mine.stop, first_panels[part + 1]))
         width = first_columns[part + 1] - first_columns[part]
         for own in range(len(b) if len(panels) else 0):
             members = order[ends[own - 1] if own else 0 : ends[own]]
-            rank, scale = ranks[own // matrices, part], scales[own // matrices, part]
-            tiles, depth = (
-                cdiv(len(members), PANEL_ROWS) if rank else 0,
-                cdiv(rank, per_word(block)),
-            )
+            slot = own // matrices
+            begin, end = first_rows[slot, part], first_rows[slot, part + 1]
+            scale, depth = scales[slot, part], cdiv(end - begin, per_word(block))
+            tiles = cdiv(len(members), PANEL_ROWS) if depth else 0
             for index in range(tiles):
                 tile = share(len(members), index, tiles)
                 choices = members[tile.start : tile.stop]
                 for i in range(len(choices)):
-                    to_operands(block[i], low[choices[i], part, :rank], rounds)
+                    to_operands(block[i], low[choices[i], begin:end], rounds)
                 for panel in panels:
-                    factor = b[own, panel, :depth]
+                    step = first_panels[part] * max_depth + (panel - first_panels[part]) * depth
+                    factor = b[own, step : step + depth]
                     panel_tile(sums, block, factor, len(choices), (0, 1, factor))
                     start = (panel - first_panels[part]) * PANEL_WIDTH
                     for i in range(len(choices)):
