@@ -125,9 +125,13 @@ def _flatten(values: Sequence[Value]) -> list[Tensor]:
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    with contextlib.suppress(torch.OutOfMemoryError):  # Another process has taken the GPU's room.
-        return torch.cat([tensor.reshape(-1) for tensor in tensors])
-    return torch.cat([tensor.cpu().reshape(-1) for tensor in tensors])
+    if tensors[0].is_cuda:
+        with contextlib.suppress(torch.OutOfMemoryError):  # Another process has taken the room.
+            return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    # Unlike torch, NumPy asks for huge pages. Faulting in small ones takes longer than the copy.
+    room = from_array(np.empty(sum(tensor.nbytes for tensor in tensors), np.uint8))
+    flats = [tensor.cpu().reshape(-1) for tensor in tensors]
+    return torch.cat(flats, out=room.view(tensors[0].dtype))
 
 
 def _unflatten(flats: Sequence[Tensor], values: Sequence[Value]) -> list[Value]:
