@@ -52,7 +52,7 @@ def curved(x: tl.tensor, CURVE: tl.constexpr, SLOPE: tl.constexpr = 1.0) -> tl.t
 def gated(
     gate: tl.tensor,
     up: tl.tensor,
-    CURVE: tl.constexpr = "SILU",
+    CURVE: tl.constexpr,  # Triton 3.6 cannot take a string as a default.
     SLOPE: tl.constexpr = 1.0,
     LIMIT: tl.constexpr = None,
     UP_SHIFT: tl.constexpr = 0.0,

@@ -204,7 +204,7 @@ def _add_segments(
         up = _sum_segments(partials, bias, width + column, inside, 2 * width, SEGMENTS)
         # Gate and up are rounded as if they had been stored, as they are when the product is not
         # split.
-        total = gated(gate.to(out.dtype.element_ty), up.to(out.dtype.element_ty))
+        total = gated(gate.to(out.dtype.element_ty), up.to(out.dtype.element_ty), "SILU")
     else:
         total = _sum_segments(partials, bias, column, inside, width, SEGMENTS)
     tl.store(out + tl.program_id(0).to(tl.int64) * width + column, total, inside)
