@@ -71,11 +71,11 @@ class _PackedLowRank:
     def fill(self, slot: int, parts: Sequence[Factors | None]) -> None:
         own = slice(slot * self._shape.matrices, (slot + 1) * self._shape.matrices)
         self._rows[slot, 1:] = np.cumsum([each.a.shape[1] if each else 0 for each in parts])
-        for part, factors in enumerate(parts):
+        for part, (factors, first_panel) in enumerate(zip(parts, self._panels[:-1], strict=True)):
             if factors:
                 self._scales[slot, part] = factors.scale
                 b = self._in_whole_panels(factors.b)
-                start = self._panels[part] * self._steps(self._rank)
+                start = first_panel * self._steps(self._rank)
                 stop = start + b.shape[1] // PANEL_WIDTH * self._steps(b.shape[2])
                 self._pack(b, self._b[own, start:stop])
         if rank := self._rows[slot, -1]:
@@ -124,7 +124,7 @@ class _PackedLowRank:
     def _scratch(self, depth: int) -> tuple[int, np.ndarray, np.ndarray]:
         """Whether inputs are rounded, and each thread's room for a tile of them and of sums."""
         pairs = self._precision.pairs
-        words = (utils.cdiv(depth, LANES * (1 + pairs)) | 1) * LANES
+        words = (utils.cdiv(self._steps(depth), LANES) | 1) * LANES
         inputs, sums = (
             activations(threads() * PANEL_ROWS, width).numpy().reshape(-1, PANEL_ROWS, width)
             for width in (words, PANEL_WIDTH)

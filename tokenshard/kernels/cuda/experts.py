@@ -196,8 +196,10 @@ class _TiledStack(Operands):
         self._outputs, self._inputs = len(weight) // experts // activation.inputs, weight.shape[1]
         self._unit = 1 if self._outputs % STORE_WIDTH else STORE_WIDTH
         self._tilings: tuple[Tiling, ...] = GATE_UP_TILINGS if activation.gated else DOWN_TILINGS
-        if self._unit == 1 or codes:
-            self._tilings = NARROW_TILINGS[: 2 if self._unit == 1 else None]
+        if self._unit == 1:
+            self._tilings = NARROW_TILINGS[:-1]
+        elif codes:
+            self._tilings = NARROW_TILINGS
         self._compiled = set[bool]()
 
     def _multiply(self, x: Tensor, routes: Routes, unfused: bool = False) -> Tensor:
